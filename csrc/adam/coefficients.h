@@ -1,0 +1,76 @@
+// Turns hyper-parameters and a step count into the fp32 constants of the update, on the host.
+#pragma once
+
+#include "../abi.h"
+
+namespace opbuild {
+
+// What a whole parameter group shares.
+struct Rates {
+  float grad_scale, beta1, beta2, rest1, rest2, eps;
+  float l2;     // Adam's weight decay, added to the gradient
+  float decay;  // AdamW's: lr * weight_decay
+};
+
+// What depends on a parameter's own step count.
+struct Schedule {
+  float step_size;        // lr / (1 - beta1^step)
+  float root_correction;  // 1 / sqrt(1 - beta2^step)
+  uint32_t noise_key;
+};
+
+inline Rates rates_of(const Group& g, float grad_scale) {
+  return {grad_scale,
+          float(g.beta1),
+          float(g.beta2),
+          float(1 - g.beta1),
+          float(1 - g.beta2),
+          float(g.eps),
+          g.decoupled ? 0.0f : float(g.weight_decay),
+          g.decoupled ? float(g.lr * g.weight_decay) : 0.0f};
+}
+
+// 1 - beta^step by squaring, because libm's pow may differ in the last bit between nodes.
+inline double bias_of(double beta, int64_t step) {
+  double power = 1;
+  for (; step > 0; step >>= 1, beta *= beta) {
+    if (beta < 0x1p-64) return 1;  // nothing is left to subtract, and going on would reach subnormals
+    if (step & 1) power *= beta;
+  }
+  const volatile double rounded = power;  // keeps the last product out of a multiply-add
+  return 1 - rounded;
+}
+
+inline uint64_t stir(uint64_t x) {
+  x = (x ^ x >> 32) * 0xd6e8feb86659fd93u;
+  x = (x ^ x >> 32) * 0xd6e8feb86659fd93u;
+  return x ^ x >> 32;
+}
+
+// Remembers the last answer, since neighbouring rows nearly always share a group and a step.
+class Scheduler {
+ public:
+  explicit Scheduler(const Call& call) : call_(call) {}
+
+  Schedule of(int64_t index) {
+    const Row& row = call_.rows[index];
+    const Group& g = call_.groups[row.group];
+    if (row.group != group_ || row.step != step_) {
+      group_ = row.group;
+      step_ = row.step;
+      last_.step_size = float(g.bias_correction ? g.lr / bias_of(g.beta1, step_) : g.lr);
+      last_.root_correction = g.bias_correction ? float(1 / __builtin_sqrt(bias_of(g.beta2, step_))) : 1.0f;
+    }
+    // The noise depends on the seed, the parameter's place and its step alone, so replicas agree.
+    if (row.format & kStochastic) last_.noise_key = uint32_t(stir(stir(stir(~g.seed) + index) + step_));
+    return last_;
+  }
+
+ private:
+  const Call& call_;
+  int32_t group_ = -1;
+  int64_t step_ = 0;
+  Schedule last_{};
+};
+
+}  // namespace opbuild

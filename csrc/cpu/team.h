@@ -1,0 +1,108 @@
+// Runs one function on several threads: those of torch's own OpenMP pool, where there is one.
+#pragma once
+
+#include <pthread.h>
+
+#include "../abi.h"
+
+#if !defined(__x86_64__) && !defined(__aarch64__)
+#include <fenv.h>
+#endif
+
+namespace opbuild {
+
+// The caller supplies these, so the library links to no OpenMP runtime and to no version of pthreads.
+struct ThreadApi {
+  void (*omp_parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);  // may be null
+  int (*omp_thread_number)();
+  int (*create)(pthread_t*, const pthread_attr_t*, void* (*body)(void*), void* data);
+  int (*join)(pthread_t, void**);
+};
+
+static ThreadApi thread_api;
+
+// Round to nearest with subnormals kept, for a scope. torch.set_flush_denormal changes one thread only,
+// which would make the result depend on the thread that got the work.
+class DefaultFloatMode {
+ public:
+#if defined(__x86_64__)
+  DefaultFloatMode() : saved_(__builtin_ia32_stmxcsr()) {
+    if (unusual()) __builtin_ia32_ldmxcsr(kDefault);
+  }
+  ~DefaultFloatMode() {
+    if (unusual()) __builtin_ia32_ldmxcsr(saved_);
+  }
+
+ private:
+  static constexpr unsigned kDefault = 0x1f80, kStatusBits = 0x3f;
+  bool unusual() const { return (saved_ & ~kStatusBits) != kDefault; }
+  unsigned saved_;
+#elif defined(__aarch64__)
+  DefaultFloatMode() {
+    __asm__ volatile("mrs %0, fpcr" : "=r"(saved_));
+    if (saved_) __asm__ volatile("msr fpcr, xzr" ::: "memory");
+  }
+  ~DefaultFloatMode() {
+    if (saved_) __asm__ volatile("msr fpcr, %0" ::"r"(saved_) : "memory");
+  }
+
+ private:
+  uint64_t saved_;
+#else
+  DefaultFloatMode() {
+    fegetenv(&saved_);
+    fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatMode() { fesetenv(&saved_); }
+
+ private:
+  fenv_t saved_;
+#endif
+};
+
+// Fewer threads than asked for may run, so any one of them must be able to finish the work.
+struct Team {
+  void (*work)(void* data, int member);
+  void* data;
+  int size;
+
+  void run() {
+    if (size == 1) return as_member(0);
+    if (thread_api.omp_parallel) {
+      const auto body = [](void* team) {
+        static_cast<Team*>(team)->as_member(thread_api.omp_thread_number());
+      };
+      return thread_api.omp_parallel(body, this, unsigned(size), 0);
+    }
+    Branch root{this, 0};
+    grow(&root);
+  }
+
+ private:
+  struct Branch {
+    Team* team;
+    int member;
+  };
+
+  void as_member(int member) {
+    const DefaultFloatMode mode;
+    work(data, member);
+  }
+
+  // Without a pool, each member starts two more for the length of the call.
+  static void* grow(void* argument) {
+    const Branch self = *static_cast<Branch*>(argument);
+    Branch branches[2] = {{self.team, 2 * self.member + 1}, {self.team, 2 * self.member + 2}};
+    pthread_t threads[2];
+    int started = 0;
+    for (Branch& branch : branches) {
+      if (branch.member < self.team->size)
+        started += !thread_api.create(&threads[started], nullptr, grow, &branch);
+    }
+    self.team->as_member(self.member);
+    while (started > 0) thread_api.join(threads[--started], nullptr);
+    return nullptr;
+  }
+};
+
+}  // namespace opbuild

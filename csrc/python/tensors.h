@@ -1,0 +1,128 @@
+// Reads torch tensors from Python objects, with neither Python's headers nor torch's.
+#pragma once
+
+#include "../abi.h"
+
+namespace opbuild {
+
+using Object = void*;
+
+// DLPack's DLTensor, as version 1 of that standard lays it out.
+struct DlTensor {
+  char* data;
+  int32_t device_type, device_id;
+  int32_t ndim;
+  uint8_t type_code, type_bits;
+  uint16_t type_lanes;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+
+// Functions of CPython's stable ABI and a few objects, supplied by opbuild/kernels/python_api.py.
+struct PythonApi {
+  intptr_t (*PyList_Size)(Object);
+  Object (*PyList_GetItem)(Object, intptr_t);
+  int (*PyList_Append)(Object, Object);
+  Object (*PyTuple_GetItem)(Object, intptr_t);
+  Object (*PyDict_GetItem)(Object, Object);
+  int (*PyDict_SetItem)(Object, Object, Object);
+  Object (*PyObject_GetAttr)(Object, Object);
+  Object (*PyObject_Type)(Object);
+  long long (*PyLong_AsLongLong)(Object);
+  Object (*PyLong_FromLongLong)(long long);
+  double (*PyFloat_AsDouble)(Object);
+  void (*Py_DecRef)(Object);
+  Object (*PyErr_Occurred)();
+  void (*PyErr_Clear)();
+  void* (*PyEval_SaveThread)();
+  void (*PyEval_RestoreThread)(void*);
+  Object (*PyObject_CallFunctionObjArgs)(Object, ...);
+  void* (*PyCapsule_GetPointer)(Object, const char*);
+  int (*describe)(Object tensor, DlTensor* out);  // from torch's DLPack exchange table; null in older torch
+  Object to_dlpack, none, tensor_type, parameter_type, list_type, int_type;
+  Object grad, step, exp_avg, exp_avg_sq, master_param;  // the names, as interned strings
+};
+
+static PythonApi py;
+
+inline Object type_of(Object object) {
+  const Object type = py.PyObject_Type(object);
+  py.Py_DecRef(type);  // the object keeps its type alive
+  return type;
+}
+
+struct Tensor {
+  DlTensor dl;
+  char* data;
+  int64_t numel;
+  int32_t device;
+  Dtype dtype;
+  static constexpr int kMostDims = 8;
+  int64_t own_shape[kMostDims], own_strides[kMostDims];
+
+  // Four times slower than the exchange table. The capsule owns its shape, so that is copied.
+  bool read_capsule(Object object) {
+    const Object capsule = py.PyObject_CallFunctionObjArgs(py.to_dlpack, object, Object{});
+    if (!capsule) return false;
+    const auto* held = static_cast<const DlTensor*>(py.PyCapsule_GetPointer(capsule, "dltensor"));
+    const bool usable = held && held->ndim <= kMostDims && (held->strides || held->ndim == 0);
+    if (usable) {
+      dl = *held;
+      for (int d = 0; d < dl.ndim; ++d) own_shape[d] = dl.shape[d], own_strides[d] = dl.strides[d];
+      dl.shape = own_shape;
+      dl.strides = own_strides;
+    }
+    py.Py_DecRef(capsule);
+    return usable;
+  }
+
+  // False for all that the general path in Python must judge: subclasses, other dtypes, devices and layouts.
+  bool read(Object object) {
+    if (!object) return false;
+    const Object type = type_of(object);
+    if (type != py.tensor_type && type != py.parameter_type) return false;
+    if (!(py.describe ? py.describe(object, &dl) == 0 : read_capsule(object))) {
+      py.PyErr_Clear();
+      return false;
+    }
+    constexpr int kDlCpu = 1, kDlCuda = 2, kDlPinned = 3, kDlFloat = 2, kDlBFloat = 4;
+    if (dl.device_type != kDlCpu && dl.device_type != kDlCuda && dl.device_type != kDlPinned) return false;
+    device = dl.device_type == kDlCuda ? dl.device_id : kCpu;
+    dtype = dl.type_code == kDlFloat && dl.type_bits == 32    ? kFloat32
+            : dl.type_code == kDlFloat && dl.type_bits == 16  ? kFloat16
+            : dl.type_code == kDlBFloat && dl.type_bits == 16 ? kBFloat16
+                                                              : kAbsent;
+    if (dtype == kAbsent || !dl.data || (dl.ndim > 0 && !dl.strides)) return false;
+    data = dl.data + dl.byte_offset;
+    numel = 1;
+    for (int d = 0; d < dl.ndim; ++d) numel *= dl.shape[d];
+    return numel > 0 && uintptr_t(data) % width_of(dtype) == 0;
+  }
+
+  // Whether some order of the dimensions covers the memory with no gap and no overlap.
+  bool dense() const {
+    for (int64_t covered = 1; covered < numel;) {
+      int d = dl.ndim - 1;
+      while (d >= 0 && (dl.shape[d] == 1 || dl.strides[d] != covered)) --d;
+      if (d < 0) return false;
+      covered *= dl.shape[d];
+    }
+    return true;
+  }
+
+  bool laid_out_like(const Tensor& other) const {
+    if (device != other.device || dl.ndim != other.dl.ndim) return false;
+    for (int d = 0; d < dl.ndim; ++d) {
+      if (dl.shape[d] != other.dl.shape[d]) return false;
+      if (dl.shape[d] > 1 && dl.strides[d] != other.dl.strides[d]) return false;
+    }
+    return true;
+  }
+
+  bool overlaps(const Tensor& other) const {
+    return data < other.data + other.numel * width_of(other.dtype) &&
+           other.data < data + numel * width_of(dtype);
+  }
+};
+
+}  // namespace opbuild

@@ -1,0 +1,26 @@
+// Four lanes with NEON: the armv8-a target.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "operators.h"
+
+namespace opbuild {
+
+struct Simd : Operators<float32x4_t, uint32x4_t> {
+  static OPBUILD_INLINE U lane_numbers() { return U{0, 1, 2, 3}; }
+  static OPBUILD_INLINE F sqrt(F x) { return vsqrtq_f32(x); }
+
+  static OPBUILD_INLINE U load_upper(const void* from) {
+    return vshll_n_u16(vld1_u16((const uint16_t*)from), 16);
+  }
+  static OPBUILD_INLINE void store_upper(void* to, U x) { vst1_u16((uint16_t*)to, vshrn_n_u32(x, 16)); }
+  static OPBUILD_INLINE F load_half(const void* from) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16((const uint16_t*)from)));
+  }
+  static OPBUILD_INLINE void store_half(void* to, F x) {
+    vst1_u16((uint16_t*)to, vreinterpret_u16_f16(vcvt_f16_f32(x)));
+  }
+};
+
+}  // namespace opbuild

@@ -1,0 +1,62 @@
+// One lane: the tails of every CPU target, and each element on a GPU.
+#pragma once
+
+#include "operators.h"
+
+namespace opbuild {
+
+struct Scalar : Operators<float, uint32_t> {
+  static OPBUILD_INLINE U lane_numbers() { return 0; }
+
+#ifdef __CUDA_ARCH__
+  // nvcc turns a memcpy of unknown alignment into single bytes.
+  static OPBUILD_INLINE F load(const void* from) { return *static_cast<const F*>(from); }
+  static OPBUILD_INLINE void store(void* to, F x) { *static_cast<F*>(to) = x; }
+#endif
+
+  // bf16 is the upper half of an fp32 word.
+  static OPBUILD_INLINE U load_upper(const void* from) { return U(load16(from)) << 16; }
+  static OPBUILD_INLINE void store_upper(void* to, U x) { store16(to, uint16_t(x >> 16)); }
+  static OPBUILD_INLINE F load_half(const void* from) { return widen(load16(from)); }
+  static OPBUILD_INLINE void store_half(void* to, F x) { store16(to, narrow(x)); }
+
+#ifdef __CUDA_ARCH__
+  // These stay correctly rounded and unfused, whatever nvcc's flags.
+  static OPBUILD_INLINE F mul(F a, F b) { return __fmul_rn(a, b); }
+  static OPBUILD_INLINE F div(F a, F b) { return __fdiv_rn(a, b); }
+  static OPBUILD_INLINE F sqrt(F x) { return __fsqrt_rn(x); }
+
+  static OPBUILD_INLINE F widen(uint16_t half) {
+    F x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
+    return x;
+  }
+  static OPBUILD_INLINE uint16_t narrow(F x) {
+    uint16_t half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+    return half;
+  }
+#else
+  static OPBUILD_INLINE F sqrt(F x) { return __builtin_sqrtf(x); }
+
+  static constexpr U kRebias = (127 - 15) << 23;
+
+  static F widen(uint16_t half) {
+    const U sign = U(half & 0x8000) << 16, size = half & 0x7fff;
+    if (size < 0x0400) return from_bits(sign | bits(F(size) * 0x1p-24f));
+    return from_bits(sign | ((size << 13) + (size < 0x7c00 ? kRebias : 2 * kRebias)));
+  }
+  static uint16_t narrow(F x) {
+    const U sign = bits(x) >> 16 & 0x8000, size = bits(abs(x));
+    if (size >= bits(65520.0f)) return uint16_t(sign | (x == x ? 0x7c00 : 0x7e00));
+    // The last place of 0.5 is worth the smallest fp16 subnormal, so the addition does the rounding.
+    if (size < bits(0x1p-14f)) return uint16_t(sign | (bits(abs(x) + 0.5f) - bits(0.5f)));
+    return uint16_t(sign | (size - kRebias + 0xfff + (size >> 13 & 1)) >> 13);
+  }
+#endif
+
+  static OPBUILD_INLINE uint16_t load16(const void* from) { return *static_cast<const uint16_t*>(from); }
+  static OPBUILD_INLINE void store16(void* to, uint16_t x) { *static_cast<uint16_t*>(to) = x; }
+};
+
+}  // namespace opbuild
