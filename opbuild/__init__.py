@@ -1,0 +1,48 @@
+"""Builds, caches and loads native training ops. Importing it imports no torch and touches nothing."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from opbuild.errors import OpBuildError
+from opbuild.loader import load
+
+if TYPE_CHECKING:
+    from opbuild.builders.adam import CPUAdamBuilder, FusedAdamBuilder
+    from opbuild.builders.base import CUDAOpBuilder, OpBuilder
+    from opbuild.optim.cpu_adam import CPUAdam, DeepSpeedCPUAdam
+    from opbuild.optim.fused_adam import FusedAdam
+
+__version__ = "0.1.0"
+__all__ = [
+    "CPUAdam",
+    "CPUAdamBuilder",
+    "CUDAOpBuilder",
+    "DeepSpeedCPUAdam",
+    "FusedAdam",
+    "FusedAdamBuilder",
+    "OpBuildError",
+    "OpBuilder",
+    "load",
+]
+
+_HOMES = {
+    "CPUAdam": "optim.cpu_adam",
+    "DeepSpeedCPUAdam": "optim.cpu_adam",
+    "FusedAdam": "optim.fused_adam",
+    "CPUAdamBuilder": "builders.adam",
+    "FusedAdamBuilder": "builders.adam",
+    "OpBuilder": "builders.base",
+    "CUDAOpBuilder": "builders.base",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opbuild' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"opbuild.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Builder classes with the interface of the ones in DeepSpeed."""

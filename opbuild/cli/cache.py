@@ -1,0 +1,137 @@
+"""opbuild cache list, prune and clear"""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import Any
+
+from opbuild import digest, selection, settings, spec
+from opbuild.cli import output
+from opbuild.errors import OpBuildError, announce, shorten
+from opbuild.manifest import Manifest
+from opbuild.probe import cpu as cpu_probe
+from opbuild.probe import gpu as gpu_probe
+from opbuild.probe import torch_build
+from opbuild.store import places, upkeep
+from opbuild.store.layout import Store
+from opbuild.targets import cpu
+from opbuild.targets.gpu import Gpus
+
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "day": 86400, "days": 86400, "w": 604800}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
+
+
+def quantity(option: str, text: str | None, units: dict[str, int], examples: str) -> int | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([a-z]*)", text.strip().lower())
+    if not match or match[2] not in units:
+        raise OpBuildError(
+            f"{option} is not valid", f"a number and a unit, such as {examples}", shorten(repr(text), 80)
+        )
+    return int(float(match[1]) * units[match[2]])
+
+
+def _age_text(seconds: float) -> str:
+    unit = next((unit for unit in ("d", "h", "min") if seconds >= _SECONDS[unit]), "s")
+    return f"{seconds // _SECONDS[unit]:.0f} {unit}"
+
+
+def _why_not(manifest: Manifest, gpus: Gpus | None, own_digests: dict[str, str]) -> str:
+    if reason := selection.why_not_here(manifest, cpu_probe.probe(), gpus):
+        return reason
+    if manifest.cuda_archs and gpus and not gpus.devices:
+        return str(gpus)
+    if manifest.abi:  # whose sources only its builder knows
+        try:
+            return "" if manifest.abi == torch_build.probe().abi else f"it is for {manifest.abi}"
+        except OpBuildError as error:
+            return error.summary
+    return "" if manifest.source_digest == own_digests.get(manifest.op) else "it is from another version of opbuild"
+
+
+def _fields(item: upkeep.Item) -> dict[str, Any]:
+    return {
+        "op": item.manifest.op if item.manifest else None,
+        "target": item.manifest.target if item.manifest else None,
+        "kind": item.kind,
+        "bytes": item.size,
+        "age_seconds": round(item.age),
+        "path": str(item.path),
+    }
+
+
+def _list(stores: list[Store], as_json: bool) -> int:
+    items = [item for store in stores for item in upkeep.entries(store)]
+    gpus = gpu_probe.probe() if any(item.manifest and item.manifest.cuda_archs for item in items) else None
+    own = {name: digest.of_spec(name, recipe.spec_for(cpu.TABLE[0])) for name, recipe in spec.BUILT_IN.items()}
+    rows: list[dict[str, Any]] = []
+    for item in items:
+        reason = _why_not(item.manifest, gpus, own) if item.manifest else item.problem
+        rows.append(_fields(item) | {"runs_here": not reason, "reason": reason})
+    if as_json:
+        output.print_json({"caches": [str(store.root) for store in stores], "entries": rows})
+        return 0
+    table = [("OP", "TARGET", "SIZE", "AGE", "RUNS HERE")] if rows else []
+    for row in rows:
+        verdict = "yes" if row["runs_here"] else f"no: {row['reason']}" + ("" if row["op"] else f" ({row['path']})")
+        table.append(
+            (
+                row["op"] or "?",
+                row["target"] or "?",
+                output.size_text(row["bytes"]),
+                _age_text(row["age_seconds"]),
+                verdict,
+            )
+        )
+    for line in table:
+        print(
+            *(cell.ljust(max(len(other[i]) for other in table)) for i, cell in enumerate(line[:-1])), line[-1], sep="  "
+        )
+    used = dict.fromkeys(item.store for item in items) or stores[:1]
+    total = output.size_text(sum(item.size for item in items))
+    print(f"{len(items)} in {', '.join(str(store.root) for store in used) or 'no usable cache'}, {total}")
+    return 0
+
+
+def _remove(items: list[upkeep.Item], arguments: argparse.Namespace) -> int:
+    removed, failures = [], []
+    for item in items:
+        try:
+            if not arguments.dry_run:
+                upkeep.remove(item)
+            removed.append(item)
+        except OSError as error:
+            failures.append(f"cannot remove {item.path}: {error.strerror}")
+            announce(failures[-1])
+    total = sum(item.size for item in removed)
+    if arguments.json:
+        report = {"dry_run": arguments.dry_run, "removed": list(map(_fields, removed)), "bytes": total}
+        output.print_json(report | {"failures": failures})
+    else:
+        verb = "would remove" if arguments.dry_run else "removed"
+        for item in removed:
+            print(f"{verb} {item.kind} {item.path}")
+        print(f"{verb} {len(removed)} in all, {output.size_text(total)}")
+    return 1 if failures else 0
+
+
+def main(arguments: argparse.Namespace) -> int:
+    settings.refuse_misspelt_names()
+    stores, refusals = places.caches()
+    for refusal in refusals:
+        announce(refusal)
+    if arguments.action == "list":
+        return _list(stores, arguments.json)
+    older_than: int | None = 0
+    max_size = None
+    if arguments.action == "prune":
+        older_than = quantity("--older-than", arguments.older_than, _SECONDS, "12h or 30d")
+        max_size = quantity("--max-size", arguments.max_size, _BYTES, "500M or 2G")
+    items = [item for store in stores for item in (*upkeep.entries(store), *upkeep.leftovers(store))]
+    return _remove(upkeep.to_prune(items, older_than, max_size), arguments)

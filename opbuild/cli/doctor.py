@@ -1,0 +1,77 @@
+"""opbuild doctor"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+from typing import Any
+
+from opbuild import settings
+from opbuild.cli import doctor_report, output
+from opbuild.errors import OpBuildError
+
+
+def _without_home(value: Any) -> Any:
+    """A report gets pasted in public, and a home folder gives away a user name."""
+    if isinstance(value, dict):
+        return {key: _without_home(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_without_home(item) for item in value]
+    home = os.path.expanduser("~").rstrip("/")
+    return re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w.-])", "~", value) if home and isinstance(value, str) else value
+
+
+def _machine_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
+    cpu, torch, driver = report["cpu"], report["torch"], report["driver"]
+    wide = cpu and " ".join(name for name in cpu["features"] if name in ("avx2", "fma", "f16c", "avx512f", "sve"))
+    kind = f"CUDA {torch['cuda']}" if torch["cuda"] else "CPU only"
+    compilers = [
+        f"{c['version'] or c['problem']} ({c['command']}{', chosen' if c['chosen'] else ''})"
+        for c in report["compilers"]
+    ]
+    toolkits = [
+        f"nvcc {t['version'] or '?'} ({t['origin']}: {t['nvcc']}) {t['problem']}".strip() for t in report["toolkits"]
+    ]
+    return [
+        ("opbuild", f"{report['opbuild']} on Python {report['python']}"),
+        ("CPU", f"{cpu['name']}, {cpu['machine']} {wide}; glibc {cpu['glibc'] or 'absent'}" if cpu else "unsupported"),
+        ("GPUs", ", ".join(f"{gpu['name']} ({gpu['capability']})" for gpu in report["gpus"]) or "none"),
+        ("driver", "; ".join(filter(None, (driver["cuda"] and f"for CUDA {driver['cuda']}", driver["problem"])))),
+        *(("compilers", text) for text in compilers or ["none"]),
+        *(("toolkits", text) for text in toolkits or ["none"]),
+        ("torch", f"{torch['version']}, {kind}" if torch["version"] else "not found"),
+        ("torch", f"cannot be imported: {' '.join(torch['error']['found'])}" if torch["error"] else ""),
+        ("DeepSpeed", report["deepspeed"] or "not installed"),
+        *(("stores", f"{s['path']} ({s['origin']}, {s['entries']} stored)") for s in report["stores"]),
+        ("threads", f"{report['threads']['count'] or '?'}: {report['threads']['reason']}"),
+        ("settings", " ".join(f"{name}={value}" for name, value in report["settings"].items())),
+        *(("warning", text) for text in report["warnings"]),
+        *(("PROBLEM", text) for text in report["problems"]),
+    ]
+
+
+def _print_op(name: str, op: dict[str, Any]) -> None:
+    status = op["status"]
+    colour = {doctor_report.OK: 32, doctor_report.FAILED: 31}.get(status)
+    if colour and sys.stdout.isatty() and not settings.text("NO_COLOR"):
+        status = f"\x1b[{colour}m{status}\x1b[0m"
+    ran = ", stepped and checked" if op["status"] == doctor_report.OK else ""
+    print(f"\n{name}: {status}" + (f" ({op['target']}, {op['origin']}{ran})" if op["target"] else ""))
+    if op["plan"]:
+        output.print_rows([("plan", op["plan"]["target"]), *output.job_rows(op["plan"])])
+    if fields := op["error"] or op["plan_error"]:
+        text = str(OpBuildError(**fields)).removeprefix("opbuild: ")
+        print("  " + (f"a stored variant serves, but opbuild {text}" if ran else text))
+
+
+def main(arguments: argparse.Namespace) -> int:
+    report = _without_home(doctor_report.gather())
+    if arguments.json:
+        output.print_json(report)
+    else:
+        output.print_rows(_machine_rows(report), indent=0, width=11)
+        for name, op in report["ops"].items():
+            _print_op(name, op)
+    return 0 if report["ok"] else 1

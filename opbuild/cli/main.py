@@ -1,0 +1,97 @@
+"""Parses the command line, and turns a user's mistake into a message and an exit code."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import opbuild
+from opbuild.cli import output
+from opbuild.errors import OpBuildError
+
+
+def _command(commands: Any, name: str, summary: str, *examples: str, reports: bool = True) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name,
+        help=summary,
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        epilog="examples:\n" + "\n".join(f"  opbuild {example}" for example in examples),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    if reports:
+        parser.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="opbuild", description=opbuild.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"opbuild {opbuild.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    prebuild = _command(
+        commands,
+        "prebuild",
+        "build ops now, for this machine or for others",
+        "prebuild",
+        "prebuild cpu_adam --cpu-target avx512,avx2 --dry-run",
+        "prebuild fused_adam --cuda-arch '8.0 9.0+PTX'",
+        "prebuild --portable --output /opt/ops",
+    )
+    prebuild.add_argument("ops", nargs="*", metavar="OP", help="cpu_adam, fused_adam, DeepSpeed's ops, or module:Class")
+    prebuild.add_argument("--cpu-target", metavar="LIST", action="append", help="build each of these CPU targets")
+    prebuild.add_argument("--cuda-arch", metavar="LIST", action="append", help="build exactly these GPU architectures")
+    prebuild.add_argument("--portable", action="store_true", help="every CPU target, and GPUs in general")
+    prebuild.add_argument("--output", metavar="DIR", help="a store for OPBUILD_PATH, instead of the cache")
+    prebuild.add_argument("--dry-run", action="store_true", help="print the target, the reasons and the flags only")
+
+    _command(commands, "doctor", "show each decision, then really build, load and step", "doctor", "doctor --json")
+
+    cache = _command(commands, "cache", "look after the cache", "cache list", reports=False)
+    actions = cache.add_subparsers(dest="action", required=True, metavar="ACTION")
+    _command(actions, "list", "list the cached variants", "cache list")
+    prune = _command(
+        actions,
+        "prune",
+        "remove damaged entries, abandoned builds, and what is too old or does not fit",
+        "cache prune --older-than 30d --dry-run",
+        "cache prune --max-size 2G",
+    )
+    prune.add_argument("--older-than", metavar="AGE", help="unused for this long: 90m, 12h, 30d, 8w")
+    prune.add_argument("--max-size", metavar="SIZE", help="keep the most recently used that fit: 500M, 2G")
+    for removing in (prune, _command(actions, "clear", "remove every cached variant and log", "cache clear")):
+        removing.add_argument("--dry-run", action="store_true", help="only say what would go")
+
+    run = _command(
+        commands,
+        "run",
+        "run a command with DeepSpeed getting its ops from opbuild in every Python process",
+        "run -- deepspeed train.py",
+        "run -- torchrun --nproc-per-node 8 train.py",
+        reports=False,
+    )
+    run.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        try:
+            status: int = importlib.import_module(f"opbuild.cli.{arguments.command}").main(arguments)
+        except OpBuildError as error:
+            print(error, file=sys.stderr)
+            if getattr(arguments, "json", False):
+                output.print_json({"error": output.error_fields(error)})
+            status = 1
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

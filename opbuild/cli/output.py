@@ -1,0 +1,74 @@
+"""Formats that the commands share."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from opbuild.errors import OpBuildError
+
+if TYPE_CHECKING:
+    from opbuild.prebuild import Job
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """DeepSpeed and users' builders print and log to stdout, which would spoil a JSON report."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def error_fields(error: OpBuildError) -> dict[str, Any]:
+    return dict(zip(("summary", "needed", "found", "fix", "log"), error.args, strict=True))
+
+
+def job_fields(job: Job) -> dict[str, Any]:
+    plan = job.plan
+    return {
+        "op": plan.op,
+        "target": plan.label,
+        "reasons": [*job.reasons, *plan.spec.notes],
+        "tools": plan.tools,
+        "cxx_flags": plan.cxx_flags,
+        "nvcc_flags": plan.nvcc_flags,
+        "link_flags": plan.spec.link_flags,
+        "key": plan.key,
+    }
+
+
+def job_rows(fields: dict[str, Any]) -> list[tuple[str, str]]:
+    flags = [(kind, shlex.join(fields[f"{kind}_flags"])) for kind in ("cxx", "nvcc", "link")]
+    return [*(("why", reason) for reason in fields["reasons"]), ("tools", fields["tools"]), *flags]
+
+
+def print_rows(rows: Sequence[tuple[str, str]], indent: int = 2, width: int = 8) -> None:
+    """A label that repeats the one above is left blank."""
+    previous = None
+    for label, text in rows:
+        if text:
+            print(f"{' ' * indent}{'' if label == previous else label:<{width}}{text}")
+            previous = label
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if size < 1000:
+            return f"{size:.0f} {unit}"
+        size /= 1000
+    return f"{size:.1f} GB"

@@ -1,0 +1,1 @@
+"""The only user of torch.utils.cpp_extension, which here builds and never loads."""

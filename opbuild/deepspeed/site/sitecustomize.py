@@ -1,0 +1,66 @@
+"""`opbuild run` puts this first on PYTHONPATH. It hooks DeepSpeed in any process that imports it.
+
+Every Python that the command starts runs this file, so it imports little and keeps to the syntax of Python 3.6.
+"""
+
+import importlib
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class _AfterDeepSpeed:
+    """An import finder that lets the usual ones find DeepSpeed, and acts when its import has finished."""
+
+    searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
+        if name != "deepspeed" or self.searching:
+            return None
+        from importlib.util import find_spec
+
+        self.searching = True
+        try:
+            spec: Any = find_spec(name)
+        finally:
+            self.searching = False
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            execute = spec.loader.exec_module
+
+            def exec_module(module: "Any") -> None:
+                execute(module)
+                if module.__name__ == name:
+                    _hook()
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def _hook() -> None:
+    try:
+        importlib.import_module("opbuild")
+    except ImportError:
+        # Not an ImportError, which many libraries would take for "DeepSpeed is not installed".
+        sys.exit("opbuild: `opbuild run` started " + sys.executable + ", in which opbuild is not installed")
+    importlib.import_module("opbuild.deepspeed")
+
+
+def _run_the_shadowed_sitecustomize() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    this = sys.modules.pop("sitecustomize")
+    try:
+        importlib.import_module("sitecustomize")
+    except ImportError as error:
+        if getattr(error, "name", "sitecustomize") != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", this)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _AfterDeepSpeed())
+    _run_the_shadowed_sitecustomize()

@@ -1,0 +1,75 @@
+"""Digests an op's sources, the headers that they include and its flags, with no compiler and no paths."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from opbuild.errors import OpBuildError
+from opbuild.spec import OpSpec
+
+# Every #include is followed, whatever #if surrounds it. That can only cause a needless rebuild.
+_INCLUDE = re.compile(rb'#[ \t]*include(?:_next)?[ \t]*(?:/\*.*?\*/[ \t]*)?(?:"([^"\n]+)"|<([^>\n]+)>|([A-Z_\\]))')
+_HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".ipp", ".tpp", ".def")
+
+
+def of_value(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def of_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _all_headers(folders: list[str]) -> Iterator[str]:
+    for folder in folders:
+        for parent, children, names in os.walk(folder):
+            children[:] = sorted(child for child in children if not child.startswith("."))
+            yield from (os.path.join(parent, name) for name in sorted(names) if name.endswith(_HEADERS))
+
+
+def _contents(roots: list[str], folders: list[str]) -> Iterator[tuple[str, str]]:
+    queue, met, seen, computed = list(roots), set(roots), set(), False
+    for path in queue:  # it grows on the way
+        with open(path, "rb") as file:
+            status = os.fstat(file.fileno())
+            if (identity := (status.st_dev, status.st_ino or path)) in seen:
+                continue
+            seen.add(identity)
+            text = file.read()
+        yield os.path.basename(path), hashlib.sha256(text).hexdigest()
+        here, found = os.path.dirname(path), []
+        for quoted, angled, by_macro in _INCLUDE.findall(text):
+            if not by_macro:
+                name = os.fsdecode(quoted or angled)
+                found += [os.path.join(folder, name) for folder in ([here, *folders] if quoted else folders)]
+            elif not computed:
+                # Only a preprocessor could name this file, so every header in reach counts.
+                computed = True
+                found += _all_headers([here, *folders])
+        for header in found:
+            if header not in met and os.path.isfile(header):
+                queue.append(header)
+            met.add(header)
+
+
+def of_spec(name: str, spec: OpSpec) -> str:
+    flags = (*spec.cxx_flags, *spec.nvcc_flags)
+    forced = [path for flag, path in itertools.pairwise(flags) if flag == "-include" and os.path.isabs(path)]
+    try:
+        files = list(_contents([*map(str, spec.sources), *forced], list(map(str, spec.include_dirs))))
+        link = [of_file(Path(f)) if f.endswith((".a", ".o")) and os.path.isabs(f) else f for f in spec.link_flags]
+    except OSError as error:
+        found = f"{error.filename}: {error.strerror}"
+        raise OpBuildError(f"cannot read the sources of {name}", found=found, fix="correct the path") from None
+    own = [[flag for flag in kind if flag not in forced] for kind in (spec.cxx_flags, spec.nvcc_flags)]
+    return of_value([files, own, link, spec.wants_simd_macro])

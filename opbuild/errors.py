@@ -1,0 +1,47 @@
+"""The one exception type, and the way that opbuild speaks to a user."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+from collections.abc import Sequence
+
+logger = logging.getLogger("opbuild")
+
+_MOST_FINDINGS = 12
+
+
+class OpBuildError(RuntimeError):
+    """A probe, build or load failed. The text says what was needed, what was found and what to do."""
+
+    def __init__(
+        self, summary: str, needed: str = "", found: str | Sequence[str] = (), fix: str = "", log: str = ""
+    ) -> None:
+        findings = (found,) if isinstance(found, str) else tuple(found)
+        # Pickle rebuilds an exception from `args`.
+        super().__init__(summary, needed, findings, fix, log)
+        self.summary, self.needed, self.found, self.fix, self.log = summary, needed, findings, fix, log
+
+    def __str__(self) -> str:
+        found = list(self.found)
+        if len(found) > _MOST_FINDINGS:
+            found[_MOST_FINDINGS:] = [f"... and {len(found) - _MOST_FINDINGS} more"]
+        rows = [
+            ("needed", self.needed),
+            *(("" if i else "found", text) for i, text in enumerate(found)),
+            ("fix", self.fix),
+            ("log", self.log),
+        ]
+        return "\n".join([f"opbuild: {self.summary}", *(f"  {label:<8}{text}" for label, text in rows if text)])
+
+
+def announce(text: str) -> None:
+    """Say in one line why the program stands still. One write, so the lines of many ranks stay whole."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # a daemon may have no stderr
+        sys.stderr.write(f"opbuild: {text}\n")
+        sys.stderr.flush()
+
+
+def shorten(text: str, limit: int = 300) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -1,0 +1,74 @@
+"""Brings a saved state, ours, torch's or DeepSpeed's, into the form that the optimizers keep."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbuild.errors import logger
+from opbuild.kernels.single import whole_number
+
+# These choose among torch's implementations. They mean nothing here, and would mislead torch on the way back.
+_TORCH_SWITCHES = ("foreach", "fused", "capturable", "differentiable")
+
+
+@dataclass(frozen=True)
+class Uncast:
+    """Carries a state past torch's load_state_dict, which would round fp32 moments to the parameter's dtype."""
+
+    state: dict[str, Any]
+
+
+def converted_group(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+    """What the checkpoint does not say stays as constructed: DeepSpeed, for one, saves no AdamW mode."""
+    return {**current, **{name: value for name, value in saved.items() if name not in (*_TORCH_SWITCHES, "step")}}
+
+
+def step_counts(saved: Mapping[str, Any], states: Mapping[int, Any], params: Mapping[int, Tensor]) -> dict[int, int]:
+    """The true count of each state in a group, by position.
+
+    DeepSpeed's FusedAdam, known by the `step` in its groups, advances only the count of the last parameter with a
+    gradient, once for each dtype present. Older releases and apex count in the group alone.
+    """
+    counts = {i: whole_number("step", state.get("step", saved.get("step")), 0) for i, state in states.items()}
+    if "step" not in saved or len(set(counts.values())) <= 1:
+        return counts
+    # If it had itself resumed from true counts, the untouched ones show where it began.
+    resumed = "decoupled_weight_decay" in saved or "amsgrad" in saved
+    start = min(counts.values()) if resumed else min(whole_number("step", saved["step"], 0), *counts.values())
+    advanced = {i: count - start for i, count in counts.items() if count > start}
+    kinds = len({params[i].dtype for i in counts})
+    repaired = start + max(1, round(sum(advanced.values()) / kinds))
+    text = f"DeepSpeed's FusedAdam saved step counts of {sorted(set(counts.values()))}; all are now {repaired}"
+    if list(advanced) == [max(counts)] and kinds == 1:
+        logger.info(text)  # the very count that DeepSpeed used for every parameter
+    else:
+        why = "the group mixes dtypes" if kinds > 1 else "gradients came and went"
+        warnings.warn(f"{text}. That is a guess, because {why}; it affects the bias correction only.", stacklevel=2)
+    return dict.fromkeys(counts, repaired)
+
+
+def converted_state(
+    where: str, saved: Mapping[str, Any], step: int, param: Tensor, moments: torch.dtype, master: bool
+) -> dict[str, Any]:
+    state = {**saved, "step": step}
+    wanted = {"exp_avg": moments, "exp_avg_sq": moments}
+    if "master_param" in state and master:
+        wanted["master_param"] = torch.float32
+    elif state.pop("master_param", None) is not None:
+        warnings.warn("The checkpoint's fp32 master weights are dropped: they need master_weights=True.", stacklevel=2)
+    for name, dtype in wanted.items():
+        tensor = state.get(name)
+        if not isinstance(tensor, Tensor) or tensor.shape != param.shape:
+            found = tuple(tensor.shape) if isinstance(tensor, Tensor) else tensor
+            raise ValueError(f"{where}: the checkpoint's {name} should have shape {tuple(param.shape)}; got {found}")
+        tensor = tensor.to(param.device, dtype)
+        if type(tensor) is Tensor and tensor.stride() != param.stride():  # or every step would copy it
+            tensor = torch.empty_like(param, dtype=dtype).copy_(tensor)
+        state[name] = tensor
+    return state

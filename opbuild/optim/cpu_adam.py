@@ -1,0 +1,144 @@
+"""CPUAdam: DeepSpeedCPUAdam's interface on the cpu_adam kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbuild.kernels import abi, single
+from opbuild.kernels.library import Kernel
+from opbuild.optim import sharding
+from opbuild.optim.base import AdamBase, closure_loss
+from opbuild.optim.step import Step
+
+Pieces = tuple[int, Callable[[Tensor, int, int], Tensor], Callable[[Tensor, int, int, Tensor], object]]
+
+
+class CPUAdam(AdamBase):
+    """Adam and AdamW for CPU tensors. docs/optimizers.md describes the keyword-only options."""
+
+    def __init__(
+        self,
+        model_params: Any,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        adamw_mode: bool = True,
+        fp32_optimizer_states: bool = True,
+        *,
+        max_grad_norm: float | None = None,
+        master_weights: bool = False,
+        stochastic_rounding: bool = False,
+        seed: int | None = None,
+        amp_scaling: bool = False,
+    ) -> None:
+        super().__init__(
+            model_params,
+            dict(
+                lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, bias_correction=bias_correction, amsgrad=amsgrad
+            ),
+            adamw=adamw_mode,
+            fp32_optimizer_states=fp32_optimizer_states,
+            max_grad_norm=max_grad_norm,
+            master_weights=master_weights,
+            stochastic_rounding=stochastic_rounding,
+            seed=seed,
+            amp_scaling=amp_scaling,
+        )
+        self._kernel(abi.CPU)
+
+    def _kernel(self, device: int) -> Kernel:
+        if device != abi.CPU:
+            raise RuntimeError(f"CPUAdam got a parameter on cuda:{device}; move it to the CPU, or use FusedAdam")
+        return super()._kernel(device)
+
+    def step(
+        self, closure: Callable[[], Any] | None = None, grad_scale: float = 1.0, bf16_copy: Pieces | None = None
+    ) -> Any:
+        """Update every parameter that has a gradient.
+
+        `grad_scale` multiplies each gradient as it is read. `bf16_copy` is `(piece_numel, before, after)`: each piece
+        of a parameter is also written to the tensor `out = before(param, start, count)`, and then handed to
+        `after(param, start, count, out)`.
+        """
+        scale, loss = single.checked_scale(grad_scale), closure_loss(closure)
+        if bf16_copy is None:
+            self._update(scale)
+            return loss
+        size, before, after = bf16_copy
+        for param in self._with_gradients():
+            if param.dtype != torch.float32 or not param.is_contiguous() or sharding.is_sharded(param):
+                raise RuntimeError("bf16_copy needs plain contiguous float32 parameters")
+        launch = functools.partial(self._launch_in_pieces, (self.aligned_piece_numel(size), before, after))
+        self._update(scale, launch)
+        return loss
+
+    def _launch_in_pieces(self, pieces: Pieces, step: Step, scale: float | Tensor) -> None:
+        size, before, after = pieces
+        params = [param for group in self.param_groups for param in group["params"]]
+        try:
+            for param, row in zip(params, step.table.rows, strict=True):
+                for start in range(0, row.numel, size):
+                    count = min(size, row.numel - start)
+                    with torch.no_grad():
+                        out = before(param, start, count)
+                        step.table.run_piece(self._kernel(abi.CPU), row, start, count, out, float(scale))
+                        after(param, start, count, out)
+        finally:
+            step.table.write_back()
+
+    def copy_supported(self) -> bool:
+        """Whether `step` takes `bf16_copy`. Every target does."""
+        return True
+
+    def grad_scale_supported(self) -> bool:
+        """Whether `step` takes `grad_scale`. Every target does."""
+        return True
+
+    def aligned_piece_numel(self, piece_numel: int) -> int:
+        """The piece size that `bf16_copy` uses. Any size gives the same bits, so none is rounded."""
+        return max(1, single.whole_number("piece_numel", piece_numel, 0))
+
+    def _with_gradients(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"] if param.grad is not None]
+
+    def step_subgroup(self, subgroup_id: int, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the one parameter that has a gradient, with the state kept under `subgroup_id`."""
+        loss = closure_loss(closure)
+        self._move_subgroup(subgroup_id, "step")
+        return loss
+
+    def rollback_subgroup(self, sub_group_id: int, closure: Callable[[], Any] | None = None) -> Any:
+        """Undo the last `step_subgroup`, up to rounding. The gradient must still be that step's."""
+        loss = closure_loss(closure)
+        self._move_subgroup(sub_group_id, "undo")
+        return loss
+
+    def _move_subgroup(self, subgroup: int, entry: str) -> None:
+        if self.max_grad_norm is not None or self.master_weights or self.stochastic_rounding or self.amp_scaling:
+            raise NotImplementedError("subgroups take none of the optimizer's keyword-only options")
+        states: dict[Any, Any] = self.state
+        state = states.get(subgroup)
+        if entry == "undo" and not (state and state["step"]):
+            raise RuntimeError(f"subgroup {subgroup} has no step to roll back")
+        found = [(group, param) for group in self.param_groups for param in group["params"] if param.grad is not None]
+        if len(found) > 1:
+            raise RuntimeError(f"a subgroup has one state, but {len(found)} parameters have gradients")
+        for group, param in found:
+            state = state or self._new_state(param)
+            done, row = int(state["step"]), (param, param.grad, state["exp_avg"], state["exp_avg_sq"])
+            step = done + 1 if entry == "step" else done
+            single.run(self._kernel, f"subgroup {subgroup}", entry, self._checked(group), step, 1.0, [row])
+            state["step"] = step if entry == "step" else done - 1
+            states[subgroup] = state
+            torch.autograd.graph.increment_version(param)
+
+
+DeepSpeedCPUAdam = CPUAdam

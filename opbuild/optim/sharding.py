@@ -1,0 +1,62 @@
+"""DTensor parameters: their local shards, and the global gradient norm across them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbuild.kernels.library import Kernel
+from opbuild.kernels.table import Table, torch_device
+
+# A mesh, and those of its dimensions along which ranks hold different elements. None is a plain tensor.
+Spread = tuple[Any, tuple[int, ...]] | None
+
+
+def is_sharded(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # no DTensor exists before that is imported
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def spread_of(param: Any) -> Spread:
+    if not is_sharded(param):
+        return None
+    return param.device_mesh, tuple(dim for dim, how in enumerate(param.placements) if not how.is_replicate())
+
+
+def local(where: str, role: str, tensor: Any, param: Any) -> Any:
+    """This rank's part of `tensor`, which must be the same part as it has of `param`."""
+    if not isinstance(tensor, Tensor) or not (is_sharded(param) or is_sharded(tensor)):
+        return tensor
+    shard: Any = tensor
+    if not (is_sharded(param) and is_sharded(shard)) or shard.device_mesh != param.device_mesh:
+        raise RuntimeError(f"{where}: {role} and the parameter must both be DTensors, on one mesh")
+    if any(how.is_partial() for how in param.placements):
+        raise RuntimeError(f"{where}: a parameter cannot be a partial sum; got {param.placements}")
+    if shard.placements != param.placements:
+        if role != "grad":
+            raise RuntimeError(f"{where}: {role} is placed {shard.placements}, but the parameter {param.placements}")
+        shard = shard.redistribute(placements=param.placements)  # such as tensor parallelism's partial sums
+    return shard.to_local()
+
+
+def gradient_norm(table: Table, kernels: Mapping[int, Kernel], buckets: Mapping[Spread, int]) -> Tensor:
+    """One read of the gradients. The float64 result stays on a GPU if any of them is on one."""
+    home = torch_device(max(table.devices))
+    total = torch.zeros((), dtype=torch.float64, device=home)
+    for spread, bucket in buckets.items():
+        part = torch.zeros_like(total)
+        for device in sorted(table.devices):
+            sums = torch.zeros(kernels[device].sum_slots, dtype=torch.float64, device=torch_device(device))
+            kernels[device].run("sum_squares", table.call(device), bucket, sums.data_ptr())
+            part += sums.sum().to(home)
+        if spread:
+            mesh, dims = spread
+            part = part.to(mesh.device_type)
+            for dim in dims:
+                torch.distributed.all_reduce(part, group=mesh.get_group(dim))
+        total += part.to(home)
+    return total.sqrt()

@@ -1,0 +1,85 @@
+"""One optimizer step in the making: everything is gathered and checked before anything changes."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbuild.kernels import abi
+from opbuild.kernels.library import Kernel
+from opbuild.kernels.single import whole_number
+from opbuild.kernels.table import Table, check_tensor
+from opbuild.optim import sharding
+
+State = dict[str, Any]
+
+
+class Step:
+    def __init__(
+        self,
+        param_groups: Sequence[dict[str, Any]],
+        groups: Sequence[abi.Group],
+        states: dict[Any, State],
+        options: int,
+        new_state: Callable[[Tensor], State],
+        collector: Kernel | None,
+    ) -> None:
+        """`collector` is any library that is open; its native code gathers the ordinary parameters."""
+        self.table = Table(sum(len(group["params"]) for group in param_groups), groups)
+        self.params: list[Tensor] = []
+        self.buckets: dict[sharding.Spread, int] = {None: 0}
+        self._states, self._options, self._new_state, self._collector = states, options, new_state, collector
+        self._pending: list[tuple[Tensor, State, int]] = []
+        first = 0
+        for number, group in enumerate(param_groups):
+            params = list(group["params"])
+            for index in self._collect(first, number, params):
+                names = group.get("param_names")
+                where = f"parameter {names[index]!r}" if names else f"parameter {index} of group {number}"
+                with torch.no_grad():
+                    self._add(first + index, number, where, params[index])
+            first += len(params)
+
+    def _collect(self, first: int, number: int, params: list[Tensor]) -> list[int]:
+        """Returns the indices that are left for `_add`."""
+        if not self._collector:
+            return [index for index, param in enumerate(params) if param.grad is not None]
+        table, declined = self.table, list[int]()
+        rows = ctypes.addressof(table.rows) + first * ctypes.sizeof(abi.Row)
+        lists = (self.params, table.held, declined)
+        mask = self._collector.collect(rows, len(params), number, self._options, params, self._states, *lists)
+        table.devices.update(bit - 1 for bit in range(mask.bit_length()) if mask >> bit & 1)
+        return declined
+
+    def _add(self, index: int, number: int, where: str, param: Tensor) -> None:
+        weight = sharding.local(where, "param", param, param)
+        additions: State = {}
+        if not (state := self._states.get(param) or {}):
+            check_tensor(where, "param", weight, weight)
+            additions = self._new_state(param)
+        options = self._options if param.dtype != torch.float32 else self._options & ~abi.MASTER
+        if options & abi.MASTER and "master_param" not in state:
+            additions["master_param"] = param.detach().float()
+        whole = {**state, **additions, "grad": param.grad}
+        grad, *moments = (
+            sharding.local(where, role, whole.get(role), param) for role in ("grad", "exp_avg", "exp_avg_sq")
+        )
+        tensors = [weight, grad, *moments]
+        if options & abi.MASTER:
+            tensors = [sharding.local(where, "master_param", whole["master_param"], param), *tensors[1:], weight]
+        step = whole_number(f"{where}: step", whole.get("step"), 0) + 1
+        bucket = self.buckets.setdefault(sharding.spread_of(param), len(self.buckets))
+        self.table.put(index, where, *tensors, step=step, options=options, group=number, bucket=bucket)
+        self.params.append(param)
+        self._pending.append((param, additions, step))
+
+    def count(self, offset: int = 0) -> None:
+        """Keep the new states and advance the counters, or with an offset of -1 take them back."""
+        if self._collector:
+            self._collector.count_steps(self.table.rows, len(self.table.rows), offset)
+        for param, additions, step in self._pending:
+            self._states[param].update(additions, step=step + offset)

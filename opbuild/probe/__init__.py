@@ -1,0 +1,1 @@
+"""Thin probes of the machine and its tools. They return frozen values and decide nothing."""

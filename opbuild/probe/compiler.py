@@ -1,0 +1,95 @@
+"""Finds host compilers, and asks one what it really does with a target's flags."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from dataclasses import dataclass
+
+from opbuild import settings
+from opbuild.errors import OpBuildError
+from opbuild.probe import tools
+from opbuild.targets import macros
+from opbuild.targets.cpu import CpuTarget
+
+Command = tuple[str, ...]
+
+_USUAL = ("c++", "g++", "clang++")
+FIX_INSTALL = "install g++ (apt install g++, or conda install cxx-compiler), set CXX, or use a prebuilt wheel"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a compiler made of one target: the flags that were tried last, and its macros or its complaint."""
+
+    target: CpuTarget
+    flags: tuple[str, ...]
+    macros: macros.Macros
+    problem: str = ""
+
+
+def located(words: Command) -> Command | None:
+    """Builds run in another folder, so every program in the command gets an absolute path."""
+    if not words or not (program := tools.locate(words[0])):
+        return None
+    return (program, *((tools.locate(word) or word) if "/" in word else word for word in words[1:]))
+
+
+def find() -> Command | None:
+    if chosen := settings.words("CXX"):
+        return located(chosen)
+    return next((command for name in _USUAL if (command := located((name,)))), None)
+
+
+def require(op: str) -> Command:
+    if command := find():
+        return command
+    chosen = settings.text("CXX")
+    found = f"CXX={chosen}, which is not a program" if chosen else f"none of {', '.join(_USUAL)} on PATH"
+    raise OpBuildError(f"cannot build {op}", "a C++17 compiler", found, FIX_INSTALL)
+
+
+def alternatives() -> list[Command]:
+    """Every installed compiler, newest first within each kind, for an nvcc that refuses the usual one."""
+    names = set()
+    for folder in os.get_exec_path():
+        if os.path.isdir(folder) and os.access(folder, os.R_OK):
+            names |= {name for name in os.listdir(folder) if re.fullmatch(r"(g|clang)\+\+(-[0-9]+)?", name)}
+    ordered = sorted(names, key=lambda name: (name[0] != "g", -int(name.partition("-")[2] or 999)))
+    return [command for name in [*ordered, "/usr/bin/g++"] if (command := located((name,)))]
+
+
+def describe(command: Command, defined: macros.Macros | None = None) -> str:
+    name = shlex.join((os.path.basename(command[0]), *command[1:]))
+    return f"{name} ({version(defined)})" if defined else name
+
+
+def version(defined: macros.Macros) -> str:
+    if "__clang__" in defined:
+        return "clang " + ".".join(defined.get(f"__clang_{part}__", "?") for part in ("major", "minor", "patchlevel"))
+    return "gcc " + ".".join(defined.get(f"__GNUC{part}__", "?") for part in ("", "_MINOR", "_PATCHLEVEL"))
+
+
+def _attempt(command: Command, target: CpuTarget, before: Command, flags: Command) -> Trial:
+    start = (*command, *before, *flags, "-x", "c++")
+    answer = tools.ask([*start, "-dM", "-E", os.devnull])
+    defined = macros.parse(answer.output)
+    problem = answer.problem or ("" if "__cplusplus" in defined else "does not answer as a C++ compiler does")
+    return Trial(
+        target, flags, defined, problem or tools.ask([*start, "-c", "-", "-o", os.devnull], target.trial).problem
+    )
+
+
+def try_target(command: Command, target: CpuTarget, op_flags: Command) -> Trial:
+    trial = _attempt(command, target, op_flags, target.flags)
+    if trial.problem and target.features and target.spelled_out:
+        spelled = _attempt(command, target, op_flags, target.spelled_out)
+        trial = trial if spelled.problem else spelled
+    extra = macros.features_of(trial.macros) - target.features
+    if extra and not trial.problem and target.machine == "x86_64":
+        # -mno-<feature> beats any -march, wherever a wrapper puts it. Old compilers know only some spellings.
+        off = tuple(f"-mno-{feature}" for feature in sorted(extra) if "." not in feature or feature.startswith("sse"))
+        overridden = _attempt(command, target, op_flags, trial.flags + off)
+        trial = trial if overridden.problem else overridden
+    return trial

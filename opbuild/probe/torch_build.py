@@ -1,0 +1,55 @@
+"""Describes the installed torch from its files, which is seconds quicker than importing it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import re
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from opbuild.errors import OpBuildError
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    folder: Path
+    version: str
+    commit: str
+    cuda: tuple[int, int] | None
+    rocm: bool
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"[0-9]+", self.version)[:2]))
+
+    @property
+    def abi(self) -> str:
+        """What an op that uses torch's and Python's headers is tied to."""
+        python = sysconfig.get_config_var("SOABI") or sys.implementation.cache_tag
+        return f"torch {self.version} ({self.commit[:10]}), {python}"
+
+
+@functools.cache
+def probe() -> TorchBuild:
+    try:
+        spec = importlib.util.find_spec("torch")
+        if not spec or not spec.origin:
+            raise ImportError("torch is not installed")
+        folder = Path(spec.origin).parent
+        facts: dict[str, str | None] = {}
+        exec((folder / "version.py").read_text(), facts)
+    except (ImportError, OSError, ValueError, SyntaxError) as error:
+        raise OpBuildError(
+            "cannot find a working torch", "torch 2.7 or later", str(error), "pip install torch"
+        ) from None
+    cuda = re.match(r"([0-9]+)\.([0-9]+)", facts.get("cuda") or "")
+    return TorchBuild(
+        folder,
+        str(facts.get("__version__")),
+        str(facts.get("git_version")),
+        (int(cuda[1]), int(cuda[2])) if cuda else None,
+        bool(facts.get("hip")),
+    )

@@ -1,0 +1,200 @@
+"""The only reader of the environment. Each value is read when needed, so a bad CUDA one cannot stop a CPU op."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import shlex
+from pathlib import Path
+
+from opbuild.errors import OpBuildError, shorten
+from opbuild.targets import cpu, gpu
+
+OWN = (
+    "OPBUILD_CACHE_DIR",
+    "OPBUILD_PATH",
+    "OPBUILD_CPU_TARGET",
+    "OPBUILD_NO_COMPILE",
+    "OPBUILD_NUM_THREADS",
+    "OPBUILD_LOCK_TIMEOUT",
+    "OPBUILD_PREBUILD",
+)
+BORROWED = (
+    "CXX",
+    "CUDA_HOME",
+    "CUDA_PATH",
+    "TORCH_CUDA_ARCH_LIST",
+    "TORCH_EXTENSIONS_DIR",
+    "CUDA_VISIBLE_DEVICES",
+    "MAX_JOBS",
+    "OMP_NUM_THREADS",
+)
+# Compilers read these themselves, so they belong to the build key.
+_SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX", "LD_RUN_PATH")
+_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_TRUE, _FALSE = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+MOST_STORES = 64
+MOST_THREADS = 4096
+
+
+def text(name: str) -> str:
+    """The value without outer spaces, or the quotes that an env file leaves on it. Empty means unset."""
+    value = os.environ.get(name, "").strip()
+    if len(value) > 1 and value[0] in "'\"" and value[-1] == value[0] and value[0] not in value[1:-1]:
+        return value[1:-1].strip()
+    return value
+
+
+def _refuse(name: str, valid: str) -> OpBuildError:
+    return OpBuildError(f"{name} is not valid", valid, shorten(repr(text(name)), 80), f"correct or unset {name}")
+
+
+def _as_path(value: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(value)))
+
+
+def path(name: str) -> Path | None:
+    return _as_path(value) if (value := text(name)) else None
+
+
+def _switch(name: str) -> bool:
+    value = text(name).lower()
+    if value not in _TRUE + _FALSE:
+        raise _refuse(name, "1, true, yes or on; or 0, false, no or off")
+    return value in _TRUE
+
+
+def _count(name: str) -> int | None:
+    value = text(name)
+    if not value:
+        return None
+    if not re.fullmatch(r"\+?[0-9]{1,9}", value) or not 1 <= int(value) <= MOST_THREADS:
+        raise _refuse(name, f"a whole number from 1 to {MOST_THREADS}")
+    return int(value)
+
+
+def refuse_misspelt_names() -> None:
+    """Other OPBUILD_ names pass: module systems set the likes of OPBUILD_ROOT."""
+    for name in os.environ:
+        if name.upper().startswith(("OPBUILD", "OP_BUILD")) and name not in OWN:
+            import difflib
+
+            for meant in difflib.get_close_matches(name.upper(), OWN, n=1, cutoff=0.87):
+                raise OpBuildError(f"{name} is not a setting", f"one of {', '.join(OWN)}", fix=f"use {meant}")
+
+
+def chosen_cache() -> Path | None:
+    extensions = path("TORCH_EXTENSIONS_DIR")
+    return path("OPBUILD_CACHE_DIR") or (extensions / "opbuild" if extensions else None)
+
+
+def read_only_stores() -> tuple[Path, ...]:
+    parts = [part.strip() for part in text("OPBUILD_PATH").split(":") if part.strip()]
+    if len(parts) > MOST_STORES:
+        raise _refuse("OPBUILD_PATH", f"at most {MOST_STORES} folders, separated by colons")
+    return tuple(dict.fromkeys(map(_as_path, parts)))
+
+
+def cpu_target(machine: str) -> cpu.CpuTarget | None:
+    value = text("OPBUILD_CPU_TARGET")
+    return cpu.parse(value, machine, "OPBUILD_CPU_TARGET") if value else None
+
+
+def cuda_archs() -> tuple[gpu.CudaArch, ...]:
+    value = text("TORCH_CUDA_ARCH_LIST")
+    return () if value.lower() == "native" else gpu.parse_list(value, "TORCH_CUDA_ARCH_LIST")
+
+
+def no_compile() -> bool:
+    return _switch("OPBUILD_NO_COMPILE")
+
+
+def num_threads() -> int | None:
+    return _count("OPBUILD_NUM_THREADS")
+
+
+def max_jobs() -> int | None:
+    return _count("MAX_JOBS")
+
+
+def lock_timeout() -> float:
+    try:
+        seconds = float((text("OPBUILD_LOCK_TIMEOUT") or "300").lower().removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise _refuse("OPBUILD_LOCK_TIMEOUT", "a number of seconds, 0 or more")
+    return seconds
+
+
+def words(name: str) -> tuple[str, ...]:
+    """A command or a list of flags, split as a shell would split it, with nothing expanded."""
+    if (whole := path(name)) and "/" in text(name) and os.path.isfile(whole):
+        return (str(whole),)
+    try:
+        return tuple(shlex.split(text(name)))
+    except ValueError:
+        raise _refuse(name, "words with balanced quotes") from None
+
+
+def cuda_home() -> tuple[str, Path] | None:
+    return next(((name, home) for name in ("CUDA_HOME", "CUDA_PATH") if (home := path(name))), None)
+
+
+def compiler_search_paths() -> dict[str, str]:
+    return {name: os.environ[name] for name in _SEARCH_PATHS if os.environ.get(name)}
+
+
+def child_environment() -> dict[str, str]:
+    """For compilers: English messages, and no nvcc flags but those that the plan has taken over."""
+    taken_over = ("CC", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "TORCH_CUDA_ARCH_LIST", "LANGUAGE")
+    kept = {name: value for name, value in os.environ.items() if name not in taken_over}
+    if everything := kept.pop("LC_ALL", ""):
+        kept["LC_CTYPE"] = everything
+    return {**kept, "LC_MESSAGES": "C"}
+
+
+def environment() -> dict[str, str]:
+    return dict(os.environ)
+
+
+def snapshot() -> tuple[str | None, ...]:
+    """Changes whenever a load might choose differently."""
+    return tuple(map(os.environ.get, OWN + BORROWED))
+
+
+def local_ranks() -> int | None:
+    """How many processes a launcher started on this node, or None without a launcher."""
+    for name in _LOCAL_RANKS:
+        if re.fullmatch(r"[1-9][0-9]{0,5}", text(name)):
+            return int(text(name))
+    # Slurm's form is "4(x2),3", one count for each node of the step.
+    node = int(text("SLURM_NODEID")) if re.fullmatch(r"[0-9]{1,9}", text("SLURM_NODEID")) else 0
+    for tasks, repeats in re.findall(r"([1-9][0-9]{0,5})(?:\(x([0-9]{1,9})\))?", text("SLURM_STEP_TASKS_PER_NODE")):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(tasks)
+    return None
+
+
+def openmp_binds_threads() -> bool:
+    bind = text("OMP_PROC_BIND").lower()
+    return bind != "false" and bool(bind or text("OMP_PLACES") or text("GOMP_CPU_AFFINITY"))
+
+
+def wheel_ops(known: tuple[str, ...]) -> tuple[str, ...] | None:
+    """The ops that a wheel must hold, or None for all that this machine can build."""
+    value = text("OPBUILD_PREBUILD").lower()
+    if value in _TRUE:
+        return None
+    if value:
+        names = () if value in _FALSE else tuple(dict.fromkeys(re.findall(r"[^\s,;:]+", value.replace("-", "_"))))
+        if not set(names) <= set(known):
+            raise _refuse("OPBUILD_PREBUILD", f"1, 0, or a list of {', '.join(known)}")
+        return names
+    everything = _switch("DS_BUILD_OPS")
+    each = {op: _switch(name) for op in known if text(name := f"DS_BUILD_{op.upper()}")}
+    if everything and not each:
+        return None
+    return tuple(op for op in known if each.get(op, everything))

@@ -1,0 +1,90 @@
+"""Where things lie in a store, and reading them. Nothing here writes or locks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from opbuild import digest, manifest
+from opbuild.manifest import Manifest, Unreadable
+
+HOME = f"opbuild-v{manifest.FORMAT}"
+SHORT = 16  # hex digits of a digest in a folder's name
+HEX_NAME = re.compile(f"[0-9a-f]{{{SHORT}}}")
+
+
+def children(folder: Path) -> list[Path]:
+    """Empty if the folder is missing or cannot be read: another process may be pruning it."""
+    try:
+        return [folder / name for name in sorted(os.listdir(folder))]
+    except OSError:
+        return []
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+    origin: str  # "wheel", "prebuilt" or "cache"
+
+    @property
+    def home(self) -> Path:
+        return self.root / HOME
+
+    def shelf(self, op: str, cpu_target: str, source_digest: str) -> Path:
+        """A lookup computes this path, so its cost does not grow with the store."""
+        return self.root.joinpath(HOME, "ops", op, cpu_target, source_digest[:SHORT])
+
+    def folders(self, op: str | None = None) -> Iterator[Path]:
+        """The folder of every entry, whatever its state."""
+        for op_folder in [self.home / "ops" / op] if op else children(self.home / "ops"):
+            for target in children(op_folder):
+                for shelf in children(target):
+                    if HEX_NAME.fullmatch(shelf.name):
+                        yield from (entry for entry in children(shelf) if HEX_NAME.fullmatch(entry.name))
+
+    def other_formats(self) -> list[Path]:
+        return [p for p in children(self.root) if re.fullmatch(r"opbuild-v[0-9]+", p.name) and p.name != HOME]
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    origin: str
+    manifest: Manifest
+
+    @property
+    def library(self) -> Path:
+        return self.folder / f"{self.manifest.op}.so"
+
+    def verify(self) -> None:
+        try:
+            if self.library.stat().st_size != self.manifest.library_size:
+                raise Unreadable("its library has the wrong size")
+            if digest.of_file(self.library) != self.manifest.library_sha256:
+                raise Unreadable("its library does not match its checksum")
+        except OSError as error:
+            raise Unreadable(f"its library cannot be read: {error.strerror}") from None
+
+    @property
+    def published(self) -> float:
+        with contextlib.suppress(OSError):
+            return (self.folder / manifest.FILE_NAME).stat().st_mtime
+        return 0.0
+
+
+def read_entry(folder: Path, origin: str) -> Entry:
+    return Entry(folder, origin, manifest.read(folder))
+
+
+def whole_entries(shelf: Path, origin: str, key: str) -> Iterator[Entry]:
+    """The undamaged entries that were built with exactly this key."""
+    for folder in children(shelf):
+        with contextlib.suppress(Unreadable):
+            entry = read_entry(folder, origin)
+            if entry.manifest.key == key:
+                entry.verify()
+                yield entry

@@ -1,0 +1,1 @@
+"""What can be built for: CPU targets and GPU architectures, as data."""

@@ -1,0 +1,107 @@
+"""The CPU target table. One row gives the features to require, the flags and the SIMD macro."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from opbuild.errors import OpBuildError, shorten
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    name: str
+    machine: str
+    # In the compiler's spelling: -m<feature> turns it on and __<FEATURE>__ says that it is on.
+    features: frozenset[str]
+    flags: tuple[str, ...]
+    simd_macro: str
+    # For compilers that know the instructions but not the name: gcc before 11, clang before 12.
+    spelled_out: tuple[str, ...] = ()
+    # Compiled once, to catch a missing header or an assembler that is older than the compiler.
+    trial: str = "int f() { return 0; }"
+
+    @property
+    def is_baseline(self) -> bool:
+        return not self.features
+
+
+def _x86(name: str, features: tuple[str, ...], macro: str, instruction: str) -> CpuTarget:
+    spelled_out = ("-march=x86-64", *(f"-m{feature}" for feature in features))
+    trial = f'void f() {{ __asm__("{instruction}"); }}'
+    return CpuTarget(name, "x86_64", frozenset(features), (f"-march={name}",), macro, spelled_out, trial)
+
+
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16", "sahf")
+_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# Best first. Each machine's last row needs nothing.
+TABLE = (
+    _x86("x86-64-v4", _V4, "__AVX512__", "vpermw %zmm0, %zmm0, %zmm0"),
+    _x86("x86-64-v3", _V3, "__AVX256__", "vpermd %ymm0, %ymm0, %ymm0"),
+    _x86("x86-64", (), "__SCALAR__", "nop"),
+    CpuTarget(
+        "armv8-a+sve",
+        "aarch64",
+        frozenset({"sve"}),
+        ("-march=armv8-a+sve",),
+        "__SVE__",
+        trial="#include <arm_sve.h>\nlong f() { return svcntw(); }",
+    ),
+    CpuTarget("armv8-a", "aarch64", frozenset(), ("-march=armv8-a",), "__NEON__"),
+)
+NAMES = (*(target.name for target in TABLE), "generic")
+SIMD_MACROS = frozenset({*(target.simd_macro for target in TABLE), "__RVV__"})
+
+_ALIASES = {
+    "avx512": "x86-64-v4",
+    "avx-512": "x86-64-v4",
+    "avx512f": "x86-64-v4",
+    "v4": "x86-64-v4",
+    "avx2": "x86-64-v3",
+    "avx256": "x86-64-v3",
+    "v3": "x86-64-v3",
+    "sse2": "x86-64",
+    "x86-64-v1": "x86-64",
+    "amd64": "x86-64",
+    "sve": "armv8-a+sve",
+    "neon": "armv8-a",
+    "aarch64": "armv8-a",
+    "arm64": "armv8-a",
+    "scalar": "generic",
+}
+
+
+def generic(machine: str) -> CpuTarget:
+    """Portable code. On a known machine it takes the baseline's flags, as a compiler's default may be higher."""
+    rows = [target for target in TABLE if target.machine == machine]
+    base = rows[-1] if rows else CpuTarget("", machine, frozenset(), (), "")
+    return replace(base, name="generic", simd_macro="__SCALAR__")
+
+
+def of_machine(machine: str) -> tuple[CpuTarget, ...]:
+    return tuple(target for target in TABLE if target.machine == machine) or (generic(machine),)
+
+
+def parse(text: str, machine: str, source: str) -> CpuTarget:
+    name = text.strip().lower().replace("_", "-")
+    name = _ALIASES.get(name, name)
+    if name == "generic":
+        return generic(machine)
+    for target in TABLE:
+        if target.name == name:
+            return target
+    raise OpBuildError(
+        f"{source} names an unknown CPU target",
+        needed=f"one of {', '.join(NAMES)} (or avx512, avx2, sse2, sve, neon)",
+        found=shorten(repr(text), 80),
+        fix=f"correct {source}, or leave it out to get the best target",
+    )
+
+
+def why_not_runnable(machine: str, features: frozenset[str], on_machine: str, on_features: frozenset[str]) -> str:
+    """Empty if code for `machine` with `features` runs on the other."""
+    if machine != on_machine:
+        return f"it is for {machine}, and this machine is {on_machine}"
+    missing = features - on_features
+    return f"this CPU or its OS lacks {', '.join(sorted(missing))}" if missing else ""

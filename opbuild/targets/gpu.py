@@ -1,0 +1,145 @@
+"""GPU architectures: their one parser, their one rendering as -gencode, and the rule for where they run."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from opbuild.errors import OpBuildError, shorten
+
+Version = tuple[int, int]
+
+LONGEST_LIST = 1024
+# Jetson parts take only cubins made for them.
+_TEGRA = frozenset({(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)})
+_NAMED = {
+    "maxwell": "5.0 5.2+PTX",
+    "maxwell+tegra": "5.3",
+    "pascal": "6.0 6.1+PTX",
+    "volta": "7.0+PTX",
+    "volta+tegra": "7.2",
+    "turing": "7.5+PTX",
+    "ampere": "8.0 8.6+PTX",
+    "ampere+tegra": "8.7",
+    "ada": "8.9+PTX",
+    "hopper": "9.0+PTX",
+    "blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "blackwell+tegra": "11.0",
+}
+_ENTRY = re.compile(r"(?:([1-9][0-9]?)\.|(?:sm_?|compute_)?([1-9][0-9]?))([0-9])([af]?)(\+ptx)?")
+
+
+@dataclass(frozen=True, order=True)
+class CudaArch:
+    """A cubin for one architecture, with its PTX beside it if `ptx` is set."""
+
+    capability: Version
+    suffix: str = ""
+    ptx: bool = False
+
+    def __str__(self) -> str:
+        return f"{dotted(self.capability)}{self.suffix}{'+PTX' if self.ptx else ''}"
+
+    @property
+    def number(self) -> str:
+        return f"{self.capability[0]}{self.capability[1]}{self.suffix}"
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """The visible devices as (name, capability), and the newest CUDA version that the driver supports."""
+
+    devices: tuple[tuple[str, Version], ...] = ()
+    driver: Version | None = None
+    problem: str = ""  # why there are none
+
+    def __str__(self) -> str:
+        kinds = dict.fromkeys(f"{name} (sm_{CudaArch(capability).number})" for name, capability in self.devices)
+        return ", ".join(kinds) or f"no GPU ({self.problem})"
+
+    @property
+    def capabilities(self) -> tuple[Version, ...]:
+        return tuple(sorted({capability for _, capability in self.devices}))
+
+
+class Fit(enum.IntEnum):
+    """How a binary runs on a device, best first."""
+
+    EXACT = 0
+    COMPATIBLE = 1
+    PTX = 2
+    NONE = 3
+
+
+def dotted(version: Iterable[int]) -> str:
+    return ".".join(map(str, version))
+
+
+def label(archs: Iterable[CudaArch]) -> str:
+    return ",".join(f"sm_{arch.number}{'+PTX' if arch.ptx else ''}" for arch in archs)
+
+
+def merged(archs: Iterable[CudaArch]) -> tuple[CudaArch, ...]:
+    """In numeric order, each once."""
+    everything = set(archs)
+    return tuple(sorted(arch for arch in everything if arch.ptx or replace(arch, ptx=True) not in everything))
+
+
+def parse_list(text: str, source: str) -> tuple[CudaArch, ...]:
+    def refuse(entry: str, needed: str) -> OpBuildError:
+        return OpBuildError(f"{source} has a bad entry", needed, shorten(repr(entry), 80), f"correct {source}")
+
+    if len(text) > LONGEST_LIST:
+        raise refuse(text, f"at most {LONGEST_LIST} characters")
+    archs = []
+    for word in re.findall(r"[^\s;,]+", re.sub(r"\s*\+\s*", "+", text)):
+        for entry in _NAMED.get(word.lower(), word).lower().split():
+            match = _ENTRY.fullmatch(entry)
+            if not match or int(match[1] or match[2]) < 3:
+                raise refuse(word, "entries such as 8.0, 9.0a, 10.0f, 12.0+PTX, sm_90 or Ampere")
+            major, suffix = int(match[1] or match[2]), match[4]
+            if major < {"": 0, "a": 9, "f": 10}[suffix]:
+                raise refuse(word, "9.0 or later before the suffix a, and 10.0 or later before f")
+            ptx = bool(match[5]) or entry.startswith("compute_")
+            archs.append(CudaArch((major, int(match[3])), suffix, ptx))
+    return merged(archs)
+
+
+def gencode(archs: Iterable[CudaArch]) -> tuple[str, ...]:
+    return tuple(
+        f"-gencode=arch=compute_{arch.number},code={kind}_{arch.number}"
+        for arch in merged(archs)
+        for kind in (("sm", "compute") if arch.ptx else ("sm",))
+    )
+
+
+def fit(archs: Iterable[CudaArch], toolkit: Version, device: Version, driver: Version | None) -> Fit:
+    """The runs-on rule, for planning a build and for choosing a stored one alike."""
+    if driver and driver[0] < toolkit[0]:
+        return Fit.NONE
+    best = Fit.NONE
+    for arch in archs:
+        built = arch.capability
+        if built == device:
+            best = Fit.EXACT
+        elif built > device or arch.suffix == "a":
+            continue
+        elif built[0] == device[0] and not {built, device} & _TEGRA:
+            best = min(best, Fit.COMPATIBLE)
+        elif arch.ptx and not arch.suffix and not (driver and driver < toolkit):
+            best = min(best, Fit.PTX)
+    return best
+
+
+def why_not_runnable(archs: tuple[CudaArch, ...], toolkit: Version, gpus: Gpus) -> str:
+    """Empty if every visible GPU can run `archs` as built by `toolkit`."""
+    for device in gpus.capabilities:
+        if fit(archs, toolkit, device, gpus.driver) is not Fit.NONE:
+            continue
+        if gpus.driver and fit(archs, toolkit, device, None) is not Fit.NONE:
+            what = "code" if gpus.driver[0] < toolkit[0] else "PTX"
+            return f"{what} from CUDA {dotted(toolkit)} needs a newer driver; this one is for {dotted(gpus.driver)}"
+        return f"{label(archs)} does not run on sm_{CudaArch(device).number}"
+    return ""
