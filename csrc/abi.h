@@ -30,8 +30,12 @@ OPBUILD_INLINE constexpr Dtype moment_dtype(uint32_t format) { return Dtype(form
 OPBUILD_INLINE constexpr Dtype copy_dtype(uint32_t format) { return Dtype(format >> 6 & 3); }
 OPBUILD_INLINE constexpr int width_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
 
+constexpr uint32_t kAllFloat32 = make_format(kFloat32, kFloat32, kFloat32);
+constexpr uint32_t kAllBFloat16 = make_format(kBFloat16, kBFloat16, kBFloat16);
+
 constexpr int32_t kCpu = -1;  // any other device is a CUDA ordinal
 constexpr int kOutOfMemory = -1;
+constexpr int64_t kWorthThreads = 12288;  // elements; one CPU thread finishes fewer before others have woken
 
 // The arrays of one parameter. All are dense and in the same element order.
 struct Arrays {

@@ -7,19 +7,40 @@
 namespace opbuild {
 namespace {
 
+// The hardware's prefetcher stops at each page, and the arithmetic keeps a core from running far ahead
+// itself.
+OPBUILD_INLINE void prefetch(void* array, Dtype dtype, int64_t i) {
+  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(element(array, dtype, i)) + 2048));
+}
+
 // Arguments come by value, so the compiler knows that no store changes them and keeps them in registers.
 template <class V, uint32_t kFormat, bool kUndo>
 __attribute__((noinline)) int64_t whole_vectors(const Arrays a, uint32_t format, const Rates r,
                                                 const Schedule s, int64_t i, int64_t end) {
   if (kFormat != kAnyFormat) format = kFormat;
-  for (; i + V::lanes() <= end; i += V::lanes()) {
-    if constexpr (kUndo) {
-      undo<V>(a, format, r, s, i);
-    } else {
-      update<V>(a, format, r, s, i);
+  const int64_t lanes = V::lanes(), first = i, last = end - (end - i) % lanes;
+  if constexpr (kUndo) {
+    for (; i < last; i += lanes) undo<V>(a, format, r, s, i);
+  } else if constexpr (V::kMaxLanes == 1) {
+    for (; i < last; ++i) update<V>(a, format, r, s, i);
+  } else if (first < last) {
+    // One vector's update is a chain of some 80 cycles, more than a core can look past. Here each stage works
+    // on a different vector, so that its inputs are ready when it is issued.
+    typename V::F m = V::splat(1), v = m, along = m;
+    typename V::U noise = V::word(0), older_noise = noise;
+    for (; i < last + 2 * lanes; i += lanes) {
+      if (i >= first + 2 * lanes) update_weights<V>(a, format, r, s, i - 2 * lanes, along, older_noise);
+      along = direction<V>(m, v, s);
+      older_noise = noise;
+      if (i < last) update_moments<V>(a, format, r, s, i, m, v, noise);
+      prefetch(a.param, param_dtype(format), i);
+      prefetch(a.grad, grad_dtype(format), i);
+      prefetch(a.exp_avg, moment_dtype(format), i);
+      prefetch(a.exp_avg_sq, moment_dtype(format), i);
+      if (format & kMaster) prefetch(a.copy, copy_dtype(format), i);
     }
   }
-  return i;
+  return last;
 }
 
 template <bool kUndo, uint32_t... kCommon>
@@ -38,12 +59,9 @@ int run_rows(const Call& call, RunPiece* run) {
   const float scale = call.scale_at ? *call.scale_at : call.scale;
   return for_each_round(call, [&](int64_t first, int64_t last) {
     sweep.lay_out(first, last, [](const Row&) { return true; });
-    // Several blocks a thread for balance, but long ones where there is room, for the prefetcher's sake.
-    int64_t block_size = 4096;
-    while (block_size < 131072 && block_size * 16 * call.threads <= sweep.length()) block_size *= 2;
-    sweep.run(block_size, [&](int64_t block) {
+    sweep.run(Sweep::kAlignment, [&sweep, call, scale, run](int64_t from, int64_t to) {
       Scheduler scheduler(call);
-      sweep.for_each_piece(block, block_size, [&](int64_t i, int64_t begin, int64_t end) {
+      sweep.for_each_piece(from, to, [&](int64_t i, int64_t begin, int64_t end) {
         const Row& row = call.rows[i];
         run(row, rates_of(call.groups[row.group], scale), scheduler.of(i), begin, end);
       });
@@ -61,6 +79,7 @@ double sum_squares(void* grad, int64_t i, int64_t end) {
     for (; i + kSums <= end; i += kSums) {
 #pragma GCC unroll 16
       for (int j = 0; j < kSums; j += Simd::lanes()) {
+        prefetch(grad, kDtype, i + j);
         const Simd::F g = load<Simd>(grad, kDtype, i + j);
         Simd::store(sums + j, Simd::add(Simd::load(sums + j), Simd::mul(g, g)));
       }
@@ -83,13 +102,12 @@ using namespace opbuild;
 OPBUILD_EXPORT void opbuild_bind_threads(const ThreadApi* api) { thread_api = *api; }
 
 OPBUILD_EXPORT int opbuild_step(const Call* call) {
-  return run_rows(*call, run_piece<false, kAllFloat32,                                    //
-                                   make_format(kFloat32, kFloat32, kFloat32, kBFloat16),  //
-                                   make_format(kBFloat16, kBFloat16, kFloat32),           //
-                                   make_format(kBFloat16, kBFloat16, kBFloat16),          //
-                                   make_format(kBFloat16, kBFloat16, kBFloat16) | kStochastic,
-                                   make_format(kFloat16, kFloat16, kFloat32),  //
-                                   make_format(kFloat16, kFloat16, kFloat16)>);
+  return run_rows(
+      *call, run_piece<false, kAllFloat32, kAllBFloat16, kAllBFloat16 | kStochastic,
+                       make_format(kFloat16, kFloat16, kFloat16), make_format(kBFloat16, kBFloat16, kFloat32),
+                       make_format(kFloat16, kFloat16, kFloat32),
+                       make_format(kFloat32, kFloat32, kFloat32, kBFloat16),
+                       make_format(kFloat32, kBFloat16, kFloat32, kBFloat16) | kMaster>);
 }
 
 OPBUILD_EXPORT int opbuild_undo(const Call* call) { return run_rows(*call, run_piece<true, kAllFloat32>); }
@@ -98,20 +116,22 @@ OPBUILD_EXPORT int64_t opbuild_sum_slots() { return 1; }
 
 OPBUILD_EXPORT int opbuild_sum_squares(const Call* call, int32_t bucket, double* sums) {
   // Blocks of a fixed size, added in order: the same bits at every thread count.
-  constexpr int64_t kBlock = 32768;
+  constexpr int64_t kBlock = Sweep::kBlock / 4;
   Sweep sweep(*call);
   if (!sweep) return kOutOfMemory;
   sweep.lay_out(0, call->count, [&](const Row& row) { return row.bucket == bucket; });
   const Scratch<double> partial(sweep.blocks(kBlock));
   if (!partial) return kOutOfMemory;
-  sweep.run(kBlock, [&](int64_t block) {
-    sweep.for_each_piece(block, kBlock, [&](int64_t i, int64_t begin, int64_t end) {
-      const Dtype dtype = grad_dtype(call->rows[i].format);
-      const auto sum = dtype == kFloat32    ? sum_squares<kFloat32>
-                       : dtype == kBFloat16 ? sum_squares<kBFloat16>
-                                            : sum_squares<kFloat16>;
-      partial[block] += sum(call->rows[i].arrays.grad, begin, end);
-    });
+  sweep.run(kBlock, [&](int64_t from, int64_t to) {
+    for (; from < to && from < sweep.length(); from += kBlock) {
+      sweep.for_each_piece(from, from + kBlock, [&](int64_t i, int64_t begin, int64_t end) {
+        const Dtype dtype = grad_dtype(call->rows[i].format);
+        const auto sum = dtype == kFloat32    ? sum_squares<kFloat32>
+                         : dtype == kBFloat16 ? sum_squares<kBFloat16>
+                                              : sum_squares<kFloat16>;
+        partial[from / kBlock] += sum(call->rows[i].arrays.grad, begin, end);
+      });
+    }
   });
   for (int64_t block = 0; block < sweep.blocks(kBlock); ++block) *sums += partial[block];
   return 0;

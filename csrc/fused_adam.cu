@@ -17,8 +17,7 @@ OPBUILD_EXPORT int opbuild_step(const Call* call) {
   if (const cudaError_t error = cudaSetDevice(call->device)) return error;
   const auto launch_step = [&](Batch& batch) {
     void (*kernel)(Batch) = nullptr;
-    with_one_of<kAllFloat32, make_format(kBFloat16, kBFloat16, kFloat32),
-                make_format(kBFloat16, kBFloat16, kBFloat16)>(
+    with_one_of<kAllFloat32, make_format(kBFloat16, kBFloat16, kFloat32), kAllBFloat16>(
         batch.format, [&](auto fixed) { kernel = step_kernel<decltype(fixed)::value>; });
     return launch(kernel, batch.tiles, batch, *call);
   };

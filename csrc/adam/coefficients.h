@@ -5,29 +5,27 @@
 
 namespace opbuild {
 
+enum Decay : int32_t { kNoDecay, kL2, kDecoupled };
+
 // What a whole parameter group shares.
 struct Rates {
-  float grad_scale, beta1, beta2, rest1, rest2, eps;
-  float l2;     // Adam's weight decay, added to the gradient
-  float decay;  // AdamW's: lr * weight_decay
+  float grad_scale, beta1, beta2, rest1, rest2;
+  float decay;  // Adam's weight_decay, or AdamW's lr * weight_decay
+  Decay mode;
 };
 
-// What depends on a parameter's own step count.
+// What depends on a parameter's own step count. Both bias corrections are folded in, to save a product.
 struct Schedule {
-  float step_size;        // lr / (1 - beta1^step)
-  float root_correction;  // 1 / sqrt(1 - beta2^step)
+  float step_size;  // lr * sqrt(1 - beta2^step) / (1 - beta1^step)
+  float eps;        // eps * sqrt(1 - beta2^step)
   uint32_t noise_key;
 };
 
 inline Rates rates_of(const Group& g, float grad_scale) {
-  return {grad_scale,
-          float(g.beta1),
-          float(g.beta2),
-          float(1 - g.beta1),
-          float(1 - g.beta2),
-          float(g.eps),
-          g.decoupled ? 0.0f : float(g.weight_decay),
-          g.decoupled ? float(g.lr * g.weight_decay) : 0.0f};
+  const Decay mode = g.weight_decay == 0 ? kNoDecay : g.decoupled ? kDecoupled : kL2;
+  const float decay = float(g.decoupled ? g.lr * g.weight_decay : g.weight_decay);
+  if (grad_scale != grad_scale) grad_scale = __builtin_nanf("");  // with no payload: see `store`
+  return {grad_scale, float(g.beta1), float(g.beta2), float(1 - g.beta1), float(1 - g.beta2), decay, mode};
 }
 
 // 1 - beta^step by squaring, because libm's pow may differ in the last bit between nodes.
@@ -58,8 +56,9 @@ class Scheduler {
     if (row.group != group_ || row.step != step_) {
       group_ = row.group;
       step_ = row.step;
-      last_.step_size = float(g.bias_correction ? g.lr / bias_of(g.beta1, step_) : g.lr);
-      last_.root_correction = g.bias_correction ? float(1 / __builtin_sqrt(bias_of(g.beta2, step_))) : 1.0f;
+      const double root = g.bias_correction ? __builtin_sqrt(bias_of(g.beta2, step_)) : 1;
+      last_.step_size = float(g.bias_correction ? g.lr * root / bias_of(g.beta1, step_) : g.lr);
+      last_.eps = float(g.eps * root);
     }
     // The noise depends on the seed, the parameter's place and its step alone, so replicas agree.
     if (row.format & kStochastic) last_.noise_key = uint32_t(stir(stir(stir(~g.seed) + index) + step_));

@@ -5,6 +5,12 @@
 
 namespace opbuild {
 
+#if !defined(__CUDA_ARCH__) && (defined(__x86_64__) || defined(__aarch64__))
+constexpr bool kPlainNans = true;
+#else
+constexpr bool kPlainNans = false;
+#endif
+
 OPBUILD_INLINE void* element(void* array, Dtype dtype, int64_t index) {
   return static_cast<char*>(array) + index * width_of(dtype);
 }
@@ -19,18 +25,24 @@ OPBUILD_INLINE typename V::F load(void* array, Dtype dtype, int64_t index) {
 // bf16 rounds by adding to the 16 bits that are cut off: just under or exactly a half for nearest-even, or
 // uniform `noise` below 2^16, which carries with a probability equal to the fraction lost.
 template <class V>
-OPBUILD_INLINE void store(void* array, Dtype dtype, int64_t index, typename V::F x, bool stochastic,
+OPBUILD_INLINE void store(void* array, Dtype dtype, int64_t index, typename V::F x, uint32_t format,
                           typename V::U noise) {
   if (dtype == kFloat32) return V::store(element(array, kFloat32, index), x);
   if (dtype == kFloat16) return V::store_half(element(array, kFloat16, index), x);
   const typename V::U bits = V::bits(x);
-  if (!stochastic) noise = V::word_add(V::word(0x7fff), V::word_and(V::shift_right(bits, 16), V::word(1)));
-  V::store_upper(element(array, kBFloat16, index), V::unless_nan(x, V::word_add(bits, noise), V::word(~0u)));
+  if (!(format & kStochastic)) {
+    noise = V::word_add(V::word(0x7fff), V::word_and(V::shift_right(bits, 16), V::word(1)));
+  }
+  typename V::U sum = V::word_add(bits, noise);
+  // A carry out of a NaN's payload could turn it into a number. Where every input is bf16 there is none to
+  // fear: these CPUs hand a payload on unchanged, and leave the low half of a new NaN empty.
+  if (!kPlainNans || (format & ~kStochastic) != kAllBFloat16) sum = V::unless_nan(x, sum, V::word(~0u));
+  V::store_upper(element(array, kBFloat16, index), sum);
 }
 
 template <class V>
 OPBUILD_INLINE void store(void* array, Dtype dtype, int64_t index, typename V::F x) {
-  store<V>(array, dtype, index, x, false, V::word(0));
+  store<V>(array, dtype, index, x, kAllFloat32, V::word(0));
 }
 
 // What `x` becomes in a 16-bit dtype.
@@ -45,10 +57,11 @@ OPBUILD_INLINE typename V::F narrowed(typename V::F x, Dtype dtype) {
 // 32 random bits a lane, from a counter: nothing is carried from one element, thread or step to the next.
 template <class V>
 OPBUILD_INLINE typename V::U noise_at(uint32_t counter) {
-  typename V::U x = V::word_add(V::word(counter), V::lane_numbers());
+  // One round suffices, because the counter starts from a well-mixed key that is new at every step.
+  constexpr uint32_t kStride = 0x9e3779b1u;
+  typename V::U x = V::word_add(V::word(counter * kStride), V::word_mul(V::lane_numbers(), V::word(kStride)));
   x = V::word_mul(V::word_xor(x, V::shift_right(x, 16)), V::word(0x7feb352du));
-  x = V::word_mul(V::word_xor(x, V::shift_right(x, 15)), V::word(0x846ca68bu));
-  return V::word_xor(x, V::shift_right(x, 16));
+  return V::word_xor(x, V::shift_right(x, 15));
 }
 
 }  // namespace opbuild

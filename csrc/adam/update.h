@@ -21,44 +21,53 @@ OPBUILD_INLINE typename V::F times(typename V::F x, float factor) {
 }
 
 template <class V>
-OPBUILD_INLINE typename V::F movement(typename V::F m, typename V::F v, const Rates& r, const Schedule& s) {
-  return times<V>(V::div(m, V::add(times<V>(V::sqrt(v), s.root_correction), V::splat(r.eps))), s.step_size);
+OPBUILD_INLINE typename V::F weight_at(const Arrays& a, uint32_t format, int64_t i) {
+  const typename V::F p = load<V>(a.param, param_dtype(format), i);
+  if (!(format & kMaster)) return p;
+  // A weight that was loaded or clamped since the last step wins over its stale master.
+  const typename V::F shown = load<V>(a.copy, copy_dtype(format), i);
+  return V::if_equal(shown, narrowed<V>(p, copy_dtype(format)), p, shown);
 }
 
-// Updates the lanes at `i`.
+// The update of the lanes at `i` has three stages, which a CPU overlaps across neighbouring vectors.
+// The first gives the new moments, unrounded, and 32 random bits a lane for the roundings.
 template <class V>
-OPBUILD_INLINE void update(const Arrays& a, uint32_t format, const Rates& r, const Schedule& s, int64_t i) {
-  using F = typename V::F;
-  using U = typename V::U;
+OPBUILD_INLINE void update_moments(const Arrays& a, uint32_t format, const Rates& r, const Schedule& s,
+                                   int64_t i, typename V::F& m, typename V::F& v, typename V::U& noise) {
   const Dtype moments = moment_dtype(format);
-  F p = load<V>(a.param, param_dtype(format), i);
-  F g = times<V>(load<V>(a.grad, grad_dtype(format), i), r.grad_scale);
-  F m = load<V>(a.exp_avg, moments, i);
-  F v = load<V>(a.exp_avg_sq, moments, i);
-
-  if (format & kMaster) {
-    // A weight that was loaded or clamped since the last step wins over its stale master.
-    const F weight = load<V>(a.copy, copy_dtype(format), i);
-    p = V::if_equal(weight, narrowed<V>(p, copy_dtype(format)), p, weight);
-  }
-
-  if (r.l2 != 0) g = V::add(g, times<V>(p, r.l2));
-  m = V::add(times<V>(m, r.beta1), times<V>(g, r.rest1));
-  v = V::add(times<V>(v, r.beta2), V::mul(times<V>(g, r.rest2), g));
+  typename V::F g = times<V>(load<V>(a.grad, grad_dtype(format), i), r.grad_scale);
+  if (r.mode == kL2) g = V::add(g, times<V>(weight_at<V>(a, format, i), r.decay));
+  m = V::add(times<V>(load<V>(a.exp_avg, moments, i), r.beta1), times<V>(g, r.rest1));
+  v = V::add(times<V>(load<V>(a.exp_avg_sq, moments, i), r.beta2), V::mul(times<V>(g, r.rest2), g));
   m = V::zero_if_less(m, V::abs(m), V::splat(kSmallestExpAvg));
   v = V::zero_if_less(v, v, V::splat(kSmallestExpAvgSq));
-  F change = movement<V>(m, v, r, s);
-  if (r.decay != 0) change = V::add(change, times<V>(p, r.decay));
-  p = V::sub(p, change);
+  // The three roundings take bytes 0-1, 1-2 and 2-3, so the leading byte of each is its own.
+  noise = format & kStochastic ? noise_at<V>(s.noise_key + uint32_t(i)) : V::word(0);
+  store<V>(a.exp_avg, moments, i, m, format, V::word_and(noise, V::word(0xffff)));
+  store<V>(a.exp_avg_sq, moments, i, v, format, V::word_and(V::shift_right(noise, 8), V::word(0xffff)));
+}
 
-  const bool stochastic = format & kStochastic;
-  U noise = V::word(0);
-  if (stochastic) noise = noise_at<V>(s.noise_key + uint32_t(i));
-  store<V>(a.param, param_dtype(format), i, p, stochastic, V::shift_right(noise, 16));
-  store<V>(a.exp_avg, moments, i, m, stochastic, V::word_and(noise, V::word(0xffff)));
-  store<V>(a.exp_avg_sq, moments, i, v, stochastic,
-           V::shift_right(V::word_mul(noise, V::word(0x9e3779b1u)), 16));
+template <class V>
+OPBUILD_INLINE typename V::F direction(typename V::F m, typename V::F v, const Schedule& s) {
+  return V::div(m, V::add(V::sqrt(v), V::splat(s.eps)));
+}
+
+template <class V>
+OPBUILD_INLINE void update_weights(const Arrays& a, uint32_t format, const Rates& r, const Schedule& s,
+                                   int64_t i, typename V::F along, typename V::U noise) {
+  typename V::F p = weight_at<V>(a, format, i), change = times<V>(along, s.step_size);
+  if (r.mode == kDecoupled) change = V::add(change, times<V>(p, r.decay));
+  p = V::sub(p, change);
+  store<V>(a.param, param_dtype(format), i, p, format, V::shift_right(noise, 16));
   if (copy_dtype(format) != kAbsent) store<V>(a.copy, copy_dtype(format), i, p);
+}
+
+template <class V>
+OPBUILD_INLINE void update(const Arrays& a, uint32_t format, const Rates& r, const Schedule& s, int64_t i) {
+  typename V::F m, v;
+  typename V::U noise;
+  update_moments<V>(a, format, r, s, i, m, v, noise);
+  update_weights<V>(a, format, r, s, i, direction<V>(m, v, s), noise);
 }
 
 // The inverse of `update`, up to rounding, given the same gradient and step.
@@ -69,9 +78,9 @@ OPBUILD_INLINE void undo(const Arrays& a, uint32_t format, const Rates& r, const
   F g = times<V>(load<V>(a.grad, grad_dtype(format), i), r.grad_scale);
   F m = load<V>(a.exp_avg, moments, i);
   F v = load<V>(a.exp_avg_sq, moments, i);
-  F p = V::add(load<V>(a.param, param_dtype(format), i), movement<V>(m, v, r, s));
-  if (r.decay != 0) p = V::add(p, times<V>(p, r.decay / (1 - r.decay)));
-  if (r.l2 != 0) g = V::add(g, times<V>(p, r.l2));
+  F p = V::add(load<V>(a.param, param_dtype(format), i), times<V>(direction<V>(m, v, s), s.step_size));
+  if (r.mode == kDecoupled) p = V::add(p, times<V>(p, r.decay / (1 - r.decay)));
+  if (r.mode == kL2) g = V::add(g, times<V>(p, r.decay));
   m = times<V>(V::sub(m, times<V>(g, r.rest1)), 1 / r.beta1);
   v = times<V>(V::sub(v, V::mul(times<V>(g, r.rest2), g)), 1 / r.beta2);
   store<V>(a.param, param_dtype(format), i, p);
@@ -83,7 +92,6 @@ OPBUILD_INLINE void undo(const Arrays& a, uint32_t format, const Rates& r, const
 // The common formats get code of their own. The rest share one copy that tests the format as it goes,
 // which keeps the build short.
 constexpr uint32_t kAnyFormat = ~0u;
-constexpr uint32_t kAllFloat32 = make_format(kFloat32, kFloat32, kFloat32);
 
 template <uint32_t kFormat>
 struct Fixed {

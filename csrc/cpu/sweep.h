@@ -12,7 +12,7 @@ class Sweep {
  public:
   // Each row starts at a multiple of this, so a cut never splits a vector.
   static constexpr int64_t kAlignment = 64;
-  static constexpr int64_t kWorthThreads = 8192;
+  static constexpr int64_t kBlock = 131072;  // long, for the prefetcher's sake
 
   explicit Sweep(const Call& call) : call_(call), starts_(call.count + 1), stretches_(call.threads) {}
   explicit operator bool() const { return starts_ && stretches_; }
@@ -33,36 +33,39 @@ class Sweep {
   int64_t length() const { return starts_[last_]; }
   int64_t blocks(int64_t block_size) const { return (length() + block_size - 1) / block_size; }
 
-  // Calls visit(block) once for each block.
+  // Calls visit(from, to) for stretches that cover the line once. Each starts at a multiple of `grain`.
   template <class Visit>
-  void run(int64_t block_size, Visit visit) {
+  void run(int64_t grain, Visit visit) {
     // One thread or all of them: libgomp ends the threads that a smaller team leaves out, and torch would
     // have to start them again.
     const int size = length() < kWorthThreads ? 1 : call_.threads;
-    const int64_t count = blocks(block_size);
-    for (int t = 0; t < size; ++t) stretches_[t] = {count * t / size, count * (t + 1) / size, {}};
-    auto work = [&](int member) {
+    const int64_t grains = blocks(grain);
+    // Short work is split once and for all: there, helping would cost more in cache traffic than it saves.
+    const bool help = size > 1 && length() / size >= 4 * kBlock;
+    const int64_t count = blocks(kBlock);
+    for (int t = 0; help && t < size; ++t) stretches_[t] = {count * t / size, count * (t + 1) / size, {}};
+    const auto work = [=, stretches = &stretches_[0]](int member, int members) {
+      if (!help) return visit(grains * member / members * grain, grains * (member + 1) / members * grain);
       for (int t = 0; t < size; ++t) {
-        Stretch& stretch = stretches_[(member + t) % size];
+        Stretch& stretch = stretches[(member + t) % size];
         while (__atomic_load_n(&stretch.next, __ATOMIC_RELAXED) < stretch.end) {
           const int64_t block = __atomic_fetch_add(&stretch.next, 1, __ATOMIC_RELAXED);
-          if (block < stretch.end) visit(block);
+          if (block < stretch.end) visit(block * kBlock, (block + 1) * kBlock);
         }
       }
     };
-    Team{[](void* data, int member) { (*static_cast<decltype(work)*>(data))(member); }, &work, size}.run();
+    Team<decltype(work)>{work, size}.run();
   }
 
-  // Calls visit(row, begin, end) for each tensor's part of a block.
+  // Calls visit(row, begin, end) for each tensor's part of a stretch.
   template <class Visit>
-  void for_each_piece(int64_t block, int64_t block_size, Visit visit) const {
-    const int64_t from = block * block_size, to = from + block_size;
+  void for_each_piece(int64_t from, int64_t to, Visit visit) const {
     int64_t low = first_, high = last_;
     while (high - low > 1) {
       const int64_t middle = (low + high) / 2;
       (starts_[middle] <= from ? low : high) = middle;
     }
-    for (int64_t i = low; i < last_ && starts_[i] < to; ++i) {
+    for (int64_t i = low; from < to && i < last_ && starts_[i] < to; ++i) {
       if (starts_[i + 1] == starts_[i]) continue;
       const int64_t numel = call_.rows[i].numel, begin = from - starts_[i], end = to - starts_[i];
       visit(i, begin > 0 ? begin : 0, end < numel ? end : numel);

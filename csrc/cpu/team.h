@@ -15,6 +15,7 @@ namespace opbuild {
 struct ThreadApi {
   void (*omp_parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);  // may be null
   int (*omp_thread_number)();
+  int (*omp_team_size)();
   int (*create)(pthread_t*, const pthread_attr_t*, void* (*body)(void*), void* data);
   int (*join)(pthread_t, void**);
 };
@@ -60,17 +61,17 @@ class DefaultFloatMode {
 #endif
 };
 
-// Fewer threads than asked for may run, so any one of them must be able to finish the work.
+// Calls work(member, members) on each thread. OpenMP may grant fewer than the `size` asked for.
+template <class Work>
 struct Team {
-  void (*work)(void* data, int member);
-  void* data;
+  Work work;
   int size;
 
   void run() {
-    if (size == 1) return as_member(0);
+    if (size == 1) return as_member(0, 1);
     if (thread_api.omp_parallel) {
       const auto body = [](void* team) {
-        static_cast<Team*>(team)->as_member(thread_api.omp_thread_number());
+        static_cast<Team*>(team)->as_member(thread_api.omp_thread_number(), thread_api.omp_team_size());
       };
       return thread_api.omp_parallel(body, this, unsigned(size), 0);
     }
@@ -84,22 +85,26 @@ struct Team {
     int member;
   };
 
-  void as_member(int member) {
+  __attribute__((noinline)) void as_member(int member, int members) {
     const DefaultFloatMode mode;
-    work(data, member);
+    work(member, members);
   }
 
-  // Without a pool, each member starts two more for the length of the call.
+  // Without a pool, each member starts two more for the length of the call, or else does their work itself.
   static void* grow(void* argument) {
     const Branch self = *static_cast<Branch*>(argument);
     Branch branches[2] = {{self.team, 2 * self.member + 1}, {self.team, 2 * self.member + 2}};
     pthread_t threads[2];
     int started = 0;
     for (Branch& branch : branches) {
-      if (branch.member < self.team->size)
-        started += !thread_api.create(&threads[started], nullptr, grow, &branch);
+      if (branch.member >= self.team->size) break;
+      if (thread_api.create(&threads[started], nullptr, grow, &branch) == 0) {
+        ++started;
+      } else {
+        grow(&branch);
+      }
     }
-    self.team->as_member(self.member);
+    self.team->as_member(self.member, self.team->size);
     while (started > 0) thread_api.join(threads[--started], nullptr);
     return nullptr;
   }

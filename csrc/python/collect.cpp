@@ -2,6 +2,8 @@
 //
 // This is a shortcut for ordinary tensors. It changes nothing about those that it declines, and
 // opbuild/kernels/table.py then either handles them or says what is wrong. Every function needs the GIL.
+#include <string.h>
+
 #include "../adam/rounds.h"
 #include "tensors.h"
 
@@ -67,6 +69,40 @@ bool valid(const Group& g, int64_t step, double scale) {
          g.beta2 >= 0 && g.beta2 < 1 && step >= 1 && scale == scale;
 }
 
+bool reversible(const Group& g) { return g.beta1 > 0 && g.beta2 > 0 && g.lr * g.weight_decay != 1; }
+
+struct Numbers {
+  bool fine = true;
+
+  long long whole(Object x) { return checked(py.PyLong_AsLongLong(x)); }
+  double real(Object x) { return checked(py.PyFloat_AsDouble(x)); }
+
+  template <class T>
+  T checked(T value) {
+    if (value == -1 && py.PyErr_Occurred()) {
+      py.PyErr_Clear();
+      fine = false;
+    }
+    return value;
+  }
+};
+
+struct Route {
+  int (*entry)(const Call*);
+  void* stream;
+  Object torch_threads;  // torch.get_num_threads, or null to use `instead_of_one` always
+  int32_t device, undoes, instead_of_one, most;
+
+  // As Policy.count in opbuild/threads.py.
+  int threads() const {
+    const Object answer = torch_threads ? py.PyObject_CallFunctionObjArgs(torch_threads, Object{}) : nullptr;
+    if (!answer) return instead_of_one;
+    const long long count = py.PyLong_AsLongLong(answer);
+    py.Py_DecRef(answer);
+    return count <= 1 ? instead_of_one : count < most ? int(count) : most;
+  }
+};
+
 }  // namespace
 
 OPBUILD_EXPORT void opbuild_bind_python(const PythonApi* api) { py = *api; }
@@ -109,30 +145,34 @@ OPBUILD_EXPORT void opbuild_count_steps(const Row* rows, int64_t count, int64_t 
   }
 }
 
-// One whole call of DeepSpeed's functions. `arguments` is the tuple
-//   (entry, device, stream, threads, step, decoupled, bias_correction, lr, beta1, beta2, eps, weight_decay,
-//    grad_scale, param, grad, exp_avg, exp_avg_sq, copy or None)
-// where `entry` is the address of opbuild_step or opbuild_undo, and the four tensors may be four lists.
-// Returns what `entry` returns, or kDeclined.
-OPBUILD_EXPORT int opbuild_apply(Object arguments) {
+// One whole call of DeepSpeed's functions. `request` is (route, decoupled, count, arguments): a Route in
+// bytes, the AdamW mode, and a tuple that should hold the first `count` of
+//   step, lr, beta1, beta2, eps, weight_decay, bias_correction, param, grad, exp_avg, exp_avg_sq, scale, copy
+// where the four tensors may be four lists. Returns what the route's entry returns, or kDeclined.
+OPBUILD_EXPORT int opbuild_apply(Object request) {
   constexpr int kDeclined = -2;
-  long long whole[7];
-  double real[6];
-  Object tensors[5];
-  int at = 0;
-  for (long long& x : whole)
-    x = py.PyErr_Occurred() ? 0 : py.PyLong_AsLongLong(py.PyTuple_GetItem(arguments, at++));
-  for (double& x : real)
-    x = py.PyErr_Occurred() ? 0 : py.PyFloat_AsDouble(py.PyTuple_GetItem(arguments, at++));
-  if (py.PyErr_Occurred()) {
-    py.PyErr_Clear();
-    return kDeclined;
-  }
-  for (Object& x : tensors) x = py.PyTuple_GetItem(arguments, at++);
-  const auto [entry, device, stream, threads, step, decoupled, bias_correction] = whole;
-  const Group group{real[0], real[1], real[2], real[3], real[4], 0, decoupled != 0, bias_correction != 0};
-  if (!valid(group, step, real[5])) return kDeclined;
+  Route route;
+  memcpy(&route, py.PyBytes_AsString(py.PyTuple_GetItem(request, 0)), sizeof route);
+  const Object arguments = py.PyTuple_GetItem(request, 3);
+  const intptr_t given = py.PyTuple_Size(arguments);
+  Numbers read;
+  if (given != read.whole(py.PyTuple_GetItem(request, 2))) return kDeclined;
+  Object a[13] = {};
+  for (int k = 0; k < given; ++k) a[k] = py.PyTuple_GetItem(arguments, k);
 
+  const int64_t step = read.whole(a[0]);
+  const double scale = a[11] ? read.real(a[11]) : 1;
+  const Group group{read.real(a[1]),
+                    read.real(a[2]),
+                    read.real(a[3]),
+                    read.real(a[4]),
+                    read.real(a[5]),
+                    0,
+                    read.whole(py.PyTuple_GetItem(request, 1)) != 0,
+                    read.whole(a[6]) != 0};
+  if (!read.fine || !valid(group, step, scale) || (route.undoes && !reversible(group))) return kDeclined;
+
+  Object* tensors = a + 7;
   const bool lists = type_of(tensors[0]) == py.list_type;
   const int64_t count = lists ? py.PyList_Size(tensors[0]) : 1;
   for (int k = 1; lists && k < 4; ++k) {
@@ -140,18 +180,21 @@ OPBUILD_EXPORT int opbuild_apply(Object arguments) {
   }
   const Scratch<Row> rows(count);
   if (!rows) return kOutOfMemory;
+  int64_t elements = 0;
   for (int64_t i = 0; i < count; ++i) {
     const auto item = [&](int k) { return lists ? py.PyList_GetItem(tensors[k], i) : tensors[k]; };
-    const Object copy = tensors[4] == py.none ? nullptr : tensors[4];
-    if (!fill(rows[i], 0, item(0), item(1), item(2), item(3), copy) || rows[i].device != device)
-      return kDeclined;
+    if (!fill(rows[i], 0, item(0), item(1), item(2), item(3), a[12])) return kDeclined;
+    if (rows[i].device != route.device) return kDeclined;
     rows[i].step = step;
+    elements += rows[i].numel;
   }
 
-  const Call call{&rows[0], &group,         nullptr,         (void*)stream,
-                  count,    float(real[5]), int32_t(device), int32_t(threads)};
+  Call call{&rows[0], &group, nullptr, route.stream, count, float(scale), route.device, 1};
+  // Handing the GIL over and back takes longer than so small a step.
+  if (route.device == kCpu && elements < kWorthThreads) return route.entry(&call);
+  call.threads = route.threads();
   void* thread = py.PyEval_SaveThread();
-  const int result = reinterpret_cast<int (*)(const Call*)>(entry)(&call);
+  const int result = route.entry(&call);
   py.PyEval_RestoreThread(thread);
   return result;
 }

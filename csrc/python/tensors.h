@@ -24,6 +24,8 @@ struct PythonApi {
   Object (*PyList_GetItem)(Object, intptr_t);
   int (*PyList_Append)(Object, Object);
   Object (*PyTuple_GetItem)(Object, intptr_t);
+  intptr_t (*PyTuple_Size)(Object);
+  const char* (*PyBytes_AsString)(Object);
   Object (*PyDict_GetItem)(Object, Object);
   int (*PyDict_SetItem)(Object, Object, Object);
   Object (*PyObject_GetAttr)(Object, Object);

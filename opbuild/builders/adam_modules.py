@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, get_num_threads
+from torch import Tensor
 
 from opbuild.kernels import abi, devices, single
 from opbuild.kernels.abi import CPU
@@ -20,8 +20,8 @@ class CpuAdamModule:
     def __init__(self) -> None:
         self._kernel = devices.cpu_kernel()
         self.info = self._kernel.info
-        self._apply, self._threads = self._kernel.apply, self._kernel.policy.count
-        self._step, self._undo = self._kernel.address("step"), self._kernel.address("undo")
+        self._apply = self._kernel.apply
+        self._step, self._undo = self._kernel.route("step"), self._kernel.route("undo")
         # Every call brings its own step and hyper-parameters, so only the mode is kept.
         self._adamw: dict[int, bool] = {}
 
@@ -46,22 +46,27 @@ class CpuAdamModule:
         self._adamw.pop(optimizer_id, None)
         return 0
 
-    # As in DeepSpeed, the arguments have no names. They are optimizer_id, step, lr, beta1, beta2, eps, weight_decay,
-    # bias_correction, param, grad, exp_avg and exp_avg_sq.
+    # As in DeepSpeed, the arguments have no names. They are optimizer_id, then step, lr, beta1, beta2, eps,
+    # weight_decay, bias_correction, param, grad, exp_avg and exp_avg_sq. Each function spells out its own native
+    # call, as one more Python frame would show on small tensors.
 
-    def adam_update(self, *a: Any) -> int:
-        return self._call("adam_update", self._step, a, 1.0, None)
+    def adam_update(self, optimizer_id: int, /, *a: Any) -> int:
+        status = self._apply((self._step, self._adamw.get(optimizer_id), 11, a))
+        return status and self._settle(status, "adam_update", optimizer_id, 11, a)
 
-    def adam_update_scaled(self, *a: Any) -> int:
+    def adam_update_scaled(self, optimizer_id: int, /, *a: Any) -> int:
         """Takes `grad_scale` after the tensors."""
-        return self._call("adam_update_scaled", self._step, a[:-1], a[-1], None)
+        status = self._apply((self._step, self._adamw.get(optimizer_id), 12, a))
+        return status and self._settle(status, "adam_update_scaled", optimizer_id, 12, a)
 
-    def adam_update_scaled_copy(self, *a: Any) -> int:
+    def adam_update_scaled_copy(self, optimizer_id: int, /, *a: Any) -> int:
         """Takes `grad_scale` and then a 16-bit tensor, which receives the new parameters."""
-        return self._call("adam_update_scaled_copy", self._step, a[:-2], a[-2], a[-1])
+        status = self._apply((self._step, self._adamw.get(optimizer_id), 13, a))
+        return status and self._settle(status, "adam_update_scaled_copy", optimizer_id, 13, a)
 
-    def adam_rollback(self, *a: Any) -> int:
-        return self._call("adam_rollback", self._undo, a, 1.0, None)
+    def adam_rollback(self, optimizer_id: int, /, *a: Any) -> int:
+        status = self._apply((self._undo, self._adamw.get(optimizer_id), 11, a))
+        return status and self._settle(status, "adam_rollback", optimizer_id, 11, a)
 
     def adam_grad_scale_supported(self) -> bool:
         return True
@@ -73,43 +78,17 @@ class CpuAdamModule:
         """Pieces give the bits of one whole call wherever they start."""
         return 1
 
-    def _call(self, name: str, entry: int, a: tuple[Any, ...], scale: float, copy: Tensor | None) -> int:
-        if len(a) != 12:
-            raise TypeError(f"{name} got the wrong number of arguments")
-        optimizer_id, step, lr, beta1, beta2, eps, decay, correct, param, grad, exp_avg, exp_avg_sq = a
-        adamw = self._adamw.get(optimizer_id)
-        status = abi.DECLINED
-        if entry == self._step or (beta1 and beta2 and lr * decay != 1):
-            status = self._apply(
-                (
-                    entry,
-                    CPU,
-                    0,
-                    self._threads(get_num_threads()),
-                    step,
-                    adamw,
-                    correct,
-                    lr,
-                    beta1,
-                    beta2,
-                    eps,
-                    decay,
-                    scale,
-                    param,
-                    grad,
-                    exp_avg,
-                    exp_avg_sq,
-                    copy,
-                )
-            )
-        if status == abi.DECLINED:
-            if adamw is None:
-                raise RuntimeError(f"{name}: there is no optimizer {optimizer_id}; create_adam makes one")
-            group = abi.make_group(lr, (beta1, beta2), eps, decay, adamw, bool(correct))
-            row = a[8:] if copy is None else (*a[8:], copy)
-            single.run(self._only_cpu, name, "step" if entry == self._step else "undo", group, step, scale, [row])
-        elif status:
+    def _settle(self, status: int, name: str, optimizer_id: int, count: int, a: tuple[Any, ...]) -> int:
+        if status != abi.DECLINED:
             self._kernel.check(status, CPU)
+        if len(a) != count:
+            raise TypeError(f"{name} takes {count + 1} arguments; got {len(a) + 1}")
+        if optimizer_id not in self._adamw:
+            raise RuntimeError(f"{name}: there is no optimizer {optimizer_id}; create_adam makes one")
+        step, lr, beta1, beta2, eps, decay, correct = a[:7]
+        group = abi.make_group(lr, (beta1, beta2), eps, decay, self._adamw[optimizer_id], bool(correct))
+        entry, scale = "undo" if name == "adam_rollback" else "step", a[11] if count > 11 else 1.0
+        single.run(self._only_cpu, name, entry, group, step, scale, [(*a[7:11], *a[12:])])
         return 0
 
     def _only_cpu(self, device: int) -> Kernel:
@@ -123,12 +102,12 @@ class FusedAdamModule:
         from opbuild.loader import load
 
         self.info = load("fused_adam" if cuda else "cpu_adam").info
-        self._kernels: dict[int, tuple[Kernel, int]] = {}
+        self._kernels: dict[int, tuple[Kernel, bytes]] = {}
 
-    def _kernel(self, device: int) -> tuple[Kernel, int]:
+    def _kernel(self, device: int) -> tuple[Kernel, bytes]:
         if device not in self._kernels:
             kernel = devices.kernel_for(device)
-            self._kernels[device] = kernel, kernel.address("step")
+            self._kernels[device] = kernel, kernel.route("step")
         return self._kernels[device]
 
     def multi_tensor_adam(
@@ -151,28 +130,13 @@ class FusedAdamModule:
         grads, params, exp_avgs, exp_avg_sqs = tensor_lists
         if type(params) is list and params and isinstance(params[0], Tensor):
             device = params[0].get_device() if params[0].is_cuda else CPU
-            kernel, entry = self._kernel(device)
-            rest = (
-                step,
-                mode,
-                bias_correction,
-                lr,
-                beta1,
-                beta2,
-                eps,
-                weight_decay,
-                1.0,
-                params,
-                grads,
-                exp_avgs,
-                exp_avg_sqs,
-                None,
-            )
+            kernel, route = self._kernel(device)
+            a = (step, lr, beta1, beta2, eps, weight_decay, bias_correction, params, grads, exp_avgs, exp_avg_sqs)
             if device == CPU:
-                status = kernel.apply((entry, CPU, 0, kernel.threads(), *rest))
+                status = kernel.apply((route, mode, 11, a))
             else:
                 with kernel.entered(device) as stream:
-                    status = kernel.apply((entry, device, stream, 1, *rest))
+                    status = kernel.apply((kernel.route("step", device, stream), mode, 11, a))
             if status != abi.DECLINED:
                 return kernel.check(status, device)
         if len({len(tensors) for tensors in tensor_lists}) != 1:

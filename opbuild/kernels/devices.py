@@ -38,8 +38,9 @@ def _expected(p: float, g: float, m: float, v: float, group: abi.Group) -> tuple
     """A first AdamW step. Rounding each float64 operation to fp32 gives exactly the fp32 operation's result."""
     m = _f32(_f32(m * _f32(group.beta1)) + _f32(g * _f32(1 - group.beta1)))
     v = _f32(_f32(v * _f32(group.beta2)) + _f32(_f32(g * _f32(1 - group.beta2)) * g))
-    below = _f32(_f32(_f32(math.sqrt(v)) * _f32(1 / math.sqrt(1 - group.beta2))) + _f32(group.eps))
-    movement = _f32(_f32(m / below) * _f32(group.lr / (1 - group.beta1)))
+    root = math.sqrt(1 - group.beta2)
+    direction = _f32(m / _f32(_f32(math.sqrt(v)) + _f32(group.eps * root)))
+    movement = _f32(direction * _f32(group.lr * root / (1 - group.beta1)))
     return _f32(p - _f32(movement + _f32(p * _f32(group.lr * group.weight_decay)))), m, v
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from ctypes import c_int32, c_int64, c_uint32, c_void_p, py_object
@@ -36,6 +37,7 @@ class Kernel:
 
     def __init__(self, op: Op) -> None:
         self.info = op.info
+        self.policy = threads.Policy(1, 1, "", fixed=True)
         self._library = library = op._handle
         python_api.bind(library)
         holding = ctypes.PyDLL(library._name, handle=library._handle)
@@ -50,11 +52,16 @@ class Kernel:
             "sum_squares": _declare(library, "sum_squares", ctypes.c_int, ctypes.POINTER(abi.Call), c_int32, c_void_p),
         }
 
-    def address(self, entry: str) -> int:
-        return python_api.address_of(self._library, f"opbuild_{entry}")
+    def route(self, entry: str, device: int = abi.CPU, stream: int = 0) -> bytes:
+        """The `Route` of csrc/python/collect.cpp: all that `apply` needs besides a call's own arguments."""
+        address, policy = ctypes.cast(self._entries[entry], c_void_p).value, self.policy
+        torch_threads = 0 if policy.fixed else id(torch.get_num_threads)
+        return struct.pack(
+            "PPPiiii", address, stream, torch_threads, device, entry == "undo", policy.instead_of_one, policy.most
+        )
 
     def threads(self) -> int:
-        return 1
+        return self.policy.count(torch.get_num_threads())
 
     def entered(self, device: int) -> AbstractContextManager[int]:
         """Makes `device` current, and gives the stream to queue on."""
@@ -80,9 +87,6 @@ class CpuKernel(Kernel):
             _threaded[self._library._handle] = self._library
             _bind_threads(self._library)
 
-    def threads(self) -> int:
-        return self.policy.count(torch.get_num_threads())
-
 
 class CudaKernel(Kernel):
     @contextlib.contextmanager
@@ -101,6 +105,7 @@ class CudaKernel(Kernel):
         super().check(status, device)
 
 
+_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _threaded: dict[int, ctypes.CDLL] = {}
 _forked = False
 
@@ -109,16 +114,16 @@ def _torch_openmp() -> list[int]:
     """The entry points of the OpenMP runtime that torch is linked to. GNU's, LLVM's and Intel's all have them."""
     try:
         library = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
-        return [python_api.address_of(library, name) for name in ("GOMP_parallel", "omp_get_thread_num")]
+        return [python_api.address_of(library, name) for name in _OPENMP]
     except (OSError, AttributeError):
         logger.info("this torch has no OpenMP pool, so each CPU step starts threads of its own")
-        return [0, 0]
+        return [0] * len(_OPENMP)
 
 
 def _bind_threads(library: ctypes.CDLL) -> None:
     process = ctypes.CDLL(None)
     own = [python_api.address_of(process, name) for name in ("pthread_create", "pthread_join")]
-    library.opbuild_bind_threads((c_void_p * 4)(*([0, 0] if _forked else _torch_openmp()), *own))
+    library.opbuild_bind_threads((c_void_p * 5)(*([0] * len(_OPENMP) if _forked else _torch_openmp()), *own))
 
 
 def _leave_the_pool() -> None:

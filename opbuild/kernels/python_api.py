@@ -8,14 +8,15 @@ import sys
 import torch
 
 _FUNCTIONS = (
-    *("PyList_Size", "PyList_GetItem", "PyList_Append", "PyTuple_GetItem", "PyDict_GetItem", "PyDict_SetItem"),
+    *("PyList_Size", "PyList_GetItem", "PyList_Append", "PyTuple_GetItem", "PyTuple_Size", "PyBytes_AsString"),
+    *("PyDict_GetItem", "PyDict_SetItem"),
     *("PyObject_GetAttr", "PyObject_Type", "PyLong_AsLongLong", "PyLong_FromLongLong", "PyFloat_AsDouble"),
     *("Py_DecRef", "PyErr_Occurred", "PyErr_Clear", "PyEval_SaveThread", "PyEval_RestoreThread"),
     *("PyObject_CallFunctionObjArgs", "PyCapsule_GetPointer"),
 )
 _NAMES = tuple(map(sys.intern, ("grad", "step", "exp_avg", "exp_avg_sq", "master_param")))
 # The libraries borrow these for the life of the process.
-_OBJECTS = (torch.to_dlpack, None, torch.Tensor, torch.nn.Parameter, list, int, *_NAMES)
+_OBJECTS = (torch._C._to_dlpack, None, torch.Tensor, torch.nn.Parameter, list, int, *_NAMES)
 
 
 def address_of(library: ctypes.CDLL, name: str) -> int:

@@ -1,0 +1,89 @@
+"""Timing and reporting that the benchmarks share."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))  # so that they run from a checkout with nothing installed
+
+Samples = dict[str, list[float]]
+
+
+def interleave(
+    contestants: Mapping[str, Callable[[], object]], rounds: int, burst: int, wait: Callable[[], object] = lambda: None
+) -> Samples:
+    """Seconds a call, one sample a round. Each burst follows an untimed call, and the order rotates."""
+    samples: Samples = {name: [] for name in contestants}
+    names = list(contestants)
+    for number in range(rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            call = contestants[name]
+            call()
+            wait()
+            start = time.perf_counter()
+            for _ in range(burst):
+                call()
+            wait()
+            samples[name].append((time.perf_counter() - start) / burst)
+    return samples
+
+
+def summary(samples: Sequence[float]) -> dict[str, float]:
+    low, _, high = statistics.quantiles(samples, n=4, method="inclusive") if len(samples) > 1 else [samples[0]] * 3
+    return {"median": statistics.median(samples), "q1": low, "q3": high}
+
+
+def cell(result: Mapping[str, float] | None, unit: float = 1e-3) -> str:
+    """The median, and half the interquartile range."""
+    if not result:
+        return "-"
+    return f"{result['median'] / unit:.3g} ±{(result['q3'] - result['q1']) / 2 / result['median']:.0%}"
+
+
+def verdict(value: float, target: float) -> str:
+    return f"{target:g}x " + ("met" if value >= target else "MISSED")
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)
+
+
+def machine() -> dict[str, Any]:
+    import cpuinfo
+
+    versions = {dist.name.lower(): dist.version for dist in importlib.metadata.distributions()}
+    cpu = {"cpu": cpuinfo.get_cpu_info().get("brand_raw"), "cpus": len(os.sched_getaffinity(0))}
+    return cpu | {name: versions.get(name) for name in ("torch", "deepspeed")}
+
+
+def environment(**more: object) -> dict[str, str]:
+    """For children: this checkout, and this Python's own tools first, as DeepSpeed needs ninja on PATH."""
+    inherited = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    return inherited | {"PYTHONPATH": str(ROOT), "PATH": path} | {name: str(value) for name, value in more.items()}
+
+
+def results_of(command: Sequence[object], **variables: object) -> list[Any]:
+    """Run Python, and return the JSON of each line that starts with RESULT."""
+    done = subprocess.run(
+        [sys.executable, *map(str, command)], env=environment(**variables), capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
+    return [json.loads(line[7:]) for line in done.stdout.splitlines() if line.startswith("RESULT ")]
+
+
+def report(value: object) -> None:
+    os.write(1, f"\nRESULT {json.dumps(value)}\n".encode())
