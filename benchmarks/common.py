@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib.metadata
 import json
 import os
+import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -61,10 +63,9 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 
 
 def machine() -> dict[str, Any]:
-    import cpuinfo
-
     versions = {dist.name.lower(): dist.version for dist in importlib.metadata.distributions()}
-    cpu = {"cpu": cpuinfo.get_cpu_info().get("brand_raw"), "cpus": len(os.sched_getaffinity(0))}
+    name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpu = {"cpu": name[0] if name else platform.machine(), "cpus": len(os.sched_getaffinity(0))}
     return cpu | {name: versions.get(name) for name in ("torch", "deepspeed")}
 
 

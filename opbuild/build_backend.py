@@ -18,7 +18,7 @@ from opbuild.errors import OpBuildError, announce
 from opbuild.probe import toolkit
 from opbuild.store import layout, places
 
-_BUILD_TOOLS = ["torch>=2.7", "ninja>=1.11", "filelock>=3.30", "py-cpuinfo>=9"]
+_BUILD_TOOLS = ["torch>=2.7", "ninja>=1.11", "filelock>=3.30", "packaging>=23", "py-cpuinfo>=9"]
 
 
 def _requested() -> tuple[str, ...] | None:

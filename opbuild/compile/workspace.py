@@ -6,6 +6,7 @@ meet the user's paths, and no path of this machine gets into the library.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -13,8 +14,6 @@ import shlex
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-
-import ninja
 
 from opbuild import settings
 from opbuild.errors import OpBuildError
@@ -28,6 +27,16 @@ _TORCH_LIBRARIES = ("c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda", "torc
 
 def _escaped(flags: Iterable[str]) -> list[str]:
     return [shlex.quote(flag).replace("$", "$$") for flag in flags]
+
+
+def _find_ninja() -> str | None:
+    """The package's own program first: it is not on PATH when a venv has not been activated."""
+    with contextlib.suppress(ImportError):
+        import ninja
+
+        if program := tools.locate(os.path.join(ninja.BIN_DIR, "ninja")):
+            return program
+    return tools.locate("ninja")
 
 
 class Workspace:
@@ -62,10 +71,9 @@ class Workspace:
         return name
 
     def _write_tools(self) -> None:
-        program = tools.locate(os.path.join(ninja.BIN_DIR, "ninja")) or tools.locate("ninja")
-        if not program:
+        if not (program := _find_ninja()):
             fix = "pip install --force-reinstall ninja"
-            raise OpBuildError(f"cannot build {self.plan.op}", "ninja", "the package, but not its program", fix)
+            raise OpBuildError(f"cannot build {self.plan.op}", "ninja", "none in this Python or on PATH", fix)
         (self.folder / "bin" / "ninja").symlink_to(program)
         # Our own ops are C++17, and gcc before 10 would stop at torch's -std=c++20 before reaching ours.
         without = "" if self.plan.abi else "-std=c++20"

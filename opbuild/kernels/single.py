@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opbuild.kernels import abi
 from opbuild.kernels.library import Kernel
-from opbuild.kernels.table import Table
+from opbuild.kernels.table import Table, check_tensor
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -56,5 +56,7 @@ def run(
     table = Table(len(rows), [group])
     for index, row in enumerate(rows):
         name = f"{where}, tensor {index}" if len(rows) > 1 else where
+        if len(row) > 4:  # `put` would take None for "no copy"
+            check_tensor(name, "the copy", _shaped_like(row[4], row[0]), row[0])
         table.put(index, name, *(_shaped_like(tensor, row[0]) for tensor in row), step=step)
     table.run({device: kernel_for(device) for device in table.devices}, entry, scale)

@@ -51,8 +51,8 @@ class AdamBase(torch.optim.Optimizer):
         seed: int | None,
         amp_scaling: bool,
     ) -> None:
-        self.fp32_optimizer_states = switch("fp32_optimizer_states", fp32_optimizer_states)
         self.master_weights = switch("master_weights", master_weights)
+        self.fp32_optimizer_states = switch("fp32_optimizer_states", fp32_optimizer_states)
         self.stochastic_rounding = switch("stochastic_rounding", stochastic_rounding)
         self.amp_scaling = switch("amp_scaling", amp_scaling)
         self.max_grad_norm = max_grad_norm

@@ -83,6 +83,7 @@ class CPUAdam(AdamBase):
     def _launch_in_pieces(self, pieces: Pieces, step: Step, scale: float | Tensor) -> None:
         size, before, after = pieces
         params = [param for group in self.param_groups for param in group["params"]]
+        untouched = set(step.params)
         try:
             for param, row in zip(params, step.table.rows, strict=True):
                 for start in range(0, row.numel, size):
@@ -90,7 +91,12 @@ class CPUAdam(AdamBase):
                     with torch.no_grad():
                         out = before(param, start, count)
                         step.table.run_piece(self._kernel(abi.CPU), row, start, count, out, float(scale))
+                        untouched.discard(param)
                         after(param, start, count, out)
+        except BaseException:  # the callbacks can fail only once the step is under way
+            for param in untouched:
+                self.state[param]["step"] -= 1
+            raise
         finally:
             step.table.write_back()
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+from packaging.version import Version
 
 from opbuild import manifest, settings
 from opbuild.errors import OpBuildError, announce, logger
@@ -47,27 +48,37 @@ class Turn:
         return [socket.gethostname(), *map(settings.text, ("CXX", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST", "PATH"))]
 
 
-@contextlib.contextmanager
-def take_turn(store: Store, op: str, identity: str) -> Iterator[Turn]:
-    base = store.home / "locks" / f"{op}-{identity}"
-    turn, holder_note = Turn(base.with_suffix(".failed")), base.with_suffix(".holder")
-    # A soft lock that a dead holder leaves on another host would never clear. The file is never unlinked.
-    lock = filelock.FileLock(base.with_suffix(".lock"), fallback_to_soft=False, preserve_lock_file=True)
-    timeout = settings.lock_timeout()
+def _acquire(base: Path, op: str) -> filelock.BaseFileLock | None:
+    path, holder_note, timeout = base.with_suffix(".lock"), base.with_suffix(".holder"), settings.lock_timeout()
     try:
+        if Version(filelock.__version__) < Version("3.30"):
+            raise OSError(f"filelock {filelock.__version__} is not fork-safe; install 3.30 or later")
+        # A soft lock that a dead holder leaves on another host would never clear. The file is never unlinked.
+        lock = filelock.FileLock(path, fallback_to_soft=False, preserve_lock_file=True)
         try:
             lock.acquire(timeout=min(timeout, 0.1))
         except filelock.Timeout:
             holder = _read_note(holder_note).get("holder", "another process")
             announce(f"waiting up to {timeout:g} s for {holder} to build {op}")
             lock.acquire(timeout=timeout)
-        write_note(holder_note, {"holder": f"pid {os.getpid()} on {socket.gethostname()}"})
     except filelock.Timeout:
         announce(f"stopped waiting after {timeout:g} s (OPBUILD_LOCK_TIMEOUT); building {op} here")
+        return None
     except (OSError, NotImplementedError) as error:
-        logger.warning("opbuild: cannot lock %s (%s); other processes may build %s too", lock.lock_file, error, op)
+        logger.warning("opbuild: cannot lock %s (%s); other processes may build %s too", path, error, op)
+        return None
+    write_note(holder_note, {"holder": f"pid {os.getpid()} on {socket.gethostname()}"})
+    return lock
+
+
+@contextlib.contextmanager
+def take_turn(store: Store, op: str, identity: str) -> Iterator[Turn]:
+    base = store.home / "locks" / f"{op}-{identity}"
+    turn = Turn(base.with_suffix(".failed"))
+    lock = _acquire(base, op)
     try:
         yield turn
     finally:
-        with contextlib.suppress(OSError):
-            lock.release()
+        if lock:
+            with contextlib.suppress(OSError):
+                lock.release()

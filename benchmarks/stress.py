@@ -1,0 +1,156 @@
+"""Stresses the cache with real processes, kills, damage, pruning and locks that do nothing. Exits 1 on any fault.
+
+python benchmarks/stress.py [--loaders 32] [--rounds 200] [--seed 0] [--no-lookup]
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import ctypes
+import dataclasses
+import fcntl
+import functools
+import os
+import random
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import common
+
+import opbuild
+from opbuild import digest, loader, manifest, spec
+from opbuild.kernels import abi
+from opbuild.store import layout, lookup
+
+PATIENCE = 120  # seconds before a process counts as hung
+DAMAGE = ("none", "truncate", "alter", "delete", "empty cache")
+
+
+def _load_and_step(locks: str) -> None:
+    """A first Adam step moves each weight by lr against its gradient's sign. No torch, so that starts are quick."""
+    if locks == "useless":
+        fcntl.flock = lambda *_: None  # as on NFS with nolock, seen from another node
+    op = opbuild.load("cpu_adam")
+    p, g, m, v = ((ctypes.c_float * 99)(*[value] * 99) for value in (1, 3, 0, 0))
+    row = abi.Row(*map(ctypes.addressof, (p, g, m, v)), None, None, 99, 1, abi.make_format(0, 0, 0), 0, abi.CPU, 0)
+    group = abi.make_group(0.25, (0.9, 0.99), 0, 0, True, True)
+    call = abi.Call(ctypes.addressof(row), ctypes.addressof(group), None, None, 1, 1.0, abi.CPU, 1)
+    if op._handle.opbuild_step(ctypes.byref(call)) or any(abs(weight - 0.75) > 1e-6 for weight in p):
+        sys.exit(f"wrong library: {op.info}")
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self.root, self.links = folder / "cache", folder / "links"
+        wrapper = folder / "c++"
+        count = f'case " $* " in *" -shared "*) echo >> {shlex.quote(str(self.links))};; esac'
+        wrapper.write_text(f'#!/bin/sh\n{count}\nexec g++ "$@"\n')
+        wrapper.chmod(0o755)
+        self.environment = common.environment(OPBUILD_CACHE_DIR=self.root, CXX=wrapper, TMPDIR=folder)
+
+    def start(self, *arguments: str) -> subprocess.Popen[str]:
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        return subprocess.Popen([sys.executable, *arguments], env=self.environment, text=True, **pipes)
+
+    def loader(self, locks: str = "real") -> subprocess.Popen[str]:
+        return self.start(__file__, "--child", locks)
+
+
+def faults_of(processes: list[subprocess.Popen[str]], allowed: tuple[int, ...] = (0,)) -> list[str]:
+    faults = []
+    for process in processes:
+        try:
+            output = process.communicate(timeout=PATIENCE)[0]
+            faults += [] if process.returncode in allowed else [f"exit {process.returncode}: {output[-800:]}"]
+        except subprocess.TimeoutExpired:
+            process.kill()
+            faults.append(f"hung: {process.communicate()[0][-800:]}")
+    return faults
+
+
+def damage(cache: Cache, kind: str, chance: random.Random) -> None:
+    if kind == "empty cache":
+        shutil.rmtree(cache.root / layout.HOME / "ops", ignore_errors=True)
+    for folder in layout.Store(cache.root, "cache").folders():
+        file = chance.choice(layout.children(folder))
+        data = bytearray(file.read_bytes())
+        if kind == "truncate":
+            file.write_bytes(data[: chance.randrange(len(data))])
+        elif kind == "alter":
+            data[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
+            file.write_bytes(data)
+        elif kind == "delete":
+            file.unlink()
+
+
+def one_round(cache: Cache, chance: random.Random, tally: collections.Counter[str]) -> list[str]:
+    kind, locks = chance.choice(DAMAGE), chance.choice(("real", "real", "useless"))
+    damage(cache, kind, chance)
+    victim, survivors = cache.loader(locks), [cache.loader(locks) for _ in range(chance.randint(1, 2))]
+    events = [(chance.uniform(0, 3), event) for event in ("kill", "clear", "prune") if chance.random() < 0.7]
+    began, pruners = time.monotonic(), []
+    for moment, event in sorted(events):
+        while time.monotonic() - began < moment and victim.poll() is None:
+            time.sleep(0.005)
+        if event == "kill":
+            tally["kills of a running loader"] += victim.poll() is None
+            victim.send_signal(chance.choice((signal.SIGKILL, signal.SIGKILL, signal.SIGTERM)))
+        else:
+            tally["prunes"] += 1
+            pruners.append(cache.start("-m", "opbuild", "cache", event))
+    tally[f"damage: {kind}"] += 1
+    tally[f"{locks} locks"] += 1
+    return faults_of([victim], (0, -signal.SIGKILL, -signal.SIGTERM)) + faults_of(survivors + pruners)
+
+
+def lookup_ratio(cache: Cache, folder: Path) -> float:
+    """A lookup among 1,000 entries against one among 10. The others are the same op from other sources."""
+    need = loader.need_of(spec.BUILT_IN["cpu_adam"])
+    real = next(lookup.usable([layout.Store(cache.root, "cache")], need))
+    contestants = {}
+    for count in (10, 1000):
+        store = layout.Store(folder / str(count), "cache")
+        for number in range(count):
+            sources = digest.of_value(number) if number else real.manifest.source_digest
+            entry = store.shelf(need.op, real.manifest.cpu_target, sources) / real.folder.name
+            shutil.copytree(real.folder, entry)
+            (entry / manifest.FILE_NAME).write_text(manifest.dumps(dataclasses.replace(real.manifest, source_digest=sources)))
+        contestants[str(count)] = functools.partial(lambda store: next(lookup.usable([store], need)), store)
+    few, many = (common.summary(samples)["median"] for samples in common.interleave(contestants, 31, 20).values())
+    print(f"lookup: {few * 1e3:.2f} ms among 10, {many * 1e3:.2f} ms among 1,000: {many / few:.2f}x (at most 2x)")
+    return many / few
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--loaders", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-lookup", action="store_true", help="leave out the timed part")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        cache, tally = Cache(Path(folder)), collections.Counter[str]()
+        faults = faults_of([cache.loader() for _ in range(arguments.loaders)])
+        compiles = os.path.getsize(cache.links) if cache.links.exists() else 0
+        print(f"{arguments.loaders} cold loaders: {compiles} compile(s)", flush=True)
+        faults += [] if compiles == 1 else [f"{compiles} compiles"]
+        if not faults and not arguments.no_lookup and lookup_ratio(cache, Path(folder)) > 2:
+            faults.append("lookup grows with the store")
+        for number in range(arguments.rounds):
+            found = one_round(cache, random.Random(f"{arguments.seed}/{number}"), tally)
+            faults += [f"round {number}: {fault}" for fault in found]
+            if number % 20 == 19:
+                print(f"{number + 1} rounds, {len(faults)} faults", flush=True)
+    print(dict(sorted(tally.items())), *faults, f"{arguments.rounds} rounds, {len(faults)} faults", sep="\n")
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    _load_and_step(sys.argv[2]) if sys.argv[1:2] == ["--child"] else main()

@@ -1,0 +1,102 @@
+"""Seeded optimizer problems, and Adam from its paper in float64."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+
+F32, BF16, F16 = DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+SIZES = (0, 1, 3, 7, 8, 15, 16, 17, 31, 33, 63, 64, 65, 257, 1000, 4097, 20011)
+
+
+def parameter(values, grad=None):
+    param = torch.nn.Parameter(values)
+    if grad is not None:
+        if grad.dtype != values.dtype:
+            param.grad = torch.zeros_like(values)
+            param.grad.data = grad  # the way round torch's check that DeepSpeed takes
+        else:
+            param.grad = grad
+    return param
+
+
+def noise(seed, *shape, dtype=F32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def simple(seed=0, sizes=(5, 70), dtype=F32):
+    return [parameter(noise(seed + i, n, dtype=dtype), noise(seed + i + 99, n, dtype=dtype)) for i, n in enumerate(sizes)]
+
+
+def relaid(chance, values):
+    """The same values in another place or order in memory."""
+    how = chance.choice(("plain", "plain", "offset", "strided", "transposed"))
+    if how == "offset":
+        return values.new_zeros(values.numel() + 1)[1:].view(values.shape).copy_(values)
+    if how == "strided":
+        return values.new_zeros(*values.shape, 2)[..., 0].copy_(values)
+    return values.t().contiguous().t() if how == "transposed" and values.dim() == 2 else values
+
+
+@dataclass
+class Problem:
+    params: list
+    options: dict
+    scale: float
+
+
+def problem(seed, device="cpu", extras=False):
+    chance = random.Random(seed)
+    params = []
+    for i in range(chance.randint(1, 6)):
+        shape = chance.choice([(chance.choice(SIZES),)] * 3 + [(), (chance.randint(0, 40), chance.randint(1, 40))])
+        dtype = chance.choice(DTYPES)
+        values = noise(seed * 100 + i, *shape, dtype=dtype).to(device)
+        grad = noise(seed * 100 + i + 50, *shape, dtype=chance.choice((dtype, *DTYPES))).to(device)
+        params.append(parameter(relaid(chance, values), relaid(chance, grad)))
+    options = {
+        "lr": chance.choice((0.0, 1e-3, 0.1)),
+        "betas": (chance.choice((0.0, 0.5, 0.9)), chance.choice((0.0, 0.9, 0.99))),
+        "eps": chance.choice((1e-8, 1e-3)),
+        "weight_decay": chance.choice((0.0, 0.1)),
+        "bias_correction": chance.random() < 0.8,
+        "fp32_optimizer_states": chance.random() < 0.5,
+    }
+    if extras:
+        options |= {"master_weights": chance.random() < 0.4, "stochastic_rounding": chance.random() < 0.5}
+    return Problem(params, options, chance.choice((1.0, 0.37)))
+
+
+def reference(p, g, m, v, step, adamw, lr, betas, eps, weight_decay, bias_correction=True, **_):
+    p, g, m, v = (tensor.detach().cpu().double() for tensor in (p, g, m, v))
+    if not adamw:
+        g = g + weight_decay * p
+    m = betas[0] * m + (1 - betas[0]) * g
+    v = betas[1] * v + (1 - betas[1]) * g * g
+    first, second = (1 - beta**step if bias_correction else 1 for beta in betas)
+    decayed = p * (1 - lr * weight_decay) if adamw else p
+    return decayed - lr * (m / first) / ((v / second).sqrt() + eps), m, v
+
+
+def everything(optimizer):
+    """A copy of all that a step may change."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    found = [param.detach().cpu().clone() for param in params]
+    for param in params:
+        state = optimizer.state.get(param, {})
+        found += [torch.as_tensor(state[name]).cpu().clone() for name in sorted(state)]
+    return found
+
+
+def assert_same_bits(first, second):
+    """NaN payloads aside."""
+    for a, b in zip(first, second, strict=True):
+        a, b = a.detach(), b.detach()
+        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(a.signbit() | a.isnan(), b.signbit() | b.isnan())
+
+
+def after_steps(optimizer, count=3, **arguments):
+    for _ in range(count):
+        optimizer.step(**arguments)
+    return everything(optimizer)

@@ -1,0 +1,66 @@
+import os
+import shutil
+
+import pytest
+
+from opbuild import settings
+from tests import support
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """One folder for all workers of a run."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(shared):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in (*settings.OWN, "CXX", "TORCH_CUDA_ARCH_LIST", "TORCH_EXTENSIONS_DIR", "XDG_CACHE_HOME"):
+            patch.delenv(name, raising=False)
+        patch.setenv("OPBUILD_CACHE_DIR", str(shared / "cache"))
+        # The last-resort cache lies in the temporary folder, and must not be the user's.
+        (shared / "tmp").mkdir(mode=0o700, exist_ok=True)
+        patch.setenv("TMPDIR", str(shared / "tmp"))
+        yield
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache."""
+    monkeypatch.setenv("OPBUILD_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def portable(shared):
+    """A cache with every CPU target. Tests only read it."""
+    support.cli("prebuild", "cpu_adam", "--portable", OPBUILD_CACHE_DIR=shared / "portable")
+    return shared / "portable"
+
+
+@pytest.fixture
+def fill(portable, cache):
+    """Copies the named targets into the empty cache, and returns their libraries."""
+
+    def copy(*targets):
+        for target in targets:
+            shutil.copytree(*(root / "opbuild-v1/ops/cpu_adam" / target for root in (portable, cache)))
+        return support.libraries(cache)
+
+    return copy
+
+
+@pytest.fixture(params=[*support.RUNNABLE, "generic"])
+def target(request, monkeypatch):
+    monkeypatch.setenv("OPBUILD_CPU_TARGET", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    """Makes the variables that give a process a stand-in CUDA driver with these devices."""
+    folder = tmp_path_factory.mktemp("driver")
+    support.run(support.need("g++"), "-shared", "-fPIC", support.NATIVE / "driver.cpp", "-o", folder / "libcuda.so.1")
+    return lambda devices, version=13000: {"LD_LIBRARY_PATH": folder, "FAKE_GPUS": devices, "FAKE_DRIVER": version}

@@ -1,0 +1,81 @@
+"""Run by test_sharding.py on two ranks: FSDP2, DDP, tensor parallelism and distributed checkpoints."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import opbuild
+from tests import adam
+
+dist.init_process_group("gloo")
+rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
+HYPER = {"lr": 0.01, "weight_decay": 0.1, "eps": 1e-3}
+
+
+def model(dtype=torch.float32):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 1)).to(dtype)  # the last layer leaves rank 1 nothing
+
+
+def train(network, optimizer, steps, ranks=(rank,), clip=None):
+    for step in steps:
+        batch = torch.cat([adam.noise(10 * step + r, 4, 6) for r in ranks]).to(next(network.parameters()).dtype)
+        network(batch).float().sub(1).square().mean().backward()
+        norm = clip and nn.utils.clip_grad_norm_(network.parameters(), clip)
+        optimizer.step()
+        optimizer.zero_grad()
+    return norm
+
+
+def whole(network):
+    return [p.full_tensor().detach() if isinstance(p, DTensor) else p.detach() for p in network.parameters()]
+
+
+reference = model()
+norm = train(reference, torch.optim.AdamW(reference.parameters(), **HYPER), range(6), (0, 1), clip=0.1)
+
+for make in (opbuild.CPUAdam, opbuild.FusedAdam):
+    for network in (fully_shard(model(), mesh=mesh), nn.parallel.DistributedDataParallel(model())):
+        train(network, optimizer := make(network.parameters(), max_grad_norm=0.1, **HYPER), range(6))
+        torch.testing.assert_close((whole(network), optimizer.grad_norm), (whole(reference), norm))
+
+    for dtype, options in ((torch.float32, {}), (adam.BF16, {"master_weights": True}), (adam.BF16, {"stochastic_rounding": True})):
+        first, second = (fully_shard(model(dtype), mesh=mesh) for _ in range(2))
+        assert (first[2].weight.to_local().numel() == 0) == (rank == 1)
+        unbroken, resumed = (make(network.parameters(), **HYPER, **options) for network in (first, second))
+        train(first, unbroken, range(3))
+        folder = f"{sys.argv[1]}/{make.__name__}{list(options)}"
+        dcp.save(dict(zip("mo", get_state_dict(first, unbroken), strict=True)), checkpoint_id=folder)
+        dcp.load(state := dict(zip("mo", get_state_dict(second, resumed), strict=True)), checkpoint_id=folder)
+        set_state_dict(second, resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
+        train(first, unbroken, range(3, 6))
+        train(second, resumed, range(3, 6))
+        adam.assert_same_bits(whole(first), whole(second))
+
+# Replicas stay identical under stochastic rounding.
+network = nn.parallel.DistributedDataParallel(model(adam.BF16))
+torch.manual_seed(rank)
+train(network, opbuild.FusedAdam(network.parameters(), stochastic_rounding=True), range(6))
+dist.all_gather_object(replicas := [None, None], whole(network))
+adam.assert_same_bits(*replicas)
+
+# Sharded, replicated and plain parameters each count once in the norm, and a partial gradient is summed first.
+sharded, replicated = (nn.Parameter(distribute_tensor(torch.zeros(4), mesh, [how])) for how in (Shard(0), Replicate()))
+sharded.grad = distribute_tensor(torch.ones(4), mesh, [Shard(0)])
+replicated.grad = DTensor.from_local(torch.ones(4), mesh, [Partial()])
+optimizer = opbuild.CPUAdam([sharded, replicated, adam.parameter(torch.zeros(5), torch.ones(5))], max_grad_norm=99)
+optimizer.step()
+assert optimizer.grad_norm == 5
+
+assert optimizer._kernels[-1].threads() == optimizer._kernels[-1].policy.most <= max(1, len(os.sched_getaffinity(0)) // 2)
+dist.barrier()
+print("finished", flush=True)
+os._exit(0)  # gloo's threads can abort a normal exit

@@ -1,0 +1,132 @@
+"""Helpers for tests that need real tools and real processes."""
+
+import importlib.util
+import json
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+from opbuild import selection
+from opbuild.probe import cpu as cpu_probe
+
+ROOT = Path(__file__).resolve().parent.parent
+NATIVE = ROOT / "tests" / "native"
+RUNNABLE = [target.name for target in selection.runnable_targets(cpu_probe.probe())[0]]
+BEST = RUNNABLE[0]
+LOAD = "import opbuild; i = opbuild.load('cpu_adam').info; print(i.target, i.origin)"
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="is about x86-64")
+
+
+def lacking(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def need(program):
+    return shutil.which(program) or lacking(f"{program} is not installed")
+
+
+def need_module(name):
+    if not importlib.util.find_spec(name):
+        lacking(f"the Python package {name} is not installed")
+
+
+def environment(**changes):
+    """The tests' environment with this checkout importable. None removes a variable."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    merged = {**os.environ, "PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": None, **changes}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def run(*command, ok=True, cwd=None, timeout=900, **variables):
+    done = subprocess.run(
+        list(map(str, command)), env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=timeout
+    )
+    assert ok is None or (done.returncode == 0) == ok, f"exit {done.returncode}\n{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
+    return done
+
+
+def python(code, *arguments, **options):
+    return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)
+
+
+def cli(*arguments, **options):
+    return run(sys.executable, "-m", "opbuild", *arguments, **options)
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def load(**options):
+    """The target and the origin of cpu_adam in a new process."""
+    return tuple(python(LOAD, **options).stdout.split())
+
+
+def start(code=LOAD, **variables):
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    return subprocess.Popen(command, env=environment(**variables), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def emulated(cpu, code, python=sys.executable, **options):
+    return run(need("qemu-x86_64"), "-cpu", cpu, python, "-c", textwrap.dedent(code), OPENBLAS_CORETYPE=None, **options)
+
+
+def torchrun(script, *arguments, ranks=2, before=(), **options):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, "--nnodes", 1]
+    loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    return run(*before, *launcher, *loopback, script, *arguments, GLOO_SOCKET_IFNAME="lo", **options)
+
+
+def script(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
+def wrapper(folder, before="", after="", first="", compiler="g++"):
+    """A site's compiler wrapper: runs the shell text `first`, then the compiler with flags around ours."""
+    return script(folder / "site-c++", f'{first}\nexec {shlex.quote(need(compiler))} {before} "$@" {after}')
+
+
+def when_compiling(action):
+    """Shell text for a wrapper that acts on the real build, and lets the probes pass."""
+    return f'case "$*" in *unit0.cpp*) {action};; esac'
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def libraries(root):
+    return sorted(Path(root).glob("opbuild-v1/ops/*/*/*/*/*.so"))
+
+
+def registers(library):
+    """The widest kind of vector register that the binary really uses."""
+    text = run(need("objdump"), "-d", library).stdout
+    return next(kind for kind in ("zmm", "ymm", "xmm") if f"%{kind}" in text)
+
+
+def tree(folder):
+    return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in Path(folder).rglob("*")}
+
+
+def sanitizer_preload():
+    """For a Python that opens a sanitized library. ASan must find the C++ runtime at start to wrap its throws."""
+    paths = [run(need("g++"), f"-print-file-name={name}").stdout.strip() for name in ("libasan.so", "libstdc++.so")]
+    if not all(map(os.path.isabs, paths)):
+        lacking("gcc's AddressSanitizer is not installed")
+    return {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": "detect_leaks=0"}
