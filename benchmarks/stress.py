@@ -121,7 +121,9 @@ def lookup_ratio(cache: Cache, folder: Path) -> float:
             sources = digest.of_value(number) if number else real.manifest.source_digest
             entry = store.shelf(need.op, real.manifest.cpu_target, sources) / real.folder.name
             shutil.copytree(real.folder, entry)
-            (entry / manifest.FILE_NAME).write_text(manifest.dumps(dataclasses.replace(real.manifest, source_digest=sources)))
+            (entry / manifest.FILE_NAME).write_text(
+                manifest.dumps(dataclasses.replace(real.manifest, source_digest=sources))
+            )
         contestants[str(count)] = functools.partial(lambda store: next(lookup.usable([store], need)), store)
     few, many = (common.summary(samples)["median"] for samples in common.interleave(contestants, 31, 20).values())
     print(f"lookup: {few * 1e3:.2f} ms among 10, {many * 1e3:.2f} ms among 1,000: {many / few:.2f}x (at most 2x)")

@@ -25,7 +25,9 @@ def noise(seed, *shape, dtype=F32):
 
 
 def simple(seed=0, sizes=(5, 70), dtype=F32):
-    return [parameter(noise(seed + i, n, dtype=dtype), noise(seed + i + 99, n, dtype=dtype)) for i, n in enumerate(sizes)]
+    return [
+        parameter(noise(seed + i, n, dtype=dtype), noise(seed + i + 99, n, dtype=dtype)) for i, n in enumerate(sizes)
+    ]
 
 
 def relaid(chance, values):

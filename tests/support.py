@@ -22,6 +22,15 @@ NATIVE = ROOT / "tests" / "native"
 RUNNABLE = [target.name for target in selection.runnable_targets(cpu_probe.probe())[0]]
 BEST = RUNNABLE[0]
 LOAD = "import opbuild; i = opbuild.load('cpu_adam').info; print(i.target, i.origin)"
+# Prints the target, the origin and a sum of the result's bits. An optimizer would import torch._dynamo, slow in qemu.
+STEP = """
+import torch, opbuild
+module, p = opbuild.CPUAdamBuilder().load(), torch.arange(1003) / 64
+module.create_adam(0)
+module.adam_update(0, 1, 0.5, 0.9, 0.99, 1e-8, 0.0, True, p, p - 3, torch.zeros(1003), torch.zeros(1003))
+assert abs(p[0] - 0.5) < 1e-6
+print(module.info.target, module.info.origin, p.view(torch.int32).sum().item())
+"""
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="is about x86-64")
 
@@ -50,7 +59,9 @@ def run(*command, ok=True, cwd=None, timeout=900, **variables):
     done = subprocess.run(
         list(map(str, command)), env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=timeout
     )
-    assert ok is None or (done.returncode == 0) == ok, f"exit {done.returncode}\n{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
+    assert ok is None or (done.returncode == 0) == ok, (
+        f"exit {done.returncode}\n{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
+    )
     return done
 
 
@@ -73,7 +84,9 @@ def load(**options):
 
 def start(code=LOAD, **variables):
     command = [sys.executable, "-c", textwrap.dedent(code)]
-    return subprocess.Popen(command, env=environment(**variables), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, env=environment(**variables), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
 
 
 def emulated(cpu, code, python=sys.executable, **options):
@@ -130,3 +143,12 @@ def sanitizer_preload():
     if not all(map(os.path.isabs, paths)):
         lacking("gcc's AddressSanitizer is not installed")
     return {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": "detect_leaks=0"}
+
+
+def copy_of_project(folder):
+    """What a fresh clone would hold for a build, so that builds leave nothing in the checkout."""
+    for name in ("opbuild", "csrc"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "prebuilt"))
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    return folder

@@ -29,7 +29,7 @@ def ending(code: int) -> str:
 
 def first_error(output: str) -> str:
     """The first line that reports a cause, and not an echo of one."""
-    causes = ("error", "undefined reference", "cannot find", "no space left", "killed", "fatal", "quota", "not found")
+    causes = ("error", "fatal", "undefined ", "cannot ", "no space left", "killed", "quota", "not found")
     echoes = ("ninja:", "FAILED:", "[", "collect2", "In file included", "Error building extension", " ")
     lines = [line for line in output.splitlines() if line.strip()]
     for line in lines:

@@ -7,7 +7,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from opbuild import digest, manifest
+from opbuild import digest, manifest, settings
 from opbuild.probe import compiler, toolkit, tools
 from opbuild.selection import Need, Rank
 from opbuild.store import publish
@@ -16,7 +16,8 @@ from opbuild.store.layout import SHORT, Store
 
 def _path(store: Store, need: Need, command: compiler.Command) -> Path:
     nvccs = [candidate.nvcc for candidate in toolkit.candidates()] if need.gpus else []
-    name = digest.of_value([need.identity, tools.file_identity([*command, *nvccs])])[:SHORT]
+    archs = settings.text("TORCH_CUDA_ARCH_LIST") if need.gpus else ""
+    name = digest.of_value([need.identity, archs, tools.file_identity([*command, *nvccs])])[:SHORT]
     return store.home / "limits" / f"{need.op}-{name}.json"
 
 

@@ -36,7 +36,11 @@ def test_steps_may_repeat_jump_and_go_back(module, adamw):
 def test_scaled_pieces_equal_one_call_on_scaled_gradients(module):
     whole, pieces, copy = four(), four(), torch.zeros(1003, dtype=adam.BF16)
     module.adam_update(1, 3, *RATES, 0.2, True, whole[0], whole[1] * 0.3, *whole[2:])
-    assert (module.adam_block_numel(), module.adam_copy_supported(), module.adam_grad_scale_supported()) == (1, True, True)
+    assert (module.adam_block_numel(), module.adam_copy_supported(), module.adam_grad_scale_supported()) == (
+        1,
+        True,
+        True,
+    )
     for a, b in itertools.pairwise((0, 1, 1, 38, 900)):
         module.adam_update_scaled_copy(1, 3, *RATES, 0.2, True, *(t[a:b] for t in pieces), 0.3, copy[a:b])
     module.adam_update_scaled(1, 3, *RATES, 0.2, True, *(t[900:] for t in pieces), 0.3)

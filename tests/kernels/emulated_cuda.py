@@ -19,7 +19,9 @@ from tests import adam
 from tests.adam import after_steps, assert_same_bits
 
 library, slots = ctypes.CDLL(sys.argv[1]), int(sys.argv[2])
-launches, stream, error = (ctypes.c_int64.in_dll(library, f"emulator_{name}") for name in ("launches", "stream", "error"))
+launches, stream, error = (
+    ctypes.c_int64.in_dll(library, f"emulator_{name}") for name in ("launches", "stream", "error")
+)
 
 
 class HostAsGpu(CudaKernel):
@@ -71,7 +73,9 @@ with on_the_emulator():
     optimizer.step()
     norm = torch.cat([p.grad.double().flatten() for p in params]).norm()
     torch.testing.assert_close(optimizer.grad_norm, norm.float())
-    torch.testing.assert_close(optimizer.state[params[0]]["exp_avg"], (params[0].grad.double() / norm / 10).float(), rtol=1e-5, atol=0)
+    torch.testing.assert_close(
+        optimizer.state[params[0]]["exp_avg"], (params[0].grad.double() / norm / 10).float(), rtol=1e-5, atol=0
+    )
 
     optimizer = opbuild.FusedAdam(adam.simple())
     before = after_steps(optimizer)

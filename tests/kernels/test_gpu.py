@@ -23,7 +23,9 @@ def _on(device, params):
 def test_the_gpu_gives_the_cpus_bits():
     for seed in range(200):
         cases = [adam.problem(seed, device, extras=True) for device in ("cuda", "cpu")]
-        assert_same_bits(*(after_steps(opbuild.FusedAdam(c.params, adam_w_mode=bool(seed % 2), **c.options)) for c in cases))
+        assert_same_bits(
+            *(after_steps(opbuild.FusedAdam(c.params, adam_w_mode=bool(seed % 2), **c.options)) for c in cases)
+        )
 
 
 def test_thousands_of_tensors_and_a_group_that_mixes_devices():

@@ -26,7 +26,13 @@ def test_each_step_matches_float64_element_by_element(target, adamw):
                 for found, value in zip((p.detach(), state["exp_avg"], state["exp_avg_sq"]), wanted, strict=True):
                     # One rounding to the stored dtype, and fp32 arithmetic. L2 decay can cancel the gradient.
                     rtol = max(torch.finfo(found.dtype).eps * 0.51, 2e-6 if adamw else 5e-4)
-                    torch.testing.assert_close(found.double(), value, rtol=rtol, atol=1e-6 if adamw else 2e-5, msg=lambda m, s=seed: f"seed {s}: {m}")
+                    torch.testing.assert_close(
+                        found.double(),
+                        value,
+                        rtol=rtol,
+                        atol=1e-6 if adamw else 2e-5,
+                        msg=lambda m, s=seed: f"seed {s}: {m}",
+                    )
 
 
 @pytest.mark.parametrize(("peer", "adamw"), [(torch.optim.AdamW, True), (torch.optim.Adam, False)])

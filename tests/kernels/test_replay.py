@@ -98,7 +98,13 @@ def test_neon_and_sve_at_several_lengths_give_x86s_bits(rows, expected, tmp_path
 @support.on_x86
 @pytest.mark.parametrize(
     "flags",
-    ["-march=x86-64-v3 -D__AVX512__", "-march=x86-64-v4 -D__AVX256__", "-mavx -D__SCALAR__", "", "-D__SCALAR__ -ffast-math"],
+    [
+        "-march=x86-64-v3 -D__AVX512__",
+        "-march=x86-64-v4 -D__AVX256__",
+        "-mavx -D__SCALAR__",
+        "",
+        "-D__SCALAR__ -ffast-math",
+    ],
 )
 def test_the_source_refuses_flags_that_disagree_with_the_macro(flags):
     done = support.run(need("g++"), *flags.split(), "-E", support.ROOT / "csrc/simd/target.h", ok=False)

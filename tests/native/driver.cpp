@@ -24,8 +24,11 @@ int cuDeviceGetCount(int* count) {
   return initialised ? 0 : 3;
 }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
-int cuDeviceGetName(char* name, int size, int device) { return snprintf(name, size, "Fake %d", capability(device)), 0; }
+int cuDeviceGetName(char* name, int size, int device) {
+  return snprintf(name, size, "Fake %d", capability(device)), 0;
+}
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
-  return *value = attribute == 75 ? capability(device) / 10 : capability(device) % 10, attribute == 75 || attribute == 76 ? 0 : 1;
+  return *value = attribute == 75 ? capability(device) / 10 : capability(device) % 10,
+         attribute == 75 || attribute == 76 ? 0 : 1;
 }
 }

@@ -22,7 +22,11 @@ def twins(optimizer):
 
 @pytest.mark.parametrize(
     "options",
-    [{"fp32_optimizer_states": True}, {"master_weights": True}, {"stochastic_rounding": True, "fp32_optimizer_states": False}],
+    [
+        {"fp32_optimizer_states": True},
+        {"master_weights": True},
+        {"stochastic_rounding": True, "fp32_optimizer_states": False},
+    ],
     ids=str,
 )
 def test_a_resumed_bf16_run_has_the_bits_of_an_unbroken_one(make, options):

@@ -16,13 +16,16 @@ def make(request):
 
 
 def test_importing_opbuild_imports_no_torch_and_touches_nothing(cache):
-    support.python("""
+    support.python(
+        """
         import sys
         events = []
         sys.addaudithook(lambda name, _: name in ("subprocess.Popen", "os.mkdir", "mmap.__new__") and events.append(name))
         import opbuild
         assert "torch" not in sys.modules and not events, events
-    """, PYTHONDONTWRITEBYTECODE=1)
+    """,
+        PYTHONDONTWRITEBYTECODE=1,
+    )
 
 
 def test_groups_schedulers_closures_and_hooks_work_as_in_torch(make):
@@ -142,7 +145,9 @@ def test_a_bad_tensor_is_refused_before_anything_changes(make, message):
     assert_same_bits(everything(optimizer), before)
 
 
-@pytest.mark.parametrize("values", [torch.ones(3).double(), torch.ones(3, dtype=torch.cfloat), torch.ones(3, device="meta")])
+@pytest.mark.parametrize(
+    "values", [torch.ones(3).double(), torch.ones(3, dtype=torch.cfloat), torch.ones(3, device="meta")]
+)
 def test_an_unsupported_parameter_is_named_and_gets_no_state(make, values):
     optimizer = make([("fine", adam.simple()[0]), ("odd", parameter(values, values.clone()))])
     with pytest.raises(RuntimeError, match="parameter 'odd': param is"):
@@ -175,7 +180,9 @@ def test_bad_hyper_parameters_raise_wherever_they_come_in(make, options):
     assert_same_bits(everything(optimizer), before)
 
 
-@pytest.mark.parametrize("options", [{"max_grad_norm": 0}, {"max_grad_norm": -1}, {"seed": 3}, {"master_weights": "yes"}])
+@pytest.mark.parametrize(
+    "options", [{"max_grad_norm": 0}, {"max_grad_norm": -1}, {"seed": 3}, {"master_weights": "yes"}]
+)
 def test_bad_options_raise(make, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         make(adam.simple(), **options)

@@ -27,7 +27,10 @@ def test_max_grad_norm_equals_clipping_first_and_leaves_gradients_alone(make, li
 @pytest.mark.parametrize("unscale_first", [True, False])
 def test_grad_scaler_unscales_and_skips_overflows_with_their_counts(make, fused, unscale_first):
     [p], [twin] = adam.simple(sizes=(50,)), adam.simple(sizes=(50,))
-    optimizer, plain = make([p], eps=0.1, max_grad_norm=2.0, amp_scaling=fused), make([twin], eps=0.1, max_grad_norm=2.0)
+    optimizer, plain = (
+        make([p], eps=0.1, max_grad_norm=2.0, amp_scaling=fused),
+        make([twin], eps=0.1, max_grad_norm=2.0),
+    )
     scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
     for factor in (math.inf, 1.0, math.nan, 0.01):
         optimizer.zero_grad()

@@ -47,7 +47,11 @@ for make in (opbuild.CPUAdam, opbuild.FusedAdam):
         train(network, optimizer := make(network.parameters(), max_grad_norm=0.1, **HYPER), range(6))
         torch.testing.assert_close((whole(network), optimizer.grad_norm), (whole(reference), norm))
 
-    for dtype, options in ((torch.float32, {}), (adam.BF16, {"master_weights": True}), (adam.BF16, {"stochastic_rounding": True})):
+    for dtype, options in (
+        (torch.float32, {}),
+        (adam.BF16, {"master_weights": True}),
+        (adam.BF16, {"stochastic_rounding": True}),
+    ):
         first, second = (fully_shard(model(dtype), mesh=mesh) for _ in range(2))
         assert (first[2].weight.to_local().numel() == 0) == (rank == 1)
         unbroken, resumed = (make(network.parameters(), **HYPER, **options) for network in (first, second))
@@ -75,7 +79,9 @@ optimizer = opbuild.CPUAdam([sharded, replicated, adam.parameter(torch.zeros(5),
 optimizer.step()
 assert optimizer.grad_norm == 5
 
-assert optimizer._kernels[-1].threads() == optimizer._kernels[-1].policy.most <= max(1, len(os.sched_getaffinity(0)) // 2)
+assert (
+    optimizer._kernels[-1].threads() == optimizer._kernels[-1].policy.most <= max(1, len(os.sched_getaffinity(0)) // 2)
+)
 dist.barrier()
 print("finished", flush=True)
 os._exit(0)  # gloo's threads can abort a normal exit

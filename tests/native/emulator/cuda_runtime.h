@@ -22,7 +22,8 @@ typedef struct Stream* cudaStream_t;
 static dim3 gridDim, blockIdx, threadIdx;
 
 extern "C" {
-inline __attribute__((visibility("default"), used)) int64_t emulator_launches, emulator_stream, emulator_error;
+inline __attribute__((visibility("default"), used)) int64_t emulator_launches, emulator_stream,
+    emulator_error;
 }
 
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }

@@ -1,0 +1,130 @@
+"""The real DeepSpeed, always in a child process, since the hook cannot be taken off."""
+
+import importlib.metadata
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import support
+from tests.support import python
+
+pytestmark = pytest.mark.deepspeed
+HERE = Path(__file__).parent
+RUN = (sys.executable, "-m", "opbuild", "run", "--")
+
+
+@pytest.fixture(autouse=True)
+def _deepspeed(monkeypatch, tmp_path):
+    support.need_module("deepspeed")
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "stock"))
+    yield
+    assert not (tmp_path / "stock").exists(), "DeepSpeed's own builder ran"
+
+
+def test_deepspeeds_optimizers_run_on_our_kernel_and_trade_checkpoints_with_ours():
+    python("""
+        import copy, inspect, warnings, deepspeed, torch, opbuild, opbuild.deepspeed as hooked
+        from tests import adam
+        assert hooked.DeepSpeedCPUAdam is deepspeed.ops.adam.DeepSpeedCPUAdam
+        warnings.simplefilter("error")
+        for theirs, ours in ((hooked.DeepSpeedCPUAdam, opbuild.CPUAdam), (hooked.FusedAdam, opbuild.FusedAdam)):
+            shape = lambda f: [(p.name, p.default) for p in inspect.signature(f).parameters.values() if p.kind != p.KEYWORD_ONLY]
+            assert shape(theirs) == shape(ours)
+            unbroken = ours(adam.simple(), weight_decay=0.1)
+            params, state = adam.simple(), None
+            for kind in (theirs, ours, theirs, ours):
+                optimizer = kind(params, weight_decay=0.1)
+                if state:
+                    optimizer.load_state_dict(copy.deepcopy(state))
+                adam.after_steps(optimizer)
+                state = optimizer.state_dict()
+            adam.assert_same_bits(adam.everything(optimizer), adam.after_steps(unbroken, 12))
+        assert not {name for name in vars(hooked.DeepSpeedCPUAdam) if name[0] != "_"} - {*dir(opbuild.CPUAdam), "optimizer_id"}
+    """)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        ("deepspeed.__version__ = '0.21.0'", "DeepSpeed 0.16 to 0.20"),
+        ("deepspeed.get_accelerator()._name = 'xpu'", "the xpu accelerator"),
+        ("del builder.CUDAOpBuilder.compute_capability_args", "usual builder classes"),
+    ],
+)
+@pytest.mark.slow
+def test_what_is_not_supported_gets_a_message_and_no_part_of_the_hook(spoil, message):
+    code = f"""
+        import deepspeed, opbuild
+        from deepspeed.ops.op_builder import builder
+        {spoil}
+        before = dict(vars(builder.OpBuilder))
+        try:
+            import opbuild.deepspeed
+        except opbuild.OpBuildError as error:
+            print(error)
+        assert dict(vars(builder.OpBuilder)) == before
+    """
+    assert message in python(code).stdout
+
+
+@pytest.mark.slow
+def test_run_reaches_a_spawned_worker(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import multiprocessing\n"
+        "def work():\n"
+        "    from deepspeed.ops.op_builder import CPUAdamBuilder\n"
+        "    print('target', CPUAdamBuilder().load().info.target)\n"
+        "if __name__ == '__main__':\n"
+        "    multiprocessing.get_context('spawn').Process(target=work).start()\n"
+    )
+    assert f"target {support.BEST}" in support.run(*RUN, sys.executable, tmp_path / "job.py").stdout
+
+
+@pytest.mark.slow
+def test_zero_2_and_3_follow_torch_and_resume_exactly_with_no_edit(tmp_path, shared):
+    assert support.torchrun(HERE / "zero.py", tmp_path, before=RUN).stdout.count("finished") == 2
+    assert "deepspeed_shm_comm" in {library.stem for library in support.libraries(shared / "cache")}
+
+
+@pytest.mark.slow
+def test_a_hugging_face_trainer_follows_torch_under_zero_offload(tmp_path):
+    support.need_module("transformers")
+    assert support.torchrun(HERE / "trainer.py", tmp_path).stdout.count("finished") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("x86-64-v3" not in support.RUNNABLE, reason="needs AVX2")
+def test_cpu_lion_builds_and_steps_under_a_compiler_that_forces_v3(cache, tmp_path):
+    compiler = support.wrapper(tmp_path, after="-march=x86-64-v3")
+    [op] = support.cli_json("prebuild", "cpu_lion", CXX=compiler)["ops"]
+    assert (op["target"], op["cxx_flags"][-1], support.registers(op["path"])) == ("x86-64-v3", "-D__AVX256__", "ymm")
+    code = """
+        import opbuild.deepspeed, torch
+        from deepspeed.ops.lion import DeepSpeedCPULion
+        p = torch.nn.Parameter(torch.zeros(1003)); p.grad = torch.arange(1003) - 500.5
+        DeepSpeedCPULion([p], lr=0.25).step()
+        assert torch.equal(p.detach(), -0.25 * p.grad.sign())
+    """
+    assert "building" not in python(code, CXX=compiler).stderr
+
+
+@pytest.mark.slow
+def test_zenflow_gets_the_stock_kernel_through_our_store_and_it_agrees_with_ours(shared):
+    if tuple(map(int, importlib.metadata.version("deepspeed").split(".")[:3])) < (0, 19, 3):
+        pytest.skip("this DeepSpeed has no native ZenFlow functions")
+    code = """
+        import opbuild.deepspeed, torch
+        from deepspeed.ops.op_builder import CPUAdamBuilder
+        from tests import adam
+        module = CPUAdamBuilder().load()
+        module.create_adam(3, 1e-3, 0.9, 0.999, 1e-8, 0.0, False, False)
+        module.zenflow_adam_destroy(module.zenflow_adam_create(3, [0]))
+        results = [[adam.noise(k, 1003).abs() for k in range(4)] for _ in range(2)]
+        for own, tensors in zip((module, module._stock), results):
+            own.adam_update(3, 5, 0.1, 0.9, 0.99, 1e-8, 0.1, True, *tensors)
+        torch.testing.assert_close(*results)
+        print(module._stock.__file__)
+    """
+    assert python(code).stdout.split()[-1].startswith(str(shared / "cache"))

@@ -1,0 +1,85 @@
+"""Run on two ranks under `opbuild run`: an ordinary DeepSpeed script, with no import of opbuild, that checks itself."""
+
+import os
+import sys
+from pathlib import Path
+
+import deepspeed
+import torch
+from deepspeed.utils import safe_get_full_fp32_param
+from torch import nn
+
+HYPER = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}
+deepspeed.init_distributed("gloo")
+rank = torch.distributed.get_rank()
+
+
+def model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(16, 33), nn.Tanh(), nn.Linear(33, 4))
+
+
+def loss_of(network, step, rank, dtype):
+    batch = torch.randn(4, 16, generator=torch.Generator().manual_seed(2 * step + rank)).to(dtype)
+    return network(batch).float().sub(1).square().mean()
+
+
+def reference():
+    network, losses = model(), []
+    optimizer = torch.optim.AdamW(network.parameters(), **HYPER)
+    for step in range(8):
+        both = [loss_of(network, step, r, torch.float32) for r in range(2)]
+        (sum(both) / 2).backward()
+        assert nn.utils.clip_grad_norm_(network.parameters(), 0.5) > 0.5
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(both[rank].item())
+    return losses
+
+
+def engine(stage, dtype, offload):
+    config = {
+        "train_micro_batch_size_per_gpu": 4,
+        "optimizer": {"type": "AdamW", "params": HYPER},
+        "gradient_clipping": 0.5,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 4096},
+    }
+    if offload:
+        config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
+    network = model()
+    return deepspeed.initialize(model=network, model_parameters=network.parameters(), config=config)[0]
+
+
+def train(own, steps, dtype):
+    losses = []
+    for step in steps:
+        loss = loss_of(own, step, rank, dtype)
+        own.backward(loss)
+        own.step()
+        losses.append(loss.item())
+    return losses
+
+
+expected = reference()
+runs = [(stage, dtype, True) for stage in (2, 3) for dtype in (torch.float32, torch.bfloat16)]
+for stage, dtype, offload in [*runs, (2, torch.float32, False)]:
+    first, folder = engine(stage, dtype, offload), f"{sys.argv[1]}/{stage}{dtype}{offload}"
+    inner = first.basic_optimizer
+    assert type(inner).__module__.startswith("deepspeed.")
+    assert (inner.ds_opt_adam if offload else inner.multi_tensor_adam.__self__).info.target
+    losses = train(first, range(4), dtype)
+    first.save_checkpoint(folder)
+    losses += train(first, range(4, 8), dtype)
+    torch.testing.assert_close(losses, expected, rtol=1e-5 if dtype == torch.float32 else 0.02, atol=0)
+    second = engine(stage, dtype, offload)
+    second.load_checkpoint(folder)
+    assert train(second, range(4, 8), dtype) == losses[4:], (stage, dtype)
+    assert torch.equal(*(safe_get_full_fp32_param(next(own.parameters())) for own in (first, second)))
+
+# Ours is the only Adam library in the process, so it did the work.
+loaded = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "_adam" in line}
+assert loaded == {str(inner.multi_tensor_adam.__self__.info.path)}, loaded
+torch.distributed.barrier()
+print("finished", flush=True)
+os._exit(0)  # gloo's threads can abort a normal exit

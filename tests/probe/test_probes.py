@@ -1,0 +1,120 @@
+import random
+import sys
+
+import pytest
+
+from opbuild import OpBuildError, threads
+from opbuild.probe import cores, cpu, toolkit, tools
+from opbuild.targets import gpu, macros
+from tests import support
+
+GPUS = "from opbuild.probe import gpu; found = gpu.probe(); print(found, found.driver)"
+
+
+def test_gpus_are_found_without_starting_cuda_in_this_process(driver):
+    code = f"{GPUS}; import ctypes; print(ctypes.CDLL('libcuda.so.1').fake_is_initialised())"
+    output = support.python(code, **driver("90,80,90", 12040)).stdout
+    assert output == "Fake 90 (sm_90), Fake 80 (sm_80) (12, 4)\n0\n"
+
+
+def test_hidden_gpus_and_a_crashing_driver_mean_no_gpu_with_a_reason(driver):
+    assert "sees no device" in support.python(GPUS, **driver("90"), CUDA_VISIBLE_DEVICES="").stdout
+    assert "killed by SIGABRT" in support.python(GPUS, **driver("crash")).stdout
+
+
+@support.on_x86
+def test_failing_cpu_probes_step_down_and_say_so(monkeypatch, caplog):
+    def fail():
+        raise OSError("denied")
+
+    real = cpu.probe().features
+    monkeypatch.setattr(cpu, "_ask_x86", fail)
+    assert cpu.probe.__wrapped__().features & real == {name for name in real if not name.startswith("avx512")}
+    monkeypatch.setattr(cpu, "_ask_py_cpuinfo", fail)
+    assert cpu.probe.__wrapped__().features == frozenset()
+    assert "py-cpuinfo probe failed (denied)" in caplog.text
+
+
+def test_another_system_gets_a_clear_message(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(OpBuildError, match="Linux"):
+        cpu.probe.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    ("files", "membership", "expected"),
+    [
+        ({"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, "0::/job/step", 3),
+        (
+            {"cpu,cpuacct/cpu.cfs_quota_us": "400000\n", "cpu,cpuacct/cpu.cfs_period_us": "100000\n"},
+            "3:cpu,cpuacct:/a",
+            4,
+        ),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, "3:cpu:/", None),
+    ],
+)
+def test_a_containers_cpu_quota_is_read(tmp_path, files, membership, expected):
+    for name, text in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cores.quota(tmp_path, tmp_path / "membership") == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "omp", "ranks", "machine", "torch_threads", "count"),
+    [
+        (None, "", None, (64, 64, None), 64, 64),
+        (None, "1", None, (64, 64, None), 1, 1),  # the user's own choice
+        (None, "1", 8, (64, 64, None), 1, 8),  # torchrun's
+        (None, "1", 1, (64, 64, None), 1, 64),
+        (None, "", 8, (64, 64, None), 64, 8),  # a launcher that sets nothing
+        (None, "", 8, (64, 64, None), 1, 1),  # torch.set_num_threads(1)
+        (None, "1", 8, (8, 64, None), 1, 8),  # each rank is already bound to its share
+        (None, "1", 4, (64, 64, 8), 1, 2),
+        (None, "", None, (64, 64, 4), 64, 4),
+        (None, "1", 8, (2, 2, None), 1, 1),
+        (None, "12", 8, (64, 64, None), 12, 12),
+        (5, "1", 8, (64, 64, None), 64, 5),
+    ],
+)
+def test_each_rank_gets_its_share_of_the_cores(asked, omp, ranks, machine, torch_threads, count):
+    assert threads.decide(asked, omp, ranks, cores.Cores(*machine)).count(torch_threads) == count
+
+
+SAMPLES = {
+    toolkit.parse_version: ("Cuda compilation tools, release 12.6, V12.6.85\n", ((12, 6), "V12.6.85")),
+    toolkit.parse_capabilities: ("sm_100\nsm_75\n", ((7, 5), (10, 0))),
+    toolkit.parse_folders: (
+        '#$ TOP=/a b\n#$ INCLUDES="-I/a b/t/include"  \n#$ LIBRARIES=  "-L/a b/t/lib/stubs" "-L/a b/t/lib"\n',
+        (["/a b/t/include", "/a b/include"], ["/a b/t/lib", "/a b/lib64", "/a b/lib"]),
+    ),
+    macros.parse: ("#define __AVX2__ 1\n#define EMPTY\n", {"__AVX2__": "1", "EMPTY": ""}),
+    tools.first_error: (
+        "[1/3] c++ -Werror errors.cpp\nk.cpp:1: warning: no error\nk.cpp:2: error: x\nerror: y\n",
+        "k.cpp:2: error: x",
+    ),
+}
+
+
+@pytest.mark.parametrize("parse", SAMPLES)
+def test_tool_output_is_read_through_a_wrappers_chatter(parse):
+    text, expected = SAMPLES[parse]
+    assert parse(f"Loading module gcc/12\n\n{text}bye\n") == expected
+
+
+def test_no_mangled_text_crashes_a_parser():
+    chance = random.Random(0)
+    seeds = [text for text, _ in SAMPLES.values()] + ["8.0 9.0a;12.0+PTX Ampere sm_90"]
+    for _ in range(3000):
+        letters = list(chance.choice(seeds))
+        for _ in range(chance.randint(1, 6)):
+            at = chance.randrange(len(letters) + 1)
+            letters[at : at + chance.randint(0, 3)] = chance.choice(("", "9" * 50, "\0", '"', "\n", ".", "\u0668", "+"))
+        text = "".join(letters)
+        for parse, (_, expected) in SAMPLES.items():
+            assert isinstance(parse(text), (type(expected), type(None)))
+        try:
+            archs = gpu.parse_list(text, "")
+        except OpBuildError:
+            continue
+        assert gpu.parse_list(gpu.label(archs), "") == archs

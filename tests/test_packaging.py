@@ -1,0 +1,139 @@
+"""Wheels and installs, each used from outside the checkout."""
+
+import os
+import shutil
+import site
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from opbuild.build_backend import platform_tag
+from tests import support
+from tests.support import BEST, STEP, run
+
+slow = pytest.mark.slow
+PIP = (sys.executable, "-m", "pip")
+OUTSIDE = {"PYTHONPATH": None, "cwd": "/"}
+
+
+def wheel_of(source, *options, ok=True, **variables):
+    shutil.rmtree(out := source.with_name(f"{source.name}-dist"), ignore_errors=True)
+    done = run(*PIP, "wheel", "--no-deps", "-w", out, *options, source, ok=ok, **OUTSIDE, **variables)
+    return next(out.glob("*.whl")) if ok else done.stdout + done.stderr
+
+
+def prebuilt_in(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {name: archive.read(name) for name in archive.namelist() if "/prebuilt/" in name}
+
+
+def environment_with(folder, *requirement):
+    """A new environment that borrows this one's torch, but not its opbuild, and installs `requirement`."""
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    (next(folder.glob("lib/python*/site-packages")) / "zz-borrowed.pth").write_text(site.getsitepackages()[0])
+    run(*PIP, "--python", folder / "bin/python", "install", "--no-deps", "--ignore-installed", *requirement, **OUTSIDE)
+    return folder / "bin/python"
+
+
+@pytest.mark.parametrize(
+    ("machine", "glibc", "tag"),
+    [
+        ("x86_64", (2, 2), "manylinux_2_5_x86_64"),
+        ("x86_64", (2, 14), "manylinux_2_17_x86_64"),
+        ("aarch64", (2, 34), "manylinux_2_34_aarch64"),
+        ("x86_64", (), "linux_x86_64"),
+    ],
+)
+def test_the_platform_tag_follows_the_libraries(machine, glibc, tag):
+    assert platform_tag(machine, glibc) == tag
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    source = support.copy_of_project(tmp_path_factory.mktemp("wheel") / "source")
+    return wheel_of(source, "--no-build-isolation", DS_BUILD_CPU_ADAM=1)
+
+
+@slow
+def test_the_wheel_is_small_manylinux_and_free_of_this_machines_paths(wheel):
+    support.need_module("auditwheel")
+    assert "-py3-none-manylinux_" in wheel.name
+    assert f'"{wheel.stem.split("-")[-1]}"' in run(sys.executable, "-m", "auditwheel", "show", wheel).stdout
+    assert wheel.stat().st_size < 2_000_000
+    with zipfile.ZipFile(wheel) as archive:
+        contents = b"".join(map(archive.read, archive.namelist()))
+    assert not any(str(path).encode() in contents for path in (wheel.parent.parent, sys.prefix, support.ROOT))
+
+
+@slow
+@support.on_x86
+def test_one_wheel_steps_on_three_cpus_and_two_torches_with_no_tools_and_no_home(wheel, tmp_path):
+    python = environment_with(tmp_path / "env", wheel)
+    bare = {**OUTSIDE, "PATH": "", "HOME": "/proc/nowhere", "OPBUILD_CACHE_DIR": None}
+    target, origin, bits = run(python, "-c", STEP, **bare).stdout.split()
+    assert (target, origin) == (BEST, "wheel")
+    for cpu, target in (("Haswell", "x86-64-v3"), ("Nehalem", "x86-64")):
+        assert support.emulated(cpu, STEP, python, **bare).stdout.split() == [target, "wheel", bits]
+    other = os.environ.get("OTHER_TORCH_PYTHON") or support.lacking(
+        "OTHER_TORCH_PYTHON names no Python with another torch"
+    )
+    bare["PYTHONPATH"] = next(tmp_path.glob("env/lib/python*/site-packages"))
+    code = f"{STEP}assert torch.__version__ != {str(torch.__version__)!r}"
+    assert run(other, "-c", code, **bare).stdout.split() == [BEST, "wheel", bits]
+
+
+@slow
+def test_an_isolated_build_elsewhere_gives_the_same_libraries(wheel, tmp_path):
+    support.need_module("build")
+    source = support.copy_of_project(tmp_path / "another folder")
+    (pin := tmp_path / "pin.txt").write_text(f"torch=={torch.__version__.partition('+')[0]}")
+    run(sys.executable, "-m", "build", source, OPBUILD_PREBUILD="cpu_adam", PIP_CONSTRAINT=pin, **OUTSIDE)
+    assert prebuilt_in(next(source.glob("dist/*.whl"))) == prebuilt_in(wheel) != {}
+
+
+@slow
+def test_a_requested_op_that_cannot_be_built_fails_the_build_and_a_plain_one_has_no_leftovers(tmp_path):
+    source = support.copy_of_project(tmp_path / "source")
+    failing = {"OPBUILD_PREBUILD": "cpu_adam,fused_adam", "CUDA_HOME": "/nowhere"}
+    assert "cannot build fused_adam" in wheel_of(source, "--no-build-isolation", ok=False, **failing)
+    assert prebuilt_in(wheel_of(source, "--no-build-isolation", OPBUILD_PREBUILD=1, CUDA_HOME="/nowhere"))
+    plain = wheel_of(source, CXX="false")  # isolated, so with no torch either
+    assert plain.name.endswith("-py3-none-any.whl")
+    assert not prebuilt_in(plain)
+
+
+@slow
+@pytest.mark.parametrize("form", ["sdist", "editable", "prebuilt editable", "git"])
+def test_each_kind_of_install_runs_the_main_job(cache, tmp_path, monkeypatch, form):
+    source = support.copy_of_project(tmp_path / "source")
+    requirement = ["-e", source]
+    if form == "sdist":
+        support.need_module("build")
+        run(sys.executable, "-m", "build", "--sdist", "--no-isolation", source, **OUTSIDE)
+        requirement = list(source.glob("dist/*.tar.gz"))
+    elif form == "git":
+        for words in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit -m all"):
+            run(support.need("git"), *words.split(), cwd=source)
+        requirement = [f"git+file://{source}"]
+    elif form == "prebuilt editable":
+        monkeypatch.setenv("OPBUILD_PREBUILD", "cpu_adam")
+        requirement.insert(0, "--no-build-isolation")
+    python = environment_with(tmp_path / "env", *requirement)
+    code = f"{STEP}assert opbuild.__file__.startswith({str(tmp_path)!r})"
+    assert run(python, "-c", code, **OUTSIDE).stdout.split()[:2] == [BEST, "wheel" if "prebuilt" in form else "built"]
+    assert (
+        "opbuild 0."
+        in run(python.with_name("opbuild"), "run", "--", python, "-m", "opbuild", "--version", **OUTSIDE).stdout
+    )
+
+
+@slow
+def test_the_plain_wheel_fine_tunes_distilgpt2_and_a_second_run_compiles_nothing(cache, tmp_path):
+    support.need_module("transformers")
+    python = environment_with(tmp_path / "env", wheel_of(support.copy_of_project(tmp_path / "source")))
+    example = Path(shutil.copy(support.ROOT / "examples/finetune.py", tmp_path))
+    assert f"target {BEST}, origin built" in run(python, example, "--steps", 6, **OUTSIDE).stdout
+    assert f"target {BEST}, origin cache" in run(python, example, "--steps", 1, CXX="false", **OUTSIDE).stdout
