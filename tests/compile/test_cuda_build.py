@@ -134,7 +134,8 @@ def test_the_doctor_fails_when_a_gpu_is_listed_but_cannot_step(driver, wheels):
 def test_a_users_cuda_op_builds_against_torchs_headers_with_a_slim_toolkit(tmp_path, wheels):
     (tmp_path / "k.cu").write_text("__global__ void k(float* x) { *x = 1; }\nvoid launch(float* x) { k<<<1, 1>>>(x); }")
     (tmp_path / "k.cpp").write_text(
-        "#include <cusparse.h>\n#include <c10/cuda/CUDAStream.h>\n#include <pybind11/pybind11.h>\nvoid launch(float*);\n"
+        "#include <cusparse.h>\n#include <c10/cuda/CUDAStream.h>\n#include <pybind11/pybind11.h>\n"
+        "void launch(float*);\n"
         'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("launch", [] { launch(nullptr); }); m.attr("n") = 4; }'
     )
     code = """

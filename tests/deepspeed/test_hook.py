@@ -30,7 +30,8 @@ def test_deepspeeds_optimizers_run_on_our_kernel_and_trade_checkpoints_with_ours
         assert hooked.DeepSpeedCPUAdam is deepspeed.ops.adam.DeepSpeedCPUAdam
         warnings.simplefilter("error")
         for theirs, ours in ((hooked.DeepSpeedCPUAdam, opbuild.CPUAdam), (hooked.FusedAdam, opbuild.FusedAdam)):
-            shape = lambda f: [(p.name, p.default) for p in inspect.signature(f).parameters.values() if p.kind != p.KEYWORD_ONLY]
+            listed = lambda f: inspect.signature(f).parameters.values()
+            shape = lambda f: [(p.name, p.default) for p in listed(f) if p.kind != p.KEYWORD_ONLY]
             assert shape(theirs) == shape(ours)
             unbroken = ours(adam.simple(), weight_decay=0.1)
             params, state = adam.simple(), None
@@ -41,7 +42,8 @@ def test_deepspeeds_optimizers_run_on_our_kernel_and_trade_checkpoints_with_ours
                 adam.after_steps(optimizer)
                 state = optimizer.state_dict()
             adam.assert_same_bits(adam.everything(optimizer), adam.after_steps(unbroken, 12))
-        assert not {name for name in vars(hooked.DeepSpeedCPUAdam) if name[0] != "_"} - {*dir(opbuild.CPUAdam), "optimizer_id"}
+        public = {name for name in vars(hooked.DeepSpeedCPUAdam) if name[0] != "_"}
+        assert public - set(dir(opbuild.CPUAdam)) == {"optimizer_id"}
     """)
 
 

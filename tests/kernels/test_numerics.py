@@ -199,7 +199,8 @@ def test_the_last_of_more_than_2_to_the_31_elements_updates():
     support.python("""
         import mmap, torch, opbuild
         count = 2**31 + 37
-        p, g, m, v = (torch.frombuffer(mmap.mmap(-1, 2 * count, mmap.MAP_PRIVATE), dtype=torch.bfloat16) for _ in range(4))
+        pages = [mmap.mmap(-1, 2 * count, mmap.MAP_PRIVATE) for _ in range(4)]
+        p, g, m, v = (torch.frombuffer(memory, dtype=torch.bfloat16) for memory in pages)
         marked = [0, 2**31 - 1, 2**31, count - 1]
         g[marked] = 1
         p = torch.nn.Parameter(p); p.grad = g

@@ -20,7 +20,8 @@ def test_importing_opbuild_imports_no_torch_and_touches_nothing(cache):
         """
         import sys
         events = []
-        sys.addaudithook(lambda name, _: name in ("subprocess.Popen", "os.mkdir", "mmap.__new__") and events.append(name))
+        effects = ("subprocess.Popen", "os.mkdir", "mmap.__new__")
+        sys.addaudithook(lambda name, _: name in effects and events.append(name))
         import opbuild
         assert "torch" not in sys.modules and not events, events
     """,
