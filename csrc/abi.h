@@ -76,5 +76,6 @@ struct Call {
 // Both return 0, kOutOfMemory or a cudaError_t.
 OPBUILD_EXPORT int opbuild_step(const opbuild::Call* call);
 // Adds the squared gradients of one bucket to `sums`: opbuild_sum_slots() doubles on the call's device.
+// They are scaled first, as the square of a gradient under a large loss scale would overflow.
 OPBUILD_EXPORT int opbuild_sum_squares(const opbuild::Call* call, int32_t bucket, double* sums);
 OPBUILD_EXPORT int64_t opbuild_sum_slots();

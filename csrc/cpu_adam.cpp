@@ -72,7 +72,7 @@ int run_rows(const Call& call, RunPiece* run) {
 
 // Element i always goes into sum i % 64, so the result does not depend on the width of a vector.
 template <Dtype kDtype>
-double sum_squares(void* grad, int64_t i, int64_t end) {
+double sum_squares(void* grad, float scale, int64_t i, int64_t end) {
   constexpr int kSums = 64;
   float sums[kSums] = {};
   if (kSums % Simd::lanes() == 0) {
@@ -80,13 +80,13 @@ double sum_squares(void* grad, int64_t i, int64_t end) {
 #pragma GCC unroll 16
       for (int j = 0; j < kSums; j += Simd::lanes()) {
         prefetch(grad, kDtype, i + j);
-        const Simd::F g = load<Simd>(grad, kDtype, i + j);
+        const Simd::F g = times<Simd>(load<Simd>(grad, kDtype, i + j), scale);
         Simd::store(sums + j, Simd::add(Simd::load(sums + j), Simd::mul(g, g)));
       }
     }
   }
   for (; i < end; ++i) {
-    const float g = load<Scalar>(grad, kDtype, i);
+    const float g = times<Scalar>(load<Scalar>(grad, kDtype, i), scale);
     sums[i % kSums] += Scalar::mul(g, g);
   }
   double total = 0;
@@ -129,7 +129,7 @@ OPBUILD_EXPORT int opbuild_sum_squares(const Call* call, int32_t bucket, double*
         const auto sum = dtype == kFloat32    ? sum_squares<kFloat32>
                          : dtype == kBFloat16 ? sum_squares<kBFloat16>
                                               : sum_squares<kFloat16>;
-        partial[from / kBlock] += sum(call->rows[i].arrays.grad, begin, end);
+        partial[from / kBlock] += sum(call->rows[i].arrays.grad, call->scale, begin, end);
       });
     }
   });

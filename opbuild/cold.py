@@ -10,6 +10,7 @@ from opbuild import building, planning, selection, settings
 from opbuild.compile import diagnose
 from opbuild.errors import OpBuildError, logger
 from opbuild.loader import Op, OpInfo, Search
+from opbuild.plan import Plan
 from opbuild.store import limits, lock, places
 from opbuild.store.layout import Store
 
@@ -33,10 +34,24 @@ def obtain(search: Search) -> Op:
             return op
 
 
+def _plan(search: Search) -> Plan:
+    recipe, need = search.recipe, search.need
+    listed = settings.cuda_archs() if recipe.cuda else ()
+    try:
+        return planning.make(recipe, need.targets, need.gpus, listed)
+    except OpBuildError:
+        if not listed or need.archs or not (need.gpus and need.gpus.devices):
+            raise
+    # A container's list was written for its torch, and must not keep our op from the GPUs that are here.
+    plan = planning.make(recipe, need.targets, need.gpus, ())
+    logger.warning("opbuild: no toolkit here builds all of TORCH_CUDA_ARCH_LIST, so only %s is built", plan.label)
+    return plan
+
+
 def _build(search: Search, store: Store) -> Op:
     recipe, need = search.recipe, search.need
     try:
-        plan = planning.make(recipe, need.targets, need.gpus, settings.cuda_archs() if recipe.cuda else ())
+        plan = _plan(search)
     except OpBuildError as error:
         # On a node with no compiler, the real question is why the prebuilt variants did not fit.
         passed_over = [f"passed over {reason}" for reason in search.reasons()]
@@ -45,7 +60,7 @@ def _build(search: Search, store: Store) -> Op:
     if rank != selection.IDEAL:
         limits.record(store, need, rank, plan.reasons)
         logger.warning("opbuild: %s is limited to %s: %s", recipe.name, plan.label, "; ".join(plan.reasons))
-        if op := search.open_best(settle=False):
+        if (stored := search.best()) and search.rank(stored) <= rank and (op := search.open_best(settle=True)):
             return op
     for problem in places.problems():
         logger.warning("opbuild: %s", problem)

@@ -63,13 +63,20 @@ def _contents(roots: list[str], folders: list[str]) -> Iterator[tuple[str, str]]
 
 
 def of_spec(name: str, spec: OpSpec) -> str:
-    flags = (*spec.cxx_flags, *spec.nvcc_flags)
-    forced = [path for flag, path in itertools.pairwise(flags) if flag == "-include" and os.path.isabs(path)]
+    pairs = list(itertools.pairwise((*spec.cxx_flags, *spec.nvcc_flags)))
+    searched = [path for flag, path in pairs if flag in ("-isystem", "-iquote", "-idirafter")]
+    forced = [path for flag, path in pairs if flag == "-include"]
+    # The system's own headers differ from node to node, and are the compiler's business.
+    folders = [folder for folder in (*map(str, spec.include_dirs), *searched) if folder != "/usr/include"]
+    roots = [
+        path for file in forced for folder in ("/", *folders) if os.path.isfile(path := os.path.join(folder, file))
+    ]
     try:
-        files = list(_contents([*map(str, spec.sources), *forced], list(map(str, spec.include_dirs))))
+        files = list(_contents([*map(str, spec.sources), *dict.fromkeys(roots)], folders))
         link = [of_file(Path(f)) if f.endswith((".a", ".o")) and os.path.isabs(f) else f for f in spec.link_flags]
     except OSError as error:
         found = f"{error.filename}: {error.strerror}"
         raise OpBuildError(f"cannot read the sources of {name}", found=found, fix="correct the path") from None
-    own = [[flag for flag in kind if flag not in forced] for kind in (spec.cxx_flags, spec.nvcc_flags)]
+    paths = {*searched, *filter(os.path.isabs, forced)}
+    own = [[flag for flag in kind if flag not in paths] for kind in (spec.cxx_flags, spec.nvcc_flags)]
     return of_value([files, own, link, spec.wants_simd_macro])

@@ -97,6 +97,8 @@ def choose(
     rejected = [f"{toolkit}: {verdict}" for toolkit, verdict in verdicts if isinstance(verdict, str)]
     choices = [verdict for _, verdict in verdicts if not isinstance(verdict, str)]
     fix = FIX_TOOLKIT
+    if any(isinstance(verdict, str) and verdict.startswith("cannot build") for _, verdict in verdicts):
+        fix = "take that entry out of TORCH_CUDA_ARCH_LIST or --cuda-arch, or set CUDA_HOME to such a toolkit"
     if explicit := next((toolkit for toolkit in toolkits if toolkit.chosen_by_user), None):
         if choices:
             fix = f"unset {explicit.origin}, which wins over {choices[0].toolkit}"

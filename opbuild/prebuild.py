@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opbuild import building, loader, planning, selection, settings, spec
+from opbuild.builders.recipe import blamed_on
 from opbuild.errors import OpBuildError
 from opbuild.plan import Plan
 from opbuild.probe import cpu as cpu_probe
@@ -50,7 +51,8 @@ def recipe_named(name: str) -> Recipe:
             raise OpBuildError(f"cannot make the builder {name}", found=str(error), fix="check PYTHONPATH") from None
         if not isinstance(builder, OpBuilder):
             raise OpBuildError(f"{name} is not a subclass of opbuild.OpBuilder")
-        return builder._recipe()
+        with blamed_on(builder):
+            return builder._recipe()
     try:
         from opbuild.deepspeed import hook
     except OpBuildError as error:
@@ -127,6 +129,10 @@ def _ensure(job: Job, store: Store) -> tuple[Entry, bool]:
 def run(jobs: Sequence[Job], output: Path | None) -> list[tuple[Entry, bool]]:
     """Each job's entry, and whether it had to be built."""
     store = Store(output, "prebuilt") if output else places.writable()
+    try:
+        store.home.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OpBuildError(f"cannot write to {store.root}", "a folder", str(error.strerror), "name another") from None
     # Our own ops have two small sources each, so several build at once. Others' keep every core busy alone.
     small = not any(job.plan.abi for job in jobs)
     pool = ThreadPoolExecutor((settings.max_jobs() or len(os.sched_getaffinity(0))) if small else 1)

@@ -104,3 +104,10 @@ def test_a_copy_of_the_sources_hits_and_an_edited_header_misses(fill, tmp_path):
     with (tmp_path / "copy/csrc/simd/operators.h").open("a") as header:
         header.write("\n")
     assert "built from other sources" in python(LOAD, ok=False, **there).stderr
+
+
+def test_a_compiler_that_was_killed_once_is_asked_again(fill, tmp_path):
+    fill(SECOND)
+    compiler = wrapper(tmp_path, first='case "$STARVED $*" in yes*-march=$TOP*|yes*-mavx2*) kill -9 $$;; esac')
+    assert load(CXX=compiler, STARVED="yes", TOP=BEST) == (SECOND, "cache")
+    assert load(CXX=compiler) == (BEST, "built")

@@ -73,11 +73,12 @@ __global__ void __launch_bounds__(kThreads) sum_squares_kernel(const OPBUILD_IN_
     float sum = 0;
     OPBUILD_ROLLED for (int64_t i = tile.begin + threadIdx.x * kLanes; i < tile.packed;
                         i += kThreads * kLanes) {
-      const Pack<kLanes>::F g = load<Pack<kLanes>>(grad, dtype, i);
+      const Pack<kLanes>::F g =
+          times<Pack<kLanes>>(load<Pack<kLanes>>(grad, dtype, i), batch.rates.grad_scale);
       OPBUILD_UNROLL for (int k = 0; k < kLanes; ++k) sum += Scalar::mul(g.at[k], g.at[k]);
     }
     OPBUILD_ROLLED for (int64_t i = tile.packed + threadIdx.x; i < tile.end; i += kThreads) {
-      const float g = load<Scalar>(grad, dtype, i);
+      const float g = times<Scalar>(load<Scalar>(grad, dtype, i), batch.rates.grad_scale);
       sum += Scalar::mul(g, g);
     }
     total += sum;

@@ -134,11 +134,11 @@ OPBUILD_EXPORT uint64_t opbuild_collect(Row* rows, int64_t count, int32_t group,
   return devices;
 }
 
-// Writes each collected row's step, plus `offset`, to its state.
-OPBUILD_EXPORT void opbuild_count_steps(const Row* rows, int64_t count, int64_t offset) {
+// Writes each collected row's step to its state.
+OPBUILD_EXPORT void opbuild_count_steps(const Row* rows, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     if (!rows[i].state) continue;
-    const Object step = py.PyLong_FromLongLong(rows[i].step + offset);
+    const Object step = py.PyLong_FromLongLong(rows[i].step);
     if (!step) return;
     py.PyDict_SetItem(rows[i].state, py.step, step);
     py.Py_DecRef(step);

@@ -41,7 +41,7 @@ struct PythonApi {
   Object (*PyObject_CallFunctionObjArgs)(Object, ...);
   void* (*PyCapsule_GetPointer)(Object, const char*);
   int (*describe)(Object tensor, DlTensor* out);  // from torch's DLPack exchange table; null in older torch
-  Object to_dlpack, none, tensor_type, parameter_type, list_type, int_type;
+  Object to_dlpack, storage_offset, is_neg, none, tensor_type, parameter_type, list_type, int_type;
   Object grad, step, exp_avg, exp_avg_sq, master_param;  // the names, as interned strings
 };
 
@@ -98,7 +98,20 @@ struct Tensor {
     data = dl.data + dl.byte_offset;
     numel = 1;
     for (int d = 0; d < dl.ndim; ++d) numel *= dl.shape[d];
-    return numel > 0 && uintptr_t(data) % width_of(dtype) == 0;
+    if (numel == 0 || uintptr_t(data) % width_of(dtype) != 0) return false;
+    // DLPack hides two things, which are asked about only where they can occur. A view of freed memory has
+    // its offset for an address, and the imaginary part of one conjugated number is dense but lazily negated.
+    const bool low = uintptr_t(data) >> 40 == 0;
+    if (low && ask(py.storage_offset, object) * width_of(dtype) == (long long)uintptr_t(data)) return false;
+    return numel > 1 || ask(py.is_neg, object) == 0;
+  }
+
+  static long long ask(Object method, Object tensor) {
+    const Object answer = py.PyObject_CallFunctionObjArgs(method, tensor, Object{});
+    if (!answer) return py.PyErr_Clear(), -1;
+    const long long value = py.PyLong_AsLongLong(answer);
+    py.Py_DecRef(answer);
+    return value;
   }
 
   // Whether some order of the dimensions covers the memory with no gap and no overlap.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import ctypes
 import functools
@@ -9,7 +10,7 @@ import importlib.util
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -116,13 +117,28 @@ def recipe_of(builder: Any, cuda: bool, bf16_before_ampere: bool = True) -> Reci
     spec_for = functools.cache(functools.partial(_spec, builder, cuda, cuda and _has_bf16(oldest, bf16_before_ampere)))
 
     def check_buildable() -> None:
-        if not builder.is_compatible(True):
+        with blamed_on(builder):
+            compatible = builder.is_compatible(True)
+        if not compatible:
             found = str(getattr(builder, "error_log", None) or "it gave no reason")
             raise OpBuildError(f"cannot build {name}", "is_compatible() to be true", found, "install what it asks for")
 
     tuned = spec_for(current_target())[1]
     opener = functools.partial(_open, name)
     return Recipe(name, lambda target: spec_for(target)[0], opener, tuned, cuda, True, oldest, check_buildable)
+
+
+@contextlib.contextmanager
+def blamed_on(builder: Any) -> Iterator[None]:
+    """For builders that the caller did not write or did not call, where a traceback would not help."""
+    try:
+        yield
+    except OpBuildError:
+        raise
+    except Exception as error:
+        found = f"{type(builder).__name__} raised {type(error).__name__}: {error}"
+        fix = "install what it asks for, or correct the builder"
+        raise OpBuildError(f"cannot build {builder.name}", found=found, fix=fix) from error
 
 
 def load_once(builder: Any, make_recipe: Callable[[Any], Recipe]) -> Any:

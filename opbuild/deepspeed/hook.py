@@ -52,13 +52,8 @@ def recipe_of(builder: Any) -> Recipe:
     if host_only:
         builder.get_cuda_compile_flag = builder.is_cuda_enable = lambda: "-D__DISABLE_CUDA__"
     importlib.import_module("torch.utils.cpp_extension")  # some builders use it without importing it
-    try:
+    with recipe.blamed_on(builder):
         return recipe.recipe_of(builder, cuda, bf16_before_ampere=hasattr(builder, "extra_compile_args"))
-    except OpBuildError:
-        raise
-    except Exception as error:
-        found = f"{type(builder).__name__} raised {type(error).__name__}: {error}"
-        raise OpBuildError(f"cannot build {builder.name}", found=found, fix="install what it asks for") from error
 
 
 class _CpuAdam(CpuAdamModule):

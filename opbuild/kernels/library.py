@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from ctypes import c_int32, c_int64, c_uint32, c_void_p, py_object
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ class Kernel:
         self.collect = _declare(
             holding, "collect", ctypes.c_uint64, c_void_p, c_int64, c_int32, c_uint32, *[py_object] * 5
         )
-        self.count_steps = _declare(holding, "count_steps", None, c_void_p, c_int64, c_int64)
+        self.count_steps = _declare(holding, "count_steps", None, c_void_p, c_int64)
         self.apply = _declare(holding, "apply", ctypes.c_int, py_object)
         self.sum_slots: int = _declare(library, "sum_slots", c_int64)()
         self._entries = {
@@ -62,6 +63,11 @@ class Kernel:
 
     def threads(self) -> int:
         return self.policy.count(torch.get_num_threads())
+
+    def check_ready(self, device: int) -> None:
+        """Raises if no step may start on `device` now."""
+        with self.entered(device):
+            pass
 
     def entered(self, device: int) -> AbstractContextManager[int]:
         """Makes `device` current, and gives the stream to queue on."""
@@ -107,7 +113,18 @@ class CudaKernel(Kernel):
 
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _threaded: dict[int, ctypes.CDLL] = {}
-_forked = False
+
+
+def _is_a_fork() -> bool:
+    """Whether this process was forked with no exec, which may have happened before this module was imported."""
+    forked_no_exec = 0x40
+    try:
+        return bool(int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & forked_no_exec)
+    except (OSError, ValueError, IndexError):
+        return False
+
+
+_forked = _is_a_fork()
 
 
 def _torch_openmp() -> list[int]:

@@ -15,8 +15,9 @@ _FUNCTIONS = (
     *("PyObject_CallFunctionObjArgs", "PyCapsule_GetPointer"),
 )
 _NAMES = tuple(map(sys.intern, ("grad", "step", "exp_avg", "exp_avg_sq", "master_param")))
+_CALLABLES = (torch._C._to_dlpack, torch.Tensor.storage_offset, torch.Tensor.is_neg)
 # The libraries borrow these for the life of the process.
-_OBJECTS = (torch._C._to_dlpack, None, torch.Tensor, torch.nn.Parameter, list, int, *_NAMES)
+_OBJECTS = (*_CALLABLES, None, torch.Tensor, torch.nn.Parameter, list, int, *_NAMES)
 
 
 def address_of(library: ctypes.CDLL, name: str) -> int:

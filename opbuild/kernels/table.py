@@ -89,6 +89,7 @@ class Table:
         self.rows = _array(abi.Row, count)()
         self.groups = _array(abi.Group, len(groups))(*groups)
         self.devices: set[int] = set()
+        self.finished: set[int] = set()
         self.held: list[object] = []  # keeps alive all that the rows point to
         self._staged: list[tuple[Tensor, Tensor]] = []
 
@@ -161,6 +162,7 @@ class Table:
                     kernels[device].run(entry, self.call(device, scale_at=local.data_ptr()))
                 else:
                     kernels[device].run(entry, self.call(device, scale))
+                self.finished.add(device)
         finally:
             self.write_back()
 

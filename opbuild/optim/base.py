@@ -124,7 +124,11 @@ class AdamBase(torch.optim.Optimizer):
         return {"step": 0, **dict(zip(("exp_avg", "exp_avg_sq"), zeros, strict=True))}
 
     def _launch(self, step: Step, scale: float | Tensor) -> None:
-        step.table.run(self._kernels, "step", scale)
+        try:
+            step.table.run(self._kernels, "step", scale)
+        except (OpBuildError, MemoryError):
+            step.uncount(param for param in step.params if param.get_device() not in step.table.finished)
+            raise
 
     @torch.compiler.disable
     def _update(self, scale: float = 1.0, launch: Callable[[Step, float | Tensor], None] | None = None) -> None:
@@ -134,7 +138,7 @@ class AdamBase(torch.optim.Optimizer):
         collector = next(iter(self._kernels.values()), None)
         step = Step(self.param_groups, groups, self.state, options, self._new_state, collector)
         for device in step.table.devices:
-            self._kernel(device)
+            self._kernel(device).check_ready(device)
 
         # GradScaler sets these two attributes around the call. Reading them waits for a GPU, as GradScaler itself
         # does with most optimizers, because the counters are kept on the host.
@@ -149,7 +153,7 @@ class AdamBase(torch.optim.Optimizer):
             return
         factor: float | Tensor = scale
         if limit is not None:
-            norm = sharding.gradient_norm(step.table, self._kernels, step.buckets) * abs(scale)
+            norm = sharding.gradient_norm(step.table, self._kernels, step.buckets, scale)
             self.grad_norm = norm.float()
             if limit < math.inf:
                 factor = (limit / (norm + 1e-6)).clamp(max=1) * scale
@@ -158,11 +162,7 @@ class AdamBase(torch.optim.Optimizer):
         # may save must find the counters in step with the tensors.
         torch.autograd.graph.increment_version(step.params)
         step.count()
-        try:
-            (launch or self._launch)(step, factor)
-        except (OpBuildError, MemoryError):
-            step.count(-1)
-            raise
+        (launch or self._launch)(step, factor)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **{name: getattr(self, name) for name in self._PICKLED}}

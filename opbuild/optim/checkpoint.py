@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -40,17 +41,25 @@ def step_counts(saved: Mapping[str, Any], states: Mapping[int, Any], params: Map
         return counts
     # If it had itself resumed from true counts, the untouched ones show where it began.
     resumed = "decoupled_weight_decay" in saved or "amsgrad" in saved
-    start = min(counts.values()) if resumed else min(whole_number("step", saved["step"], 0), *counts.values())
+    start = (
+        statistics.median_low(counts.values())
+        if resumed
+        else min(whole_number("step", saved["step"], 0), *counts.values())
+    )
     advanced = {i: count - start for i, count in counts.items() if count > start}
     kinds = len({params[i].dtype for i in counts})
-    repaired = start + max(1, round(sum(advanced.values()) / kinds))
-    text = f"DeepSpeed's FusedAdam saved step counts of {sorted(set(counts.values()))}; all are now {repaired}"
+    if not advanced:
+        return counts
+    gained = max(1, round(sum(advanced.values()) / kinds))
+    repaired = {i: min(count, start) + gained for i, count in counts.items()}
+    before, after = (sorted(set(each.values())) for each in (counts, repaired))
+    text = f"DeepSpeed's FusedAdam saved step counts of {before}; they are now {after}"
     if list(advanced) == [max(counts)] and kinds == 1:
         logger.info(text)  # the very count that DeepSpeed used for every parameter
     else:
         why = "the group mixes dtypes" if kinds > 1 else "gradients came and went"
         warnings.warn(f"{text}. That is a guess, because {why}; it affects the bias correction only.", stacklevel=2)
-    return dict.fromkeys(counts, repaired)
+    return repaired
 
 
 def converted_state(
@@ -67,6 +76,9 @@ def converted_state(
         if not isinstance(tensor, Tensor) or tensor.shape != param.shape:
             found = tuple(tensor.shape) if isinstance(tensor, Tensor) else tensor
             raise ValueError(f"{where}: the checkpoint's {name} should have shape {tuple(param.shape)}; got {found}")
+        if tensor.dtype != dtype and dtype != torch.float32:
+            text = f"The checkpoint's moments are rounded to {dtype}; fp32_optimizer_states=True keeps them whole."
+            warnings.warn(text, stacklevel=2)
         tensor = tensor.to(param.device, dtype)
         if type(tensor) is Tensor and tensor.stride() != param.stride():  # or every step would copy it
             tensor = torch.empty_like(param, dtype=dtype).copy_(tensor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from opbuild.kernels.library import Kernel
 from opbuild.optim import sharding
 from opbuild.optim.base import AdamBase, closure_loss
 from opbuild.optim.step import Step
+
+_SUBGROUP = "subgroup:"
 
 Pieces = tuple[int, Callable[[Tensor, int, int], Tensor], Callable[[Tensor, int, int, Tensor], object]]
 
@@ -94,8 +97,7 @@ class CPUAdam(AdamBase):
                         untouched.discard(param)
                         after(param, start, count, out)
         except BaseException:  # the callbacks can fail only once the step is under way
-            for param in untouched:
-                self.state[param]["step"] -= 1
+            step.uncount(untouched)
             raise
         finally:
             step.table.write_back()
@@ -126,6 +128,20 @@ class CPUAdam(AdamBase):
         loss = closure_loss(closure)
         self._move_subgroup(sub_group_id, "undo")
         return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        # A checkpoint numbers the parameters, so a subgroup's number would be read back as a parameter's.
+        states: defaultdict[Any, Any] = self.state
+        self.state = defaultdict(dict, {f"{_SUBGROUP}{k}" if type(k) is int else k: v for k, v in states.items()})
+        try:
+            return super().state_dict()
+        finally:
+            self.state = states
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for key in [key for key in state["state"] if isinstance(key, str) and key.startswith(_SUBGROUP)]:
+            state["state"][int(key.removeprefix(_SUBGROUP))] = dict(state["state"].pop(key))
+        super().__setstate__(state)
 
     def _move_subgroup(self, subgroup: int, entry: str) -> None:
         if self.max_grad_norm is not None or self.master_weights or self.stochastic_rounding or self.amp_scaling:

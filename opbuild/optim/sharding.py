@@ -43,7 +43,7 @@ def local(where: str, role: str, tensor: Any, param: Any) -> Any:
     return shard.to_local()
 
 
-def gradient_norm(table: Table, kernels: Mapping[int, Kernel], buckets: Mapping[Spread, int]) -> Tensor:
+def gradient_norm(table: Table, kernels: Mapping[int, Kernel], buckets: Mapping[Spread, int], scale: float) -> Tensor:
     """One read of the gradients. The float64 result stays on a GPU if any of them is on one."""
     home = torch_device(max(table.devices))
     total = torch.zeros((), dtype=torch.float64, device=home)
@@ -51,7 +51,7 @@ def gradient_norm(table: Table, kernels: Mapping[int, Kernel], buckets: Mapping[
         part = torch.zeros_like(total)
         for device in sorted(table.devices):
             sums = torch.zeros(kernels[device].sum_slots, dtype=torch.float64, device=torch_device(device))
-            kernels[device].run("sum_squares", table.call(device), bucket, sums.data_ptr())
+            kernels[device].run("sum_squares", table.call(device, scale), bucket, sums.data_ptr())
             part += sums.sum().to(home)
         if spread:
             mesh, dims = spread

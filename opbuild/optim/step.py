@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -77,9 +77,14 @@ class Step:
         self.params.append(param)
         self._pending.append((param, additions, step))
 
-    def count(self, offset: int = 0) -> None:
-        """Keep the new states and advance the counters, or with an offset of -1 take them back."""
+    def count(self) -> None:
+        """Keep the new states and advance the counters."""
         if self._collector:
-            self._collector.count_steps(self.table.rows, len(self.table.rows), offset)
+            self._collector.count_steps(self.table.rows, len(self.table.rows))
         for param, additions, step in self._pending:
-            self._states[param].update(additions, step=step + offset)
+            self._states[param].update(additions, step=step)
+
+    def uncount(self, params: Iterable[Tensor]) -> None:
+        """For parameters that a failed step never reached."""
+        for param in params:
+            self._states[param]["step"] -= 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,11 @@ from opbuild.probe import compiler, toolkit, tools
 from opbuild.selection import Need, Rank
 from opbuild.store import publish
 from opbuild.store.layout import SHORT, Store
+
+# A tool that was killed or starved has shown nothing about what it can build.
+_MAY_PASS = re.compile(
+    r"killed|gave no answer|cannot be run|no space|quota|memory|unavailable|stale file", re.IGNORECASE
+)
 
 
 def _path(store: Store, need: Need, command: compiler.Command) -> Path:
@@ -22,7 +28,7 @@ def _path(store: Store, need: Need, command: compiler.Command) -> Path:
 
 
 def record(store: Store, need: Need, rank: Rank, reasons: Sequence[str]) -> None:
-    if command := compiler.find():
+    if (command := compiler.find()) and not any(map(_MAY_PASS.search, reasons)):
         publish.write_note(_path(store, need, command), {"rank": rank, "reasons": reasons})
 
 

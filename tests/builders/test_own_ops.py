@@ -150,3 +150,16 @@ def test_builder_gives_setuptools_an_extension_that_builds(project):
 def test_the_example_registers_a_torch_library_op():
     output = support.run(sys.executable, support.ROOT / "examples/own_op/softsign.py").stdout
     assert output == "tensor([-0.7500,  0.0000,  0.5000])\n"
+
+
+@pytest.mark.parametrize("option", ["-I", "-isystem", "-iquote"])
+@pytest.mark.parametrize("forced", [True, False])
+def test_the_digest_follows_headers_that_flags_bring_in_and_not_their_place(tmp_path, option, forced):
+    def digest_with(folder, text):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "a.h").write_text(text)
+        given = [option, str(tmp_path / folder), *["-include", "a.h"] * forced]
+        recipe = builder(tmp_path, lambda self: given, "" if forced else '#include "a.h"')._recipe()
+        return loader.need_of(recipe).digests
+
+    assert digest_with("here", "1") == digest_with("there", "1") != digest_with("there", "2")

@@ -48,7 +48,7 @@ def test_cpu_only_torch_is_told_what_fused_adam_needs():
         ("prebuild --cuda-arch=", "is empty"),
         ("prebuild cpu_adam --cuda-arch 8.0", "does not apply"),
         ("prebuild fused_adam --cpu-target avx2", "does not apply"),
-        ("prebuild cpu_adam --output /proc/nowhere", "/proc/nowhere"),
+        ("prebuild cpu_adam --output /proc/nowhere", "cannot write to /proc/nowhere"),
         ("prebuild no.module:Builder", "No module named"),
         ("cache prune --older-than 30", "12h or 30d"),
         ("cache prune --max-size lots", "500M"),

@@ -165,3 +165,9 @@ def test_a_wheel_holds_a_fat_fused_adam_and_no_path_of_this_machine(tmp_path, wh
     assert not any(path.encode() in fused.read_bytes() for path in (str(tmp_path), sys.prefix))
     assert wheel.stem.split("-")[-1] in support.run(sys.executable, "-m", "auditwheel", "show", wheel).stdout
     assert python(LOAD, cwd=tmp_path / "site", PYTHONPATH=None, PATH="").stdout.split()[1] == "wheel"
+
+
+def test_a_containers_stale_list_does_not_keep_the_op_from_the_gpu(cache, driver, wheels):
+    done = python(LOAD, **driver("90"), TORCH_CUDA_ARCH_LIST="3.0 9.0+PTX")
+    assert done.stdout.split() == ["sm_90", "built"]
+    assert "TORCH_CUDA_ARCH_LIST" in done.stderr

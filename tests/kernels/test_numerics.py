@@ -209,3 +209,21 @@ def test_the_last_of_more_than_2_to_the_31_elements_updates():
         optimizer.step()
         assert p[marked].tolist() == [-0.5] * 4 and p[count - 2] == 0 and optimizer.grad_norm == 2
     """)
+
+
+def test_a_child_forked_before_opbuild_was_imported_does_not_hang():
+    support.load()
+    support.python(
+        """
+        import os, signal, torch
+        torch.ones(1_000_000).sum()  # starts OpenMP's pool
+        if not os.fork():
+            signal.alarm(100)
+            import opbuild
+            p = torch.nn.Parameter(torch.zeros(20_000)); p.grad = torch.ones_like(p)
+            opbuild.CPUAdam([p]).step()
+            os._exit(0)
+        assert os.wait()[1] == 0
+        """,
+        OMP_NUM_THREADS=2,
+    )

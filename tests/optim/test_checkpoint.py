@@ -107,7 +107,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_whole(make, source):
 def test_dropping_master_weights_is_said(make):
     (source := make(adam.simple(dtype=BF16), master_weights=True)).step()
     with pytest.warns(UserWarning, match="master_weights=True"):
-        make(adam.simple(dtype=BF16)).load_state_dict(saved(source))
+        make(adam.simple(dtype=BF16), fp32_optimizer_states=True).load_state_dict(saved(source))
 
 
 def test_load_hooks_see_plain_states(make):
@@ -117,3 +117,19 @@ def test_load_hooks_see_plain_states(make):
     optimizer.register_load_state_dict_post_hook(lambda own: seen.append(next(iter(own.state.values()))["step"]))
     optimizer.load_state_dict(saved(optimizer))
     assert seen == [1, 1]
+
+
+def test_narrowing_the_moments_is_said(make):
+    (source := make(adam.simple(dtype=BF16), fp32_optimizer_states=True)).step()
+    with pytest.warns(UserWarning, match="fp32_optimizer_states=True"):
+        make(adam.simple(dtype=BF16), fp32_optimizer_states=False).load_state_dict(saved(source))
+
+
+def test_counts_that_deepspeed_resumed_from_are_kept_apart(make):
+    (optimizer := make(params := adam.simple(sizes=(1,) * 4))).step()
+    state = saved(optimizer)
+    state["param_groups"][0]["step"] = 0
+    for key, count in enumerate((10, 1000, 1000, 1005)):
+        state["state"][key]["step"] = count
+    optimizer.load_state_dict(state)
+    assert [optimizer.state[p]["step"] for p in params] == [15, 1005, 1005, 1005]

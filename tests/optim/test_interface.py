@@ -111,7 +111,7 @@ def test_autograd_notices_a_step_between_forward_and_backward(make):
 
 
 def _freed(p, state):
-    state["exp_avg"] = torch.zeros_like(p)
+    state["exp_avg"] = torch.zeros(50_000 + len(p))[50_000:]  # the offset keeps its address from being null
     state["exp_avg"].untyped_storage().resize_(0)
 
 
@@ -251,3 +251,27 @@ def test_a_subgroup_steps_and_rolls_back(adamw):
 
 def test_deepspeeds_name_is_the_same_class():
     assert opbuild.DeepSpeedCPUAdam is opbuild.CPUAdam
+
+
+def test_a_subgroups_state_survives_a_checkpoint():
+    first, second = (opbuild.CPUAdam(adam.simple(sizes=(9,))) for _ in range(2))
+    first.step_subgroup(0)
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    for optimizer in (first, second):
+        optimizer.step_subgroup(0)
+    torch.testing.assert_close(dict(second.state), dict(first.state), rtol=0, atol=0)
+
+
+def test_a_lazily_negated_gradient_keeps_its_sign(make):
+    optimizer = make([p := parameter(torch.tensor(0.0), torch.tensor(1j).conj().imag)], lr=1.0)
+    after_steps(optimizer)
+    assert p.item() == pytest.approx(3)
+
+
+def test_a_device_that_refuses_the_step_leaves_the_counters_alone(make, monkeypatch):
+    optimizer = make(adam.simple())
+    before = after_steps(optimizer)
+    monkeypatch.setattr(optimizer._kernels[-1], "entered", lambda _: 1 / 0)  # as during CUDA graph capture
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step()
+    assert_same_bits(everything(optimizer), before)

@@ -97,3 +97,11 @@ def test_equal_parameters_get_different_noise(make):
     params = adam.simple(sizes=(999,), dtype=BF16) + adam.simple(sizes=(999,), dtype=BF16)
     make(params, stochastic_rounding=True).step()
     assert not torch.equal(*params)
+
+
+def test_the_norm_survives_a_loss_scale_whose_square_overflows(make):
+    optimizer = make([p := parameter(torch.zeros(100))], lr=1.0, max_grad_norm=1.0, amp_scaling=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**70)
+    scaler.scale(p.sum()).backward()
+    scaler.step(optimizer)
+    torch.testing.assert_close((optimizer.grad_norm, p.detach()), (torch.tensor(10.0), -torch.ones(100)))
