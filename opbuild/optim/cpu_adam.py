@@ -132,7 +132,8 @@ class CPUAdam(AdamBase):
     def state_dict(self) -> dict[str, Any]:
         # A checkpoint numbers the parameters, so a subgroup's number would be read back as a parameter's.
         states: defaultdict[Any, Any] = self.state
-        self.state = defaultdict(dict, {f"{_SUBGROUP}{k}" if type(k) is int else k: v for k, v in states.items()})
+        renamed: dict[Any, Any] = {f"{_SUBGROUP}{k}" if type(k) is int else k: v for k, v in states.items()}
+        self.state = defaultdict(dict, renamed)
         try:
             return super().state_dict()
         finally:
