@@ -45,6 +45,8 @@ def engine(stage, dtype, offload):
         "bf16": {"enabled": dtype == torch.bfloat16},
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 4096},
     }
+    # DeepSpeed 0.17 waits only for the last gather of its persistent parameters, which on gloo is a race.
+    config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
     if offload:
         config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
     network = model()
