@@ -52,7 +52,7 @@ CASES = (
     Case("64M fp16, fp32 moments", LARGE, 1, F16, limit=True),
     Case("64M fp16, fp16 moments", LARGE, 1, F16, F16, limit=True),
     Case("GPT-2's 148 tensors", GPT2, 1, limit=True),
-    Case("1M fp32, in cache", [(1 << 20,)], 1.7, burst=40),
+    Case("1M fp32, in cache", [(1 << 20,)], 1.7, burst=40, limit=True),
     Case("448 of 8x768 (LoRA)", [(8, 768)] * 448, 2, burst=10),
     Case("2,000 of 257", [(257,)] * 2000, 5, burst=10),
     Case("64M fp32, clip and step", LARGE, 1.25, clip=True),

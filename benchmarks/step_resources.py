@@ -29,6 +29,9 @@ def _child(count: int, size: int) -> None:
         param.grad = torch.ones(size)
     optimizer = opbuild.CPUAdam(params)
     before = _kilobytes("/proc/self/status", "VmRSS")
+    for param in params:
+        optimizer.state[param] = {"step": 0, "exp_avg": torch.zeros(size), "exp_avg_sq": torch.zeros(size)}
+    state = _kilobytes("/proc/self/status", "VmRSS") - before
     optimizer.step()
     if ranked := "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
@@ -36,11 +39,9 @@ def _child(count: int, size: int) -> None:
     wall, cpu = time.perf_counter(), time.process_time()
     times = common.interleave({"step": optimizer.step}, 15, 1)["step"]
     busy = (time.process_time() - cpu) / (time.perf_counter() - wall)
-    grown = (_kilobytes("/proc/self/status", "VmHWM") - before) * 1024
+    grown = _kilobytes("/proc/self/status", "VmHWM") - before
     threads = optimizer._kernels[-1].threads()
-    common.report(
-        {"seconds": statistics.median(times), "busy": busy, "threads": threads, "peak": grown / (8 * count * size)}
-    )
+    common.report({"seconds": statistics.median(times), "busy": busy, "threads": threads, "peak": grown / state})
     if ranked:
         torch.distributed.destroy_process_group()
 
@@ -60,7 +61,7 @@ def measure() -> dict[str, Any]:
 
     times = max(2, min(10, _kilobytes("/proc/meminfo", "MemAvailable") * 700 // (16 * large)))
     scaling = []
-    for count, size in ((1, large), (1, times * large), (2000, 257), (20000, 257)):
+    for count, size in ((1, large), (1, times * large), (2000, 257), (20000, 257), (200000, 257)):
         [found] = common.results_of([__file__, count, size])
         scaling.append(
             {"tensors": count, "elements": size, "seconds": found["seconds"], "peak_over_state": found["peak"]}
@@ -74,7 +75,7 @@ def measure() -> dict[str, Any]:
         )
         for r in scaling
     ]
-    common.print_table(["Tensors", "ms", "ns an element", "Peak memory beyond the moments"], rows)
+    common.print_table(["Tensors", "ms", "ns an element", "Peak memory beyond the state"], rows)
     return {"launchers": launchers, "scaling": scaling}
 
 

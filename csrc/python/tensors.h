@@ -103,7 +103,7 @@ struct Tensor {
     // its offset for an address, and the imaginary part of one conjugated number is dense but lazily negated.
     const bool low = uintptr_t(data) >> 40 == 0;
     if (low && ask(py.storage_offset, object) * width_of(dtype) == (long long)uintptr_t(data)) return false;
-    return numel > 1 || ask(py.is_neg, object) == 0;
+    return numel > 1 || uintptr_t(data) % (2 * width_of(dtype)) == 0 || ask(py.is_neg, object) == 0;
   }
 
   static long long ask(Object method, Object tensor) {
