@@ -24,7 +24,7 @@ PRECISIONS: dict[str, tuple[dict[str, Any], float | None]] = {
     "fp32": ({}, 0.001),
     "bf16": ({"fp32_optimizer_states": False}, None),
     "bf16-stochastic": ({"fp32_optimizer_states": False, "stochastic_rounding": True}, 0.05),
-    "bf16-master": ({"master_weights": True}, 0.05),
+    "bf16-master": ({"master_weights": True}, 0.1),
 }
 
 
