@@ -65,7 +65,8 @@ def test_every_rank_raises_the_real_cause_of_one_failed_build(cache, gate):
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_after_a_kill_the_compilers_end_and_the_next_caller_builds_at_once(cache, gate, how):
-    builder = builder_at(gate)
+    # A background job inherits an ignored SIGINT.
+    builder = builder_at(gate, f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {LOAD}")
     builder.send_signal(how)
     builder.communicate(timeout=60)
     status = Path(f"/proc/{gate.with_name('entered').read_text().strip()}/status")
