@@ -109,9 +109,10 @@ def test_cpu_lion_builds_and_steps_under_a_compiler_that_forces_v3(cache, tmp_pa
         cpu_lion.CPULionBuilder = opbuild.deepspeed.hook.builders()["cpu_lion"]
         p = torch.nn.Parameter(torch.zeros(1003)); p.grad = torch.arange(1003) - 500.5
         DeepSpeedCPULion([p], lr=0.25).step()
-        assert torch.equal(p.detach().sign(), -p.grad.sign())
-        # The vector code of 0.17 masks with -1.0 where it means the sign bit, so its steps have the wrong size.
-        assert deepspeed.__version__.startswith("0.17.") or (p.detach().abs() == 0.25).all()
+        # The vector code of 0.17 masks with -1.0 where it means the sign bit, so there only the scalar tail is right.
+        checked = slice(1000 if deepspeed.__version__.startswith("0.17.") else 0, None)
+        assert torch.equal(p.detach()[checked], -0.25 * p.grad.sign()[checked])
+        assert (p.detach() * p.grad <= 0).all()
     """
     assert "building" not in python(code, CXX=compiler).stderr
 
