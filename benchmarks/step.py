@@ -28,7 +28,11 @@ _BLOCK = [(768,)] * 6 + [(768, 2304), (2304,), (768, 768), (768, 3072), (3072,),
 GPT2 = [(50257, 768), (1024, 768), *_BLOCK * 12, (768,), (768,)]
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 PEERS = ("DeepSpeed", "torch fused")
-LIMITS = ("moving bytes", "moving bytes, with prefetch")
+LIMITS = {
+    f"moving bytes, {'dynamic' if dynamic else 'static'} split, {ahead} lines of prefetch": (ahead, dynamic)
+    for ahead in (0, 16)
+    for dynamic in (0, 1)
+}
 HYPER: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
 
 
@@ -53,7 +57,7 @@ CASES = (
     Case("64M fp16, fp16 moments", LARGE, 1, F16, F16, limit=True),
     Case("GPT-2's 148 tensors", GPT2, 1, limit=True),
     Case("1M fp32, in cache", [(1 << 20,)], 1.7, burst=40, limit=True),
-    Case("448 of 8x768 (LoRA)", [(8, 768)] * 448, 2, burst=10),
+    Case("448 of 8x768 (LoRA)", [(8, 768)] * 448, 2, burst=10, limit=True),
     Case("2,000 of 257", [(257,)] * 2000, 5, burst=10),
     Case("64M fp32, clip and step", LARGE, 1.25, clip=True),
     Case("64M stochastic bf16, against fp32", LARGE, 1.8, stochastic=True),
@@ -123,8 +127,8 @@ def contestants(case: Case) -> dict[str, Callable[[], object]]:
         arrays = (ctypes.c_void_p * (4 * len(rows)))(*(tensor.data_ptr() for row in rows for tensor in row))
         counts = (ctypes.c_int64 * len(rows))(*(row[0].numel() for row in rows))
         sizes = (case.weights.itemsize, case.moments.itemsize)
-        for name, ahead in zip(LIMITS, (0, 16), strict=True):
-            found[name] = functools.partial(_move_bytes(), arrays, counts, len(rows), *sizes, 0, ahead)
+        for name, way in LIMITS.items():
+            found[name] = functools.partial(_move_bytes(), arrays, counts, len(rows), *sizes, 0, *way)
     return found
 
 
@@ -147,7 +151,9 @@ def print_results(results: list[dict[str, Any]]) -> None:
     rows = []
     for r in results:
         own = f" ({r['against_own_fp32']:.2f}x own fp32)" if "against_own_fp32" in r else ""
-        limit = f"{r['of_limit']:.0%} " + ("met" if r["of_limit"] >= 0.95 else "MISSED") if "of_limit" in r else "-"
+        limit = f"{r['of_limit']:.0%}" if "of_limit" in r else "-"
+        if "of_limit" in r and r["target"] == 1:  # only large steps have the limit for a target
+            limit += " met" if r["of_limit"] >= 0.95 else " MISSED"
         times = [common.cell(r["seconds"].get(name)) for name in columns]
         rows.append([r["work"], *times, f"{r['speedup']:.2f}x{own}", common.verdict(r["speedup"], r["target"]), limit])
     common.print_table(["Work, in ms", *columns, "Against faster peer", "Target", "Of limit (95%)"], rows)

@@ -7,10 +7,12 @@
 namespace opbuild {
 namespace {
 
+constexpr int kPrefetchBytes = 2048;
+
 // The hardware's prefetcher stops at each page, and the arithmetic keeps a core from running far ahead
 // itself.
 OPBUILD_INLINE void prefetch(void* array, Dtype dtype, int64_t i) {
-  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(element(array, dtype, i)) + 2048));
+  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(element(array, dtype, i)) + kPrefetchBytes));
 }
 
 // Arguments come by value, so the compiler knows that no store changes them and keeps them in registers.
@@ -33,6 +35,8 @@ __attribute__((noinline)) int64_t whole_vectors(const Arrays a, uint32_t format,
       along = direction<V>(m, v, s);
       older_noise = noise;
       if (i < last) update_moments<V>(a, format, r, s, i, m, v, noise);
+      // What lies past the end may be another thread's, which would then have to win each line back.
+      if ((last - i) * width_of(param_dtype(format)) <= kPrefetchBytes) continue;
       prefetch(a.param, param_dtype(format), i);
       prefetch(a.grad, grad_dtype(format), i);
       prefetch(a.exp_avg, moment_dtype(format), i);

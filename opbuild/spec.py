@@ -52,11 +52,11 @@ _CXX = (
 )
 _LINK = (*_EXACT, "-Wl,--as-needed", "-Wl,-z,defs", "-Wl,--exclude-libs,ALL")
 _NVCC = ("-std=c++17", "--ftz=false", "--fmad=false", *(f"-Xcompiler={flag}" for flag in _CXX[1:]))
-_COLLECT = CSRC / "python" / "collect.cpp"
+_PYTHON = CSRC / "python" / "entries.cpp"
 
-_CPU_ADAM = OpSpec((CSRC / "cpu_adam.cpp", _COLLECT), cxx_flags=_CXX, link_flags=_LINK, wants_simd_macro=True)
+_CPU_ADAM = OpSpec((CSRC / "cpu_adam.cpp", _PYTHON), cxx_flags=_CXX, link_flags=_LINK, wants_simd_macro=True)
 _FUSED_ADAM = OpSpec(
-    (CSRC / "fused_adam.cu", _COLLECT),
+    (CSRC / "fused_adam.cu", _PYTHON),
     cxx_flags=_CXX,
     nvcc_flags=_NVCC,
     link_flags=(*_LINK, "-lcudart", "-ldl", "-lrt", "-lpthread"),

@@ -30,10 +30,7 @@ OPBUILD_INLINE void store(void* array, Dtype dtype, int64_t index, typename V::F
   if (dtype == kFloat32) return V::store(element(array, kFloat32, index), x);
   if (dtype == kFloat16) return V::store_half(element(array, kFloat16, index), x);
   const typename V::U bits = V::bits(x);
-  if (!(format & kStochastic)) {
-    noise = V::word_add(V::word(0x7fff), V::word_and(V::shift_right(bits, 16), V::word(1)));
-  }
-  typename V::U sum = V::word_add(bits, noise);
+  typename V::U sum = format & kStochastic ? V::word_add(bits, noise) : V::round_upper(bits);
   // A carry out of a NaN's payload could turn it into a number. Where every input is bf16 there is none to
   // fear: these CPUs hand a payload on unchanged, and leave the low half of a new NaN empty.
   if (!kPlainNans || (format & ~kStochastic) != kAllBFloat16) sum = V::unless_nan(x, sum, V::word(~0u));

@@ -88,6 +88,7 @@ struct Pack {
     OPBUILD_EACH_LANE(F, S::if_equal(a.at[k], b.at[k], yes.at[k], no.at[k]));
   }
 
+  static OPBUILD_INLINE U round_upper(U x) { OPBUILD_EACH_LANE(U, S::round_upper(x.at[k])); }
   static OPBUILD_INLINE U word_add(U a, U b) { OPBUILD_EACH_LANE(U, a.at[k] + b.at[k]); }
   static OPBUILD_INLINE U word_mul(U a, U b) { OPBUILD_EACH_LANE(U, a.at[k] * b.at[k]); }
   static OPBUILD_INLINE U word_and(U a, U b) { OPBUILD_EACH_LANE(U, a.at[k] & b.at[k]); }

@@ -28,9 +28,11 @@ struct PythonApi {
   const char* (*PyBytes_AsString)(Object);
   Object (*PyDict_GetItem)(Object, Object);
   int (*PyDict_SetItem)(Object, Object, Object);
+  int (*PyDict_Next)(Object, intptr_t*, Object*, Object*);
   Object (*PyObject_GetAttr)(Object, Object);
   Object (*PyObject_Type)(Object);
   long long (*PyLong_AsLongLong)(Object);
+  long long (*PyLong_AsLongLongAndOverflow)(Object, int*);
   Object (*PyLong_FromLongLong)(long long);
   double (*PyFloat_AsDouble)(Object);
   void (*Py_DecRef)(Object);
@@ -41,6 +43,7 @@ struct PythonApi {
   Object (*PyObject_CallFunctionObjArgs)(Object, ...);
   void* (*PyCapsule_GetPointer)(Object, const char*);
   int (*describe)(Object tensor, DlTensor* out);  // from torch's DLPack exchange table; null in older torch
+  intptr_t impl_word;  // which word of a tensor object points to its C++ part, or 0 if none was found
   Object to_dlpack, storage_offset, is_neg, none, tensor_type, parameter_type, list_type, int_type;
   Object grad, step, exp_avg, exp_avg_sq, master_param;  // the names, as interned strings
 };
@@ -51,6 +54,29 @@ inline Object type_of(Object object) {
   const Object type = py.PyObject_Type(object);
   py.Py_DecRef(type);  // the object keeps its type alive
   return type;
+}
+
+inline bool is_plain_tensor(Object object) {
+  const Object type = object ? type_of(object) : nullptr;
+  return type == py.tensor_type || type == py.parameter_type;
+}
+
+// Reading a tensor follows three pointers in a row, and the last step has pushed each out of the cache. This
+// fetches them level by level, so that the misses of many tensors overlap. No result depends on it.
+inline void prefetch_tensors(const Object* objects, int count) {
+  using Words = const char* const*;
+  constexpr int kMost = 48;
+  Words impls[kMost];
+  int found = 0;
+  for (int k = 0; k < count; ++k) __builtin_prefetch(objects[k]);
+  for (int k = 0; k < count && py.impl_word && found < kMost; ++k) {
+    if (!is_plain_tensor(objects[k])) continue;
+    const char* impl = Words(objects[k])[py.impl_word];
+    for (int line = 0; line < 4; ++line) __builtin_prefetch(impl + 64 * line);
+    impls[found++] = Words(impl);
+  }
+  // After its virtual table and reference counts come the storage and the autograd record.
+  for (int k = 0; k < found; ++k) __builtin_prefetch(impls[k][2] + 16), __builtin_prefetch(impls[k][3]);
 }
 
 struct Tensor {
@@ -80,9 +106,7 @@ struct Tensor {
 
   // False for all that the general path in Python must judge: subclasses, other dtypes, devices and layouts.
   bool read(Object object) {
-    if (!object) return false;
-    const Object type = type_of(object);
-    if (type != py.tensor_type && type != py.parameter_type) return false;
+    if (!is_plain_tensor(object)) return false;
     if (!(py.describe ? py.describe(object, &dl) == 0 : read_capsule(object))) {
       py.PyErr_Clear();
       return false;

@@ -58,6 +58,8 @@ struct Operators {
   static OPBUILD_INLINE U unless_nan(F x, U usual, U for_nan) { return x == x ? usual : for_nan; }
   static OPBUILD_INLINE F if_equal(F a, F b, F yes, F no) { return a == b ? yes : no; }
 
+  // Rounds the upper half to nearest, ties to even.
+  static OPBUILD_INLINE U round_upper(U x) { return x + 0x7fff + (x >> 16 & 1); }
   static OPBUILD_INLINE U word_add(U a, U b) { return a + b; }
   static OPBUILD_INLINE U word_mul(U a, U b) { return a * b; }
   static OPBUILD_INLINE U word_and(U a, U b) { return a & b; }

@@ -51,6 +51,9 @@ struct Simd {
   }
   static OPBUILD_INLINE F if_equal(F a, F b, F yes, F no) { return svsel(svcmpeq(all(), a, b), yes, no); }
 
+  static OPBUILD_INLINE U round_upper(U x) {
+    return word_add(word_add(x, word(0x7fff)), word_and(shift_right(x, 16), word(1)));
+  }
   static OPBUILD_INLINE U word_add(U a, U b) { return svadd_x(all(), a, b); }
   static OPBUILD_INLINE U word_mul(U a, U b) { return svmul_x(all(), a, b); }
   static OPBUILD_INLINE U word_and(U a, U b) { return svand_x(all(), a, b); }

@@ -46,6 +46,18 @@ class Call(ctypes.Structure):
     )
 
 
+class Gathering(ctypes.Structure):
+    """Of csrc/python/collect.h."""
+
+    _fields_ = (
+        ("rows", c_void_p),
+        ("cursor", ctypes.c_ssize_t),
+        *((name, ctypes.py_object) for name in ("params", "states", "stepped", "declined", "held")),
+        ("group", c_int32),
+        ("options", c_uint32),
+    )
+
+
 def make_format(param: int, grad: int, moments: int, copy: int = ABSENT) -> int:
     return param | grad << 2 | moments << 4 | copy << 6
 

@@ -8,7 +8,7 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from ctypes import c_int32, c_int64, c_uint32, c_void_p, py_object
+from ctypes import c_int32, c_int64, c_void_p, py_object
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +42,7 @@ class Kernel:
         self._library = library = op._handle
         python_api.bind(library)
         holding = ctypes.PyDLL(library._name, handle=library._handle)
-        self.collect = _declare(
-            holding, "collect", ctypes.c_uint64, c_void_p, c_int64, c_int32, c_uint32, *[py_object] * 5
-        )
+        self.collect = _declare(holding, "collect", ctypes.c_uint64, ctypes.POINTER(abi.Gathering))
         self.count_steps = _declare(holding, "count_steps", None, c_void_p, c_int64)
         self.apply = _declare(holding, "apply", ctypes.c_int, py_object)
         self.sum_slots: int = _declare(library, "sum_slots", c_int64)()
@@ -54,7 +52,7 @@ class Kernel:
         }
 
     def route(self, entry: str, device: int = abi.CPU, stream: int = 0) -> bytes:
-        """The `Route` of csrc/python/collect.cpp: all that `apply` needs besides a call's own arguments."""
+        """The `Route` of csrc/python/apply.h: all that `apply` needs besides a call's own arguments."""
         address, policy = ctypes.cast(self._entries[entry], c_void_p).value, self.policy
         torch_threads = 0 if policy.fixed else id(torch.get_num_threads)
         return struct.pack(

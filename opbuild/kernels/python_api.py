@@ -9,8 +9,8 @@ import torch
 
 _FUNCTIONS = (
     *("PyList_Size", "PyList_GetItem", "PyList_Append", "PyTuple_GetItem", "PyTuple_Size", "PyBytes_AsString"),
-    *("PyDict_GetItem", "PyDict_SetItem"),
-    *("PyObject_GetAttr", "PyObject_Type", "PyLong_AsLongLong", "PyLong_FromLongLong", "PyFloat_AsDouble"),
+    *("PyDict_GetItem", "PyDict_SetItem", "PyDict_Next", "PyObject_GetAttr", "PyObject_Type"),
+    *("PyLong_AsLongLong", "PyLong_AsLongLongAndOverflow", "PyLong_FromLongLong", "PyFloat_AsDouble"),
     *("Py_DecRef", "PyErr_Occurred", "PyErr_Clear", "PyEval_SaveThread", "PyEval_RestoreThread"),
     *("PyObject_CallFunctionObjArgs", "PyCapsule_GetPointer"),
 )
@@ -37,7 +37,14 @@ def _describe_function() -> int:
     return (ctypes.c_void_p * 6).from_address(table)[5] or 0
 
 
+def _impl_word() -> int:
+    """Found by looking, as it moves between builds of torch and of Python."""
+    sample = torch.empty(0, device="cpu")
+    words = list((ctypes.c_void_p * (torch._C.TensorBase.__basicsize__ // 8)).from_address(id(sample)))
+    return words.index(sample._cdata) if sample._cdata in words else 0
+
+
 def bind(library: ctypes.CDLL) -> None:
     functions = [address_of(ctypes.pythonapi, name) for name in _FUNCTIONS]
-    pointers = [*functions, _describe_function(), *map(id, _OBJECTS)]
+    pointers = [*functions, _describe_function(), _impl_word(), *map(id, _OBJECTS)]
     library.opbuild_bind_python((ctypes.c_void_p * len(pointers))(*pointers))

@@ -34,7 +34,7 @@ class Step:
         self.buckets: dict[sharding.Spread, int] = {None: 0}
         self._states, self._options, self._new_state, self._collector = states, options, new_state, collector
         self._pending: list[tuple[Tensor, State, int]] = []
-        first = 0
+        first = self._cursor = 0
         for number, group in enumerate(param_groups):
             params = list(group["params"])
             for index in self._collect(first, number, params):
@@ -50,8 +50,10 @@ class Step:
             return [index for index, param in enumerate(params) if param.grad is not None]
         table, declined = self.table, list[int]()
         rows = ctypes.addressof(table.rows) + first * ctypes.sizeof(abi.Row)
-        lists = (self.params, table.held, declined)
-        mask = self._collector.collect(rows, len(params), number, self._options, params, self._states, *lists)
+        lists = (self.params, declined, table.held)
+        gathering = abi.Gathering(rows, self._cursor, params, self._states, *lists, number, self._options)
+        mask = self._collector.collect(gathering)
+        self._cursor = gathering.cursor
         table.devices.update(bit - 1 for bit in range(mask.bit_length()) if mask >> bit & 1)
         return declined
 

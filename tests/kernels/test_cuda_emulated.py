@@ -10,7 +10,7 @@ from tests import support
 def test_the_device_source_gives_cpu_adams_bits_under_asan(tmp_path, cuda, slots):
     preload, csrc = support.sanitizer_preload(), support.ROOT / "csrc"
     flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    sources = ["-x", "c++", csrc / "fused_adam.cu", csrc / "python/collect.cpp"]
+    sources = ["-x", "c++", csrc / "fused_adam.cu", csrc / "python/entries.cpp"]
     headers = [f"-I{support.NATIVE}/emulator", f"-DCUDART_VERSION={cuda}"]
     support.run("g++", *flags, *headers, *sources, "-o", tmp_path / "emulated.so")
     support.load()  # so that no compiler has to run under ASan
