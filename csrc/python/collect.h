@@ -87,7 +87,9 @@ inline uint64_t collect(Gathering& g) {
     prefetch_tensors(tensors, count);
     for (int k = 0; k < count; ++k) {
       if (!look_up(g, batch[k])) return 0;
-      tensors[3 * k] = batch[k].grad, tensors[3 * k + 1] = batch[k].exp_avg, tensors[3 * k + 2] = batch[k].exp_avg_sq;
+      tensors[3 * k] = batch[k].grad;
+      tensors[3 * k + 1] = batch[k].exp_avg;
+      tensors[3 * k + 2] = batch[k].exp_avg_sq;
     }
     prefetch_tensors(tensors, 3 * count);
     for (int k = 0; k < count; ++k) {

@@ -7,7 +7,7 @@ namespace opbuild {
 
 // `copy` is null, a 16-bit output, or with kMaster the weight that `param` is the master of.
 inline bool fill(Row& row, uint32_t options, Object param, Object grad, Object exp_avg, Object exp_avg_sq,
-          Object copy) {
+                 Object copy) {
   const Object objects[] = {param, grad, exp_avg, exp_avg_sq, copy};
   Tensor t[5];
   for (int i = 0; i < (copy ? 5 : 4); ++i) {

@@ -82,6 +82,10 @@ def _lies_like(tensor: Tensor, strides: Sequence[int]) -> bool:
     return own == strides or all(a == b or size == 1 for a, b, size in zip(own, strides, tensor.shape, strict=True))
 
 
+def _relaid(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
+
+
 class Table:
     """One row for each parameter, in the optimizer's order, whichever way the row was filled."""
 
@@ -91,7 +95,7 @@ class Table:
         self.devices: set[int] = set()
         self.finished: set[int] = set()
         self.held: list[object] = []  # keeps alive all that the rows point to
-        self._staged: list[tuple[Tensor, Tensor]] = []
+        self._staged: dict[object, tuple[Tensor, Tensor]] = {}
 
     def put(
         self,
@@ -137,10 +141,7 @@ class Table:
         pointers = []
         for role, tensor in named.items():
             if not _lies_like(tensor, strides) or (role == "grad" and any(_overlap(tensor, t) for _, t in written)):
-                stand_in = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
-                if role != "grad":
-                    self._staged.append((tensor.detach(), stand_in))
-                tensor = stand_in.copy_(tensor.detach())
+                tensor = _relaid(tensor, strides) if role == "grad" else self._stand_in(tensor, strides)
             self.held.append(tensor)
             pointers.append(tensor.data_ptr())
         if torch.bfloat16 not in (param.dtype, exp_avg.dtype):
@@ -148,6 +149,13 @@ class Table:
         dtypes = (DTYPES[tensor.dtype] for tensor in (param, grad, exp_avg, copy) if tensor is not None)
         row = (param.numel(), step, abi.make_format(*dtypes) | options, group, device, bucket)
         self.rows[index] = abi.Row(*[*pointers, None][:5], None, *row)
+
+    def _stand_in(self, tensor: Tensor, strides: Sequence[int]) -> Tensor:
+        """Parameters that are the same view share one, or the last written back would undo the others' updates."""
+        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), strides)
+        if view not in self._staged:
+            self._staged[view] = (tensor.detach(), _relaid(tensor, strides))
+        return self._staged[view][1]
 
     def call(self, device: int, scale: float = 1.0, scale_at: int | None = None) -> abi.Call:
         rows, groups = ctypes.addressof(self.rows), ctypes.addressof(self.groups)
@@ -182,5 +190,5 @@ class Table:
         kernel.run("step", piece.call(abi.CPU, scale))
 
     def write_back(self) -> None:
-        for tensor, stand_in in self._staged:
+        for tensor, stand_in in self._staged.values():
             tensor.copy_(stand_in)

@@ -10,11 +10,6 @@ from tests import adam, support
 from tests.adam import BF16, after_steps, assert_same_bits, everything, parameter
 
 
-@pytest.fixture(params=["CPUAdam", "FusedAdam"])
-def make(request):
-    return getattr(opbuild, request.param)
-
-
 def test_importing_opbuild_imports_no_torch_and_touches_nothing(cache):
     support.python(
         """

@@ -1,0 +1,8 @@
+import pytest
+
+import opbuild
+
+
+@pytest.fixture(params=["CPUAdam", "FusedAdam"])
+def make(request):
+    return getattr(opbuild, request.param)
