@@ -13,7 +13,7 @@ from opbuild.errors import OpBuildError
 from opbuild.kernels import abi, devices
 from opbuild.kernels.library import Kernel
 from opbuild.kernels.single import whole_number
-from opbuild.optim import checkpoint, sharding
+from opbuild.optim import checkpoint, observers, sharding
 from opbuild.optim.step import State, Step
 
 _UNSUPPORTED = ("amsgrad", "maximize", "capturable", "differentiable")
@@ -37,6 +37,7 @@ def closure_loss(closure: Callable[[], Any] | None) -> Any:
 
 class AdamBase(torch.optim.Optimizer):
     _PICKLED: tuple[str, ...] = _WHOLE_OPTIMIZER
+    profile_hook_step = staticmethod(observers.wrap)  # torch wraps `step` with this
 
     def __init__(
         self,
