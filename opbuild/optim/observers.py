@@ -1,7 +1,7 @@
 """Leaves out torch's wrapper around `step` while nothing observes the step.
 
-That wrapper runs the hooks and labels the step for the profiler. Once a kernel has emptied the cache, the label
-alone costs about a tenth of a step of a million elements.
+That wrapper runs the hooks and labels the step for the profiler. It makes the label even with no profiler
+running, which slows a short step.
 """
 
 from __future__ import annotations
