@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import collections
-import ctypes
 import dataclasses
 import fcntl
 import functools
@@ -25,24 +24,20 @@ from pathlib import Path
 import common
 
 import opbuild
-from opbuild import digest, loader, manifest, spec
-from opbuild.kernels import abi
-from opbuild.store import layout, lookup
+from opbuild.ops import built_in, digest, known_values
+from opbuild.ops.adam_library import AdamLibrary
+from opbuild.store import layout, lookup, manifest, requirements
 
 PATIENCE = 120  # seconds before a process counts as hung
 DAMAGE = ("none", "truncate", "alter", "delete", "empty cache")
 
 
 def _load_and_step(locks: str) -> None:
-    """A first Adam step moves each weight by lr against its gradient's sign. No torch, so that starts are quick."""
+    """With no torch, so that starts are quick."""
     if locks == "useless":
         fcntl.flock = lambda *_: None  # as on NFS with nolock, seen from another node
     op = opbuild.load("cpu_adam")
-    p, g, m, v = ((ctypes.c_float * 99)(*[value] * 99) for value in (1, 3, 0, 0))
-    row = abi.Row(*map(ctypes.addressof, (p, g, m, v)), None, None, 99, 1, abi.make_format(0, 0, 0), 0, abi.CPU, 0)
-    group = abi.make_group(0.25, (0.9, 0.99), 0, 0, True, True)
-    call = abi.Call(ctypes.addressof(row), ctypes.addressof(group), None, None, 1, 1.0, abi.CPU, 1)
-    if op._handle.opbuild_step(ctypes.byref(call)) or any(abs(weight - 0.75) > 1e-6 for weight in p):
+    if known_values.check(AdamLibrary(op._handle, "cpu_adam")):
         sys.exit(f"wrong library: {op.info}")
 
 
@@ -112,21 +107,21 @@ def one_round(cache: Cache, chance: random.Random, tally: collections.Counter[st
 
 def lookup_ratio(cache: Cache, folder: Path) -> float:
     """A lookup among 1,000 entries against one among 10. The others are the same op from other sources."""
-    need = loader.need_of(spec.BUILT_IN["cpu_adam"])
-    real = next(lookup.usable([layout.Store(cache.root, "cache")], need))
+    required = requirements.of(built_in.named("cpu_adam"))
+    real = next(lookup.usable([layout.Store(cache.root, "cache")], required))
     contestants = {}
     for count in (10, 1000):
         store = layout.Store(folder / str(count), "cache")
         for number in range(count):
             sources = digest.of_value(number) if number else real.manifest.source_digest
-            entry = store.shelf(need.op, real.manifest.cpu_target, sources) / real.folder.name
+            entry = store.shelf(required.op, real.manifest.cpu_target, sources) / real.folder.name
             shutil.copytree(real.folder, entry)
             (entry / manifest.FILE_NAME).write_text(
                 manifest.dumps(dataclasses.replace(real.manifest, source_digest=sources))
             )
-        contestants[str(count)] = functools.partial(lambda store: next(lookup.usable([store], need)), store)
+        contestants[str(count)] = functools.partial(lambda store: next(lookup.usable([store], required)), store)
     few, many = (common.summary(samples)["median"] for samples in common.interleave(contestants, 31, 20).values())
-    print(f"lookup: {few * 1e3:.2f} ms among 10, {many * 1e3:.2f} ms among 1,000: {many / few:.2f}x (at most 2x)")
+    print(f"lookup: {few * 1e3:.2f} ms among 10, {many * 1e3:.2f} ms among 1,000: {many / few:.2f}x")
     return many / few
 
 

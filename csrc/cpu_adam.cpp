@@ -1,4 +1,5 @@
 // The cpu_adam library: the shared update in SIMD loops, spread over threads.
+#include "adam/coefficients.h"
 #include "adam/update.h"
 #include "cpu/sweep.h"
 #include "simd/scalar.h"
@@ -28,11 +29,11 @@ __attribute__((noinline)) int64_t whole_vectors(const Arrays a, uint32_t format,
   } else if (first < last) {
     // One vector's update is a chain of some 80 cycles, more than a core can look past. Here each stage works
     // on a different vector, so that its inputs are ready when it is issued.
-    typename V::F m = V::splat(1), v = m, along = m;
+    typename V::F m = V::splat(1), v = m, direction = m;
     typename V::U noise = V::word(0), older_noise = noise;
     for (; i < last + 2 * lanes; i += lanes) {
-      if (i >= first + 2 * lanes) update_weights<V>(a, format, r, s, i - 2 * lanes, along, older_noise);
-      along = direction<V>(m, v, s);
+      if (i >= first + 2 * lanes) update_weights<V>(a, format, r, s, i - 2 * lanes, direction, older_noise);
+      direction = direction_of<V>(m, v, s);
       older_noise = noise;
       if (i < last) update_moments<V>(a, format, r, s, i, m, v, noise);
       // What lies past the end may be another thread's, which would then have to win each line back.
@@ -45,6 +46,18 @@ __attribute__((noinline)) int64_t whole_vectors(const Arrays a, uint32_t format,
     }
   }
   return last;
+}
+
+template <uint32_t kFormat>
+struct Fixed {
+  static constexpr uint32_t value = kFormat;
+};
+
+// Calls visit(Fixed<format>{}) if `format` is among kCommon, and else visit(Fixed<kAnyFormat>{}).
+template <uint32_t... kCommon, class Visit>
+void with_one_of(uint32_t format, Visit visit) {
+  const bool is_common = ((format == kCommon && (visit(Fixed<kCommon>{}), true)) || ...);
+  if (!is_common) visit(Fixed<kAnyFormat>{});
 }
 
 template <bool kUndo, uint32_t... kCommon>
@@ -103,15 +116,23 @@ double sum_squares(void* grad, float scale, int64_t i, int64_t end) {
 
 using namespace opbuild;
 
-OPBUILD_EXPORT void opbuild_bind_threads(const ThreadApi* api) { thread_api = *api; }
+OPBUILD_EXPORT const Import* opbuild_thread_imports() {
+#define IMPORT(Result, name, ...) {#name, &thread_api.name},
+  static const Import imports[] = {OPBUILD_THREAD_FUNCTIONS(IMPORT){}};
+  return imports;
+}
+
+#define COMMON_FORMATS                                                                      \
+  kAllFloat32, kAllBFloat16, kAllBFloat16 | kStochastic, kAllFloat16, kBFloat16WideMoments, \
+      kFloat16WideMoments, make_format(kFloat32, kFloat32, kFloat32, kBFloat16), kBFloat16Master
+
+OPBUILD_EXPORT const uint32_t* opbuild_formats() {
+  static const uint32_t formats[] = {COMMON_FORMATS, kAnyFormat};
+  return formats;
+}
 
 OPBUILD_EXPORT int opbuild_step(const Call* call) {
-  return run_rows(
-      *call, run_piece<false, kAllFloat32, kAllBFloat16, kAllBFloat16 | kStochastic,
-                       make_format(kFloat16, kFloat16, kFloat16), make_format(kBFloat16, kBFloat16, kFloat32),
-                       make_format(kFloat16, kFloat16, kFloat32),
-                       make_format(kFloat32, kFloat32, kFloat32, kBFloat16),
-                       make_format(kFloat32, kBFloat16, kFloat32, kBFloat16) | kMaster>);
+  return run_rows(*call, run_piece<false, COMMON_FORMATS>);
 }
 
 OPBUILD_EXPORT int opbuild_undo(const Call* call) { return run_rows(*call, run_piece<true, kAllFloat32>); }

@@ -6,11 +6,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 from opbuild.errors import OpBuildError
-from opbuild.loader import load
 
 if TYPE_CHECKING:
-    from opbuild.builders.adam import CPUAdamBuilder, FusedAdamBuilder
-    from opbuild.builders.base import CUDAOpBuilder, OpBuilder
+    from opbuild.compat.adam import CPUAdamBuilder, FusedAdamBuilder
+    from opbuild.compat.base import CUDAOpBuilder, OpBuilder
+    from opbuild.jit.load import load
     from opbuild.optim.cpu_adam import CPUAdam, DeepSpeedCPUAdam
     from opbuild.optim.fused_adam import FusedAdam
 
@@ -28,13 +28,14 @@ __all__ = [
 ]
 
 _HOMES = {
+    "load": "jit.load",
     "CPUAdam": "optim.cpu_adam",
     "DeepSpeedCPUAdam": "optim.cpu_adam",
     "FusedAdam": "optim.fused_adam",
-    "CPUAdamBuilder": "builders.adam",
-    "FusedAdamBuilder": "builders.adam",
-    "OpBuilder": "builders.base",
-    "CUDAOpBuilder": "builders.base",
+    "CPUAdamBuilder": "compat.adam",
+    "FusedAdamBuilder": "compat.adam",
+    "OpBuilder": "compat.base",
+    "CUDAOpBuilder": "compat.base",
 }
 
 

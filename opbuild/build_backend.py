@@ -13,9 +13,9 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError
 
-from opbuild import settings, spec
+from opbuild import settings
 from opbuild.errors import OpBuildError, announce
-from opbuild.probe import toolkit
+from opbuild.ops import built_in
 from opbuild.store import layout, places
 
 _BUILD_TOOLS = ["torch>=2.7", "ninja>=1.11", "filelock>=3.30", "packaging>=23", "py-cpuinfo>=9"]
@@ -24,17 +24,13 @@ _BUILD_TOOLS = ["torch>=2.7", "ninja>=1.11", "filelock>=3.30", "packaging>=23", 
 def _requested() -> tuple[str, ...] | None:
     try:
         settings.refuse_misspelt_names()
-        return settings.wheel_ops(tuple(spec.BUILT_IN))
+        return settings.wheel_ops(tuple(built_in.BUILT_IN))
     except OpBuildError as error:
         sys.exit(str(error))
 
 
 def _extra_requirements() -> list[str]:
-    if (ops := _requested()) == ():
-        return []
-    wants_cuda = "fused_adam" in ops if ops else bool(settings.text("TORCH_CUDA_ARCH_LIST"))
-    # An isolated build cannot see a toolkit that pip installed outside it.
-    return _BUILD_TOOLS + (["cuda-toolkit[nvcc,cccl,cudart]==13.*"] if wants_cuda and not toolkit.candidates() else [])
+    return [] if _requested() == () else _BUILD_TOOLS  # torch brings NVRTC, so no toolkit is among them
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:  # type: ignore[no-redef]
@@ -54,11 +50,15 @@ def platform_tag(machine: str, glibc: tuple[int, ...]) -> str:
 
 
 class _Distribution(Distribution):
+    """Makes a wheel with prebuilt ops one for a platform."""
+
     def has_ext_modules(self) -> bool:  # type: ignore[override]
         return _requested() != ()
 
 
 class _BuildPy(build_py):
+    """Also builds the ops, into the package's own store."""
+
     def store(self) -> layout.Store:
         root = places.WHEEL.root if self.editable_mode else Path(self.build_lib, "opbuild", places.WHEEL.root.name)
         return layout.Store(root.absolute(), "wheel")
@@ -70,11 +70,11 @@ class _BuildPy(build_py):
         if (ops := _requested()) == ():
             return
         try:
-            from opbuild import prebuild
+            from opbuild.jit import prebuild
         except ImportError as error:
             raise CompileError(f"opbuild: {error}; without build isolation, install {' '.join(_BUILD_TOOLS)}") from None
         try:
-            jobs, left_out = prebuild.make_jobs(prebuild.Request(ops or (), portable=True))
+            jobs, left_out = prebuild.make_jobs(prebuild.Request(tuple(map(built_in.named, ops or ())), portable=True))
             for name, reason in left_out.items():
                 announce(f"the wheel leaves out {name}:\n{reason}")
             for job in jobs:
@@ -85,6 +85,8 @@ class _BuildPy(build_py):
 
 
 class _BdistWheel(bdist_wheel):
+    """Tags the wheel by what its libraries really need."""
+
     def get_tag(self) -> tuple[str, str, str]:
         builder: Any = self.get_finalized_command("build_py")
         manifests = [layout.read_entry(folder, "wheel").manifest for folder in builder.store().folders()]

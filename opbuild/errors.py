@@ -13,7 +13,11 @@ _MOST_FINDINGS = 12
 
 
 class OpBuildError(RuntimeError):
-    """A probe, build or load failed. The text says what was needed, what was found and what to do."""
+    """A probe, build or load failed. The text says what was needed, what was found and what to do.
+
+    The parts are also attributes: `summary`, `needed`, `found` (a tuple of lines), `fix`, and `log`, which is the path
+    of the build's whole output. Any but the first may be empty.
+    """
 
     def __init__(
         self, summary: str, needed: str = "", found: str | Sequence[str] = (), fix: str = "", log: str = ""

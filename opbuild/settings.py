@@ -15,6 +15,7 @@ OWN = (
     "OPBUILD_CACHE_DIR",
     "OPBUILD_PATH",
     "OPBUILD_CPU_TARGET",
+    "OPBUILD_CUDA_COMPILER",
     "OPBUILD_NO_COMPILE",
     "OPBUILD_NUM_THREADS",
     "OPBUILD_LOCK_TIMEOUT",
@@ -50,12 +51,16 @@ def _refuse(name: str, valid: str) -> OpBuildError:
     return OpBuildError(f"{name} is not valid", valid, shorten(repr(text(name)), 80), f"correct or unset {name}")
 
 
-def _as_path(value: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(value)))
+def as_path(value: str) -> Path:
+    try:
+        return Path(os.path.abspath(os.path.expanduser(value)))
+    except FileNotFoundError:
+        summary = f"cannot find the relative path {shorten(value, 80)}"
+        raise OpBuildError(summary, found="the working directory was deleted", fix="cd to one that exists") from None
 
 
 def path(name: str) -> Path | None:
-    return _as_path(value) if (value := text(name)) else None
+    return as_path(value) if (value := text(name)) else None
 
 
 def _switch(name: str) -> bool:
@@ -93,7 +98,7 @@ def read_only_stores() -> tuple[Path, ...]:
     parts = [part.strip() for part in text("OPBUILD_PATH").split(":") if part.strip()]
     if len(parts) > MOST_STORES:
         raise _refuse("OPBUILD_PATH", f"at most {MOST_STORES} folders, separated by colons")
-    return tuple(dict.fromkeys(map(_as_path, parts)))
+    return tuple(dict.fromkeys(map(as_path, parts)))
 
 
 def cpu_target(machine: str) -> cpu.CpuTarget | None:
@@ -102,8 +107,23 @@ def cpu_target(machine: str) -> cpu.CpuTarget | None:
 
 
 def cuda_archs() -> tuple[gpu.CudaArch, ...]:
+    """The architectures that TORCH_CUDA_ARCH_LIST names. CMake's words, which containers set, name none."""
     value = text("TORCH_CUDA_ARCH_LIST")
-    return () if value.lower() == "native" else gpu.parse_list(value, "TORCH_CUDA_ARCH_LIST")
+    if value.lower() in ("native", "auto") or wants_every_cuda_arch():
+        return ()
+    return gpu.parse_list(value, "TORCH_CUDA_ARCH_LIST")
+
+
+def wants_every_cuda_arch() -> bool:
+    return text("TORCH_CUDA_ARCH_LIST").lower() in ("all", "all-major", "common")
+
+
+def cuda_compiler() -> str:
+    """The compiler that is forced, nvcc or nvrtc. Empty if opbuild may choose."""
+    value = text("OPBUILD_CUDA_COMPILER").lower()
+    if value not in ("", "nvcc", "nvrtc"):
+        raise _refuse("OPBUILD_CUDA_COMPILER", "nvcc or nvrtc")
+    return value
 
 
 def no_compile() -> bool:
@@ -130,7 +150,7 @@ def lock_timeout() -> float:
 
 def words(name: str) -> tuple[str, ...]:
     """A command or a list of flags, split as a shell would split it, with nothing expanded."""
-    if (whole := path(name)) and "/" in text(name) and os.path.isfile(whole):
+    if "/" in text(name) and (whole := path(name)) and os.path.isfile(whole):
         return (str(whole),)
     try:
         return tuple(shlex.split(text(name)))

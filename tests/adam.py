@@ -102,3 +102,41 @@ def after_steps(optimizer, count=3, **arguments):
     for _ in range(count):
         optimizer.step(**arguments)
     return everything(optimizer)
+
+
+def in_flat_buffers(seed, device="cpu"):
+    """One parameter of each kind that has a kernel, with every array at its own offset into a flat buffer.
+
+    Returns the optimizer's options, and for each parameter its state. The slack around each view holds NaNs.
+    """
+    chance = random.Random(seed)
+    options = chance.choice(({}, {"stochastic_rounding": True}, {"master_weights": True}))
+    common_offset = chance.randrange(70)
+    states = {}
+    for dtype in DTYPES:
+        for moments in sorted({dtype, F32}, key=str):
+            size = chance.choice((255, 300, 400, 1000, 4096, 4400, 8300)) + chance.randrange(9)
+            kinds = {"param": dtype, "grad": chance.choice((dtype,) * 5 + DTYPES)}
+            kinds |= {"exp_avg": moments, "exp_avg_sq": moments}
+            if "master_weights" in options and dtype != F32:
+                kinds["master_param"] = F32
+            views = {}
+            for role, kind in kinds.items():
+                offset = chance.choice((0, common_offset, chance.randrange(9)))
+                flat = torch.full((offset + size + chance.choice((0, 9)),), torch.nan, dtype=kind, device=device)
+                views[role] = flat[offset : offset + size].copy_(noise(chance.randrange(999), size).abs())
+            states[parameter(views.pop("param"), views.pop("grad"))] = {"step": 0, **views}
+    return options, states
+
+
+def buffers_after_steps(make, seed, move=list, device="cpu"):
+    """The whole flat buffers of `in_flat_buffers` after two steps, so that a write beside a view shows too."""
+    options, states = in_flat_buffers(seed, device)
+    params = move(states)
+    optimizer = make(params, lr=0.1, weight_decay=0.1, adam_w_mode=bool(seed % 2), **options)
+    optimizer.state.update(zip(params, states.values(), strict=True))
+    after_steps(optimizer, 2)
+    views = [*states, *(value for state in states.values() for value in state.values() if torch.is_tensor(value))]
+    return [
+        view.detach().as_strided((view.untyped_storage().nbytes() // view.itemsize,), (1,), 0).cpu() for view in views
+    ]

@@ -36,8 +36,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def portable(shared):
     """A cache with every CPU target. Tests only read it."""
-    support.cli("prebuild", "cpu_adam", "--portable", OPBUILD_CACHE_DIR=shared / "portable")
-    return shared / "portable"
+    command = ("prebuild", "cpu_adam", "--portable")
+    return support.made_once(shared / "portable", lambda folder: support.cli(*command, OPBUILD_CACHE_DIR=folder))
 
 
 @pytest.fixture
@@ -60,7 +60,9 @@ def target(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def driver(tmp_path_factory):
-    """Makes the variables that give a process a stand-in CUDA driver with these devices."""
+    """Makes the variables that give a process a stand-in CUDA driver that lists these devices."""
     folder = tmp_path_factory.mktemp("driver")
-    support.run(support.need("g++"), "-shared", "-fPIC", support.NATIVE / "driver.cpp", "-o", folder / "libcuda.so.1")
+    support.run(
+        support.need("g++"), "-shared", "-fPIC", support.NATIVE / "listing_driver.cpp", "-o", folder / "libcuda.so.1"
+    )
     return lambda devices, version=13000: {"LD_LIBRARY_PATH": folder, "FAKE_GPUS": devices, "FAKE_DRIVER": version}

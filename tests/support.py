@@ -6,16 +6,18 @@ import os
 import platform
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
 
+import filelock
 import pytest
 
-from opbuild import selection
 from opbuild.probe import cpu as cpu_probe
+from opbuild.store import selection
 
 ROOT = Path(__file__).resolve().parent.parent
 NATIVE = ROOT / "tests" / "native"
@@ -111,9 +113,34 @@ def wrapper(folder, before="", after="", first="", compiler="g++"):
     return script(folder / "site-c++", f'{first}\nexec {shlex.quote(need(compiler))} {before} "$@" {after}')
 
 
+def c_module(name, number):
+    """The source of a module whose `number` is this C expression. It builds far quicker than one with pybind11."""
+    return f"""
+#include <Python.h>
+static PyModuleDef definition = {{PyModuleDef_HEAD_INIT, "{name}", nullptr, -1}};
+PyMODINIT_FUNC PyInit_{name}() {{
+  PyObject* module = PyModule_Create(&definition);
+  PyModule_AddIntConstant(module, "number", {number});
+  return module;
+}}
+"""
+
+
 def when_compiling(action):
     """Shell text for a wrapper that acts on the real build, and lets the probes pass."""
     return f'case "$*" in *unit0.cpp*) {action};; esac'
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def with_own_mounts(shell, *arguments, **options):
+    """Run shell text in a mount namespace of its own. It gets this Python as $0, and then the arguments."""
+    if run(need("unshare"), "-rm", "true", ok=None).returncode:
+        lacking("mount namespaces are not allowed")
+    return run("unshare", "-rm", "sh", "-c", shell, sys.executable, *arguments, **options)
 
 
 def wait_for(condition, seconds=120):
@@ -121,6 +148,16 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
+
+
+def made_once(folder, make):
+    """`folder`, which the first of all the run's workers to need it fills by calling `make` on it."""
+    with filelock.FileLock(f"{folder}.lock"):
+        if not (done := Path(f"{folder}.done")).exists():
+            folder.mkdir(exist_ok=True)
+            make(folder)
+            done.touch()
+    return folder
 
 
 def libraries(root):

@@ -97,7 +97,7 @@ def test_an_isolated_build_elsewhere_gives_the_same_libraries(wheel, tmp_path):
 @slow
 def test_a_requested_op_that_cannot_be_built_fails_the_build_and_a_plain_one_has_no_leftovers(tmp_path):
     source = support.copy_of_project(tmp_path / "source")
-    failing = {"OPBUILD_PREBUILD": "cpu_adam,fused_adam", "CUDA_HOME": "/nowhere"}
+    failing = {"OPBUILD_PREBUILD": "cpu_adam,fused_adam", "CUDA_HOME": "/nowhere", "OPBUILD_CUDA_COMPILER": "nvcc"}
     assert "cannot build fused_adam" in wheel_of(source, "--no-build-isolation", ok=False, **failing)
     assert prebuilt_in(wheel_of(source, "--no-build-isolation", OPBUILD_PREBUILD=1, CUDA_HOME="/nowhere"))
     plain = wheel_of(source, CXX="false")  # isolated, so with no torch either

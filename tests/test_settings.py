@@ -17,6 +17,7 @@ READERS = {
     "OPBUILD_CPU_TARGET": lambda: (target := settings.cpu_target("x86_64")) and target.name,
     "OPBUILD_PREBUILD": lambda: settings.wheel_ops(OPS),
     "TORCH_CUDA_ARCH_LIST": lambda: " ".join(map(str, settings.cuda_archs())),
+    "OPBUILD_CUDA_COMPILER": settings.cuda_compiler,
     "MAX_JOBS": settings.max_jobs,
     "CXX": lambda: settings.words("CXX"),
 }
@@ -38,6 +39,8 @@ READERS = {
         ("OPBUILD_PREBUILD", "CPU-Adam, fused_adam,", OPS),
         ("TORCH_CUDA_ARCH_LIST", "'8.0;9.0+ptx;'", "8.0 9.0+PTX"),
         ("TORCH_CUDA_ARCH_LIST", "native", ""),
+        ("TORCH_CUDA_ARCH_LIST", "All", ""),
+        ("OPBUILD_CUDA_COMPILER", " NVRTC", "nvrtc"),
         ("CXX", "ccache '/a b/g++' -m64", ("ccache", "/a b/g++", "-m64")),
     ],
 )
@@ -57,6 +60,7 @@ def test_settings_are_read_as_people_type_them(monkeypatch, name, typed, value):
         ("OPBUILD_CPU_TARGET", "native"),
         ("OPBUILD_PREBUILD", "cpu_lion"),
         ("TORCH_CUDA_ARCH_LIST", "8.x"),
+        ("OPBUILD_CUDA_COMPILER", "clang"),
         ("MAX_JOBS", "all"),
         ("CXX", "g++ '"),
     ],

@@ -5,22 +5,6 @@
 
 namespace opbuild {
 
-enum Decay : int32_t { kNoDecay, kL2, kDecoupled };
-
-// What a whole parameter group shares.
-struct Rates {
-  float grad_scale, beta1, beta2, rest1, rest2;
-  float decay;  // Adam's weight_decay, or AdamW's lr * weight_decay
-  Decay mode;
-};
-
-// What depends on a parameter's own step count. Both bias corrections are folded in, to save a product.
-struct Schedule {
-  float step_size;  // lr * sqrt(1 - beta2^step) / (1 - beta1^step)
-  float eps;        // eps * sqrt(1 - beta2^step)
-  uint32_t noise_key;
-};
-
 inline Rates rates_of(const Group& g, float grad_scale) {
   const Decay mode = g.weight_decay == 0 ? kNoDecay : g.decoupled ? kDecoupled : kL2;
   const float decay = float(g.decoupled ? g.lr * g.weight_decay : g.weight_decay);

@@ -4,8 +4,7 @@
 // gives the same bits. A fused multiply-add would not: baseline x86-64 has none.
 #pragma once
 
-#include "coefficients.h"
-#include "storage.h"
+#include "operands.h"
 
 namespace opbuild {
 
@@ -37,28 +36,32 @@ OPBUILD_INLINE void update_moments(const Arrays& a, uint32_t format, const Rates
   const Dtype moments = moment_dtype(format);
   typename V::F g = times<V>(load<V>(a.grad, grad_dtype(format), i), r.grad_scale);
   if (r.mode == kL2) g = V::add(g, times<V>(weight_at<V>(a, format, i), r.decay));
-  m = V::add(times<V>(load<V>(a.exp_avg, moments, i), r.beta1), times<V>(g, r.rest1));
-  v = V::add(times<V>(load<V>(a.exp_avg_sq, moments, i), r.beta2), V::mul(times<V>(g, r.rest2), g));
+  m = V::add(times<V>(load<V>(a.exp_avg, moments, i), r.beta1), times<V>(g, r.one_minus_beta1));
+  v = V::add(times<V>(load<V>(a.exp_avg_sq, moments, i), r.beta2), V::mul(times<V>(g, r.one_minus_beta2), g));
   m = V::zero_if_less(m, V::abs(m), V::splat(kSmallestExpAvg));
   v = V::zero_if_less(v, v, V::splat(kSmallestExpAvgSq));
   // The three roundings take bytes 0-1, 1-2 and 2-3, so the leading byte of each is its own.
   noise = format & kStochastic ? noise_at<V>(s.noise_key + uint32_t(i)) : V::word(0);
-  store<V>(a.exp_avg, moments, i, m, format, V::word_and(noise, V::word(0xffff)));
-  store<V>(a.exp_avg_sq, moments, i, v, format, V::word_and(V::shift_right(noise, 8), V::word(0xffff)));
+  store<V>(a.exp_avg, moments, i, m, rounding_of(format), V::word_and(noise, V::word(0xffff)));
+  store<V>(a.exp_avg_sq, moments, i, v, rounding_of(format),
+           V::word_and(V::shift_right(noise, 8), V::word(0xffff)));
 }
 
+// The second stage: which way the weights move, before the step size is applied.
 template <class V>
-OPBUILD_INLINE typename V::F direction(typename V::F m, typename V::F v, const Schedule& s) {
+OPBUILD_INLINE typename V::F direction_of(typename V::F m, typename V::F v, const Schedule& s) {
   return V::div(m, V::add(V::sqrt(v), V::splat(s.eps)));
 }
 
+// The third stage: moves the weights, and writes their 16-bit copy if there is one.
 template <class V>
 OPBUILD_INLINE void update_weights(const Arrays& a, uint32_t format, const Rates& r, const Schedule& s,
-                                   int64_t i, typename V::F along, typename V::U noise) {
-  typename V::F p = weight_at<V>(a, format, i), change = times<V>(along, s.step_size);
+                                   int64_t i, typename V::F direction, typename V::U noise) {
+  typename V::F p = weight_at<V>(a, format, i);
+  typename V::F change = times<V>(direction, s.step_size);
   if (r.mode == kDecoupled) change = V::add(change, times<V>(p, r.decay));
   p = V::sub(p, change);
-  store<V>(a.param, param_dtype(format), i, p, format, V::shift_right(noise, 16));
+  store<V>(a.param, param_dtype(format), i, p, rounding_of(format), V::shift_right(noise, 16));
   if (copy_dtype(format) != kAbsent) store<V>(a.copy, copy_dtype(format), i, p);
 }
 
@@ -67,7 +70,7 @@ OPBUILD_INLINE void update(const Arrays& a, uint32_t format, const Rates& r, con
   typename V::F m, v;
   typename V::U noise;
   update_moments<V>(a, format, r, s, i, m, v, noise);
-  update_weights<V>(a, format, r, s, i, direction<V>(m, v, s), noise);
+  update_weights<V>(a, format, r, s, i, direction_of<V>(m, v, s), noise);
 }
 
 // The inverse of `update`, up to rounding, given the same gradient and step.
@@ -78,29 +81,15 @@ OPBUILD_INLINE void undo(const Arrays& a, uint32_t format, const Rates& r, const
   F g = times<V>(load<V>(a.grad, grad_dtype(format), i), r.grad_scale);
   F m = load<V>(a.exp_avg, moments, i);
   F v = load<V>(a.exp_avg_sq, moments, i);
-  F p = V::add(load<V>(a.param, param_dtype(format), i), times<V>(direction<V>(m, v, s), s.step_size));
+  F p = V::add(load<V>(a.param, param_dtype(format), i), times<V>(direction_of<V>(m, v, s), s.step_size));
   if (r.mode == kDecoupled) p = V::add(p, times<V>(p, r.decay / (1 - r.decay)));
   if (r.mode == kL2) g = V::add(g, times<V>(p, r.decay));
-  m = times<V>(V::sub(m, times<V>(g, r.rest1)), 1 / r.beta1);
-  v = times<V>(V::sub(v, V::mul(times<V>(g, r.rest2), g)), 1 / r.beta2);
+  m = times<V>(V::sub(m, times<V>(g, r.one_minus_beta1)), 1 / r.beta1);
+  v = times<V>(V::sub(v, V::mul(times<V>(g, r.one_minus_beta2), g)), 1 / r.beta2);
   store<V>(a.param, param_dtype(format), i, p);
   store<V>(a.exp_avg, moments, i, m);
   // Rounding can leave a negative rest, whose square root would be NaN at the next step.
   store<V>(a.exp_avg_sq, moments, i, V::zero_if_less(v, v, V::splat(kSmallestExpAvgSq)));
-}
-
-// The common formats get code of their own. The rest share one copy that tests the format as it goes,
-// which keeps the build short.
-constexpr uint32_t kAnyFormat = ~0u;
-
-template <uint32_t kFormat>
-struct Fixed {
-  static constexpr uint32_t value = kFormat;
-};
-
-template <uint32_t... kCommon, class Visit>
-inline void with_one_of(uint32_t format, Visit visit) {
-  if (!((format == kCommon && (visit(Fixed<kCommon>{}), true)) || ...)) visit(Fixed<kAnyFormat>{});
 }
 
 }  // namespace opbuild

@@ -1,7 +1,7 @@
 // Shares the elements of many tensors out among threads, evenly whatever the tensors' sizes.
 #pragma once
 
-#include "../adam/rounds.h"
+#include "../abi.h"
 #include "team.h"
 
 namespace opbuild {

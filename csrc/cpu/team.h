@@ -3,7 +3,7 @@
 
 #include <pthread.h>
 
-#include "../abi.h"
+#include "../common/imports.h"
 
 #if !defined(__x86_64__) && !defined(__aarch64__)
 #include <fenv.h>
@@ -12,12 +12,16 @@
 namespace opbuild {
 
 // The caller supplies these, so the library links to no OpenMP runtime and to no version of pthreads.
+// OpenMP's three are null where there is no pool to use.
+#define OPBUILD_THREAD_FUNCTIONS(X)                                                           \
+  X(void, GOMP_parallel, void (*body)(void*), void* data, unsigned threads, unsigned flags)   \
+  X(int, omp_get_thread_num, void)                                                            \
+  X(int, omp_get_num_threads, void)                                                           \
+  X(int, pthread_create, pthread_t*, const pthread_attr_t*, void* (*body)(void*), void* data) \
+  X(int, pthread_join, pthread_t, void**)
+
 struct ThreadApi {
-  void (*omp_parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);  // may be null
-  int (*omp_thread_number)();
-  int (*omp_team_size)();
-  int (*create)(pthread_t*, const pthread_attr_t*, void* (*body)(void*), void* data);
-  int (*join)(pthread_t, void**);
+  OPBUILD_THREAD_FUNCTIONS(OPBUILD_FUNCTION_POINTER)
 };
 
 static ThreadApi thread_api;
@@ -69,11 +73,12 @@ struct Team {
 
   void run() {
     if (size == 1) return as_member(0, 1);
-    if (thread_api.omp_parallel) {
+    if (thread_api.GOMP_parallel) {
       const auto body = [](void* team) {
-        static_cast<Team*>(team)->as_member(thread_api.omp_thread_number(), thread_api.omp_team_size());
+        static_cast<Team*>(team)->as_member(thread_api.omp_get_thread_num(),
+                                            thread_api.omp_get_num_threads());
       };
-      return thread_api.omp_parallel(body, this, unsigned(size), 0);
+      return thread_api.GOMP_parallel(body, this, unsigned(size), 0);
     }
     Branch root{this, 0};
     grow(&root);
@@ -98,14 +103,14 @@ struct Team {
     int started = 0;
     for (Branch& branch : branches) {
       if (branch.member >= self.team->size) break;
-      if (thread_api.create(&threads[started], nullptr, grow, &branch) == 0) {
+      if (thread_api.pthread_create(&threads[started], nullptr, grow, &branch) == 0) {
         ++started;
       } else {
         grow(&branch);
       }
     }
     self.team->as_member(self.member, self.team->size);
-    while (started > 0) thread_api.join(threads[--started], nullptr);
+    while (started > 0) thread_api.pthread_join(threads[--started], nullptr);
     return nullptr;
   }
 };

@@ -1,30 +1,56 @@
-// Packs a call's rows into batches, each small enough to travel as the arguments of one launch.
+// What the host and the device agree on: the list of kernels, and the one argument that each takes.
 //
-// Arguments are copied when the launch is queued, so a step needs no device table, no pinned memory and no
-// wait.
+// Arguments are copied when a launch is queued, so a step needs no table on the device, no pinned memory
+// and no wait.
 #pragma once
 
-#include <cuda_runtime.h>
+#include "../adam/operands.h"
 
-#include "../adam/coefficients.h"
-#include "../adam/rounds.h"
+// The host code around NVRTC's images is given this by the build.
+#ifndef OPBUILD_CUDA_MAJOR
+#define OPBUILD_CUDA_MAJOR __CUDACC_VER_MAJOR__
+#endif
+
+// X(name, format) for each kernel that steps. The last takes every format that the others do not.
+#define OPBUILD_STEP_KERNELS(X)                                            \
+  X(step_fp32, kAllFloat32)                                                \
+  X(step_bf16, kAllBFloat16)                                               \
+  X(step_bf16_stochastic, kAllBFloat16 | kStochastic)                      \
+  X(step_bf16_wide_moments, kBFloat16WideMoments)                          \
+  X(step_bf16_wide_moments_stochastic, kBFloat16WideMoments | kStochastic) \
+  X(step_bf16_master, kBFloat16Master)                                     \
+  X(step_fp16, kAllFloat16)                                                \
+  X(step_fp16_wide_moments, kFloat16WideMoments)                           \
+  X(step_fp16_master, kFloat16Master)                                      \
+  X(step_any, kAnyFormat)
 
 namespace opbuild {
 
+constexpr int kWarp = 32;
 constexpr int kThreads = 256;
-constexpr int64_t kTile = 4096;  // elements of one tensor that one block takes
-constexpr int64_t kMostTiles = INT32_MAX;
+constexpr int kTile = 4096;        // elements of one tensor that one block takes
+constexpr int kWidestAccess = 16;  // bytes
+constexpr int kSumBlocks = 8192;   // many waves on any GPU, so a thin last one costs little
 
-// Arguments may fill 4 KB, or 32 KB from CUDA 12.1 with driver 530. CUDA 12 also runs on driver 525.
-constexpr int kSlots = CUDART_VERSION >= 13000 ? 256 : 62;
+// A pack is the neighbouring elements that one thread takes at once: one access to each array.
+OPBUILD_INLINE constexpr int pack_size(uint32_t format) {
+  return (format & ~kStochastic) == kAllBFloat16 || format == kAllFloat16 ? 8 : 4;
+}
 
+// One tensor. Its body goes in packs, a whole warp at a time. Its head and its tail go element by element.
 struct Slot {
   Arrays arrays;
-  int64_t numel;
+  int64_t body;
   Schedule schedule;
   uint32_t first_tile;
+  uint16_t head, tail;
+  bool shifted;  // in some array, the packs do not start where an access can
 };
 
+// Arguments may fill 4 KB, or 32 KB from CUDA 12.1 with driver 530. CUDA 12 also runs on driver 525.
+constexpr int kSlots = OPBUILD_CUDA_MAJOR >= 13 ? 256 : 56;
+
+// Tensors of one format and one parameter group.
 struct Batch {
   Slot slots[kSlots];
   Rates rates;
@@ -32,39 +58,6 @@ struct Batch {
   double* sums;
   uint32_t format, count, tiles;
 };
-static_assert(sizeof(Batch) <= (CUDART_VERSION >= 13000 ? 32764 : 4096), "a batch must fit in a launch");
-
-// Calls launch(batch) until every wanted row is covered. A batch holds rows of one format and one group.
-template <class Wanted, class Launch>
-int for_each_batch(const Call& call, int64_t first, int64_t last, Wanted wanted, Launch launch) {
-  const Scratch<bool> packed(call.count);
-  if (!packed) return kOutOfMemory;
-  const auto waiting = [&](int64_t i) {
-    return !packed[i] && takes_part(call.rows[i], call) && wanted(call.rows[i]);
-  };
-  Scheduler scheduler(call);
-  Batch batch{};
-  batch.scale_at = call.scale_at;
-  for (int64_t lead = first; lead < last; ++lead) {
-    if (!waiting(lead)) continue;
-    const int32_t group = call.rows[lead].group;
-    batch.format = call.rows[lead].format;
-    batch.rates = rates_of(call.groups[group], call.scale);
-    batch.count = batch.tiles = 0;
-    for (int64_t i = lead; i < last && batch.count < kSlots; ++i) {
-      const Row& row = call.rows[i];
-      if (!waiting(i) || row.format != batch.format) continue;
-      if (row.group != group) break;  // a group's rows are adjacent
-      const int64_t tiles = (row.numel + kTile - 1) / kTile;
-      if (tiles > kMostTiles) return cudaErrorInvalidValue;
-      if (batch.tiles + tiles > kMostTiles) break;
-      batch.slots[batch.count++] = {row.arrays, row.numel, scheduler.of(i), batch.tiles};
-      batch.tiles += uint32_t(tiles);
-      packed[i] = true;
-    }
-    if (const int error = launch(batch)) return error;
-  }
-  return 0;
-}
+static_assert(sizeof(Batch) <= (OPBUILD_CUDA_MAJOR >= 13 ? 32764 : 4096), "a batch must fit in a launch");
 
 }  // namespace opbuild

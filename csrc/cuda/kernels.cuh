@@ -1,22 +1,28 @@
-// The device code. Threads share nothing, so the tests can run this same source one thread at a time.
+// The device code. nvcc and NVRTC both compile it, so it includes nothing of the host's.
+//
+// Threads share nothing but what one hands to a later one in its warp. The tests can therefore run this same
+// source on the host, one thread after another.
 #pragma once
 
 #include "../adam/update.h"
-#include "batch.h"
-#include "pack.h"
+#include "../simd/scalar.h"
+#include "chunk.cuh"
 
-// Lets a kernel index its arguments where they are, without a private copy in each thread.
-#if CUDART_VERSION >= 11070 && defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700
+// Lets a kernel index its argument where it is, without a private copy in each thread. From CUDA 11.7.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700 && \
+    __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1107
 #define OPBUILD_IN_PLACE __grid_constant__
 #else
 #define OPBUILD_IN_PLACE
 #endif
 
+// `blocks` must fit on a multiprocessor at once, which caps the registers of each thread.
+#define OPBUILD_KERNEL(name, blocks) \
+  extern "C" __global__ void __launch_bounds__(kThreads, blocks) name(const OPBUILD_IN_PLACE Batch batch)
+
 namespace opbuild {
 
-constexpr int kSumBlocks = 1024;
-
-__device__ __forceinline__ const Slot& slot_of(const Batch& batch, uint32_t tile) {
+OPBUILD_DEVICE const Slot& slot_of(const Batch& batch, uint32_t tile) {
   uint32_t low = 0, high = batch.count;
   while (high - low > 1) {
     const uint32_t middle = (low + high) / 2;
@@ -29,61 +35,140 @@ __device__ __forceinline__ const Slot& slot_of(const Batch& batch, uint32_t tile
   return batch.slots[low];
 }
 
-// A tile's elements are [begin, end). Those below `packed` go in whole packs, the rest one by one.
+// One block's share of a tensor: `size` elements of the body from `begin`. A tensor's first tile also has
+// the edges, which are the elements of its head and its tail.
 struct Tile {
-  int64_t begin, packed, end;
+  int64_t begin;
+  int size, edges;
 };
 
-__device__ __forceinline__ Tile tile_of(const Slot& slot, uint32_t tile, int lanes, uintptr_t addresses) {
-  const int64_t begin = int64_t(tile - slot.first_tile) * kTile;
-  const int size = int(slot.numel - begin < kTile ? slot.numel - begin : kTile);
-  return {begin, begin + (addresses % 16 == 0 ? size / lanes * lanes : 0), begin + size};
+OPBUILD_DEVICE Tile tile_of(const Slot& slot, uint32_t tile) {
+  const int64_t before = int64_t(tile - slot.first_tile) * kTile;
+  const int size = int(slot.body - before < kTile ? slot.body - before : kTile);
+  return {slot.head + before, size, before == 0 ? slot.head + slot.tail : 0};
+}
+
+OPBUILD_DEVICE int64_t edge_element(const Slot& slot, int edge) {
+  return edge < slot.head ? edge : slot.body + edge;
+}
+
+// One array's part of a pack, on its way through the registers.
+struct Staged {
+  Span span;
+  Chunk chunk;
+
+  OPBUILD_DEVICE Staged(void* array, Dtype dtype, int64_t i, int count)
+      : span{static_cast<char*>(element(array, dtype, i)), count * width_of(dtype)}, chunk{} {}
+
+  OPBUILD_DEVICE void start_read() { chunk = read(span.first_chunk(), span.bytes); }
+  OPBUILD_DEVICE void finish_read() {
+    if (span.shift()) chunk = finish_shifted_read(span, chunk);
+  }
+  OPBUILD_DEVICE void write_back(bool may_be_shifted) const {
+    if (may_be_shifted && span.shift()) return write_shifted(span, chunk);
+    write(span.start, span.bytes, chunk);
+  }
+};
+
+// Updates kCount elements from `i`. All loads are issued before the first is used, so that they overlap.
+template <int kCount>
+OPBUILD_DEVICE void step_elements(const Slot& slot, uint32_t format, const Rates& rates, int64_t i) {
+  const Arrays& a = slot.arrays;
+  const bool has_copy = copy_dtype(format) != kAbsent, shifted = kCount > 1 && slot.shifted;
+  Staged param(a.param, param_dtype(format), i, kCount);
+  Staged grad(a.grad, grad_dtype(format), i, kCount);
+  Staged exp_avg(a.exp_avg, moment_dtype(format), i, kCount);
+  Staged exp_avg_sq(a.exp_avg_sq, moment_dtype(format), i, kCount);
+  Staged copy(a.copy, kBFloat16, has_copy ? i : 0, kCount);  // either kind has that width
+
+  param.start_read(), grad.start_read(), exp_avg.start_read(), exp_avg_sq.start_read();
+  if (format & kMaster) copy.start_read();
+  if (shifted) {  // never in exp_avg: the host lets the body start where that is aligned
+    param.finish_read(), grad.finish_read(), exp_avg_sq.finish_read();
+    if (format & kMaster) copy.finish_read();
+  }
+
+  const Arrays in_registers{&param.chunk, &grad.chunk, &exp_avg.chunk, &exp_avg_sq.chunk, &copy.chunk};
+  Schedule schedule = slot.schedule;
+  schedule.noise_key += uint32_t(i);  // the update adds an element's index, which here counts from `i`
+  OPBUILD_UNROLL for (int k = 0; k < kCount; ++k) update<Scalar>(in_registers, format, rates, schedule, k);
+
+  exp_avg.write_back(false), exp_avg_sq.write_back(shifted), param.write_back(shifted);
+  if (has_copy) copy.write_back(shifted);
 }
 
 template <uint32_t kFormat>
-__global__ void __launch_bounds__(kThreads) step_kernel(const OPBUILD_IN_PLACE Batch batch) {
-  constexpr int kLanes = kFormat == kAllFloat32 ? 4 : 8;
+OPBUILD_DEVICE void step_tile(const Batch& batch) {
+  constexpr int kPack = pack_size(kFormat);
   const uint32_t format = kFormat == kAnyFormat ? batch.format : kFormat;
   const Slot& slot = slot_of(batch, blockIdx.x);
-  const Arrays a = slot.arrays;
-  const Schedule schedule = slot.schedule;
+  const Tile tile = tile_of(slot, blockIdx.x);
   Rates rates = batch.rates;
   if (batch.scale_at) rates.grad_scale = *batch.scale_at;
-  const Tile tile = tile_of(slot, blockIdx.x, kLanes,
-                            uintptr_t(a.param) | uintptr_t(a.grad) | uintptr_t(a.exp_avg) |
-                                uintptr_t(a.exp_avg_sq) | uintptr_t(a.copy));
-  OPBUILD_ROLLED for (int64_t i = tile.begin + threadIdx.x * kLanes; i < tile.packed;
-                      i += kThreads * kLanes) {
-    update<Pack<kLanes>>(a, format, rates, schedule, i);
+  OPBUILD_ROLLED for (int k = threadIdx.x * kPack; k < tile.size; k += kThreads * kPack) {
+    step_elements<kPack>(slot, format, rates, tile.begin + k);
   }
-  OPBUILD_ROLLED for (int64_t i = tile.packed + threadIdx.x; i < tile.end; i += kThreads) {
-    update<Scalar>(a, format, rates, schedule, i);
+  OPBUILD_ROLLED for (int edge = threadIdx.x; edge < tile.edges; edge += kThreads) {
+    step_elements<1>(slot, format, rates, edge_element(slot, edge));
   }
 }
 
-// Each thread adds to a sum of its own, so no atomic makes the order, and with it the bits, vary.
-__global__ void __launch_bounds__(kThreads) sum_squares_kernel(const OPBUILD_IN_PLACE Batch batch) {
-  constexpr int kLanes = 8;
+// Four blocks keep 48 KB of loads or more in flight, which the fastest memory needs. The kernel for any
+// format would spill under that cap.
+#define OPBUILD_DEFINE_STEP(name, format) \
+  OPBUILD_KERNEL(name, (format) == kAnyFormat ? 3 : 4) { step_tile<format>(batch); }
+OPBUILD_STEP_KERNELS(OPBUILD_DEFINE_STEP)
+
+template <Dtype kDtype, int kCount>
+OPBUILD_DEVICE float squares_in(Chunk chunk, float scale) {
+  float sum = 0;
+  OPBUILD_UNROLL for (int k = 0; k < kCount; ++k) {
+    const float g = times<Scalar>(load<Scalar>(&chunk, kDtype, k), scale);
+    sum += Scalar::mul(g, g);
+  }
+  return sum;
+}
+
+// This thread's share of one tile. Here the host lets the body start where the gradient is aligned.
+template <Dtype kDtype>
+OPBUILD_DEVICE float squares_in_tile(const Slot& slot, Tile tile, float scale) {
+  constexpr int kPack = kWidestAccess / width_of(kDtype), kPacks = kTile / kThreads / kPack;
+  const auto gradient_at = [&](int64_t i) {
+    return static_cast<char*>(element(slot.arrays.grad, kDtype, i));
+  };
+  Chunk packs[kPacks] = {};
+  OPBUILD_UNROLL for (int n = 0; n < kPacks; ++n) {
+    const int k = (n * kThreads + threadIdx.x) * kPack;
+    if (k < tile.size) packs[n] = read(gradient_at(tile.begin + k), kWidestAccess);
+  }
+  float sum = 0;
+  OPBUILD_UNROLL for (int n = 0; n < kPacks; ++n) {
+    if ((n * kThreads + int(threadIdx.x)) * kPack < tile.size)
+      sum += squares_in<kDtype, kPack>(packs[n], scale);
+  }
+  OPBUILD_ROLLED for (int edge = threadIdx.x; edge < tile.edges; edge += kThreads) {
+    sum += squares_in<kDtype, 1>(read(gradient_at(edge_element(slot, edge)), width_of(kDtype)), scale);
+  }
+  return sum;
+}
+
+// Each warp adds to a sum of its own, so no atomic makes the order, and with it the bits, vary.
+OPBUILD_KERNEL(sum_squares, 4) {
   const Dtype dtype = grad_dtype(batch.format);
+  const float scale = batch.rates.grad_scale;
   double total = 0;
   for (uint32_t t = blockIdx.x; t < batch.tiles; t += gridDim.x) {
     const Slot& slot = slot_of(batch, t);
-    void* grad = slot.arrays.grad;
-    const Tile tile = tile_of(slot, t, kLanes, uintptr_t(grad));
-    float sum = 0;
-    OPBUILD_ROLLED for (int64_t i = tile.begin + threadIdx.x * kLanes; i < tile.packed;
-                        i += kThreads * kLanes) {
-      const Pack<kLanes>::F g =
-          times<Pack<kLanes>>(load<Pack<kLanes>>(grad, dtype, i), batch.rates.grad_scale);
-      OPBUILD_UNROLL for (int k = 0; k < kLanes; ++k) sum += Scalar::mul(g.at[k], g.at[k]);
-    }
-    OPBUILD_ROLLED for (int64_t i = tile.packed + threadIdx.x; i < tile.end; i += kThreads) {
-      const float g = times<Scalar>(load<Scalar>(grad, dtype, i), batch.rates.grad_scale);
-      sum += Scalar::mul(g, g);
-    }
-    total += sum;
+    const Tile tile = tile_of(slot, t);
+    total += dtype == kFloat32    ? squares_in_tile<kFloat32>(slot, tile, scale)
+             : dtype == kBFloat16 ? squares_in_tile<kBFloat16>(slot, tile, scale)
+                                  : squares_in_tile<kFloat16>(slot, tile, scale);
   }
-  batch.sums[blockIdx.x * kThreads + threadIdx.x] += total;
+  // The last lane ends up with the sum of the whole warp.
+  OPBUILD_UNROLL for (int distance = 1; distance < kWarp; distance *= 2) {
+    total += __shfl_up_sync(kWholeWarp, total, distance);
+  }
+  if (threadIdx.x % kWarp == kWarp - 1) batch.sums[(blockIdx.x * kThreads + threadIdx.x) / kWarp] += total;
 }
 
 }  // namespace opbuild

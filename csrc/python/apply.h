@@ -1,21 +1,26 @@
 // One whole call of DeepSpeed's Adam functions, from its Python arguments to the kernel.
 #pragma once
 
-#include <string.h>
-
-#include "../adam/rounds.h"
 #include "row.h"
 
 namespace opbuild {
 
+constexpr int kDeclined = -2;
+
+// The twins of the checks in opbuild/kernels/hyperparameters.py, which owns the rules and the messages.
+// tests/kernels/test_twins.py holds the two together.
 inline bool valid(const Group& g, int64_t step, double scale) {
-  const auto finite = [](double x) { return x >= 0 && x <= 3.4e38; };
-  return finite(g.lr) && finite(g.eps) && finite(g.weight_decay) && g.beta1 >= 0 && g.beta1 < 1 &&
-         g.beta2 >= 0 && g.beta2 < 1 && step >= 1 && scale == scale;
+  const auto finite = [](double x) { return x >= 0 && x < 3.4e38; };
+  const auto fraction = [](double x) { return x >= 0 && x < 1; };
+  return finite(g.lr) && finite(g.eps) && finite(g.weight_decay) && fraction(g.beta1) && fraction(g.beta2) &&
+         step >= 1 && scale == scale;
 }
 
-inline bool reversible(const Group& g) { return g.beta1 > 0 && g.beta2 > 0 && g.lr * g.weight_decay != 1; }
+inline bool reversible(const Group& g) {
+  return g.beta1 > 0 && g.beta2 > 0 && !(g.decoupled && g.lr * g.weight_decay == 1);
+}
 
+// Reads Python numbers, and remembers whether any was not one.
 struct Numbers {
   bool fine = true;
 
@@ -32,72 +37,93 @@ struct Numbers {
   }
 };
 
-struct Route {
+// Where a call goes: all that `apply` needs besides the call's own arguments.
+struct CallTarget {
   int (*entry)(const Call*);
   void* stream;
-  Object torch_threads;  // torch.get_num_threads, or null to use `instead_of_one` always
-  int32_t device, undoes, instead_of_one, most;
-
-  // As Policy.count in opbuild/threads.py.
-  int threads() const {
-    const Object answer = torch_threads ? py.PyObject_CallFunctionObjArgs(torch_threads, Object{}) : nullptr;
-    if (!answer) return instead_of_one;
-    const long long count = py.PyLong_AsLongLong(answer);
-    py.Py_DecRef(answer);
-    return count <= 1 ? instead_of_one : count < most ? int(count) : most;
-  }
+  const void* session;
+  Object count_threads;  // a Python function that gives the thread count, or null for a GPU
+  int32_t device, undoes;
 };
 
-// `request` is (route, decoupled, count, arguments): a Route in
-// bytes, the AdamW mode, and a tuple that should hold the first `count` of
-//   step, lr, beta1, beta2, eps, weight_decay, bias_correction, param, grad, exp_avg, exp_avg_sq, scale, copy
-// where the four tensors may be four lists. Returns what the route's entry returns, or kDeclined.
+// DeepSpeed's order of arguments. The last two are optional, and the four tensors may be four lists.
+enum Argument {
+  kStep,
+  kLr,
+  kBeta1,
+  kBeta2,
+  kEps,
+  kWeightDecay,
+  kBiasCorrection,
+  kParam,
+  kGrad,
+  kExpAvg,
+  kExpAvgSq,
+  kScale,
+  kCopy,
+  kMostArguments
+};
+
+// 0 if Python raised, as a signal handler may. The exception then stands.
+inline int thread_count(const CallTarget& target) {
+  if (!target.count_threads) return 1;
+  const Object answer = py.PyObject_CallFunctionObjArgs(target.count_threads, Object{});
+  if (!answer) return 0;
+  const long long count = py.PyLong_AsLongLong(answer);
+  py.Py_DecRef(answer);
+  return int(count);
+}
+
+// `request` is (target, decoupled, count, arguments): a CallTarget in bytes, the AdamW mode, and a tuple
+// that should hold the first `count` arguments. Returns what the target's entry returns, or kDeclined.
 inline int apply(Object request) {
-  constexpr int kDeclined = -2;
-  Route route;
-  memcpy(&route, py.PyBytes_AsString(py.PyTuple_GetItem(request, 0)), sizeof route);
+  CallTarget target;
+  OPBUILD_MEMCPY(&target, py.PyBytes_AsString(py.PyTuple_GetItem(request, 0)), sizeof target);
   const Object arguments = py.PyTuple_GetItem(request, 3);
   const intptr_t given = py.PyTuple_Size(arguments);
   Numbers read;
   if (given != read.whole(py.PyTuple_GetItem(request, 2))) return kDeclined;
-  Object a[13] = {};
+  Object a[kMostArguments] = {};
   for (int k = 0; k < given; ++k) a[k] = py.PyTuple_GetItem(arguments, k);
 
-  const int64_t step = read.whole(a[0]);
-  const double scale = a[11] ? read.real(a[11]) : 1;
-  const Group group{read.real(a[1]),
-                    read.real(a[2]),
-                    read.real(a[3]),
-                    read.real(a[4]),
-                    read.real(a[5]),
-                    0,
-                    read.whole(py.PyTuple_GetItem(request, 1)) != 0,
-                    read.whole(a[6]) != 0};
-  if (!read.fine || !valid(group, step, scale) || (route.undoes && !reversible(group))) return kDeclined;
+  const int64_t step = read.whole(a[kStep]);
+  const double scale = a[kScale] ? read.real(a[kScale]) : 1;
+  Group group{};
+  group.lr = read.real(a[kLr]);
+  group.beta1 = read.real(a[kBeta1]);
+  group.beta2 = read.real(a[kBeta2]);
+  group.eps = read.real(a[kEps]);
+  group.weight_decay = read.real(a[kWeightDecay]);
+  group.decoupled = read.whole(py.PyTuple_GetItem(request, 1)) != 0;
+  group.bias_correction = read.whole(a[kBiasCorrection]) != 0;
+  if (!read.fine || !valid(group, step, scale) || (target.undoes && !reversible(group))) return kDeclined;
 
-  Object* tensors = a + 7;
-  const bool lists = type_of(tensors[0]) == py.list_type;
-  const int64_t count = lists ? py.PyList_Size(tensors[0]) : 1;
-  for (int k = 1; lists && k < 4; ++k) {
-    if (type_of(tensors[k]) != py.list_type || py.PyList_Size(tensors[k]) != count) return kDeclined;
+  const bool lists = type_of(a[kParam]) == py.list_type;
+  const int64_t count = lists ? py.PyList_Size(a[kParam]) : 1;
+  for (int k = kGrad; lists && k <= kExpAvgSq; ++k) {
+    if (type_of(a[k]) != py.list_type || py.PyList_Size(a[k]) != count) return kDeclined;
   }
   const Scratch<Row> rows(count);
   if (!rows) return kOutOfMemory;
   int64_t elements = 0;
   for (int64_t i = 0; i < count; ++i) {
-    const auto item = [&](int k) { return lists ? py.PyList_GetItem(tensors[k], i) : tensors[k]; };
-    if (!fill(rows[i], 0, item(0), item(1), item(2), item(3), a[12])) return kDeclined;
-    if (rows[i].device != route.device) return kDeclined;
-    rows[i].step = step;
-    elements += rows[i].numel;
+    const auto tensor = [&](Argument k) { return lists ? py.PyList_GetItem(a[k], i) : a[k]; };
+    Row& row = rows[i];
+    if (!fill(row, 0, tensor(kParam), tensor(kGrad), tensor(kExpAvg), tensor(kExpAvgSq), a[kCopy]))
+      return kDeclined;
+    if (row.device != target.device) return kDeclined;
+    row.step = step;
+    elements += row.numel;
   }
 
-  Call call{&rows[0], &group, nullptr, route.stream, count, float(scale), route.device, 1};
+  Call call{&rows[0], &group, nullptr,      target.stream, target.session,
+            nullptr,  count,  float(scale), target.device, 1};
   // Handing the GIL over and back takes longer than so small a step.
-  if (route.device == kCpu && elements < kWorthThreads) return route.entry(&call);
-  call.threads = route.threads();
-  void* thread = py.PyEval_SaveThread();
-  const int result = route.entry(&call);
+  if (target.device == kCpu && elements < kWorthThreads) return target.entry(&call);
+  call.threads = thread_count(target);
+  if (call.threads == 0) return kDeclined;
+  _ts* thread = py.PyEval_SaveThread();
+  const int result = target.entry(&call);
   py.PyEval_RestoreThread(thread);
   return result;
 }

@@ -49,7 +49,7 @@ inline bool look_up(Gathering& g, Parameter& p) {
   if (step && type_of(step) == py.int_type) {
     int overflow;
     const long long done = py.PyLong_AsLongLongAndOverflow(step, &overflow);
-    if (done >= 0 && done < INT64_MAX) {
+    if (done >= 0 && done < __INT64_MAX__) {
       p.step = done + 1;
       p.state = hold(g, state);
       p.exp_avg = hold(g, py.PyDict_GetItem(state, py.exp_avg));
@@ -116,7 +116,7 @@ inline void count_steps(const Row* rows, int64_t count) {
     if (!rows[i].state) continue;
     const Object step = py.PyLong_FromLongLong(rows[i].step);
     if (!step) return;
-    py.PyDict_SetItem(rows[i].state, py.step, step);
+    py.PyDict_SetItem(Object(rows[i].state), py.step, step);
     py.Py_DecRef(step);
   }
 }

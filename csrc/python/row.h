@@ -5,6 +5,9 @@
 
 namespace opbuild {
 
+// The twin of Table.put in opbuild/kernels/table.py, which owns the rules: this only ever takes what that
+// would take as it is. tests/kernels/test_twins.py holds the two together.
+//
 // `copy` is null, a 16-bit output, or with kMaster the weight that `param` is the master of.
 inline bool fill(Row& row, uint32_t options, Object param, Object grad, Object exp_avg, Object exp_avg_sq,
                  Object copy) {

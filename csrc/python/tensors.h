@@ -2,59 +2,9 @@
 #pragma once
 
 #include "../abi.h"
+#include "api.h"
 
 namespace opbuild {
-
-using Object = void*;
-
-// DLPack's DLTensor, as version 1 of that standard lays it out.
-struct DlTensor {
-  char* data;
-  int32_t device_type, device_id;
-  int32_t ndim;
-  uint8_t type_code, type_bits;
-  uint16_t type_lanes;
-  const int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
-
-// Functions of CPython's stable ABI and a few objects, supplied by opbuild/kernels/python_api.py.
-struct PythonApi {
-  intptr_t (*PyList_Size)(Object);
-  Object (*PyList_GetItem)(Object, intptr_t);
-  int (*PyList_Append)(Object, Object);
-  Object (*PyTuple_GetItem)(Object, intptr_t);
-  intptr_t (*PyTuple_Size)(Object);
-  const char* (*PyBytes_AsString)(Object);
-  Object (*PyDict_GetItem)(Object, Object);
-  int (*PyDict_SetItem)(Object, Object, Object);
-  int (*PyDict_Next)(Object, intptr_t*, Object*, Object*);
-  Object (*PyObject_GetAttr)(Object, Object);
-  Object (*PyObject_Type)(Object);
-  long long (*PyLong_AsLongLong)(Object);
-  long long (*PyLong_AsLongLongAndOverflow)(Object, int*);
-  Object (*PyLong_FromLongLong)(long long);
-  double (*PyFloat_AsDouble)(Object);
-  void (*Py_DecRef)(Object);
-  Object (*PyErr_Occurred)();
-  void (*PyErr_Clear)();
-  void* (*PyEval_SaveThread)();
-  void (*PyEval_RestoreThread)(void*);
-  Object (*PyObject_CallFunctionObjArgs)(Object, ...);
-  void* (*PyCapsule_GetPointer)(Object, const char*);
-  int (*describe)(Object tensor, DlTensor* out);  // from torch's DLPack exchange table; null in older torch
-  intptr_t impl_word;  // which word of a tensor object points to its C++ part, or 0 if none was found
-  Object to_dlpack, storage_offset, is_neg, none, tensor_type, parameter_type, list_type, int_type;
-  Object grad, step, exp_avg, exp_avg_sq, master_param;  // the names, as interned strings
-};
-
-static PythonApi py;
-
-inline Object type_of(Object object) {
-  const Object type = py.PyObject_Type(object);
-  py.Py_DecRef(type);  // the object keeps its type alive
-  return type;
-}
 
 inline bool is_plain_tensor(Object object) {
   const Object type = object ? type_of(object) : nullptr;
@@ -79,6 +29,7 @@ inline void prefetch_tensors(const Object* objects, int count) {
   for (int k = 0; k < found; ++k) __builtin_prefetch(impls[k][2] + 16), __builtin_prefetch(impls[k][3]);
 }
 
+// One tensor as DLPack describes it.
 struct Tensor {
   DlTensor dl;
   char* data;
@@ -127,7 +78,8 @@ struct Tensor {
     // its offset for an address, and the imaginary part of one conjugated number is dense but lazily negated.
     const bool low = uintptr_t(data) >> 40 == 0;
     if (low && ask(py.storage_offset, object) * width_of(dtype) == (long long)uintptr_t(data)) return false;
-    return numel > 1 || uintptr_t(data) % (2 * width_of(dtype)) == 0 || ask(py.is_neg, object) == 0;
+    const bool may_be_imaginary = numel == 1 && uintptr_t(data) % (2 * width_of(dtype)) != 0;
+    return !may_be_imaginary || ask(py.is_neg, object) == 0;
   }
 
   static long long ask(Object method, Object tensor) {

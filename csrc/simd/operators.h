@@ -1,9 +1,7 @@
 // The lane-wise operations of every vector type that has C++ operators: all but SVE's.
 #pragma once
 
-#include <string.h>
-
-#include "../abi.h"
+#include "../common/basics.h"
 
 // Hides a product from the optimizer, so that no flag can fuse it into a multiply-add and change the bits.
 #if defined(__CUDA_ARCH__)
@@ -29,7 +27,7 @@ struct Operators {
   static OPBUILD_INLINE To cast(From from) {
     static_assert(sizeof(To) == sizeof(From), "a cast keeps the bits");
     To to;
-    memcpy(&to, &from, sizeof to);
+    OPBUILD_MEMCPY(&to, &from, sizeof to);
     return to;
   }
   static OPBUILD_INLINE U bits(F x) { return cast<U>(x); }
@@ -39,10 +37,10 @@ struct Operators {
 
   static OPBUILD_INLINE F load(const void* from) {
     F x;
-    memcpy(&x, from, sizeof x);
+    OPBUILD_MEMCPY(&x, from, sizeof x);
     return x;
   }
-  static OPBUILD_INLINE void store(void* to, F x) { memcpy(to, &x, sizeof x); }
+  static OPBUILD_INLINE void store(void* to, F x) { OPBUILD_MEMCPY(to, &x, sizeof x); }
 
   static OPBUILD_INLINE F add(F a, F b) { return a + b; }
   static OPBUILD_INLINE F sub(F a, F b) { return a - b; }

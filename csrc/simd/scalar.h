@@ -8,12 +8,6 @@ namespace opbuild {
 struct Scalar : Operators<float, uint32_t> {
   static OPBUILD_INLINE U lane_numbers() { return 0; }
 
-#ifdef __CUDA_ARCH__
-  // nvcc turns a memcpy of unknown alignment into single bytes.
-  static OPBUILD_INLINE F load(const void* from) { return *static_cast<const F*>(from); }
-  static OPBUILD_INLINE void store(void* to, F x) { *static_cast<F*>(to) = x; }
-#endif
-
   // bf16 is the upper half of an fp32 word.
   static OPBUILD_INLINE U load_upper(const void* from) { return U(load16(from)) << 16; }
   static OPBUILD_INLINE void store_upper(void* to, U x) { store16(to, uint16_t(x >> 16)); }
@@ -21,7 +15,7 @@ struct Scalar : Operators<float, uint32_t> {
   static OPBUILD_INLINE void store_half(void* to, F x) { store16(to, narrow(x)); }
 
 #ifdef __CUDA_ARCH__
-  // These stay correctly rounded and unfused, whatever nvcc's flags.
+  // These stay correctly rounded and unfused, whatever the compiler's flags.
   static OPBUILD_INLINE F mul(F a, F b) { return __fmul_rn(a, b); }
   static OPBUILD_INLINE F div(F a, F b) { return __fdiv_rn(a, b); }
   static OPBUILD_INLINE F sqrt(F x) { return __fsqrt_rn(x); }
@@ -55,8 +49,12 @@ struct Scalar : Operators<float, uint32_t> {
   }
 #endif
 
-  static OPBUILD_INLINE uint16_t load16(const void* from) { return *static_cast<const uint16_t*>(from); }
-  static OPBUILD_INLINE void store16(void* to, uint16_t x) { *static_cast<uint16_t*>(to) = x; }
+  static OPBUILD_INLINE uint16_t load16(const void* from) {
+    uint16_t x;
+    OPBUILD_MEMCPY(&x, from, sizeof x);
+    return x;
+  }
+  static OPBUILD_INLINE void store16(void* to, uint16_t x) { OPBUILD_MEMCPY(to, &x, sizeof x); }
 };
 
 }  // namespace opbuild

@@ -6,15 +6,17 @@ import argparse
 import re
 from typing import Any
 
-from opbuild import digest, selection, settings, spec
+from opbuild import settings
 from opbuild.cli import output
 from opbuild.errors import OpBuildError, announce, shorten
-from opbuild.manifest import Manifest
+from opbuild.ops import digest
+from opbuild.ops.built_in import BUILT_IN
 from opbuild.probe import cpu as cpu_probe
 from opbuild.probe import gpu as gpu_probe
 from opbuild.probe import torch_build
-from opbuild.store import places, upkeep
+from opbuild.store import places, prune, selection
 from opbuild.store.layout import Store
+from opbuild.store.manifest import Manifest
 from opbuild.targets import cpu
 from opbuild.targets.gpu import Gpus
 
@@ -31,9 +33,8 @@ def quantity(option: str, text: str | None, units: dict[str, int], examples: str
         return None
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([a-z]*)", text.strip().lower())
     if not match or match[2] not in units:
-        raise OpBuildError(
-            f"{option} is not valid", f"a number and a unit, such as {examples}", shorten(repr(text), 80)
-        )
+        needed = f"a number and a unit, such as {examples}"
+        raise OpBuildError(f"{option} is not valid", needed, shorten(repr(text), 80))
     return int(float(match[1]) * units[match[2]])
 
 
@@ -55,7 +56,7 @@ def _why_not(manifest: Manifest, gpus: Gpus | None, own_digests: dict[str, str])
     return "" if manifest.source_digest == own_digests.get(manifest.op) else "it is from another version of opbuild"
 
 
-def _fields(item: upkeep.Item) -> dict[str, Any]:
+def _fields(item: prune.Item) -> dict[str, Any]:
     return {
         "op": item.manifest.op if item.manifest else None,
         "target": item.manifest.target if item.manifest else None,
@@ -67,9 +68,9 @@ def _fields(item: upkeep.Item) -> dict[str, Any]:
 
 
 def _list(stores: list[Store], as_json: bool) -> int:
-    items = [item for store in stores for item in upkeep.entries(store)]
+    items = [item for store in stores for item in prune.entries(store)]
     gpus = gpu_probe.probe() if any(item.manifest and item.manifest.cuda_archs for item in items) else None
-    own = {name: digest.of_spec(name, recipe.spec_for(cpu.TABLE[0])) for name, recipe in spec.BUILT_IN.items()}
+    own = {name: digest.of_inputs(name, op.inputs_for(cpu.TABLE[0])) for name, op in BUILT_IN.items()}
     rows: list[dict[str, Any]] = []
     for item in items:
         reason = _why_not(item.manifest, gpus, own) if item.manifest else item.problem
@@ -80,31 +81,21 @@ def _list(stores: list[Store], as_json: bool) -> int:
     table = [("OP", "TARGET", "SIZE", "AGE", "RUNS HERE")] if rows else []
     for row in rows:
         verdict = "yes" if row["runs_here"] else f"no: {row['reason']}" + ("" if row["op"] else f" ({row['path']})")
-        table.append(
-            (
-                row["op"] or "?",
-                row["target"] or "?",
-                output.size_text(row["bytes"]),
-                _age_text(row["age_seconds"]),
-                verdict,
-            )
-        )
-    for line in table:
-        print(
-            *(cell.ljust(max(len(other[i]) for other in table)) for i, cell in enumerate(line[:-1])), line[-1], sep="  "
-        )
+        size, age = output.size_text(row["bytes"]), _age_text(row["age_seconds"])
+        table.append((row["op"] or "?", row["target"] or "?", size, age, verdict))
+    output.print_table(table)
     used = dict.fromkeys(item.store for item in items) or stores[:1]
     total = output.size_text(sum(item.size for item in items))
     print(f"{len(items)} in {', '.join(str(store.root) for store in used) or 'no usable cache'}, {total}")
     return 0
 
 
-def _remove(items: list[upkeep.Item], arguments: argparse.Namespace) -> int:
+def _remove(items: list[prune.Item], arguments: argparse.Namespace) -> int:
     removed, failures = [], []
     for item in items:
         try:
             if not arguments.dry_run:
-                upkeep.remove(item)
+                prune.remove(item)
             removed.append(item)
         except OSError as error:
             failures.append(f"cannot remove {item.path}: {error.strerror}")
@@ -133,5 +124,5 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.action == "prune":
         older_than = quantity("--older-than", arguments.older_than, _SECONDS, "12h or 30d")
         max_size = quantity("--max-size", arguments.max_size, _BYTES, "500M or 2G")
-    items = [item for store in stores for item in (*upkeep.entries(store), *upkeep.leftovers(store))]
-    return _remove(upkeep.to_prune(items, older_than, max_size), arguments)
+    items = [item for store in stores for item in (*prune.entries(store), *prune.leftovers(store))]
+    return _remove(prune.to_prune(items, older_than, max_size), arguments)

@@ -23,8 +23,14 @@ def _without_home(value: Any) -> Any:
     return re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w.-])", "~", value) if home and isinstance(value, str) else value
 
 
+def _store_text(store: dict[str, Any]) -> str:
+    contents = store["problem"] or f"{store['entries']} stored"
+    return f"{store['path']} ({store['origin']}, {contents})"
+
+
 def _machine_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
     cpu, torch, driver = report["cpu"], report["torch"], report["driver"]
+    nvrtc = torch["nvrtc"]
     wide = cpu and " ".join(name for name in cpu["features"] if name in ("avx2", "fma", "f16c", "avx512f", "sve"))
     kind = f"CUDA {torch['cuda']}" if torch["cuda"] else "CPU only"
     compilers = [
@@ -42,9 +48,10 @@ def _machine_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
         *(("compilers", text) for text in compilers or ["none"]),
         *(("toolkits", text) for text in toolkits or ["none"]),
         ("torch", f"{torch['version']}, {kind}" if torch["version"] else "not found"),
+        ("torch", f"NVRTC {nvrtc['version'] or '?'} ({nvrtc['path']}) {nvrtc['problem']}".strip() if nvrtc else ""),
         ("torch", f"cannot be imported: {' '.join(torch['error']['found'])}" if torch["error"] else ""),
         ("DeepSpeed", report["deepspeed"] or "not installed"),
-        *(("stores", f"{s['path']} ({s['origin']}, {s['entries']} stored)") for s in report["stores"]),
+        *(("stores", _store_text(store)) for store in report["stores"]),
         ("threads", f"{report['threads']['count'] or '?'}: {report['threads']['reason']}"),
         ("settings", " ".join(f"{name}={value}" for name, value in report["settings"].items())),
         *(("warning", text) for text in report["warnings"]),
@@ -63,7 +70,7 @@ def _print_op(name: str, op: dict[str, Any]) -> None:
         output.print_rows([("plan", op["plan"]["target"]), *output.job_rows(op["plan"])])
     if fields := op["error"] or op["plan_error"]:
         text = str(OpBuildError(**fields)).removeprefix("opbuild: ")
-        print("  " + (f"a stored variant serves, but opbuild {text}" if ran else text))
+        print("  " + (f"a stored entry serves, but opbuild {text}" if ran else text))
 
 
 def main(arguments: argparse.Namespace) -> int:

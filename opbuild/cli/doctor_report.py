@@ -6,16 +6,17 @@ import importlib.metadata
 import json
 import os
 import platform
-import subprocess
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import opbuild
-from opbuild import prebuild, settings, spec, threads
+from opbuild import settings
 from opbuild.cli import doctor_trial, output
 from opbuild.errors import OpBuildError, announce
-from opbuild.probe import compiler, toolkit, tools, torch_build
+from opbuild.jit import prebuild
+from opbuild.kernels import threads
+from opbuild.ops.built_in import BUILT_IN
+from opbuild.probe import compiler, nvrtc, toolkit, tools, torch_build
 from opbuild.probe import cpu as cpu_probe
 from opbuild.probe import gpu as gpu_probe
 from opbuild.store import places
@@ -27,24 +28,14 @@ _PATIENCE = 900
 
 def _trial(*arguments: str) -> dict[str, Any]:
     """A crash or an illegal instruction ends only the child."""
-    environment = settings.environment() | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    command = [sys.executable, "-m", doctor_trial.__name__, *arguments]
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", env=environment, timeout=_PATIENCE
-        )
-    except subprocess.TimeoutExpired:
-        found = [f"no result in {_PATIENCE} s"]
-    else:
-        _, marker, rest = done.stdout.rpartition(doctor_trial.MARKER)
-        if marker and done.returncode == 0:
-            return dict(json.loads(rest.splitlines()[0]))
-        found = [f"the process {tools.ending(done.returncode)}", *done.stderr.strip().splitlines()[-1:]]
-    return {
-        "error": output.error_fields(
-            OpBuildError(f"the trial of {' '.join(arguments[1:2]) or 'torch'} crashed", found=found)
-        )
-    }
+    command = tools.python_command(doctor_trial.__name__, *arguments)
+    answer = tools.ask(command, variables=settings.environment(), patience=_PATIENCE)
+    _, marker, rest = answer.output.rpartition(doctor_trial.MARKER)
+    if marker and not answer.problem:
+        return dict(json.loads(rest.splitlines()[0]))
+    subject = arguments[1] if len(arguments) > 1 else "torch"
+    found = [f"the process {answer.problem or 'gave no result'}", *answer.output.strip().splitlines()[-1:]]
+    return {"error": output.error_fields(OpBuildError(f"the trial of {subject} crashed", found=found))}
 
 
 def _cpu() -> dict[str, Any]:
@@ -69,7 +60,7 @@ def _compilers() -> list[dict[str, Any]]:
             found[key] = {
                 "command": " ".join(command),
                 "version": version,
-                "problem": answer.problem,
+                "problem": str(answer.problem or ""),
                 "chosen": command == chosen,
             }
     return list(found.values())
@@ -82,17 +73,28 @@ def _toolkits() -> list[dict[str, Any]]:
             "nvcc": t.nvcc,
             "origin": t.origin,
             "version": gpu.dotted(t.version) if any(t.version) else None,
-            "problem": t.problem,
+            "problem": str(t.problem or ""),
         }
         for t in (toolkit.inspect(candidate, host) for candidate in toolkit.candidates())
     ]
+
+
+def _nvrtc() -> dict[str, Any]:
+    found = nvrtc.inspect()
+    version = gpu.dotted(found.version) if any(found.version) else None
+    return {"path": found.path, "version": version, "problem": str(found.problem or "")}
 
 
 def _stores() -> list[dict[str, Any]]:
     stores = places.readable()
     first_cache = next((store for store in stores if store.origin == "cache"), None)
     return [
-        {"origin": store.origin, "path": str(store.root), "entries": len(list(store.folders()))}
+        {
+            "origin": store.origin,
+            "path": str(store.root),
+            "entries": len(list(store.folders())),
+            "problem": places.why_not_a_store(store) if store.origin == "prebuilt" else "",
+        }
         for store in stores
         if store.origin == "prebuilt" or store is first_cache or os.path.isdir(store.home)
     ]
@@ -107,15 +109,17 @@ def _deepspeed() -> str | None:
 
 def _op(name: str, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any]:
     report: dict[str, Any] = dict.fromkeys(("status", "target", "origin", "path", "error", "plan", "plan_error"))
-    recipe = spec.BUILT_IN[name]
+    definition = BUILT_IN[name]
     try:
-        report["plan"] = output.job_fields(prebuild.jobs_for(recipe, prebuild.Request())[0])
+        report["plan"] = output.job_fields(prebuild.jobs_for(definition, prebuild.Request())[0])
     except OpBuildError as error:
         report["plan_error"] = output.error_fields(error)
-    if not recipe.cuda:
+    if not definition.cuda:
         action, success = ["run", name, "cpu"], OK
     elif gpus.devices and torch["cuda"]:
-        action, success = ["run", name, *(f"cuda:{i}" for i in range(len(gpus.devices)))], OK
+        # A display card that is too old for this torch is no fault of the op's.
+        usable = gpu.within_reach(gpus, torch_build.probe().cuda or (0, 0)).devices
+        action, success = ["run", name, *(f"cuda:{i}" for i, each in enumerate(gpus.devices) if each in usable)], OK
     elif report["plan"] and not torch["error"]:
         action, success = ["build", name], BUILT
     else:
@@ -132,20 +136,19 @@ def gather() -> dict[str, Any]:
         try:
             return find()
         except OpBuildError as error:
-            problems.append(
-                "; ".join(
-                    filter(None, (error.summary, *error.found, error.needed and f"needed {error.needed}", error.fix))
-                )
-            )
+            parts = (error.summary, *error.found, error.needed and f"needed {error.needed}", error.fix)
+            problems.append("; ".join(filter(None, parts)))
             return otherwise
 
-    for setting in (settings.refuse_misspelt_names, settings.no_compile, settings.lock_timeout, settings.max_jobs):
+    readers = (settings.no_compile, settings.lock_timeout, settings.max_jobs, settings.cuda_compiler)
+    for setting in (settings.refuse_misspelt_names, *readers):
         guarded(setting, None)
     build = guarded(torch_build.probe, None)
     imported = _trial("torch")
     torch = {
         "version": build and build.version,
         "cuda": build and build.cuda and gpu.dotted(build.cuda),
+        "nvrtc": _nvrtc() if build and build.cuda else None,
         "error": imported.get("error"),
     }
     policy, gpus = guarded(threads.policy, None), gpu_probe.probe()
@@ -165,7 +168,7 @@ def gather() -> dict[str, Any]:
             "reason": policy and policy.reason,
         },
         "settings": {name: settings.text(name) for name in settings.OWN + settings.BORROWED if settings.text(name)},
-        "ops": {name: _op(name, gpus, torch) for name in spec.BUILT_IN},
+        "ops": {name: _op(name, gpus, torch) for name in BUILT_IN},
         "stores": guarded(_stores, []),
         "warnings": guarded(places.problems, []),
     }

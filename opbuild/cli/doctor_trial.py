@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import opbuild
-from opbuild import prebuild, settings
+from opbuild import settings
 from opbuild.cli import output
 from opbuild.errors import OpBuildError
+from opbuild.jit import prebuild
+from opbuild.ops import built_in
 from opbuild.targets.gpu import CudaArch
 
 MARKER = "\nopbuild-trial "
@@ -52,10 +54,11 @@ def _run(op: str, devices: list[str]) -> dict[str, Any]:
 
 def _build_only(op: str) -> dict[str, Any]:
     """One architecture shows that the toolchain works, and does not belong in the cache."""
-    jobs, _ = prebuild.make_jobs(prebuild.Request((op,), cuda_archs=settings.cuda_archs() or (CudaArch((8, 0)),)))
+    archs = settings.cuda_archs() or (CudaArch((8, 0)),)
+    jobs, _ = prebuild.make_jobs(prebuild.Request((built_in.named(op),), cuda_archs=archs))
     with tempfile.TemporaryDirectory(prefix="opbuild-") as folder:
-        [(entry, _)] = prebuild.run(jobs, Path(folder, "store"))
-    return {"target": entry.manifest.target, "origin": "built"}
+        [built] = prebuild.run(jobs, Path(folder, "store"))
+    return {"target": built.info.target, "origin": "built"}
 
 
 def main(action: str, op: str = "", *devices: str) -> None:
@@ -69,7 +72,3 @@ def main(action: str, op: str = "", *devices: str) -> None:
         fix = "reinstall torch" if "torch" not in sys.modules else ""
         result = {"error": output.error_fields(OpBuildError(summary, found=found, fix=fix))}
     print(MARKER + json.dumps(result))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

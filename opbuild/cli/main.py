@@ -12,6 +12,7 @@ from typing import Any
 import opbuild
 from opbuild.cli import output
 from opbuild.errors import OpBuildError
+from opbuild.probe import system
 
 
 def _command(commands: Any, name: str, summary: str, *examples: str, reports: bool = True) -> argparse.ArgumentParser:
@@ -53,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
 
     cache = _command(commands, "cache", "look after the cache", "cache list", reports=False)
     actions = cache.add_subparsers(dest="action", required=True, metavar="ACTION")
-    _command(actions, "list", "list the cached variants", "cache list")
+    _command(actions, "list", "list the cached entries", "cache list")
     prune = _command(
         actions,
         "prune",
@@ -63,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     prune.add_argument("--older-than", metavar="AGE", help="unused for this long: 90m, 12h, 30d, 8w")
     prune.add_argument("--max-size", metavar="SIZE", help="keep the most recently used that fit: 500M, 2G")
-    for removing in (prune, _command(actions, "clear", "remove every cached variant and log", "cache clear")):
+    for removing in (prune, _command(actions, "clear", "remove every cached entry and log", "cache clear")):
         removing.add_argument("--dry-run", action="store_true", help="only say what would go")
 
     run = _command(
@@ -82,6 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         try:
+            system.require_supported()
             status: int = importlib.import_module(f"opbuild.cli.{arguments.command}").main(arguments)
         except OpBuildError as error:
             print(error, file=sys.stderr)

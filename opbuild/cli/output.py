@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opbuild.errors import OpBuildError
+from opbuild.targets import gpu
 
 if TYPE_CHECKING:
-    from opbuild.prebuild import Job
+    from opbuild.jit.prebuild import Job
 
 
 def print_json(value: object) -> None:
@@ -43,17 +44,18 @@ def job_fields(job: Job) -> dict[str, Any]:
     return {
         "op": plan.op,
         "target": plan.label,
-        "reasons": [*job.reasons, *plan.spec.notes],
+        "reasons": [*job.reasons, *plan.inputs.notes],
         "tools": plan.tools,
         "cxx_flags": plan.cxx_flags,
         "nvcc_flags": plan.nvcc_flags,
-        "link_flags": plan.spec.link_flags,
+        "nvrtc_flags": [*plan.nvrtc_flags, *map(gpu.nvrtc_option, plan.archs)] if plan.nvrtc else [],
+        "link_flags": plan.link_flags,
         "key": plan.key,
     }
 
 
 def job_rows(fields: dict[str, Any]) -> list[tuple[str, str]]:
-    flags = [(kind, shlex.join(fields[f"{kind}_flags"])) for kind in ("cxx", "nvcc", "link")]
+    flags = [(kind, shlex.join(fields[f"{kind}_flags"])) for kind in ("cxx", "nvcc", "nvrtc", "link")]
     return [*(("why", reason) for reason in fields["reasons"]), ("tools", fields["tools"]), *flags]
 
 
@@ -64,6 +66,13 @@ def print_rows(rows: Sequence[tuple[str, str]], indent: int = 2, width: int = 8)
         if text:
             print(f"{' ' * indent}{'' if label == previous else label:<{width}}{text}")
             previous = label
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """In columns, each as wide as its widest cell."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def size_text(size: float) -> str:

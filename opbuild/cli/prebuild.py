@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
-from pathlib import Path
 
-from opbuild import prebuild
-from opbuild.cli import output
+from opbuild import settings
+from opbuild.cli import op_names, output
 from opbuild.errors import OpBuildError
+from opbuild.jit import prebuild
 from opbuild.probe import cpu as cpu_probe
 from opbuild.targets import cpu, gpu
 
@@ -18,13 +17,16 @@ def _request(arguments: argparse.Namespace) -> prebuild.Request:
     names = re.findall(r"[^\s,;]+", " ".join(arguments.cpu_target or ()))
     targets = tuple(dict.fromkeys(cpu.parse(name, cpu_probe.probe().machine, "--cpu-target") for name in names))
     archs = gpu.parse_list(" ".join(arguments.cuda_arch or ()), "--cuda-arch")
-    given = (arguments.cpu_target, arguments.cuda_arch, arguments.output)
-    for option, raw, value in zip(
-        ("--cpu-target", "--cuda-arch", "--output"), given, (targets, archs, given[2]), strict=True
-    ):
-        if raw is not None and not value:
+    options = {
+        "--cpu-target": (arguments.cpu_target, targets),
+        "--cuda-arch": (arguments.cuda_arch, archs),
+        "--output": (arguments.output, arguments.output),
+    }
+    for option, (typed, value) in options.items():
+        if typed is not None and not value:
             raise OpBuildError(f"{option} is empty", fix="give it a value, or leave it out")
-    return prebuild.Request(tuple(arguments.ops), targets, archs, arguments.portable)
+    ops = tuple(map(op_names.definition_named, dict.fromkeys(arguments.ops)))
+    return prebuild.Request(ops, targets, archs, portable=arguments.portable)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -32,18 +34,20 @@ def main(arguments: argparse.Namespace) -> int:
         jobs, left_out = prebuild.make_jobs(_request(arguments))
         reports = [output.job_fields(job) | {"status": "planned", "path": None} for job in jobs]
         if not arguments.dry_run:
-            folder = Path(os.path.abspath(os.path.expanduser(arguments.output))) if arguments.output else None
-            for report, (entry, built) in zip(reports, prebuild.run(jobs, folder), strict=True):
-                report.update(status="built" if built else "already built", path=str(entry.library))
+            folder = settings.as_path(arguments.output) if arguments.output else None
+            for report, op in zip(reports, prebuild.run(jobs, folder), strict=True):
+                report.update(status="built" if op.info.origin == "built" else "already built", path=str(op.info.path))
     if arguments.json:
-        output.print_json({"ops": reports, "left_out": {op: output.error_fields(e) for op, e in left_out.items()}})
+        output.print_json(
+            {"ops": reports, "left_out": {name: output.error_fields(error) for name, error in left_out.items()}}
+        )
         return 0
     for report in reports:
         print(f"{report['op']} for {report['target']}: {report['status']}")
         rows = output.job_rows(report)
-        output.print_rows(
-            rows if arguments.dry_run else [*(r for r in rows if r[0] == "why"), ("path", str(report["path"]))]
-        )
-    for op, error in left_out.items():
-        print(f"{op}: left out", *str(error).splitlines()[1:], sep="\n")
+        if not arguments.dry_run:
+            rows = [*((label, text) for label, text in rows if label == "why"), ("path", str(report["path"]))]
+        output.print_rows(rows)
+    for name, error in left_out.items():
+        print(f"{name}: left out", *str(error).splitlines()[1:], sep="\n")
     return 0

@@ -1,1 +1,1 @@
-"""The only user of torch.utils.cpp_extension, which here builds and never loads."""
+"""From a definition and probes to a plan, and from a plan to a library. The only user of cpp_extension."""

@@ -1,56 +1,127 @@
-"""Starts the build's child process, and keeps its log if it fails."""
+"""The parent's side of a build: starts the worker, hands it the job, follows its output and explains a failure."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
+import re
+import selectors
+import signal
 import subprocess
-import sys
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from opbuild.compile import diagnose, worker
-from opbuild.compile.workspace import Workspace
-from opbuild.plan import Plan
-from opbuild.probe import tools
+from opbuild.compile import images, worker, workspace
+from opbuild.compile.plan import Plan
+from opbuild.compile.progress import Activity, Progress
+from opbuild.ops.definition import OpDefinition
+from opbuild.probe import diagnose, scratch, tools
+from opbuild.problems import Kind, Problem
+from opbuild.store import notes
+from opbuild.store.layout import Store
+
+_FILE_DONE = re.compile(rf"\[[0-9]+/[0-9]+\] |{re.escape(images.DONE)}")
 
 
-def _keep(log: str, op: str, folder: Path) -> str:
-    """On a full disk the log may still fit in the temporary folder."""
-    for place in (folder, None):
-        path = None
+class Worker:
+    """A started worker process with its private folder. It builds one plan."""
+
+    def __init__(self, process: subprocess.Popen[bytes], folder: Path, store: Store, activity: Activity) -> None:
+        self._process, self._folder, self._store, self._activity = process, folder, store, activity
+
+    def compile(self, plan: Plan) -> Path:
+        """The library, which lasts as long as the worker."""
+        layout = workspace.Workspace(self._folder, plan)
+        files = len(layout.job["arguments"]["sources"]) + (len(plan.archs) if plan.nvrtc else 0)
+        _send(self._process, json.dumps(layout.job))
+        printed, result = self._follow(Progress(plan.op, files))
+        built, known = json.loads(result) if result else (False, None)
+        library = self._folder / f"{plan.op}.so"
+        if built and library.is_file():
+            return library
+        output = layout.real_paths(printed)
+        ending = "" if result else f"the build process {diagnose.ending(self._process.wait())}"
+        problem = diagnose.of_output(output, self._folder.parent, otherwise=ending)
+        if known and problem.kind in (Kind.UNEXPLAINED, Kind.SHARED_LIBRARY, Kind.SYMBOL):
+            problem = Problem(Kind[known[0]], *known[1:])
+        header = f"{plan.op} for {plan.label} with {plan.tools}\nbin/opbuild-c++ runs: {' '.join(plan.command)}\n\n"
+        log = notes.keep_log(f"{header}{output}\n{ending}", plan.op, self._store.home / "logs")
+        raise problem.error(f"cannot build {plan.op} for {plan.label}", log=log)
+
+    def _follow(self, progress: Progress) -> tuple[str, str]:
+        """What the build printed, and its result. That is empty if the worker died."""
+        lines, done = list[str](), 0
+        self._activity.watch(self._process.pid)
         try:
-            path = (place or Path(tempfile.gettempdir())) / f"{op}-{os.urandom(8).hex()}.log"
-            path.parent.mkdir(exist_ok=True)
-            path.write_text(log, errors="replace")
-            return str(path)
-        except OSError:
-            with contextlib.suppress(OSError):
-                if path:
-                    path.unlink()
-    return ""
+            for line in _lines_or_ticks(self._process):
+                if line is not None:
+                    if line.startswith(worker.RESULT):
+                        return "\n".join(lines), line.removeprefix(worker.RESULT)
+                    lines.append(line)
+                    if _FILE_DONE.match(line):
+                        done += 1
+                        self._activity.note_a_sign()
+                progress.update(done)
+            return "\n".join(lines), ""
+        finally:
+            self._activity.watch(None)
+            progress.clear()
 
 
-def compile_in(folder: Path, plan: Plan, logs: Path) -> Path:
-    workspace = Workspace(folder, plan)
-    # The output goes to a pipe, which a full disk cannot cut short. In its own session, the child stops its
-    # compilers when its stdin closes, however this process ends.
-    with subprocess.Popen(
-        [sys.executable, worker.__file__],
-        cwd=folder,
-        env=workspace.environment,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    ) as child:
-        assert child.stdout
-        output = workspace.real_paths(child.stdout.read().decode(errors="replace"))
-        status = child.wait()
-    library = folder / f"{plan.op}.so"
-    if status == 0 and library.is_file():
-        return library
-    if status <= 0 or not output.strip():
-        output += f"\nfatal: the build process {tools.ending(status)} and left no library\n"
-    header = f"{plan.op} for {plan.label} with {plan.tools}\nbin/opbuild-c++ runs: {' '.join(plan.command)}\n\n"
-    raise diagnose.build_failure(plan, output, _keep(header + output, plan.op, logs))
+def _send(process: subprocess.Popen[bytes], line: str) -> None:
+    assert process.stdin
+    with contextlib.suppress(BrokenPipeError):  # it has died, and its output will say why
+        data = f"{line}\n".encode()
+        while data:
+            data = data[process.stdin.write(data) :]
+
+
+def _lines_or_ticks(process: subprocess.Popen[bytes]) -> Iterator[str | None]:
+    """Each line of output, and None for each second without one."""
+    assert process.stdout
+    unfinished = bytearray()
+    with selectors.PollSelector() as selector:
+        selector.register(process.stdout, selectors.EVENT_READ)
+        while True:
+            if not selector.select(timeout=1):
+                if process.poll() is not None:
+                    break  # it was killed, and its compilers hold the pipe open
+                yield None
+            elif block := process.stdout.read(1 << 16):
+                unfinished += block
+                if b"\n" in block:
+                    *lines, unfinished = unfinished.split(b"\n")
+                    yield from (line.decode(errors="replace") for line in lines)
+            else:
+                break
+    yield unfinished.decode(errors="replace")
+
+
+@contextlib.contextmanager
+def started(definition: OpDefinition, store: Store, activity: Activity) -> Iterator[Worker]:
+    """Start a worker before there is a plan, so that its imports overlap with the probes."""
+    how = worker.WHOLE_TORCH if definition.links_torch else worker.OUTLINE_OF_TORCH
+    with (
+        scratch.private_folder(last_resorts=[store.home / "staging"]) as folder,
+        # The output goes to a pipe, which a full disk cannot cut short. In a session of its own, the worker can
+        # stop its compilers however this process ends.
+        subprocess.Popen(
+            tools.python_command(worker.__name__, how),
+            bufsize=0,
+            cwd=folder,
+            env=workspace.environment(folder),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            yield Worker(process, folder, store, activity)
+        finally:
+            # Closing the pipe would not do: a child that this process forked meanwhile holds it open too.
+            _send(process, "")
+            if process.poll() not in (None, 0):
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, signal.SIGTERM)  # it was killed, and cannot stop its compilers

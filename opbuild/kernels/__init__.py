@@ -1,1 +1,1 @@
-"""Typed bindings of the two kernel libraries."""
+"""The two kernel libraries as torch sees them: bindings, tensor checks and threads."""

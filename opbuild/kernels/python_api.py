@@ -1,4 +1,4 @@
-"""Hands the libraries the few CPython and DLPack functions that csrc/python/tensors.h declares."""
+"""Hands the libraries the few CPython and DLPack functions that csrc/python/api.h declares, by name."""
 
 from __future__ import annotations
 
@@ -7,21 +7,20 @@ import sys
 
 import torch
 
-_FUNCTIONS = (
-    *("PyList_Size", "PyList_GetItem", "PyList_Append", "PyTuple_GetItem", "PyTuple_Size", "PyBytes_AsString"),
-    *("PyDict_GetItem", "PyDict_SetItem", "PyDict_Next", "PyObject_GetAttr", "PyObject_Type"),
-    *("PyLong_AsLongLong", "PyLong_AsLongLongAndOverflow", "PyLong_FromLongLong", "PyFloat_AsDouble"),
-    *("Py_DecRef", "PyErr_Occurred", "PyErr_Clear", "PyEval_SaveThread", "PyEval_RestoreThread"),
-    *("PyObject_CallFunctionObjArgs", "PyCapsule_GetPointer"),
-)
-_NAMES = tuple(map(sys.intern, ("grad", "step", "exp_avg", "exp_avg_sq", "master_param")))
-_CALLABLES = (torch._C._to_dlpack, torch.Tensor.storage_offset, torch.Tensor.is_neg)
+from opbuild.ops.adam_library import address_of, fill_imports
+
 # The libraries borrow these for the life of the process.
-_OBJECTS = (*_CALLABLES, None, torch.Tensor, torch.nn.Parameter, list, int, *_NAMES)
-
-
-def address_of(library: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+_OBJECTS = {
+    "to_dlpack": torch._C._to_dlpack,
+    "storage_offset": torch.Tensor.storage_offset,
+    "is_neg": torch.Tensor.is_neg,
+    "none": None,
+    "tensor_type": torch.Tensor,
+    "parameter_type": torch.nn.Parameter,
+    "list_type": list,
+    "int_type": int,
+    **{name: sys.intern(name) for name in ("grad", "step", "exp_avg", "exp_avg_sq", "master_param")},
+}
 
 
 def _describe_function() -> int:
@@ -44,7 +43,15 @@ def _impl_word() -> int:
     return words.index(sample._cdata) if sample._cdata in words else 0
 
 
+def _resolve(name: str) -> int:
+    if name in _OBJECTS:
+        return id(_OBJECTS[name])
+    if name == "describe":
+        return _describe_function()
+    if name == "impl_word":
+        return _impl_word()
+    return address_of(ctypes.pythonapi, name)
+
+
 def bind(library: ctypes.CDLL) -> None:
-    functions = [address_of(ctypes.pythonapi, name) for name in _FUNCTIONS]
-    pointers = [*functions, _describe_function(), _impl_word(), *map(id, _OBJECTS)]
-    library.opbuild_bind_python((ctypes.c_void_p * len(pointers))(*pointers))
+    fill_imports(library, "python", _resolve)

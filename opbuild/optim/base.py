@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from opbuild.errors import OpBuildError
-from opbuild.kernels import abi, devices
+from opbuild.kernels import hyperparameters, library
+from opbuild.kernels.hyperparameters import switch, whole_number
 from opbuild.kernels.library import Kernel
-from opbuild.kernels.single import whole_number
+from opbuild.ops import adam_abi as abi
 from opbuild.optim import checkpoint, observers, sharding
 from opbuild.optim.step import State, Step
 
@@ -20,12 +21,6 @@ _UNSUPPORTED = ("amsgrad", "maximize", "capturable", "differentiable")
 _WHOLE_OPTIMIZER = ("fp32_optimizer_states", "max_grad_norm", "master_weights", "stochastic_rounding", "amp_scaling")
 _NOT_IN_GROUPS = (*_WHOLE_OPTIMIZER, "adamw_mode", "adam_w_mode", "seed")
 _SUSPECT = frozenset((*_UNSUPPORTED, *_NOT_IN_GROUPS))
-
-
-def switch(name: str, value: Any) -> bool:
-    if value not in (False, True):  # "false" from a config file would otherwise mean True
-        raise ValueError(f"{name} must be True or False; got {value!r}")
-    return bool(value)
 
 
 def closure_loss(closure: Callable[[], Any] | None) -> Any:
@@ -36,6 +31,8 @@ def closure_loss(closure: Callable[[], Any] | None) -> Any:
 
 
 class AdamBase(torch.optim.Optimizer):
+    """The base of opbuild's optimizers. A subclass supplies the constructor and `step` of one interface."""
+
     _PICKLED: tuple[str, ...] = _WHOLE_OPTIMIZER
     profile_hook_step = staticmethod(observers.wrap)  # torch wraps `step` with this
 
@@ -85,7 +82,7 @@ class AdamBase(torch.optim.Optimizer):
 
     def _clip_at(self) -> float | None:
         limit = self.max_grad_norm
-        if limit is not None and limit != math.inf and not abi.number("max_grad_norm", limit):
+        if limit is not None and limit != math.inf and not hyperparameters.number("max_grad_norm", limit):
             raise ValueError("max_grad_norm must be above 0; None turns clipping off")
         return None if limit is None else float(limit)
 
@@ -96,11 +93,14 @@ class AdamBase(torch.optim.Optimizer):
                 raise ValueError(f"{name} is an argument of the optimizer, and cannot be set for one group")
             if group[name]:
                 raise NotImplementedError(f"{type(self).__name__} does not support {name}=True")
-        return abi.make_group(
-            *(group["lr"], group["betas"], group["eps"], group["weight_decay"]),
-            switch("decoupled_weight_decay", group["decoupled_weight_decay"]),
-            switch("bias_correction", group["bias_correction"]),
-            whole_number("seed", group["rounding_seed"], 0) if "rounding_seed" in group else 0,
+        return hyperparameters.make_group(
+            group["lr"],
+            group["betas"],
+            group["eps"],
+            group["weight_decay"],
+            decoupled=switch("decoupled_weight_decay", group["decoupled_weight_decay"]),
+            bias_correction=switch("bias_correction", group["bias_correction"]),
+            seed=whole_number("seed", group["rounding_seed"], 0) if "rounding_seed" in group else 0,
         )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -114,7 +114,7 @@ class AdamBase(torch.optim.Optimizer):
 
     def _kernel(self, device: int) -> Kernel:
         if device not in self._kernels:
-            self._kernels[device] = devices.kernel_for(device)
+            self._kernels[device] = library.kernel_for(device)
         return self._kernels[device]
 
     def _moment_dtype(self, param: Tensor) -> torch.dtype:
@@ -128,7 +128,8 @@ class AdamBase(torch.optim.Optimizer):
         try:
             step.table.run(self._kernels, "step", scale)
         except (OpBuildError, MemoryError):
-            step.uncount(param for param in step.params if param.get_device() not in step.table.finished)
+            stepped = {id(param) for index, param in enumerate(step.by_row()) if step.table.was_stepped(index)}
+            step.uncount(param for param in step.params if id(param) not in stepped)
             raise
 
     @torch.compiler.disable
@@ -139,7 +140,7 @@ class AdamBase(torch.optim.Optimizer):
         collector = next(iter(self._kernels.values()), None)
         step = Step(self.param_groups, groups, self.state, options, self._new_state, collector)
         for device in step.table.devices:
-            self._kernel(device).check_ready(device)
+            self._kernel(device).check_ready()
 
         # GradScaler sets these two attributes around the call. Reading them waits for a GPU, as GradScaler itself
         # does with most optimizers, because the counters are kept on the host.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opbuild.errors import logger
-from opbuild.kernels.single import whole_number
+from opbuild.kernels.hyperparameters import whole_number
 
 # These choose among torch's implementations. They mean nothing here, and would mislead torch on the way back.
 _TORCH_SWITCHES = ("foreach", "fused", "capturable", "differentiable")
@@ -41,11 +41,10 @@ def step_counts(saved: Mapping[str, Any], states: Mapping[int, Any], params: Map
         return counts
     # If it had itself resumed from true counts, the untouched ones show where it began.
     resumed = "decoupled_weight_decay" in saved or "amsgrad" in saved
-    start = (
-        statistics.median_low(counts.values())
-        if resumed
-        else min(whole_number("step", saved["step"], 0), *counts.values())
-    )
+    if resumed:
+        start = statistics.median_low(counts.values())
+    else:
+        start = min(whole_number("step", saved["step"], 0), *counts.values())
     advanced = {i: count - start for i, count in counts.items() if count > start}
     kinds = len({params[i].dtype for i in counts})
     if not advanced:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbuild.kernels import abi, single
+from opbuild.kernels import hyperparameters, uniform_call
 from opbuild.kernels.library import Kernel
+from opbuild.ops import adam_abi as abi
 from opbuild.optim import sharding
 from opbuild.optim.base import AdamBase, closure_loss
 from opbuild.optim.step import Step
@@ -71,7 +72,7 @@ class CPUAdam(AdamBase):
         of a parameter is also written to the tensor `out = before(param, start, count)`, and then handed to
         `after(param, start, count, out)`.
         """
-        scale, loss = single.checked_scale(grad_scale), closure_loss(closure)
+        scale, loss = hyperparameters.checked_scale(grad_scale), closure_loss(closure)
         if bf16_copy is None:
             self._update(scale)
             return loss
@@ -85,10 +86,9 @@ class CPUAdam(AdamBase):
 
     def _launch_in_pieces(self, pieces: Pieces, step: Step, scale: float | Tensor) -> None:
         size, before, after = pieces
-        params = [param for group in self.param_groups for param in group["params"]]
         untouched = set(step.params)
         try:
-            for param, row in zip(params, step.table.rows, strict=True):
+            for param, row in zip(step.by_row(), step.table.rows, strict=True):
                 for start in range(0, row.numel, size):
                     count = min(size, row.numel - start)
                     with torch.no_grad():
@@ -112,7 +112,7 @@ class CPUAdam(AdamBase):
 
     def aligned_piece_numel(self, piece_numel: int) -> int:
         """The piece size that `bf16_copy` uses. Any size gives the same bits, so none is rounded."""
-        return max(1, single.whole_number("piece_numel", piece_numel, 0))
+        return max(1, hyperparameters.whole_number("piece_numel", piece_numel, 0))
 
     def _with_gradients(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"] if param.grad is not None]
@@ -158,7 +158,9 @@ class CPUAdam(AdamBase):
             state = state or self._new_state(param)
             done, row = int(state["step"]), (param, param.grad, state["exp_avg"], state["exp_avg_sq"])
             step = done + 1 if entry == "step" else done
-            single.run(self._kernel, f"subgroup {subgroup}", entry, self._checked(group), step, 1.0, [row])
+            uniform_call.run(
+                self._kernel, [row], self._checked(group), where=f"subgroup {subgroup}", step=step, entry=entry
+            )
             state["step"] = step if entry == "step" else done - 1
             states[subgroup] = state
             torch.autograd.graph.increment_version(param)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from opbuild.optim.base import AdamBase, closure_loss, switch
+from opbuild.kernels.hyperparameters import switch
+from opbuild.optim.base import AdamBase, closure_loss
 
 
 class FusedAdam(AdamBase):

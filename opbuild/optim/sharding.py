@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbuild.kernels.library import Kernel
-from opbuild.kernels.table import Table, torch_device
+from opbuild.kernels.library import Kernel, torch_device
+from opbuild.kernels.table import Table
 
 # A mesh, and those of its dimensions along which ranks hold different elements. None is a plain tensor.
-Spread = tuple[Any, tuple[int, ...]] | None
+ShardedDims = tuple[Any, tuple[int, ...]] | None
 
 
 def is_sharded(tensor: object) -> bool:
@@ -21,7 +21,7 @@ def is_sharded(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def spread_of(param: Any) -> Spread:
+def sharded_dims_of(param: Any) -> ShardedDims:
     if not is_sharded(param):
         return None
     return param.device_mesh, tuple(dim for dim, how in enumerate(param.placements) if not how.is_replicate())
@@ -43,18 +43,20 @@ def local(where: str, role: str, tensor: Any, param: Any) -> Any:
     return shard.to_local()
 
 
-def gradient_norm(table: Table, kernels: Mapping[int, Kernel], buckets: Mapping[Spread, int], scale: float) -> Tensor:
+def gradient_norm(
+    table: Table, kernels: Mapping[int, Kernel], buckets: Mapping[ShardedDims, int], scale: float
+) -> Tensor:
     """One read of the gradients. The float64 result stays on a GPU if any of them is on one."""
     home = torch_device(max(table.devices))
     total = torch.zeros((), dtype=torch.float64, device=home)
-    for spread, bucket in buckets.items():
+    for sharded_dims, bucket in buckets.items():
         part = torch.zeros_like(total)
         for device in sorted(table.devices):
             sums = torch.zeros(kernels[device].sum_slots, dtype=torch.float64, device=torch_device(device))
             kernels[device].run("sum_squares", table.call(device, scale), bucket, sums.data_ptr())
             part += sums.sum().to(home)
-        if spread:
-            mesh, dims = spread
+        if sharded_dims:
+            mesh, dims = sharded_dims
             part = part.to(mesh.device_type)
             for dim in dims:
                 torch.distributed.all_reduce(part, group=mesh.get_group(dim))

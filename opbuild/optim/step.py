@@ -9,16 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbuild.kernels import abi
+from opbuild.kernels.hyperparameters import whole_number
 from opbuild.kernels.library import Kernel
-from opbuild.kernels.single import whole_number
-from opbuild.kernels.table import Table, check_tensor
+from opbuild.kernels.table import Table
+from opbuild.kernels.tensors import check_tensor
+from opbuild.ops import adam_abi as abi
 from opbuild.optim import sharding
 
 State = dict[str, Any]
 
 
 class Step:
+    """The table of one step, with the parameters that take part and the state that they will get."""
+
     def __init__(
         self,
         param_groups: Sequence[dict[str, Any]],
@@ -31,8 +34,9 @@ class Step:
         """`collector` is any library that is open; its native code gathers the ordinary parameters."""
         self.table = Table(sum(len(group["params"]) for group in param_groups), groups)
         self.params: list[Tensor] = []
-        self.buckets: dict[sharding.Spread, int] = {None: 0}
+        self.buckets: dict[sharding.ShardedDims, int] = {None: 0}
         self._states, self._options, self._new_state, self._collector = states, options, new_state, collector
+        self._param_groups = param_groups
         self._pending: list[tuple[Tensor, State, int]] = []
         first = self._cursor = 0
         for number, group in enumerate(param_groups):
@@ -74,10 +78,14 @@ class Step:
         if options & abi.MASTER:
             tensors = [sharding.local(where, "master_param", whole["master_param"], param), *tensors[1:], weight]
         step = whole_number(f"{where}: step", whole.get("step"), 0) + 1
-        bucket = self.buckets.setdefault(sharding.spread_of(param), len(self.buckets))
+        bucket = self.buckets.setdefault(sharding.sharded_dims_of(param), len(self.buckets))
         self.table.put(index, where, *tensors, step=step, options=options, group=number, bucket=bucket)
         self.params.append(param)
         self._pending.append((param, additions, step))
+
+    def by_row(self) -> list[Tensor]:
+        """The parameter of each row of the table, whether or not it takes part."""
+        return [param for group in self._param_groups for param in group["params"]]
 
     def count(self) -> None:
         """Keep the new states and advance the counters."""

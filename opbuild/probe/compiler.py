@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from opbuild import settings
 from opbuild.errors import OpBuildError
 from opbuild.probe import tools
+from opbuild.problems import Kind, Problem
 from opbuild.targets import macros
 from opbuild.targets.cpu import CpuTarget
 
@@ -26,7 +27,7 @@ class Trial:
     target: CpuTarget
     flags: tuple[str, ...]
     macros: macros.Macros
-    problem: str = ""
+    problem: Problem | None = None
 
 
 def located(words: Command) -> Command | None:
@@ -71,25 +72,35 @@ def version(defined: macros.Macros) -> str:
     return "gcc " + ".".join(defined.get(f"__GNUC{part}__", "?") for part in ("", "_MINOR", "_PATCHLEVEL"))
 
 
+def parts(command: Command) -> list[str]:
+    """The programs behind the compiler's driver, any of which can be replaced without it."""
+    answers = (tools.ask([*command, f"-print-prog-name={name}"]) for name in ("as", "cc1plus"))
+    return [answer.output.strip().splitlines()[-1] for answer in answers if answer.output.strip()]
+
+
 def _attempt(command: Command, target: CpuTarget, before: Command, flags: Command) -> Trial:
     start = (*command, *before, *flags, "-x", "c++")
     answer = tools.ask([*start, "-dM", "-E", os.devnull])
     defined = macros.parse(answer.output)
-    problem = answer.problem or ("" if "__cplusplus" in defined else "does not answer as a C++ compiler does")
-    return Trial(
-        target, flags, defined, problem or tools.ask([*start, "-c", "-", "-o", os.devnull], target.trial).problem
-    )
+    problem = answer.problem
+    if not problem and "__cplusplus" not in defined:
+        problem = Problem(Kind.UNEXPLAINED, "does not answer as a C++ compiler does")
+    problem = problem or tools.ask([*start, "-pipe", "-c", "-", "-o", os.devnull], stdin=target.trial).problem
+    return Trial(target, flags, defined, problem)
 
 
 def try_target(command: Command, target: CpuTarget, op_flags: Command) -> Trial:
     trial = _attempt(command, target, op_flags, target.flags)
     if trial.problem and target.features and target.spelled_out:
         spelled = _attempt(command, target, op_flags, target.spelled_out)
-        trial = trial if spelled.problem else spelled
+        # If both fail, a failure that may pass is the one to report, so that no limit is recorded.
+        if not spelled.problem or (trial.problem.kind.is_lasting and not spelled.problem.kind.is_lasting):
+            trial = spelled
     extra = macros.features_of(trial.macros) - target.features
     if extra and not trial.problem and target.machine == "x86_64":
         # -mno-<feature> beats any -march, wherever a wrapper puts it. Old compilers know only some spellings.
         off = tuple(f"-mno-{feature}" for feature in sorted(extra) if "." not in feature or feature.startswith("sse"))
         overridden = _attempt(command, target, op_flags, trial.flags + off)
-        trial = trial if overridden.problem else overridden
+        if not (overridden.problem and overridden.problem.kind.is_lasting):
+            trial = overridden
     return trial

@@ -14,6 +14,8 @@ from opbuild import settings
 
 @dataclass(frozen=True)
 class Cores:
+    """Counts of physical cores."""
+
     own: int
     job: int  # with the launcher's: more than `own` if each rank is bound to cores of its own
     quota: int | None  # a container's CPU limit

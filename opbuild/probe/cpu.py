@@ -9,11 +9,11 @@ import ctypes
 import functools
 import mmap
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from opbuild.errors import OpBuildError, logger
+from opbuild.errors import logger
+from opbuild.probe import system
 
 # void f(uint32_t leaf, uint32_t out[4]), twice. Bytes, because no compiler may be present.
 _CPUID = bytes.fromhex(
@@ -49,6 +49,8 @@ _KERNEL_NAMES = {
 
 @dataclass(frozen=True)
 class Cpu:
+    """What this process may run: the kind of machine, its usable features, and the C library."""
+
     machine: str
     features: frozenset[str]
     glibc: tuple[int, ...]  # empty for another C library
@@ -109,11 +111,11 @@ def _glibc() -> tuple[int, ...]:
 
 @functools.cache
 def probe() -> Cpu:
-    if sys.platform != "linux" or sys.maxsize < 2**32:
-        raise OpBuildError("this system is not supported", "64-bit Linux", sys.platform, "use Linux, or WSL 2")
+    system.require_supported()
     machine = os.uname().machine
-    ways = {"x86_64": {"cpuid": _ask_x86}, "aarch64": {"hwcap": _ask_arm}}.get(machine)
-    for name, ask in {**ways, "py-cpuinfo": _ask_py_cpuinfo}.items() if ways else ():
+    direct = {"x86_64": ("cpuid", _ask_x86), "aarch64": ("hwcap", _ask_arm)}
+    ways = [direct[machine], ("py-cpuinfo", _ask_py_cpuinfo)] if machine in direct else []
+    for name, ask in ways:
         try:
             return Cpu(machine, ask(), _glibc(), name)
         except Exception as error:

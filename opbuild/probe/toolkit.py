@@ -7,13 +7,13 @@ import os
 import re
 import shlex
 import sys
-import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opbuild import settings
-from opbuild.probe import tools
+from opbuild.probe import scratch, tools
 from opbuild.probe.compiler import Command
+from opbuild.problems import Kind, Problem
 from opbuild.targets.gpu import Version, dotted
 
 _USUAL_FOLDERS = ("/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda", "/opt/nvidia/hpc_sdk/Linux_*/*/cuda/[0-9]*")
@@ -23,6 +23,8 @@ _TRIAL = "__global__ void k(float* x) { *x = sqrtf(*x); }\n"
 
 @dataclass(frozen=True)
 class Toolkit:
+    """One nvcc with its headers and libraries. Only `inspect` fills in more than where it was found."""
+
     nvcc: str
     origin: str
     version: Version = (0, 0)
@@ -30,7 +32,7 @@ class Toolkit:
     include_dirs: tuple[str, ...] = ()
     library_dirs: tuple[str, ...] = ()
     build: str = ""
-    problem: str = ""
+    problem: Problem | None = None
     chosen_by_user: bool = False
 
     def __str__(self) -> str:
@@ -39,7 +41,8 @@ class Toolkit:
 
 def wheel_folders() -> list[str]:
     """The folders of NVIDIA's pip wheels, which torch's own CUDA libraries and their headers come from."""
-    return [found for entry in sys.path for found in sorted(glob.glob(os.path.join(glob.escape(entry), "nvidia", "*")))]
+    patterns = (os.path.join(glob.escape(entry), "nvidia", "*") for entry in sys.path)
+    return [os.path.abspath(folder) for pattern in patterns for folder in sorted(glob.glob(pattern))]
 
 
 def candidates() -> list[Toolkit]:
@@ -92,48 +95,53 @@ def _existing(folders: list[str]) -> tuple[str, ...]:
 
 
 def inspect(candidate: Toolkit, host: Command) -> Toolkit:
+    """Ask an nvcc for its version, its architectures and its folders."""
     # nvcc looks for its parts beside the name that it was called by, so a symlink to it must be followed.
     real = os.path.realpath(candidate.nvcc)
     nvcc = real if os.path.basename(real) == "nvcc" else candidate.nvcc
-
-    def broken(problem: str, version: Version = (0, 0)) -> Toolkit:
-        return Toolkit(nvcc, candidate.origin, version, problem=problem, chosen_by_user=candidate.chosen_by_user)
-
     answer = tools.ask([nvcc, "--version"])
     if not (parsed := parse_version(answer.output)):
-        return broken(answer.problem or "does not answer as nvcc does")
+        problem = answer.problem or Problem(Kind.UNSUITED_TOOLKIT, "does not answer as nvcc does")
+        return replace(candidate, nvcc=nvcc, problem=problem)
     version, build = parsed
     # --list-gpu-code is missing before 11.2 or so; the help text names the same architectures.
     listing = tools.ask([nvcc, "--list-gpu-code"])
     capabilities = parse_capabilities(tools.ask([nvcc, "--help"]).output if listing.problem else listing.output)
-    includes, libraries = parse_folders(_compile(nvcc, host, ("--dryrun",)).output)
+    dry_run = _compile(nvcc, host, ("--dryrun",))
+    includes, libraries = parse_folders(dry_run.output)
     # Debian and Ubuntu spread their toolkit over the system's own folders.
     include_dirs = _existing([*includes, "/usr/include"] if nvcc.startswith(("/usr/bin", "/usr/lib")) else includes)
     library_dirs = _existing([*libraries, f"/usr/lib/{os.uname().machine}-linux-gnu"])
-    if special := next((p for p in (nvcc, *include_dirs) if re.search(r'[$`"\\]', p)), None):
-        return broken(f"nvcc would hand {special} to a shell; move it to a path without $, ` or quotes", version)
-    for name, folders in (("cuda_runtime.h", include_dirs), ("libcudart_static.a", library_dirs)):
+    toolkit = replace(candidate, nvcc=nvcc, version=version, build=build, capabilities=capabilities)
+    toolkit = replace(toolkit, include_dirs=include_dirs, library_dirs=library_dirs)
+    if flaw := _flaw(toolkit):
+        unanswered = dry_run.problem if not includes else None
+        return replace(toolkit, problem=unanswered or Problem(Kind.UNSUITED_TOOLKIT, flaw))
+    return toolkit
+
+
+def _flaw(toolkit: Toolkit) -> str:
+    for path in (toolkit.nvcc, *toolkit.include_dirs):
+        if re.search(r'[$`"\\]', path):
+            return f"nvcc would hand {path} to a shell; move it to a path without $, ` or quotes"
+    for name, folders in (("cuda_runtime.h", toolkit.include_dirs), ("libcudart_static.a", toolkit.library_dirs)):
         if not any(Path(folder, name).is_file() for folder in folders):
-            return broken(f"has no {name}", version)
-    if not capabilities:
-        return broken("lists no architectures", version)
-    return Toolkit(
-        nvcc, candidate.origin, version, capabilities, include_dirs, library_dirs, build, "", candidate.chosen_by_user
-    )
+            return f"has no {name}"
+    return "" if toolkit.capabilities else "lists no architectures"
 
 
 def _compile(nvcc: str, host: Command, flags: Command) -> tools.Answer:
-    with tempfile.TemporaryDirectory(prefix="opbuild-") as folder:
-        Path(folder, "trial.cu").write_text(_TRIAL)
+    with scratch.private_folder() as folder:
+        (folder / "trial.cu").write_text(_TRIAL)
         ccbin = host[0]
         if len(host) > 1 or shlex.quote(ccbin) != ccbin:  # -ccbin takes one plain word
             ccbin = "./host"
-            tools.write_script(Path(folder, ccbin), host)
-        return tools.ask([nvcc, "-ccbin", ccbin, *flags, "-std=c++17", "-ptx", "trial.cu"], cwd=folder)
+            tools.write_script(folder / ccbin, host)
+        return tools.ask([nvcc, "-ccbin", ccbin, *flags, "-std=c++17", "-cubin", "trial.cu"], cwd=folder)
 
 
-def why_not_host(toolkit: Toolkit, host: Command, flags: Command) -> str:
-    """Empty if this nvcc works with this host compiler. Published tables disagree, so it is tried."""
+def why_not_host(toolkit: Toolkit, host: Command, flags: Command) -> Problem | None:
+    """None if this nvcc works with this host compiler. Published tables disagree, so it is tried."""
     answer = _compile(toolkit.nvcc, host, flags)
     limit = re.search(r"#error (?:-- )?(unsupported [^\n]*?(?:supported!|greater than [0-9.]+))", answer.output)
-    return limit[1] if limit and answer.problem else answer.problem
+    return Problem(Kind.HOST_COMPILER, limit[1]) if limit and answer.problem else answer.problem

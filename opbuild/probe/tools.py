@@ -2,66 +2,98 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import shutil
 import signal
 import subprocess
-from collections.abc import Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from opbuild import settings
-from opbuild.errors import shorten
+from opbuild.probe import diagnose, scratch
+from opbuild.problems import Kind, Problem
 
 PATIENCE = 120  # seconds; a first start from a cold network file system is slow
 
+# A program that ignores SIGCHLD, or reaps its own children, would see every tool succeed. So a shell reports.
+_STATUS = "\nopbuild-status "
+_REPORTING_SHELL = ("/bin/sh", "-c", f'"$@"; printf "{_STATUS}%s" $?', "sh")
 
-@dataclass(frozen=True)
-class Answer:
+
+class Answer(NamedTuple):
+    """All that a tool printed, and why it failed if it did."""
+
     output: str
-    problem: str  # empty on success
+    problem: Problem | None = None
 
 
-def ending(code: int) -> str:
-    return f"was killed by {signal.Signals(-code).name}" if -32 < code < 0 else f"exited with status {code}"
+def environment() -> dict[str, str]:
+    """For compilers and for the processes that run them."""
+    temporary = scratch.for_tools()
+    return settings.child_environment() | ({"TMPDIR": str(temporary)} if temporary else {})
 
 
-def first_error(output: str) -> str:
-    """The first line that reports a cause, and not an echo of one."""
-    causes = ("error", "fatal", "undefined ", "cannot ", "no space left", "killed", "quota", "not found")
-    echoes = ("ninja:", "FAILED:", "[", "collect2", "In file included", "Error building extension", " ")
-    lines = [line for line in output.splitlines() if line.strip()]
-    for line in lines:
-        lower = line.lower()
-        if not line.startswith(echoes) and "warning:" not in lower and "note:" not in lower:
-            # A command line that ninja repeats may hold -Werror or a file named errors.cpp.
-            words = " ".join(word for word in lower.split() if not word.startswith("-") and "/" not in word)
-            if any(cause in words for cause in causes):
-                return shorten(line.strip())
-    return shorten(lines[-1].strip()) if lines else ""
-
-
-def ask(command: Sequence[str], stdin: str = "", cwd: str | None = None) -> Answer:
+def ask(
+    command: Sequence[str],
+    *,
+    stdin: str = "",
+    cwd: Path | None = None,
+    variables: Mapping[str, str] | None = None,
+    patience: float = PATIENCE,
+) -> Answer:
+    """Run a command to its end. `variables` replaces the environment that compilers get."""
+    if not locate(command[0]):
+        return Answer("", Problem(Kind.NO_PROGRAM, "is not a program", command[0]))
+    variables = environment() if variables is None else variables
+    place = cwd or variables.get("TMPDIR", "/tmp")
     try:
-        done = subprocess.run(
-            command,
-            input=stdin,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            env=settings.child_environment() | ({"TMPDIR": "."} if cwd else {}),
-            cwd=cwd,
-            timeout=PATIENCE,
-        )
+        printed = _run([*_REPORTING_SHELL, *command], stdin, cwd, variables, patience)
     except subprocess.TimeoutExpired:
-        return Answer("", f"gave no answer in {PATIENCE} s")
+        return Answer("", Problem(Kind.NO_ANSWER, f"gave no answer in {patience:g} s"))
     except OSError as error:
-        return Answer("", f"cannot be run: {error.strerror}")
-    if done.returncode == 0:
-        return Answer(done.stdout, "")
-    return Answer(done.stdout, (done.returncode > 0 and first_error(done.stdout)) or ending(done.returncode))
+        return Answer("", diagnose.of_os_error(error, place).about("cannot be run"))
+    output, reported, status = printed.rpartition(_STATUS)
+    if not reported:
+        return Answer(printed, diagnose.of_output(printed, place, otherwise="its shell was stopped"))
+    if status == "0":
+        return Answer(output)
+    return Answer(output, diagnose.of_output(output, place, otherwise=diagnose.ending(int(status))))
+
+
+def _run(command: Sequence[str], stdin: str, cwd: Path | None, variables: Mapping[str, str], patience: float) -> str:
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        env=variables,
+        cwd=cwd,
+        start_new_session=True,
+    ) as shell:
+        try:
+            return shell.communicate(stdin, timeout=patience)[0]
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.killpg(shell.pid, signal.SIGKILL)
+            raise
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """The command for a Python that finds what this one finds, and calls `main(*arguments)` in `module`."""
+    options = {"-I": sys.flags.isolated, "-E": sys.flags.ignore_environment, "-s": sys.flags.no_user_site}
+    options |= {"-S": sys.flags.no_site, "-B": sys.dont_write_bytecode}
+    folders = []
+    for entry in sys.path:
+        with contextlib.suppress(FileNotFoundError):  # a relative entry, and the working directory is gone
+            folders.append(os.path.abspath(entry))
+    code = f"import sys; sys.path[:] = {folders!a}; import {module}; {module}.main(*sys.argv[1:])"
+    return [sys.executable, *(option for option, is_set in options.items() if is_set), "-c", code, *arguments]
 
 
 def locate(word: str) -> str | None:
@@ -76,14 +108,13 @@ def file_identity(command: Sequence[str]) -> list[object]:
         path = word if os.path.isfile(word) else locate(word)
         if path:
             status = os.stat(path)
-            identity.append((os.path.realpath(path), status.st_size, status.st_mtime_ns))
+            identity.append([os.path.realpath(path), status.st_size, status.st_mtime_ns])
         else:
             identity.append(word)
     return identity
 
 
-def write_script(path: Path, command: Sequence[str], without: str = "") -> None:
-    """Make one program of a command of several words. It drops any argument equal to `without`."""
-    drop = f'for a; do shift; [ "$a" = {shlex.quote(without)} ] || set -- "$@" "$a"; done\n' if without else ""
-    path.write_bytes(os.fsencode(f'#!/bin/sh\n{drop}exec {shlex.join(command)} "$@"\n'))
+def write_script(path: Path, command: Sequence[str], *, first: str = "") -> None:
+    """Make one program of a command of several words. `first` is shell text that runs before it."""
+    path.write_bytes(os.fsencode(f'#!/bin/sh\n{first}\nexec {shlex.join(command)} "$@"\n'))
     path.chmod(0o755)

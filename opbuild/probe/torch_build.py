@@ -15,6 +15,8 @@ from opbuild.errors import OpBuildError
 
 @dataclass(frozen=True)
 class TorchBuild:
+    """Which torch is installed, and where."""
+
     folder: Path
     version: str
     commit: str

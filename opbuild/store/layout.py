@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from opbuild import digest, manifest
-from opbuild.manifest import Manifest, Unreadable
+from opbuild.ops import digest
+from opbuild.store import manifest
+from opbuild.store.manifest import Manifest, Unreadable
 
 HOME = f"opbuild-v{manifest.FORMAT}"
 SHORT = 16  # hex digits of a digest in a folder's name
@@ -27,6 +28,8 @@ def children(folder: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class Store:
+    """A folder of entries: the package's own, one in OPBUILD_PATH, or a cache."""
+
     root: Path
     origin: str  # "wheel", "prebuilt" or "cache"
 
@@ -52,6 +55,8 @@ class Store:
 
 @dataclass(frozen=True)
 class Entry:
+    """One built library with its manifest."""
+
     folder: Path
     origin: str
     manifest: Manifest

@@ -1,84 +1,127 @@
-"""Takes turns at building. The lock only saves work, so every way it can fail ends in building anyway."""
+"""Takes turns at building. The lock only saves work, so every way that it can fail ends in building anyway.
+
+The holder rewrites a note twice a second for as long as its build is working. Waiters watch that note, by their own
+clocks. When it stands still for OPBUILD_LOCK_TIMEOUT, they all move on to the next lock of a series, where one of
+them becomes the builder and the others wait for that one.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import itertools
 import os
 import socket
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 from packaging.version import Version
 
-from opbuild import manifest, settings
+from opbuild import settings
 from opbuild.errors import OpBuildError, announce, logger
+from opbuild.store import notes
 from opbuild.store.layout import Store
-from opbuild.store.publish import write_note
+
+_HEARTBEAT = 0.5  # seconds
+_LEAST_PATIENCE = 6 * _HEARTBEAT  # so that a late beat is not taken for none
 
 
-def _read_note(path: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, RecursionError):
-        if isinstance(note := json.loads(manifest.read_small(path)), dict):
-            return note
-    return {}
-
-
-class Turn:
+class SharedFailure:
     """Passes a failure to those who waited for it, so that many ranks do not each repeat a failing build."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._earlier = _read_note(path)
+    def __init__(self, store: Store, name: str) -> None:
+        """Make this before the wait: only a failure that is newer counts."""
+        self._path = store.home / "locks" / f"{name}.failed"
+        self._earlier = notes.read(self._path)
 
-    def raise_if_it_just_failed(self) -> None:
-        note = _read_note(self._path)
-        # A waiter with another compiler or toolkit may well succeed.
+    @contextlib.contextmanager
+    def raised_or_shared(self) -> Iterator[None]:
+        """Raises the failure that this process waited for, if there was one. Else shares that of the block."""
+        note = notes.read(self._path)
         if note != self._earlier and note.get("settings") == self._settings():
             with contextlib.suppress(TypeError, KeyError):
                 raise OpBuildError(*note["error"])
-
-    def share(self, error: OpBuildError) -> None:
-        write_note(self._path, {"attempt": os.urandom(8).hex(), "settings": self._settings(), "error": error.args})
+        try:
+            yield
+        except OpBuildError as error:
+            notes.write(self._path, {"attempt": os.urandom(8).hex(), "settings": self._settings(), "error": error.args})
+            raise
 
     @staticmethod
     def _settings() -> list[str]:
+        """A waiter with another compiler or toolkit may well succeed."""
         return [socket.gethostname(), *map(settings.text, ("CXX", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST", "PATH"))]
 
 
+def _acquired(lock: filelock.BaseFileLock, seconds: float) -> bool:
+    try:
+        lock.acquire(timeout=seconds)
+    except filelock.Timeout:
+        return False
+    return True
+
+
+def _wait(lock: filelock.BaseFileLock, heartbeat: Path, op: str, timeout: float) -> bool:
+    """True once the lock is ours, and False if its holder has stopped working."""
+    if _acquired(lock, min(timeout, 0.1)):
+        return True
+    note, last_sign = notes.read(heartbeat), time.monotonic()
+    announce(f"waiting for {note.get('holder', 'another process')} to build {op}")
+    while timeout and time.monotonic() - last_sign < max(timeout, _LEAST_PATIENCE):
+        if _acquired(lock, _HEARTBEAT):
+            return True
+        if (newer := notes.read(heartbeat)) and newer != note:
+            note, last_sign = newer, time.monotonic()
+    holder = note.get("holder", "the other process")
+    announce(f"stopped waiting after {timeout:g} s (OPBUILD_LOCK_TIMEOUT) with no sign of work on {op} from {holder}")
+    return False
+
+
 def _acquire(base: Path, op: str) -> filelock.BaseFileLock | None:
-    path, holder_note, timeout = base.with_suffix(".lock"), base.with_suffix(".holder"), settings.lock_timeout()
+    timeout = settings.lock_timeout()
     try:
         if Version(filelock.__version__) < Version("3.30"):
             raise OSError(f"filelock {filelock.__version__} is not fork-safe; install 3.30 or later")
-        # A soft lock that a dead holder leaves on another host would never clear. The file is never unlinked.
-        lock = filelock.FileLock(path, fallback_to_soft=False, preserve_lock_file=True)
-        try:
-            lock.acquire(timeout=min(timeout, 0.1))
-        except filelock.Timeout:
-            holder = _read_note(holder_note).get("holder", "another process")
-            announce(f"waiting up to {timeout:g} s for {holder} to build {op}")
-            lock.acquire(timeout=timeout)
-    except filelock.Timeout:
-        announce(f"stopped waiting after {timeout:g} s (OPBUILD_LOCK_TIMEOUT); building {op} here")
-        return None
+        for takeovers in itertools.count():
+            path = Path(f"{base}-{takeovers}.lock" if takeovers else f"{base}.lock")
+            # A soft lock that a dead holder leaves on another host would never clear. The file is never unlinked.
+            lock = filelock.FileLock(path, fallback_to_soft=False, preserve_lock_file=True)
+            if _wait(lock, path.with_suffix(".holder"), op, timeout):
+                return lock
     except (OSError, NotImplementedError) as error:
-        logger.warning("opbuild: cannot lock %s (%s); other processes may build %s too", path, error, op)
-        return None
-    write_note(holder_note, {"holder": f"pid {os.getpid()} on {socket.gethostname()}"})
-    return lock
+        logger.warning("opbuild: cannot lock %s (%s); other processes may build %s too", base, error, op)
+    return None
 
 
 @contextlib.contextmanager
-def take_turn(store: Store, op: str, identity: str) -> Iterator[Turn]:
-    base = store.home / "locks" / f"{op}-{identity}"
-    turn = Turn(base.with_suffix(".failed"))
-    lock = _acquire(base, op)
+def _beating(heartbeat: Path, is_working: Callable[[], bool]) -> Iterator[None]:
+    holder, finished = f"pid {os.getpid()} on {socket.gethostname()}", threading.Event()
+
+    def beat() -> None:
+        while not finished.wait(_HEARTBEAT):
+            if is_working():
+                notes.write(heartbeat, {"holder": holder, "beat": time.time()})
+
+    notes.write(heartbeat, {"holder": holder, "beat": time.time()})
+    with contextlib.suppress(RuntimeError):  # at the limit on processes, which the build is about to report
+        threading.Thread(target=beat, name="opbuild-heartbeat", daemon=True).start()
     try:
-        yield turn
+        yield
     finally:
-        if lock:
-            with contextlib.suppress(OSError):
-                lock.release()
+        finished.set()
+
+
+@contextlib.contextmanager
+def take_turn(store: Store, op: str, name: str, is_working: Callable[[], bool]) -> Iterator[None]:
+    """Wait until no other process is working on the build called `name`, and keep others waiting meanwhile."""
+    if not (lock := _acquire(store.home / "locks" / name, op)):
+        yield
+        return
+    try:
+        with _beating(Path(lock.lock_file).with_suffix(".holder"), is_working):
+            yield
+    finally:
+        with contextlib.suppress(OSError):
+            lock.release()

@@ -1,51 +1,63 @@
-"""The one path from a need to the stored variants that meet it, or to the reasons why none does."""
+"""The one path from load requirements to the entries that meet them, or to the reasons why none does."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from opbuild import selection
 from opbuild.errors import logger
-from opbuild.manifest import Unreadable
-from opbuild.selection import Need
+from opbuild.problems import Kind, Problem
+from opbuild.store import selection
 from opbuild.store.layout import Entry, Store, children, read_entry
+from opbuild.store.manifest import Unreadable
+from opbuild.store.selection import LoadRequirements
 
 
-def usable(stores: Sequence[Store], need: Need) -> Iterator[Entry]:
+def _judge(folder: Path, store: Store, required: LoadRequirements) -> Entry | Problem:
+    """By the manifest alone, which is much cheaper than reading the library."""
+    try:
+        entry = read_entry(folder, store.origin)
+    except Unreadable as damage:
+        return Problem(Kind.DAMAGED, str(damage), required.op).about(f"{folder.parent.parent.name} in {store.root}")
+    problem = selection.rejection(entry.manifest, required)
+    return problem.about(f"{entry.manifest.target} in {store.root}") if problem else entry
+
+
+def _flaw(entry: Entry) -> Problem | None:
+    try:
+        entry.verify()
+    except Unreadable as damage:
+        return Problem(Kind.DAMAGED, str(damage), entry.manifest.op).about(f"{entry.manifest.target} in {entry.folder}")
+    return None
+
+
+def usable(stores: Sequence[Store], required: LoadRequirements) -> Iterator[Entry]:
     """Verified entries, best first; among equals the earlier store, then the newer entry."""
-    for target in need.targets:
+    for target in required.targets:
         accepted = []
         for place, store in enumerate(stores):
-            for folder in children(store.shelf(need.op, target.name, need.digests[target.name])):
-                try:
-                    entry = read_entry(folder, store.origin)
-                    if reason := selection.rejection(entry.manifest, need):
-                        raise Unreadable(reason)
-                    accepted.append(((selection.preference(entry.manifest, need), place, -entry.published), entry))
-                except Unreadable as reason_:
-                    logger.info("passed over %s: %s", folder, reason_)
+            for folder in children(store.shelf(required.op, target.name, required.digests[target.name])):
+                if isinstance(verdict := _judge(folder, store, required), Problem):
+                    logger.info("passed over %s", verdict)
+                else:
+                    order = (selection.preference(verdict.manifest, required), place, -verdict.published)
+                    accepted.append((order, verdict))
         for _, entry in sorted(accepted, key=lambda pair: pair[0]):
-            try:
-                entry.verify()
-            except Unreadable as damage:
-                logger.info("passed over %s: %s", entry.folder, damage)
+            if problem := _flaw(entry):
+                logger.info("passed over %s", problem)
             else:
                 yield entry
 
 
-def rejections(stores: Sequence[Store], need: Need) -> list[str]:
-    """Why each stored variant of the op does not serve. This reads them all, so it is for misses only."""
-    reasons = []
+def rejections(stores: Sequence[Store], required: LoadRequirements) -> list[Problem]:
+    """Why each stored entry of the op does not serve. This reads them all, so it is for misses only."""
+    problems = []
     for store in stores:
-        reasons += [f"{folder}: a format that this opbuild does not read" for folder in store.other_formats()]
-        for folder in store.folders(need.op):
-            name = folder.parent.parent.name
-            try:
-                entry = read_entry(folder, store.origin)
-                name = entry.manifest.target
-                if reason := selection.rejection(entry.manifest, need):
-                    raise Unreadable(reason)
-                entry.verify()
-            except Unreadable as rejection:
-                reasons.append(f"{name} in {store.root}: {rejection}")
-    return list(dict.fromkeys(reasons))
+        for folder in store.other_formats():
+            text = f"{folder}: a format that this opbuild does not read"
+            problems.append(Problem(Kind.OTHER_SOURCES, text, required.op))
+        for folder in store.folders(required.op):
+            verdict = _judge(folder, store, required)
+            if problem := verdict if isinstance(verdict, Problem) else _flaw(verdict):
+                problems.append(problem)
+    return list(dict.fromkeys(problems))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import grp
 import os
-import pwd
 import stat
 from pathlib import Path
 
@@ -19,6 +17,9 @@ _own_temporary: list[Path] = []  # this process's last resort, once made
 
 def _private_group(gid: int) -> bool:
     """Many systems give each user a group of their own, and a umask that lets that group write."""
+    import grp
+    import pwd
+
     try:
         user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(gid)
     except KeyError:
@@ -76,10 +77,17 @@ def readable() -> list[Store]:
     return [WHEEL, *(Store(root, "prebuilt") for root in settings.read_only_stores()), *caches()[0]]
 
 
+def why_not_a_store(store: Store) -> str:
+    if os.path.isdir(store.home) or store.other_formats():
+        return ""
+    return "it holds no store" if os.path.isdir(store.root) else "there is no such folder"
+
+
 def problems() -> list[str]:
-    stores = [Store(root, "prebuilt") for root in settings.read_only_stores()]
-    absent = [store.root for store in stores if not os.path.isdir(store.home) and not store.other_formats()]
-    return [*(f"OPBUILD_PATH names {root}, which is not a store" for root in absent), *caches()[1]]
+    """What is wrong with the stores that the settings name, and with the caches."""
+    named = (Store(root, "prebuilt") for root in settings.read_only_stores())
+    absent = [(store.root, reason) for store in named if (reason := why_not_a_store(store))]
+    return [*(f"OPBUILD_PATH names {root}, which is not a store: {reason}" for root, reason in absent), *caches()[1]]
 
 
 def prepare(store: Store) -> None:
@@ -92,7 +100,19 @@ def prepare(store: Store) -> None:
         raise PermissionError(0, "it is mounted noexec")
 
 
+def _prepared(root: Path, base: Path | None) -> Store:
+    if base:
+        # Checked again once it exists, as another user may have made it in between.
+        for folder in () if why_unsafe(base, root) else (base, root.parent, root):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if reason := why_unsafe(base, root):
+            raise PermissionError(0, reason)
+    prepare(store := Store(root, "cache"))
+    return store
+
+
 def writable() -> Store:
+    """The first cache that can be written. If none can, a temporary one for this process alone."""
     import tempfile
 
     candidates = _candidates()
@@ -101,13 +121,7 @@ def writable() -> Store:
         try:
             if root is None:
                 _own_temporary.append(root := Path(tempfile.mkdtemp(prefix="opbuild-")))
-            if base:
-                # Checked again once it exists, as another user may have made it in between.
-                for folder in () if why_unsafe(base, root) else (base, root.parent, root):
-                    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                if reason := why_unsafe(base, root):
-                    raise PermissionError(0, reason)
-            prepare(store := Store(root, "cache"))
+            store = _prepared(root, base)
         except OSError as error:
             refusals.append(f"{root or 'a temporary folder'} cannot be used: {error.strerror}")
             continue

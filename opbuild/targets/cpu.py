@@ -9,6 +9,8 @@ from opbuild.errors import OpBuildError, shorten
 
 @dataclass(frozen=True)
 class CpuTarget:
+    """One kind of CPU that an op can be built for."""
+
     name: str
     machine: str
     # In the compiler's spelling: -m<feature> turns it on and __<FEATURE>__ says that it is on.

@@ -1,4 +1,4 @@
-"""GPU architectures: their one parser, their one rendering as -gencode, and the rule for where they run."""
+"""GPU architectures: their one parser, their renderings for nvcc and NVRTC, and the rule for where they run."""
 
 from __future__ import annotations
 
@@ -14,6 +14,9 @@ Version = tuple[int, int]
 LONGEST_LIST = 1024
 # Jetson parts take only cubins made for them.
 _TEGRA = frozenset({(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)})
+# The oldest GPU that each major version of CUDA builds for.
+_OLDEST = {11: (3, 5), 12: (5, 0), 13: (7, 5)}
+_DRIVERS = {11: 450, 12: 525, 13: 580}
 _NAMED = {
     "maxwell": "5.0 5.2+PTX",
     "maxwell+tegra": "5.3",
@@ -115,6 +118,11 @@ def gencode(archs: Iterable[CudaArch]) -> tuple[str, ...]:
     )
 
 
+def nvrtc_option(arch: CudaArch) -> str:
+    """NVRTC builds one architecture at a time, and gives its PTX beside its cubin."""
+    return f"--gpu-architecture=sm_{arch.number}"
+
+
 def fit(archs: Iterable[CudaArch], toolkit: Version, device: Version, driver: Version | None) -> Fit:
     """The runs-on rule, for planning a build and for choosing a stored one alike."""
     if driver and driver[0] < toolkit[0]:
@@ -133,9 +141,28 @@ def fit(archs: Iterable[CudaArch], toolkit: Version, device: Version, driver: Ve
     return best
 
 
+def best_image(archs: Iterable[CudaArch], toolkit: Version, device: Version, driver: Version | None) -> str | None:
+    """The code that `device` should run, by nvcc's name for it: sm_90 is a cubin, and compute_90 is PTX."""
+    newest_first = sorted(archs, reverse=True)
+    best = min(newest_first, key=lambda arch: fit([arch], toolkit, device, driver))
+    how = fit([best], toolkit, device, driver)
+    return None if how is Fit.NONE else f"{'compute' if how is Fit.PTX else 'sm'}_{best.number}"
+
+
+def without_too_old(gpus: Gpus, oldest: Version) -> Gpus:
+    """Leaves out the likes of a display card, so that it cannot keep an op from the GPUs beside it."""
+    newer = tuple(device for device in gpus.devices if device[1] >= oldest)
+    return replace(gpus, devices=newer) if newer else gpus
+
+
+def within_reach(gpus: Gpus, toolkit: Version) -> Gpus:
+    """The GPUs that code from this version of CUDA must cover."""
+    return without_too_old(gpus, _OLDEST.get(min(toolkit[0], max(_OLDEST)), (0, 0)))
+
+
 def why_not_runnable(archs: tuple[CudaArch, ...], toolkit: Version, gpus: Gpus) -> str:
-    """Empty if every visible GPU can run `archs` as built by `toolkit`."""
-    for device in gpus.capabilities:
+    """Empty if every visible GPU within the toolkit's reach can run `archs` as built by it."""
+    for device in within_reach(gpus, toolkit).capabilities:
         if fit(archs, toolkit, device, gpus.driver) is not Fit.NONE:
             continue
         if gpus.driver and fit(archs, toolkit, device, None) is not Fit.NONE:
@@ -143,3 +170,9 @@ def why_not_runnable(archs: tuple[CudaArch, ...], toolkit: Version, gpus: Gpus) 
             return f"{what} from CUDA {dotted(toolkit)} needs a newer driver; this one is for {dotted(gpus.driver)}"
         return f"{label(archs)} does not run on sm_{CudaArch(device).number}"
     return ""
+
+
+def driver_needed(archs: Iterable[CudaArch], toolkit: Version) -> str:
+    release = f"{_DRIVERS[toolkit[0]]} or later, " if toolkit[0] in _DRIVERS else ""
+    for_ptx = f"; its PTX needs one for CUDA {dotted(toolkit)}" if toolkit[1] and any(a.ptx for a in archs) else ""
+    return f"it needs an NVIDIA driver {release}for CUDA {toolkit[0]}{for_ptx}"

@@ -50,6 +50,7 @@ def test_cpu_only_torch_is_told_what_fused_adam_needs():
         ("prebuild fused_adam --cpu-target avx2", "does not apply"),
         ("prebuild cpu_adam --output /proc/nowhere", "cannot write to /proc/nowhere"),
         ("prebuild no.module:Builder", "No module named"),
+        ("prebuild cpu_adamw", "did you mean cpu_adam?"),
         ("cache prune --older-than 30", "12h or 30d"),
         ("cache prune --max-size lots", "500M"),
         ("run", "needs a command"),
@@ -118,7 +119,15 @@ def test_run_keeps_an_existing_sitecustomize_and_imports_nothing_itself(tmp_path
 
 
 def test_the_doctor_steps_what_it_calls_ok_and_hides_the_home_folder(shared):
-    done = cli("doctor", "--json", HOME=shared, CUDA_HOME="/nowhere", CUDA_VISIBLE_DEVICES="", SECRET="hunter2")
+    done = cli(
+        "doctor",
+        "--json",
+        HOME=shared,
+        CUDA_HOME="/nowhere",
+        OPBUILD_CUDA_COMPILER="nvcc",
+        CUDA_VISIBLE_DEVICES="",
+        SECRET="hunter2",
+    )
     report = json.loads(done.stdout)
     assert {name: op["status"] for name, op in report["ops"].items()} == {
         "cpu_adam": "OK",
@@ -135,7 +144,7 @@ def test_the_doctor_steps_what_it_calls_ok_and_hides_the_home_folder(shared):
 def test_the_doctor_fails_where_a_plan_looks_fine_but_the_library_crashes(cache, tmp_path):
     (tmp_path / "trap.h").write_text("#define __builtin_sqrtf(x) (__builtin_trap(), 0)\n")
     compiler = support.wrapper(tmp_path, after=f"-include {tmp_path}/trap.h")
-    text = cli("doctor", ok=False, CXX=compiler, CUDA_HOME="/nowhere").stdout
+    text = cli("doctor", ok=False, CXX=compiler, CUDA_HOME="/nowhere", OPBUILD_CUDA_COMPILER="nvcc").stdout
     assert re.search("(?s)cpu_adam: FAILED\n  plan .*killed by SIG(ILL|TRAP)", text)
 
 
@@ -143,7 +152,10 @@ def test_the_doctor_works_when_torch_and_a_setting_are_broken(tmp_path):
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch/__init__.py").write_text("raise OSError('libcudnn.so.9: cannot open shared object file')")
     (tmp_path / "torch/version.py").write_text("__version__ = '2.9.0'")
-    done = cli("doctor", ok=False, PYTHONPATH=f"{tmp_path}:{support.ROOT}", OPBUILD_NUM_THREADS="x")
+    done = cli(
+        "doctor", ok=False, PYTHONPATH=f"{tmp_path}:{support.ROOT}", OPBUILD_NUM_THREADS="x", OPBUILD_PATH="/nowhere"
+    )
+    assert "/nowhere (prebuilt, there is no such folder)" in done.stdout
     assert re.search(
         "(?s)compilers .*cannot be imported: OSError: libcudnn.*PROBLEM +OPBUILD_NUM_THREADS.*FAILED", done.stdout
     )

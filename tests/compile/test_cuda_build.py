@@ -1,56 +1,29 @@
 """Real nvcc, real libraries, a stand-in driver: pytest -m nvcc, on a CUDA build of torch."""
 
+import os
 import re
 import shutil
-import struct
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 
-from opbuild.probe import toolkit
-from tests import support
-from tests.support import cli_json, need, python
+from tests import cuda, support
+from tests.cuda import LOAD, images, wrapper_home
+from tests.support import cli_json, python
 
 pytestmark = pytest.mark.nvcc
-LOAD = "import opbuild; i = opbuild.load('fused_adam').info; print(i.target, i.origin)"
-
-
-def _toolkit(*origins):
-    if not torch.version.cuda:
-        support.lacking("torch is a CPU build")
-    found = [toolkit.inspect(c, (need("g++"),)) for c in toolkit.candidates() if c.origin in origins]
-    return next((t for t in found if not t.problem), None) or support.lacking(f"there is no {origins[0]} CUDA toolkit")
-
-
-def _home(folder, nvcc, first=""):
-    """A CUDA_HOME that holds nothing but a wrapper script, which is how many sites install nvcc."""
-    return support.script(folder / "bin/nvcc", f'{first}\nexec {nvcc} "$@"').parent.parent
 
 
 @pytest.fixture(scope="module")
 def wheels():
-    return _toolkit("pip")
-
-
-def images(library):
-    """What the binary's fat binaries really hold, read from their entry headers."""
-    data, found = Path(library).read_bytes(), []
-    for start in (match.start() for match in re.finditer(b"\x50\xed\x55\xba\x01\x00\x10\x00", data)):
-        at, end = start + 16, start + 16 + struct.unpack_from("Q", data, start + 8)[0]
-        while at < end <= len(data):
-            kind, header, payload, arch, flags = struct.unpack_from("<H2xIQ12xI8xQ", data, at)
-            suffix = "a" if flags & 1 << 20 else "f" if flags & 1 << 21 else ""
-            found.append(f"{'compute' if kind == 1 else 'sm'}_{arch}{suffix}")
-            at += header + payload
-    return sorted(found)
+    return cuda.find_toolkit("pip")
 
 
 @pytest.mark.parametrize("origins", [("pip",), ("PATH", "system")])
 def test_the_library_holds_exactly_the_planned_architectures_and_opens_with_no_driver(cache, tmp_path, origins):
     stray = {"NVCC_APPEND_FLAGS": "-gencode arch=compute_75,code=sm_75 --use_fast_math", "TORCH_CUDA_ARCH_LIST": "8.6"}
-    home = _home(tmp_path, _toolkit(*origins).nvcc)
+    home = wrapper_home(tmp_path, cuda.find_toolkit(*origins).nvcc)
     [op] = cli_json("prebuild", "fused_adam", "--cuda-arch", "9.0a;8.0+PTX sm_80", CUDA_HOME=home, **stray)["ops"]
     assert images(op["path"]) == ["compute_80", "sm_80", "sm_90a"]
     assert not re.search("torch|cudart|c10|stdc|PATH", support.run("readelf", "-d", op["path"]).stdout)
@@ -88,13 +61,20 @@ def test_a_stale_and_a_broken_nvcc_on_path_are_listed_and_passed_over(tmp_path, 
     stale = (
         'case "$1" in --version) echo "release 11.5, V11.5.119"; exit;; --list-gpu-code) echo sm_35 sm_87; exit;; esac'
     )
-    homes = [_home(tmp_path / "stale", wheels.nvcc, stale), _home(tmp_path / "broken", wheels.nvcc, "exit 3")]
+    homes = [
+        wrapper_home(tmp_path / "stale", wheels.nvcc, stale),
+        wrapper_home(tmp_path / "broken", wheels.nvcc, "exit 3"),
+    ]
     (link := tmp_path / "link/bin").mkdir(parents=True)
     (link / "nvcc").symlink_to(wheels.nvcc)
     dry = ("prebuild", "fused_adam", "--cuda-arch", "12.0", "--dry-run")
     [op] = cli_json(*dry, PATH=f"{homes[0]}/bin:{homes[1]}/bin:/usr/bin:/bin")["ops"]
     assert re.search("(?s)nvcc 11.5 .*builds sm_35 to sm_87.*broken/bin/nvcc.*status 3", "\n".join(op["reasons"]))
-    assert "unset CUDA_HOME" in cli_json(*dry, ok=False, CUDA_HOME=homes[0])["error"]["fix"]
+    for home in homes:
+        assert cli_json(*dry, CUDA_HOME=home)["ops"][0]["tools"].startswith("NVRTC")
+    assert (
+        "unset CUDA_HOME" in cli_json(*dry, ok=False, CUDA_HOME=homes[0], OPBUILD_CUDA_COMPILER="nvcc")["error"]["fix"]
+    )
     assert "CUDA_HOME" in cli_json(*dry, CUDA_HOME=link.parent)["ops"][0]["tools"]
 
 
@@ -103,24 +83,42 @@ def test_a_gcc_that_is_too_new_gives_way_to_another_or_names_the_version_needed(
     dry = ("prebuild", "fused_adam", "--cuda-arch", "9.0", "--dry-run")
     [op] = cli_json(*dry, CXX=future)["ops"]
     assert "site-c++" not in op["tools"]
-    assert re.search(r"with site-c\+\+: unsupported GNU version! gcc versions later than \d+", op["reasons"][-1])
+    assert re.search(r"with site-c\+\+: unsupported GNU version! gcc versions later than \d+", op["reasons"][0])
 
 
-@pytest.mark.parametrize("arch", ["75", "90", "120"])
-def test_the_kernels_spill_nothing_and_move_16_bytes_at_a_time_with_exact_arithmetic(tmp_path, wheels, arch):
-    [op] = cli_json("prebuild", "fused_adam", "--cuda-arch", arch, "--dry-run")["ops"]
-    source = support.ROOT / "csrc/fused_adam.cu"
-    report = support.run(wheels.nvcc, *op["nvcc_flags"], "-Xptxas=-v", "--keep", "-c", source, cwd=tmp_path).stderr
-    kernels = (tmp_path / "fused_adam.ptx").read_text().split(".entry ")[1:]
-    assert re.findall(r"\d+ bytes stack frame.*", report) == [
-        "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
-    ] * len(kernels)
-    assert len(kernels) == 5
-    for kernel in kernels:
-        steps = "step_kernel" in kernel.splitlines()[0]
-        assert len(re.findall(r"ld\.global\S*\.(?:v4\.[ubf]32|v2\.[ub]64)", kernel)) >= (4 if steps else 1)
-        assert len(re.findall(r"st\.global\S*\.(?:v4\.[ubf]32|v2\.[ub]64)", kernel)) >= (3 if steps else 0)
-        assert not re.search(r"fma\.|\.approx|\.ftz|\.global\.[ub]8", kernel)
+@pytest.mark.parametrize(
+    ("flaw", "reason"),
+    [
+        ('case "$*" in *-cubin*) set -- -Xcompiler=-U__GNUC__,-D__GNUC__=99 "$@";; esac', "unsupported GNU version"),
+        (
+            'case "$*" in *--dryrun*) ;; *-cubin*) echo "ptxas fatal : Unsupported .version"; exit 1;; esac',
+            "ptxas fatal",
+        ),
+    ],
+)
+def test_an_nvcc_that_works_with_no_host_compiler_gives_way_to_nvrtc(tmp_path, wheels, flaw, reason):
+    home = wrapper_home(tmp_path, wheels.nvcc, flaw)
+    [op] = cli_json("prebuild", "fused_adam", "--cuda-arch", "9.0", "--dry-run", CUDA_HOME=home)["ops"]
+    assert re.search(f"NVRTC is used because no nvcc suits: nvcc .*{reason}", "\n".join(op["reasons"]))
+
+
+@pytest.mark.parametrize("which", ["newest", "oldest"])
+def test_each_end_of_the_range_builds_exact_code_with_48_kb_in_flight_and_no_spill(cache, wheels, which):
+    oldest = os.environ.get("OLDEST_CUDA_HOME") or support.lacking("OLDEST_CUDA_HOME names no toolkit for CUDA 12.0")
+    home, version = (oldest, "12.0") if which == "oldest" else (Path(wheels.nvcc).parent.parent, "13.")
+    [op] = cli_json("prebuild", "fused_adam", "--cuda-arch", "8.0 9.0+PTX", CUDA_HOME=home)["ops"]
+    assert op["tools"].startswith(f"nvcc {version}")
+    cuda.assert_exact_arithmetic(cuda.dump("-ptx", op["path"]))
+    for arch in ("sm_80", "sm_90"):
+        cuda.assert_enough_in_flight(op["path"], arch)
+
+
+def test_a_display_card_that_cuda_13_has_dropped_is_left_out_once_and_named(cache, driver, wheels):
+    first = python(LOAD, **driver("90,61"))
+    assert first.stdout.split() == ["sm_90", "built"]
+    assert "sm_61 is left out" in first.stderr
+    second = python(LOAD, **driver("90,61"))
+    assert (second.stdout.split(), second.stderr) == (["sm_90", "cache"], "")
 
 
 def test_the_doctor_says_built_and_not_run_without_a_gpu(driver, wheels):
@@ -152,6 +150,22 @@ def test_a_users_cuda_op_builds_against_torchs_headers_with_a_slim_toolkit(tmp_p
     assert done.stdout.split()[0] == "4"
     assert images(done.stdout.split()[1]) == ["sm_90"]
     assert "-arch=sm_75 gives way" in done.stderr
+
+
+def test_a_containers_list_does_not_keep_a_users_op_from_the_gpu(cache, tmp_path, driver, wheels):
+    (tmp_path / "k.cu").write_text(support.c_module("own_cuda", "1") + "__global__ void k(float* x) { *x = 1; }")
+    code = """
+        from opbuild import CUDAOpBuilder
+        class Builder(CUDAOpBuilder):
+            NAME = "own_cuda"
+            def sources(self): return ["k.cu"]
+        print(Builder().load().__file__)
+    """
+    done = python(code, cwd=tmp_path, TORCH_CUDA_ARCH_LIST="5.2 6.0 6.1 7.0 7.5 8.0 8.6 9.0+PTX", **driver("80"))
+    assert images(done.stdout.strip()) == ["sm_80"]
+    assert "what no GPU here needs is left out: sm_52," in done.stderr
+    for listed in ("5.2 6.0 6.1 7.0 7.5 8.0 8.6 9.0+PTX", "All"):
+        assert python(code, cwd=tmp_path, TORCH_CUDA_ARCH_LIST=listed, PATH="", **driver("80")).stdout == done.stdout
 
 
 def test_a_wheel_holds_a_fat_fused_adam_and_no_path_of_this_machine(tmp_path, wheels):

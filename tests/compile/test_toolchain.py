@@ -3,15 +3,13 @@
 import re
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import opbuild
-from opbuild.compile import diagnose
 from tests import support
-from tests.support import BEST, LOAD, load, need, on_x86, python, when_compiling, wrapper
+from tests.support import BEST, load, need, on_x86, python, when_compiling, wrapper
 
 
 def planned(compiler, *options, **more):
@@ -59,13 +57,25 @@ def test_what_cannot_be_overridden_is_refused(tmp_path, forced, reason):
     assert reason in error["found"][0]
 
 
-def test_a_library_that_computes_wrong_values_is_caught_before_any_weight(cache, tmp_path):
+@pytest.fixture
+def spoiling(tmp_path):
+    """A compiler wrapper that spoils the arithmetic."""
     (tmp_path / "wrong.h").write_text("#define __builtin_sqrtf(x) (__builtin_sqrtf(x) * 1.001f)\n")
-    compiler = wrapper(tmp_path, after=f"-include {tmp_path}/wrong.h")
-    assert (
-        "computes wrong values"
-        in python("import torch, opbuild; opbuild.CPUAdam([torch.ones(1)])", ok=False, CXX=compiler).stderr
-    )
+    return wrapper(tmp_path, after=f"-include {tmp_path}/wrong.h")
+
+
+def test_a_library_that_computes_wrong_values_is_not_published(cache, monkeypatch, spoiling):
+    assert "computes wrong values" in failure(cache, monkeypatch, spoiling).summary
+    assert "computes wrong values" in support.cli("prebuild", "cpu_adam", ok=False).stderr
+    assert not support.libraries(cache)
+
+
+@on_x86
+@pytest.mark.skipif(BEST == "x86-64", reason="needs a CPU above the baseline")
+def test_one_that_its_builder_could_not_run_is_caught_before_any_weight(cache, spoiling):
+    prebuild = f"from opbuild.cli.main import main; assert not main('prebuild cpu_adam --cpu-target {BEST}'.split())"
+    support.emulated("Nehalem", prebuild, CXX=spoiling)
+    assert "computes wrong values" in python("import opbuild; opbuild.CPUAdamBuilder().load()", ok=False).stderr
 
 
 def test_cxx_may_be_several_words_and_no_python_header_is_read(cache, tmp_path):
@@ -73,7 +83,7 @@ def test_cxx_may_be_several_words_and_no_python_header_is_read(cache, tmp_path):
     listing = support.script(tmp_path / "listing", f'exec "$@" 2>>{tmp_path}/headers')
     assert load(CXX=f"{listing} {compiler}", CCACHE_DIR=tmp_path / "ccache") == (BEST, "built")
     headers = (tmp_path / "headers").read_text()
-    assert "stdint.h" in headers
+    assert "stdlib.h" in headers
     assert not re.search(r"Python\.h|omp\.h|/torch/", headers)
 
 
@@ -109,34 +119,64 @@ def test_a_compiler_error_is_quoted_with_the_real_path(cache, monkeypatch, tmp_p
     assert f"{support.ROOT}/csrc/cpu_adam.cpp:" in Path(error.log).read_text()
 
 
-@pytest.mark.parametrize("size", ["12k", "64k"])
-def test_a_full_disk_gives_the_cause_and_leaves_the_cache_usable(cache, size):
-    cache.mkdir()
-    if support.run(need("unshare"), "-rm", "true", ok=None).returncode:
-        support.lacking("mount namespaces are not allowed")
-    shell = 'mount -t tmpfs -o size=$2 none "$1" && ! "$3" -c "$4" && mount -o remount,size=9m "$1" && "$3" -c "$4"'
-    done = support.run("unshare", "-rm", "sh", "-c", shell, "sh", cache, size, sys.executable, LOAD)
-    assert re.search("(?s)No space left on device.*free some space", done.stderr)
-    assert done.stdout.split() == [BEST, "built"]
+def test_sccache_builds_and_then_hits_from_another_build_folder(tmp_path):
+    server = {"SCCACHE_DIR": tmp_path / "objects", "SCCACHE_SERVER_PORT": support.free_port()}
+    try:
+        for cache in ("first", "second"):
+            assert load(CXX=f"{need('sccache')} g++", OPBUILD_CACHE_DIR=tmp_path / cache, **server) == (BEST, "built")
+    finally:
+        statistics = support.run(need("sccache"), "--stop-server", **server).stdout
+    assert re.search(r"Cache hits +2\n", statistics)
+
+
+def test_an_isolated_python_gets_an_isolated_build(cache, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; os._exit(9)")
+    code = f"import sys; sys.path.insert(0, {str(support.ROOT)!r}); {support.LOAD}"
+    assert support.run(sys.executable, "-I", "-c", code, PYTHONPATH=tmp_path).stdout.split() == [BEST, "built"]
+
+
+def test_a_program_that_ignores_sigchld_still_sees_tools_fail(cache, tmp_path):
+    code = """
+        import os, signal, sys, pytest, opbuild
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        assert opbuild.CPUAdamBuilder().has_function("cos", ["m"])
+        assert not opbuild.CPUAdamBuilder().has_function("cos", ["none"])
+        os.environ["CXX"] = sys.argv[1]
+        with pytest.raises(opbuild.OpBuildError, match="error: expected"):
+            opbuild.load("cpu_adam")
+        del os.environ["CXX"]
+        assert opbuild.load("cpu_adam").info.origin == "built"
+    """
+    python(code, wrapper(tmp_path, after="-Dsum_squares=1"))
+
+
+def torch_with_edited_cpp_extension(folder, edit):
+    """The variables for a torch that is the real one in every other file."""
+    real = Path(torch.__file__).parent
+    for part in (Path(), Path("utils")):
+        (folder / "torch" / part).mkdir()
+        for child in (real / part).iterdir():
+            if child.name not in ("utils", "cpp_extension.py", "__pycache__"):
+                (folder / "torch" / part / child.name).symlink_to(child)
+    (folder / "torch/utils/cpp_extension.py").write_text(edit((real / "utils/cpp_extension.py").read_text()))
+    return {"PYTHONPATH": f"{folder}:{support.ROOT}"}
 
 
 @pytest.mark.parametrize(
-    ("output", "needed"),
-    [
-        ("x.h:1:10: fatal error: Python.h: No such file or directory", "Python's headers"),
-        ("x.cpp:1:10: fatal error: 'omp.h' file not found", "OpenMP"),
-        ("x.cpp:1:10: fatal error: cutlass/gemm.h: No such file or directory", "the header cutlass/gemm.h"),
-        ("/usr/bin/ld: cannot find -lcurand: No such file or directory", "the library libcurand"),
-        ("error: inlining failed in call to 'always_inline' 'f': target specific option mismatch", "intrinsics"),
-        ("libstdc++.so.6: version `GLIBCXX_3.4.30' not found (required by op.so)", "GLIBCXX_3.4.30"),
-        ("op.so: undefined symbol: _Z1fv", "a definition of _Z1fv"),
-        ("libaio.so.1: cannot open shared object file: No such file or directory", "libaio.so.1"),
-        ("g++: fatal error: Killed signal terminated program cc1plus", "out of memory"),
-    ],
+    "name", ["include_paths", "TORCH_LIB_PATH", "CUDNN_HOME", "_get_cuda_arch_flags", "_import_module_from_library"]
 )
-def test_known_failures_are_translated(output, needed):
-    error = diagnose.build_failure(
-        SimpleNamespace(op="op", label="x86-64"), f"FAILED: op.o\n{output}\nninja: stopped", ""
-    )
-    assert needed in error.needed
-    assert error.found == (output,)
+def test_a_name_that_torch_has_changed_fails_loudly(cache, tmp_path, name):
+    variables = torch_with_edited_cpp_extension(tmp_path, lambda text: re.sub(rf"\b{name}\b", f"{name}_2", text))
+    assert f"needed  a cpp_extension that has {name}\n" in python(support.LOAD, ok=False, **variables).stderr
+
+
+def test_our_kernels_build_without_importing_the_rest_of_torch(cache, tmp_path):
+    variables = torch_with_edited_cpp_extension(tmp_path, lambda text: text)
+    (tmp_path / "torch/__init__.py").unlink()
+    (tmp_path / "torch/__init__.py").write_text("raise ImportError('all of torch was imported')")
+    assert load(**variables) == (BEST, "built")
+
+
+@pytest.mark.parametrize("addition", ["torch.nn.Module", "real = load\nload = lambda **k: torch.nn and real(**k)"])
+def test_a_cpp_extension_that_needs_the_rest_of_torch_gets_it(cache, tmp_path, addition):
+    assert load(**torch_with_edited_cpp_extension(tmp_path, lambda text: f"{text}\n{addition}")) == (BEST, "built")

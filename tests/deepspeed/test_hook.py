@@ -14,6 +14,19 @@ HERE = Path(__file__).parent
 RUN = (sys.executable, "-m", "opbuild", "run", "--")
 
 
+def release():
+    try:
+        return tuple(map(int, importlib.metadata.version("deepspeed").split(".")[:3]))
+    except importlib.metadata.PackageNotFoundError:
+        return ()
+
+
+def fails_in_0_17(reason):
+    return pytest.mark.xfail(
+        release()[:2] == (0, 17), reason=f"DeepSpeed 0.17: {reason}", raises=AssertionError, strict=True
+    )
+
+
 @pytest.fixture(autouse=True)
 def _deepspeed(monkeypatch, tmp_path):
     support.need_module("deepspeed")
@@ -85,8 +98,11 @@ def test_run_reaches_a_spawned_worker(tmp_path):
 
 
 @pytest.mark.slow
-def test_zero_2_and_3_follow_torch_and_resume_exactly_with_no_edit(tmp_path, shared):
-    assert support.torchrun(HERE / "zero.py", tmp_path, before=RUN).stdout.count("finished") == 2
+@pytest.mark.parametrize(
+    "stage", [2, pytest.param(3, marks=fails_in_0_17("it can read parameters before they are gathered"))]
+)
+def test_zero_follows_torch_and_resumes_exactly_with_no_edit(tmp_path, shared, stage):
+    assert support.torchrun(HERE / "zero.py", tmp_path, stage, before=RUN).stdout.count("finished") == 2
     assert "deepspeed_shm_comm" in {library.stem for library in support.libraries(shared / "cache")}
 
 
@@ -98,6 +114,7 @@ def test_a_hugging_face_trainer_follows_torch_under_zero_offload(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif("x86-64-v3" not in support.RUNNABLE, reason="needs AVX2")
+@fails_in_0_17("its vector code masks with -1.0 where it means the sign bit")
 def test_cpu_lion_builds_and_steps_under_a_compiler_that_forces_v3(cache, tmp_path):
     compiler = support.wrapper(tmp_path, after="-march=x86-64-v3")
     [op] = support.cli_json("prebuild", "cpu_lion", CXX=compiler)["ops"]
@@ -106,20 +123,17 @@ def test_cpu_lion_builds_and_steps_under_a_compiler_that_forces_v3(cache, tmp_pa
         import deepspeed, opbuild.deepspeed, torch
         from deepspeed.ops.lion import DeepSpeedCPULion, cpu_lion
         # Older releases offer this builder on their CUDA accelerator only.
-        cpu_lion.CPULionBuilder = opbuild.deepspeed.hook.builders()["cpu_lion"]
+        cpu_lion.CPULionBuilder = opbuild.deepspeed.builders.by_name()["cpu_lion"]
         p = torch.nn.Parameter(torch.zeros(1003)); p.grad = torch.arange(1003) - 500.5
         DeepSpeedCPULion([p], lr=0.25).step()
-        # The vector code of 0.17 masks with -1.0 where it means the sign bit, so there only the scalar tail is right.
-        checked = slice(1000 if deepspeed.__version__.startswith("0.17.") else 0, None)
-        assert torch.equal(p.detach()[checked], -0.25 * p.grad.sign()[checked])
-        assert (p.detach() * p.grad <= 0).all()
+        assert torch.equal(p.detach(), -0.25 * p.grad.sign())
     """
     assert "building" not in python(code, CXX=compiler).stderr
 
 
 @pytest.mark.slow
 def test_zenflow_gets_the_stock_kernel_through_our_store_and_it_agrees_with_ours(shared):
-    if tuple(map(int, importlib.metadata.version("deepspeed").split(".")[:3])) < (0, 19, 3):
+    if release() < (0, 19, 3):
         pytest.skip("this DeepSpeed has no native ZenFlow functions")
     code = """
         import opbuild.deepspeed, torch

@@ -45,8 +45,6 @@ def engine(stage, dtype, offload):
         "bf16": {"enabled": dtype == torch.bfloat16},
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 4096},
     }
-    # DeepSpeed 0.17 waits only for the last gather of its persistent parameters, which on gloo is a race.
-    config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
     if offload:
         config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
     network = model()
@@ -64,8 +62,8 @@ def train(own, steps, dtype):
 
 
 expected = reference()
-runs = [(stage, dtype, True) for stage in (2, 3) for dtype in (torch.float32, torch.bfloat16)]
-for stage, dtype, offload in [*runs, (2, torch.float32, False)]:
+stage = int(sys.argv[2])
+for dtype, offload in [(torch.float32, True), (torch.bfloat16, True), (torch.float32, False)]:
     first, folder = engine(stage, dtype, offload), f"{sys.argv[1]}/{stage}{dtype}{offload}"
     inner = first.basic_optimizer
     assert type(inner).__module__.startswith("deepspeed.")

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 
-from opbuild.kernels import abi
+from opbuild.ops import adam_abi as abi
 from tests import adam, support
 from tests.support import need
 
@@ -37,7 +37,7 @@ def rows():
             form = abi.make_format(param, grad, moments, copy) | options
             row = abi.Row(numel=size, step=seed + 1, format=form, group=seed // 4 % 2, device=abi.CPU)
             records.append(bytes(row) + b"".join(_bytes(t.to(adam.DTYPES[dtype])) for t, dtype in arrays))
-    groups = [abi.make_group(0.01, (0.9, 0.99), 1e-3, 0.1, adamw, True, 5) for adamw in (True, False)]
+    groups = [abi.Group(0.01, 0.9, 0.99, 1e-3, 0.1, 5, adamw, True) for adamw in (True, False)]
     return b"".join(map(bytes, groups)) + struct.pack("q", len(records)) + b"".join(records)
 
 

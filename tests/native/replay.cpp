@@ -5,9 +5,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include <string>
 #include <vector>
 
 #include "abi.h"
+#include "common/imports.h"
 
 using namespace opbuild;
 
@@ -28,8 +30,13 @@ static void each_array(Row& row, Visit visit) {
 int main(int, char** argv) {
   void* library = dlopen(argv[1], RTLD_NOW);
   if (!library) return fputs(dlerror(), stderr), 2;
-  void* threads[] = {nullptr, nullptr, nullptr, (void*)pthread_create, (void*)pthread_join};
-  ((void (*)(void*))dlsym(library, "opbuild_bind_threads"))(threads);
+  for (const Import* wanted = ((const Import* (*)())dlsym(library, "opbuild_thread_imports"))(); wanted->name;
+       ++wanted) {
+    const std::string name = wanted->name;
+    *(void**)wanted->slot = name == "pthread_create" ? (void*)pthread_create
+                            : name == "pthread_join" ? (void*)pthread_join
+                                                     : nullptr;
+  }
 
   Group groups[2];
   int64_t count;
@@ -40,7 +47,7 @@ int main(int, char** argv) {
     take(&row, sizeof row);
     each_array(row, [](void*& array, size_t size) { take(array = malloc(size), size); });
   }
-  const Call call{rows.data(), groups, nullptr, nullptr, count, 0.75f, kCpu, atoi(argv[2])};
+  const Call call{rows.data(), groups, nullptr, nullptr, nullptr, nullptr, count, 0.75f, kCpu, atoi(argv[2])};
   double sum = 0;
   if (((decltype(&opbuild_sum_squares))dlsym(library, "opbuild_sum_squares"))(&call, 0, &sum)) return 4;
   fwrite(&sum, sizeof sum, 1, stdout);

@@ -266,7 +266,7 @@ def test_a_lazily_negated_gradient_keeps_its_sign(make):
 def test_a_device_that_refuses_the_step_leaves_the_counters_alone(make, monkeypatch):
     optimizer = make(adam.simple())
     before = after_steps(optimizer)
-    monkeypatch.setattr(optimizer._kernels[-1], "entered", lambda _: 1 / 0)  # as during CUDA graph capture
+    monkeypatch.setattr(optimizer._kernels[-1], "entered", lambda: 1 / 0)  # as during CUDA graph capture
     with pytest.raises(ZeroDivisionError):
         optimizer.step()
     assert_same_bits(everything(optimizer), before)

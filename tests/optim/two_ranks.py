@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import opbuild
+from opbuild.kernels import threads
 from tests import adam
 
 dist.init_process_group("gloo")
@@ -79,9 +80,7 @@ optimizer = opbuild.CPUAdam([sharded, replicated, adam.parameter(torch.zeros(5),
 optimizer.step()
 assert optimizer.grad_norm == 5
 
-assert (
-    optimizer._kernels[-1].threads() == optimizer._kernels[-1].policy.most <= max(1, len(os.sched_getaffinity(0)) // 2)
-)
+assert optimizer._kernels[-1]._count_threads() == threads.policy().most <= max(1, len(os.sched_getaffinity(0)) // 2)
 dist.barrier()
 print("finished", flush=True)
 os._exit(0)  # gloo's threads can abort a normal exit

@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
-from opbuild import OpBuildError, threads
-from opbuild.probe import cores, cpu, toolkit, tools
+from opbuild import OpBuildError
+from opbuild.kernels import threads
+from opbuild.probe import cores, cpu, diagnose, toolkit
 from opbuild.targets import gpu, macros
 from tests import support
 
@@ -89,7 +90,7 @@ SAMPLES = {
         (["/a b/t/include", "/a b/include"], ["/a b/t/lib", "/a b/lib64", "/a b/lib"]),
     ),
     macros.parse: ("#define __AVX2__ 1\n#define EMPTY\n", {"__AVX2__": "1", "EMPTY": ""}),
-    tools.first_error: (
+    (lambda text: diagnose.of_output(text, "").text): (
         "[1/3] c++ -Werror errors.cpp\nk.cpp:1: warning: no error\nk.cpp:2: error: x\nerror: y\n",
         "k.cpp:2: error: x",
     ),

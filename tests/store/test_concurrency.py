@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -76,15 +77,35 @@ def test_after_a_kill_the_compilers_end_and_the_next_caller_builds_at_once(cache
     assert "waiting" not in done.stderr
     support.cli("cache", "prune")
     assert not list(cache.glob("*/staging/*"))
+    wait_for(lambda: not list(Path(os.environ["TMPDIR"]).glob(f"opbuild-build-*-{builder.pid}-*")))
 
 
-def test_a_waiter_builds_its_own_copy_after_the_timeout_and_pruning_harms_neither(cache, gate):
-    stuck = builder_at(gate)
-    support.cli("cache", "clear")
-    done = python(LOAD, OPBUILD_LOCK_TIMEOUT=0.2)
-    assert "stopped waiting after 0.2 s" in done.stderr
+def test_a_build_that_outlasts_the_timeout_is_waited_for(cache, gate, monkeypatch):
+    monkeypatch.setenv("OPBUILD_LOCK_TIMEOUT", "0.2")
+    builder = builder_at(gate)
+    waiters = waiters_on(builder, gate)
+    time.sleep(5)  # past the least patience too
     release(gate)
-    assert origins([stuck])[0] == [done.stdout.split()[1]] == ["built"]
+    assert origins([builder, *waiters])[0] == ["built", "cache", "cache", "cache"]
+
+
+@pytest.mark.parametrize("stuck_part", ["builder", "compiler"])
+def test_one_waiter_takes_over_from_a_stuck_build_and_pruning_harms_neither(cache, gate, stuck_part):
+    stuck = builder_at(gate, f"from opbuild.compile import progress; progress._IDLE_GRACE = 3; {LOAD}")
+    stopped = stuck.pid if stuck_part == "builder" else int(gate.with_name("entered").read_text())
+    os.kill(stopped, signal.SIGSTOP)
+    support.cli("cache", "clear")
+    try:
+        found, messages = origins([start(OPBUILD_LOCK_TIMEOUT=0.2) for _ in range(3)])
+    finally:
+        os.kill(stopped, signal.SIGCONT)
+    assert found == ["built", "cache", "cache"]
+    assert (
+        f"stopped waiting after 0.2 s (OPBUILD_LOCK_TIMEOUT) with no sign of work on cpu_adam from pid {stuck.pid}"
+        in messages
+    )
+    release(gate)
+    assert origins([stuck])[0] == ["built"]
     assert len(support.libraries(cache)) == 1
 
 

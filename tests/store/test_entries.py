@@ -3,12 +3,11 @@ import json
 import os
 import random
 import shutil
-import sys
 
 import pytest
 
-from opbuild import digest, loader, manifest, selection, spec
-from opbuild.store import lookup, places
+from opbuild.ops import built_in, digest
+from opbuild.store import layout, lookup, manifest, places, prune, publish, requirements, selection
 from opbuild.store.layout import Store
 from opbuild.targets import gpu
 from tests import support
@@ -41,9 +40,9 @@ DAMAGE = {
 def test_damage_is_noticed_before_opening(fill, cache, reason):
     [library] = fill(BEST)
     DAMAGE[reason](library, library.with_name("manifest.json"))
-    stores, need = [Store(cache, "cache")], loader.need_of(spec.BUILT_IN["cpu_adam"])
-    assert not list(lookup.usable(stores, need))
-    assert reason in lookup.rejections(stores, need)[0]
+    stores, required = [Store(cache, "cache")], requirements.of(built_in.named("cpu_adam"))
+    assert not list(lookup.usable(stores, required))
+    assert reason in lookup.rejections(stores, required)[0].text
 
 
 def test_a_damaged_entry_is_replaced(fill, cache):
@@ -60,6 +59,22 @@ def test_an_entry_of_an_unknown_format_is_left_alone_and_passed_over(fill):
     assert [load(), load()] == [(BEST, "built"), (BEST, "cache")]
     support.cli("cache", "clear")
     assert support.tree(library.parent) == before
+
+
+def test_many_racing_builds_whose_bytes_differ_make_one_entry(fill, cache, tmp_path):
+    [library] = fill(BEST)
+    store, first = Store(cache, "cache"), layout.read_entry(library.parent, "cache")
+    for number in range(20):
+        (other := tmp_path / "other.so").write_bytes(library.read_bytes() + bytes(number + 1))
+        sizes = {"library_sha256": digest.of_file(other), "library_size": other.stat().st_size}
+        with publish.staged(store, other, dataclasses.replace(first.manifest, **sizes)) as staged:
+            assert publish.publish(store, staged) == first
+    assert support.libraries(cache) == [library]
+
+
+def test_an_entry_too_large_for_the_limit_does_not_take_older_ones_with_it():
+    items = [prune.Item(None, None, "entry", size, age) for age, size in enumerate((2_000_000, 50_000, 50_000, 50_000))]
+    assert prune.to_prune(items, None, 1_000_000) == items[:1]
 
 
 # Stores outlive releases, so this text must always be read.
@@ -121,9 +136,11 @@ def test_a_mangled_manifest_is_refused_or_unchanged():
 )
 def test_a_variant_that_does_not_fit_is_passed_over_with_the_reason(change, reason):
     cpu = selection.Cpu("x86_64", frozenset(), (2, 36))
-    need = selection.Need("fused_adam", cpu, (), {"x86-64": "d"}, "", gpu.Gpus((("RTX 3090", (8, 6)),), (12, 2)))
-    found = selection.rejection(dataclasses.replace(RECORD, **change), need)
-    assert reason in found
+    required = selection.LoadRequirements(
+        "fused_adam", cpu, (), {"x86-64": "d"}, "", gpu.Gpus((("RTX 3090", (8, 6)),), (12, 2))
+    )
+    found = selection.rejection(dataclasses.replace(RECORD, **change), required)
+    assert reason in str(found)
     assert bool(found) == bool(reason)
 
 
@@ -143,10 +160,8 @@ def test_an_unwritable_home_means_a_private_folder_and_a_message(private):
 
 def test_a_read_only_cache_serves_hits_and_a_miss_builds_elsewhere(fill, cache, private):
     fill(BEST)
-    if support.run(support.need("unshare"), "-rm", "true", ok=None).returncode:
-        support.lacking("mount namespaces are not allowed")
-    shell = 'mount --bind -o ro "$1" "$1" && "$2" -c "$3" && OPBUILD_CPU_TARGET=generic "$2" -c "$3"'
-    done = support.run("unshare", "-rm", "sh", "-c", shell, "sh", cache, sys.executable, LOAD, TMPDIR=private["TMPDIR"])
+    shell = 'mount --bind -o ro "$1" "$1" && "$0" -c "$2" && OPBUILD_CPU_TARGET=generic "$0" -c "$2"'
+    done = support.with_own_mounts(shell, cache, LOAD, TMPDIR=private["TMPDIR"])
     assert done.stdout.split() == [BEST, "cache", "generic", "built"]
     assert "it is read-only" in done.stderr
 

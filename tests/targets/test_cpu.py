@@ -1,7 +1,8 @@
 import pytest
 
-from opbuild import OpBuildError, selection
+from opbuild import OpBuildError
 from opbuild.probe.cpu import Cpu, decode_x86
+from opbuild.store import selection
 from opbuild.targets import cpu, macros
 
 V4, V3, BASE = cpu.of_machine("x86_64")

@@ -76,3 +76,18 @@ def test_any_list_survives_printing_and_renders_each_gencode_once():
 )
 def test_the_runs_on_rule(archs, toolkit, device, driver, fit):
     assert gpu.fit(parse(archs), toolkit, device, driver) is fit
+
+
+@pytest.mark.parametrize(
+    ("archs", "device", "image"),
+    [
+        ("8.0 8.6 9.0+PTX", (8, 9), "sm_86"),
+        ("7.5+PTX 8.0 9.0+PTX", (8, 6), "sm_80"),
+        ("7.5+PTX 8.0 9.0+PTX", (12, 0), "compute_90"),
+        ("9.0 9.0a", (9, 0), "sm_90a"),
+        ("8.0+PTX 9.0a+PTX", (10, 0), "compute_80"),
+        ("8.0 9.0+PTX", (7, 5), None),
+    ],
+)
+def test_a_device_gets_the_closest_image_that_runs_on_it(archs, device, image):
+    assert gpu.best_image(parse(archs), (13, 0), device, (13, 0)) == image

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class _AfterDeepSpeed:
-    """An import finder that lets the usual ones find DeepSpeed, and acts when its import has finished."""
+    """An import finder that lets the usual ones find DeepSpeed, and acts around its import."""
 
     searching = False
 
@@ -31,21 +31,24 @@ class _AfterDeepSpeed:
             execute = spec.loader.exec_module
 
             def exec_module(module: "Any") -> None:
-                execute(module)
-                if module.__name__ == name:
-                    _hook()
+                if module.__name__ != name:
+                    execute(module)
+                    return
+                with _of_opbuild("compat.deepspeed_import").without_needing_a_toolkit():
+                    execute(module)
+                _of_opbuild("deepspeed")
 
             spec.loader.exec_module = exec_module
         return spec
 
 
-def _hook() -> None:
+def _of_opbuild(module: str) -> "Any":
     try:
         importlib.import_module("opbuild")
     except ImportError:
         # Not an ImportError, which many libraries would take for "DeepSpeed is not installed".
         sys.exit("opbuild: `opbuild run` started " + sys.executable + ", in which opbuild is not installed")
-    importlib.import_module("opbuild.deepspeed")
+    return importlib.import_module("opbuild." + module)
 
 
 def _run_the_shadowed_sitecustomize() -> None:

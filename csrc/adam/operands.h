@@ -1,0 +1,58 @@
+// What the update of one parameter works on: its arrays, their format, and its fp32 constants.
+#pragma once
+
+#include "../common/storage.h"
+
+namespace opbuild {
+
+// The arrays of one parameter. All are dense and in the same element order.
+struct Arrays {
+  void *param, *grad, *exp_avg, *exp_avg_sq, *copy;
+};
+
+// A format packs four dtypes, two bits each, and these options into one word that a switch can dispatch on.
+enum : uint32_t {
+  kStochastic = 1u << 8,  // round bf16 parameters and moments at random
+  kMaster = 1u << 9,      // `param` is the fp32 master of the 16-bit parameter in `copy`
+};
+
+OPBUILD_INLINE constexpr uint32_t make_format(Dtype param, Dtype grad, Dtype moments, Dtype copy = kAbsent) {
+  return param | grad << 2 | moments << 4 | copy << 6;
+}
+OPBUILD_INLINE constexpr Dtype param_dtype(uint32_t format) { return Dtype(format & 3); }
+OPBUILD_INLINE constexpr Dtype grad_dtype(uint32_t format) { return Dtype(format >> 2 & 3); }
+OPBUILD_INLINE constexpr Dtype moment_dtype(uint32_t format) { return Dtype(format >> 4 & 3); }
+OPBUILD_INLINE constexpr Dtype copy_dtype(uint32_t format) { return Dtype(format >> 6 & 3); }
+
+// The common formats get code of their own. The rest share the code for kAnyFormat, which tests the format
+// as it goes, to keep the build short.
+constexpr uint32_t kAllFloat32 = make_format(kFloat32, kFloat32, kFloat32);
+constexpr uint32_t kAllBFloat16 = make_format(kBFloat16, kBFloat16, kBFloat16);
+constexpr uint32_t kAllFloat16 = make_format(kFloat16, kFloat16, kFloat16);
+constexpr uint32_t kBFloat16WideMoments = make_format(kBFloat16, kBFloat16, kFloat32);
+constexpr uint32_t kFloat16WideMoments = make_format(kFloat16, kFloat16, kFloat32);
+constexpr uint32_t kBFloat16Master = make_format(kFloat32, kBFloat16, kFloat32, kBFloat16) | kMaster;
+constexpr uint32_t kFloat16Master = make_format(kFloat32, kFloat16, kFloat32, kFloat16) | kMaster;
+constexpr uint32_t kAnyFormat = ~0u;
+
+OPBUILD_INLINE constexpr Rounding rounding_of(uint32_t format) {
+  return {(format & kStochastic) != 0, (format & ~kStochastic) == kAllBFloat16};
+}
+
+enum Decay : int32_t { kNoDecay, kL2, kDecoupled };
+
+// What a whole parameter group shares.
+struct Rates {
+  float grad_scale, beta1, beta2, one_minus_beta1, one_minus_beta2;
+  float decay;  // Adam's weight_decay, or AdamW's lr * weight_decay
+  Decay mode;
+};
+
+// What depends on a parameter's own step count. Both bias corrections are folded in, to save a product.
+struct Schedule {
+  float step_size;  // lr * sqrt(1 - beta2^step) / (1 - beta1^step)
+  float eps;        // eps * sqrt(1 - beta2^step)
+  uint32_t noise_key;
+};
+
+}  // namespace opbuild

@@ -1,0 +1,37 @@
+// fused_adam as nvcc builds it: queues the kernels on the caller's stream through CUDA's runtime.
+#include <cuda_runtime.h>
+
+#include "cuda/batching.h"
+#include "cuda/kernels.cuh"
+
+using namespace opbuild;
+
+namespace {
+
+struct RuntimeLauncher {
+  const Call& call;
+
+  int launch(int kernel, uint32_t blocks, Batch& batch) const {
+#define ADDRESS(name, format) name,
+    void (*const kernels[kKernels])(Batch) = {OPBUILD_STEP_KERNELS(ADDRESS) sum_squares};
+    void* arguments[] = {&batch};
+    // As an untyped pointer: the overloads that take a function differ between versions of CUDA.
+    const void* function = reinterpret_cast<const void*>(kernels[kernel]);
+    return cudaLaunchKernel(function, dim3(blocks), dim3(kThreads), arguments, 0, cudaStream_t(call.stream));
+  }
+};
+
+}  // namespace
+
+// The runtime is linked statically, so it must be told the device itself. The caller restores the old one.
+OPBUILD_EXPORT int opbuild_step(const Call* call) {
+  if (const cudaError_t error = cudaSetDevice(call->device)) return error;
+  return queue_step(*call, RuntimeLauncher{*call});
+}
+
+OPBUILD_EXPORT int opbuild_sum_squares(const Call* call, int32_t bucket, double* sums) {
+  if (const cudaError_t error = cudaSetDevice(call->device)) return error;
+  return queue_sum_squares(*call, bucket, sums, RuntimeLauncher{*call});
+}
+
+OPBUILD_EXPORT const char* opbuild_error_text(int error) { return cudaGetErrorString(cudaError_t(error)); }

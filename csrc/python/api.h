@@ -1,0 +1,83 @@
+// What the libraries use of CPython and of torch. opbuild/kernels/python_api.py fills it in, by name.
+#pragma once
+
+#include "../common/imports.h"
+
+// CPython's own tags for PyObject and PyThreadState, so that a test can compare prototypes with Python.h.
+struct _object;
+struct _ts;
+
+namespace opbuild {
+
+using Object = _object*;
+
+// DLPack's DLTensor, as version 1 of that standard lays it out.
+struct DlTensor {
+  char* data;
+  int32_t device_type, device_id;
+  int32_t ndim;
+  uint8_t type_code, type_bits;
+  uint16_t type_lanes;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+
+// All are part of CPython's stable ABI.
+#define OPBUILD_PYTHON_FUNCTIONS(X)                        \
+  X(intptr_t, PyList_Size, Object)                         \
+  X(Object, PyList_GetItem, Object, intptr_t)              \
+  X(int, PyList_Append, Object, Object)                    \
+  X(Object, PyTuple_GetItem, Object, intptr_t)             \
+  X(intptr_t, PyTuple_Size, Object)                        \
+  X(char*, PyBytes_AsString, Object)                       \
+  X(Object, PyDict_GetItem, Object, Object)                \
+  X(int, PyDict_SetItem, Object, Object, Object)           \
+  X(int, PyDict_Next, Object, intptr_t*, Object*, Object*) \
+  X(Object, PyObject_GetAttr, Object, Object)              \
+  X(Object, PyObject_Type, Object)                         \
+  X(long long, PyLong_AsLongLong, Object)                  \
+  X(long long, PyLong_AsLongLongAndOverflow, Object, int*) \
+  X(Object, PyLong_FromLongLong, long long)                \
+  X(double, PyFloat_AsDouble, Object)                      \
+  X(void, Py_DecRef, Object)                               \
+  X(Object, PyErr_Occurred, void)                          \
+  X(void, PyErr_Clear, void)                               \
+  X(_ts*, PyEval_SaveThread, void)                         \
+  X(void, PyEval_RestoreThread, _ts*)                      \
+  X(Object, PyObject_CallFunctionObjArgs, Object, ...)     \
+  X(void*, PyCapsule_GetPointer, Object, const char*)
+
+// Three functions of torch's, None, four types, and the interned names of an attribute and of state keys.
+#define OPBUILD_PYTHON_OBJECTS(X) \
+  X(to_dlpack)                    \
+  X(storage_offset)               \
+  X(is_neg)                       \
+  X(none)                         \
+  X(tensor_type)                  \
+  X(parameter_type)               \
+  X(list_type)                    \
+  X(int_type)                     \
+  X(grad)                         \
+  X(step)                         \
+  X(exp_avg)                      \
+  X(exp_avg_sq)                   \
+  X(master_param)
+
+#define OPBUILD_OBJECT_POINTER(name) Object name;
+
+struct PythonApi {
+  OPBUILD_PYTHON_FUNCTIONS(OPBUILD_FUNCTION_POINTER)
+  OPBUILD_PYTHON_OBJECTS(OPBUILD_OBJECT_POINTER)
+  int (*describe)(Object tensor, DlTensor* out);  // from torch's DLPack exchange table; null in older torch
+  intptr_t impl_word;  // which word of a tensor object points to its C++ part, or 0 if none was found
+};
+
+static PythonApi py;
+
+inline Object type_of(Object object) {
+  const Object type = py.PyObject_Type(object);
+  py.Py_DecRef(type);  // the object keeps its type alive
+  return type;
+}
+
+}  // namespace opbuild

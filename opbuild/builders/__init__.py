@@ -1,1 +1,0 @@
-"""Builder classes with the interface of the ones in DeepSpeed."""

@@ -1,0 +1,1 @@
+"""The interfaces of DeepSpeed's builder classes and native Adam modules, without DeepSpeed."""

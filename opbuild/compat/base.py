@@ -1,0 +1,166 @@
+"""OpBuilder and CUDAOpBuilder: subclass one for your own op, as you would with DeepSpeed."""
+
+from __future__ import annotations
+
+import abc
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from opbuild import settings
+from opbuild.compat import definition
+from opbuild.errors import announce, logger
+from opbuild.ops.definition import OpDefinition
+from opbuild.probe import torch_build
+from opbuild.store import requirements
+
+
+class OpBuilder(abc.ABC):
+    """Describes a native op that uses torch's headers, and loads it, building it first if need be.
+
+    Set NAME and override `sources`. Override the other methods that return lists to add folders and flags:
+
+        class MyBuilder(opbuild.OpBuilder):
+            NAME = "my_op"
+
+            def sources(self):
+                return ["my_op.cpp"]  # beside this file
+
+            def cxx_args(self):
+                return ["-O3", self.cpu_arch(), self.simd_width()]
+
+        my_op = MyBuilder().load()
+
+    The methods are those of DeepSpeed's class of this name. `opbuild prebuild my_module:MyBuilder` builds ahead of
+    time. A failure raises OpBuildError.
+    """
+
+    NAME = ""
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name or self.NAME
+        self.error_log: str | None = None
+
+    @abc.abstractmethod
+    def sources(self) -> list[str]:
+        """The source files. See `deepspeed_src_path` for relative ones."""
+
+    def absolute_name(self) -> str:
+        """The module's import name, for `builder`."""
+        return self.name
+
+    def include_paths(self) -> list[str]:
+        """Folders to search for headers."""
+        return []
+
+    def cxx_args(self) -> list[str]:
+        """Flags for the C++ compiler. This is called once for each CPU target."""
+        return []
+
+    def nvcc_args(self) -> list[str]:
+        """Flags for nvcc, without any -gencode."""
+        return []
+
+    def extra_ldflags(self) -> list[str]:
+        """Flags for the link."""
+        return []
+
+    def libraries_args(self) -> list[str]:
+        """Libraries to link, by name: "aio" is libaio."""
+        return []
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        """Asked before a build, and not when a stored variant serves. Give the reason with `warning`."""
+        return True
+
+    def cpu_arch(self) -> str:
+        """The target's -march. Returning it from `cxx_args` gets the op a variant for each CPU target."""
+        return definition.cpu_arch()
+
+    def simd_width(self) -> str:
+        """The same target's macro: -D__AVX512__, -D__AVX256__, -D__SVE__, -D__NEON__ or -D__SCALAR__."""
+        return definition.simd_width()
+
+    def deepspeed_src_path(self, code_path: str) -> str:
+        """A relative path starts at the file that defines the subclass, or else at the working directory."""
+        module_file = getattr(sys.modules.get(type(self).__module__), "__file__", None) or ""
+        beside = os.path.join(os.path.dirname(module_file), code_path)
+        return code_path if os.path.exists(code_path) and not os.path.exists(beside) else beside
+
+    def strip_empty_entries(self, args: Iterable[str]) -> list[str]:
+        return [arg for arg in args if arg]
+
+    def warning(self, msg: str) -> None:
+        """Log `msg`, and keep it as the reason to give if `is_compatible` is false."""
+        self.error_log = str(msg)
+        logger.warning("opbuild: %s: %s", self.name, msg)
+
+    @staticmethod
+    def is_rocm_pytorch() -> bool:
+        return torch_build.probe().rocm
+
+    def has_function(
+        self, funcname: str, libraries: Sequence[str], library_dirs: Sequence[str] | None = None, verbose: bool = False
+    ) -> bool:
+        """Whether a program that calls this C function links against these libraries."""
+        from opbuild.probe import compiler, tools
+
+        links = [*(f"-L{folder}" for folder in library_dirs or ()), *(f"-l{name}" for name in libraries)]
+        program = f'extern "C" void {funcname}(); int main() {{ {funcname}(); }}'
+        command = [*compiler.require(self.name), "-x", "c++", "-", "-o", os.devnull, *links]
+        problem = tools.ask(command, stdin=program).problem
+        if problem and verbose:
+            self.warning(problem.text)
+        return not problem
+
+    def _definition(self) -> OpDefinition:
+        return definition.of_builder(self, cuda=isinstance(self, CUDAOpBuilder))
+
+    def load(self, verbose: bool = False) -> Any:
+        """The op's pybind11 module, or `torch.ops.<name>` if it only uses TORCH_LIBRARY."""
+        return self.jit_load(verbose)
+
+    def jit_load(self, verbose: bool = False) -> Any:
+        """The same as `load`."""
+        module = definition.load_once(self, OpBuilder._definition)
+        if verbose:
+            announce(f"loaded {module!r}")
+        return module
+
+    def builder(self) -> Any:
+        """A setuptools Extension with the planned flags. It is tied to one CPU target and to this torch."""
+        from opbuild.compile import extension, planning
+
+        own = self._definition()
+        archs = settings.cuda_archs() if own.cuda else ()
+        plan = planning.make(own, requirements.targets_for(own)[0], archs=archs)
+        announce(f"the extension {self.absolute_name()} is for {plan.label}")
+        return extension.for_setuptools(plan, self.absolute_name())
+
+
+class CUDAOpBuilder(OpBuilder):
+    """An OpBuilder for an op with CUDA code. It needs an nvcc of torch's major CUDA version, but no GPU to build.
+
+    The op is built for the visible GPUs and for TORCH_CUDA_ARCH_LIST, so `nvcc_args` names no architecture. Set
+    MIN_COMPUTE_CAPABILITY if it cannot run on older GPUs.
+    """
+
+    MIN_COMPUTE_CAPABILITY: int | None = None  # a major version
+
+    def cxx_args(self) -> list[str]:
+        return ["-O3"]
+
+    def nvcc_args(self) -> list[str]:
+        """DeepSpeed's defaults, which sources written for it may rely on."""
+        halves = ("HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS")
+        return ["-O3", "--use_fast_math", *(f"-U__CUDA_NO_{name}__" for name in halves)]
+
+    def compute_capability_args(self, cross_compile_archs: str | None = None) -> list[str]:
+        """Nothing: the plan adds the one -gencode list."""
+        if cross_compile_archs:
+            raise ValueError("name architectures in TORCH_CUDA_ARCH_LIST, or with `prebuild --cuda-arch`")
+        return []
+
+    def version_dependent_macros(self) -> list[str]:
+        return [f"-DVERSION_GE_1_{minor}" for minor in (1, 3, 5)]

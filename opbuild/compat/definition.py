@@ -1,0 +1,134 @@
+"""Turns any builder with DeepSpeed's methods, a user's or DeepSpeed's own, into an op's definition."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from opbuild import settings
+from opbuild.errors import OpBuildError
+from opbuild.jit import load
+from opbuild.ops import flags
+from opbuild.ops.definition import BuildInputs, OpDefinition
+from opbuild.probe import cpu as cpu_probe
+from opbuild.probe import torch_build
+from opbuild.store import requirements, selection
+from opbuild.targets.cpu import CpuTarget
+
+# A builder's methods are asked once for each target, and cpu_arch() and simd_width() then answer for that one.
+considered: contextvars.ContextVar[CpuTarget | None] = contextvars.ContextVar("considered", default=None)
+
+_BF16_FLAGS = tuple(f"-U__CUDA_NO_BFLOAT{part}__" for part in ("16_OPERATORS", "162_OPERATORS", "16_CONVERSIONS"))
+
+
+def current_target() -> CpuTarget:
+    cpu = cpu_probe.probe()
+    return considered.get() or selection.runnable_targets(cpu, settings.cpu_target(cpu.machine))[0][0]
+
+
+def cpu_arch() -> str:
+    return next(iter(current_target().flags), "")
+
+
+def simd_width() -> str:
+    return f"-D{current_target().simd_macro}"
+
+
+def _paths(builder: Any, method: str) -> tuple[Path, ...]:
+    listed = getattr(builder, method)()
+    if isinstance(listed, (str, os.PathLike)):
+        raise OpBuildError(f"cannot build {builder.name}", f"a list from {method}()", repr(listed), "put it in a list")
+    return tuple(Path(os.path.abspath(builder.deepspeed_src_path(os.fspath(path)))) for path in listed if path)
+
+
+def _inputs(builder: Any, target: CpuTarget, *, cuda: bool, bf16: bool) -> tuple[BuildInputs, bool]:
+    """Also says whether the op's flags concern the CPU at all."""
+    name, standard = builder.name, 20 if torch_build.probe().release >= (2, 12) else 17
+    token = considered.set(target)
+    try:
+        builder.enable_bf16 = bf16
+        nvcc = flags.resolve_nvcc(name, builder.nvcc_args() if cuda else (), standard=standard)
+        cxx = flags.resolve_cxx(name, builder.cxx_args(), (*target.flags, simd_width()), standard)
+        libraries = [f"-l{library}" for library in getattr(builder, "libraries_args", list)() if library]
+        link = (*flags.resolve_link(name, builder.extra_ldflags()), *libraries)
+        sources, folders = _paths(builder, "sources"), _paths(builder, "include_paths")
+    finally:
+        considered.reset(token)
+    bf16_macro = ("-DBF16_AVAILABLE",) if cuda and builder.enable_bf16 else ()
+    openmp = [flag for flag in cxx.flags if flag.startswith("-fopenmp") and flag not in link]
+    inputs = BuildInputs(
+        sources=sources,
+        include_dirs=tuple(dict.fromkeys((*folders, *cxx.include_dirs, *nvcc.include_dirs))),
+        cxx_flags=(*cxx.flags, *bf16_macro),
+        nvcc_flags=(*nvcc.flags, *bf16_macro, *(_BF16_FLAGS if bf16_macro else ())),
+        link_flags=(*link, *openmp),
+        wants_simd_macro=cxx.wants_simd_macro,
+        features=cxx.features,
+        notes=(*cxx.notes, *nvcc.notes),
+    )
+    return inputs, cxx.tuned
+
+
+def _has_bf16(oldest: tuple[int, int], before_ampere_too: bool) -> bool:
+    """DeepSpeed's rule: with sm_80 or later throughout, and in its newer releases also from CUDA 12.2 on."""
+    from opbuild.probe import gpu
+
+    if before_ampere_too and (torch_build.probe().cuda or (0, 0)) >= (12, 2):
+        return True
+    gpus = gpu.probe()
+    capabilities = [*gpus.capabilities, *(arch.capability for arch in requirements.listed_archs(gpus))]
+    return max(min(capabilities, default=(0, 0)), oldest) >= (8, 0)
+
+
+def of_builder(builder: Any, *, cuda: bool, bf16_before_ampere: bool = True) -> OpDefinition:
+    name = builder.name
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,99}", name):
+        summary = f"{type(builder).__name__} has no valid name"
+        raise OpBuildError(summary, "letters, digits and underscores", repr(name), "set NAME")
+    sources = _paths(builder, "sources")
+    if not sources:
+        raise OpBuildError(f"cannot build {name}", "at least one source file", fix="return them from sources()")
+    cuda = cuda or any(source.suffix == ".cu" for source in sources)
+    oldest = (getattr(builder, "MIN_COMPUTE_CAPABILITY", None) or 0, 0)
+    bf16 = cuda and _has_bf16(oldest, bf16_before_ampere)
+    ask_builder = functools.cache(functools.partial(_inputs, builder, cuda=cuda, bf16=bf16))
+
+    def check_buildable() -> None:
+        with blamed_on(builder):
+            compatible = builder.is_compatible(True)
+        if not compatible:
+            found = str(getattr(builder, "error_log", None) or "it gave no reason")
+            raise OpBuildError(f"cannot build {name}", "is_compatible() to be true", found, "install what it asks for")
+
+    return OpDefinition(
+        name,
+        inputs_for=lambda target: ask_builder(target)[0],
+        tuned=ask_builder(current_target())[1],
+        cuda=cuda,
+        oldest_gpu=oldest,
+        check_buildable=check_buildable,
+    )
+
+
+@contextlib.contextmanager
+def blamed_on(builder: Any) -> Iterator[None]:
+    """For builders that the caller did not write or did not call, where a traceback would not help."""
+    try:
+        yield
+    except OpBuildError:
+        raise
+    except Exception as error:
+        found = f"{type(builder).__name__} raised {type(error).__name__}: {error}"
+        fix = "install what it asks for, or correct the builder"
+        raise OpBuildError(f"cannot build {builder.name}", found=found, fix=fix) from error
+
+
+def load_once(builder: Any, define: Callable[[Any], OpDefinition]) -> Any:
+    """A library can register its types and operators only once in a process, so the first load stands."""
+    return load.load_once((builder.name, _paths(builder, "sources")), lambda: define(builder))._handle

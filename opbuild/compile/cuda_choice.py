@@ -1,0 +1,215 @@
+"""Pure planning for CUDA: which compilers suit the GPUs and the driver, and which architectures each would build."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from opbuild.errors import OpBuildError
+from opbuild.probe.nvrtc import Nvrtc
+from opbuild.probe.toolkit import Toolkit
+from opbuild.problems import Kind, Problem
+from opbuild.store.selection import fits
+from opbuild.targets import gpu
+from opbuild.targets.gpu import CudaArch, Fit, Gpus, Version, dotted
+
+CudaCompiler = Toolkit | Nvrtc
+
+# With no GPU and no list: one cubin for each generation that the compiler knows, and PTX for later ones.
+_DEFAULT = ((7, 0), (7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0))
+_SUFFIX_SINCE = {"": (11, 0), "a": (12, 0), "f": (12, 9)}
+# Only for the advice in a message. What a compiler builds is asked of the compiler.
+_KNOWN_SINCE = {(8, 6): (11, 1), (8, 7): (11, 4), (8, 8): (13, 0), (8, 9): (11, 8), (9, 0): (11, 8), (10, 0): (12, 8)}
+_KNOWN_SINCE |= {(10, 1): (12, 8), (10, 3): (12, 9), (11, 0): (13, 0), (12, 0): (12, 8), (12, 1): (12, 9)}
+
+
+@dataclass(frozen=True)
+class CudaRequest:
+    """What a CUDA build is for."""
+
+    op: str
+    gpus: Gpus = field(default_factory=Gpus)  # none if it is for other machines
+    # With no GPU, the list is built exactly. With GPUs it is built only if all of it can be, since containers set a
+    # long one for torch's sake. The `required` entries stay even then.
+    listed: tuple[CudaArch, ...] = ()
+    required: tuple[CudaArch, ...] = ()
+    oldest_gpu: Version = (0, 0)
+    torch_cuda: Version = (0, 0)
+    must_match_torch: bool = False
+
+    @property
+    def wanted(self) -> tuple[CudaArch, ...]:
+        return tuple(arch for arch in self.listed if arch.capability >= self.oldest_gpu)
+
+    @property
+    def indispensable(self) -> tuple[CudaArch, ...]:
+        return self.required if self.gpus.devices else self.wanted
+
+    @property
+    def summary(self) -> str:
+        purpose = self.gpus if self.gpus.devices else gpu.label(self.listed) or "the default architectures"
+        return f"cannot build {self.op} for {purpose}"
+
+
+@dataclass(frozen=True)
+class CudaChoice:
+    """One compiler, and what it would build."""
+
+    compiler: CudaCompiler
+    archs: tuple[CudaArch, ...]
+    notes: tuple[str, ...] = ()
+    dropped: tuple[CudaArch, ...] = ()  # of the list
+    user_flags: tuple[str, ...] = ()  # from NVCC_PREPEND_FLAGS and NVCC_APPEND_FLAGS
+    why_not_nvcc: str = ""
+
+
+def _span(compiler: CudaCompiler) -> str:
+    first, last = (CudaArch(compiler.capabilities[end]).number for end in (0, -1))
+    return f"builds sm_{first} to sm_{last}"
+
+
+def _builds(compiler: CudaCompiler, arch: CudaArch) -> bool:
+    return arch.capability in compiler.capabilities and compiler.version >= _SUFFIX_SINCE[arch.suffix]
+
+
+def _arch_for(compiler: CudaCompiler, device: Version) -> CudaArch | None:
+    """The closest cubin that runs on the device, or else the closest PTX."""
+    options = [CudaArch(capability, ptx=ptx) for ptx in (False, True) for capability in compiler.capabilities[::-1]]
+    return next((arch for arch in options if gpu.fit([arch], compiler.version, device, None) is not Fit.NONE), None)
+
+
+def _why_unsuited(compiler: CudaCompiler, request: CudaRequest) -> Problem | None:
+    if compiler.problem:
+        return compiler.problem
+    if compiler.version < _SUFFIX_SINCE[""]:
+        return Problem(Kind.UNSUITED_TOOLKIT, "is older than 11.0, the first with C++17")
+    if request.must_match_torch and compiler.version[0] != request.torch_cuda[0]:
+        text = f"does not match torch's CUDA {dotted(request.torch_cuda)}, as an op with torch's headers must"
+        return Problem(Kind.UNSUITED_TOOLKIT, text)
+    for arch in request.indispensable:
+        if not _builds(compiler, arch):
+            return Problem(Kind.UNKNOWN_ARCH, f"cannot build {arch}; it {_span(compiler)}", str(arch))
+    return None
+
+
+def _for_other_machines(compiler: CudaCompiler, request: CudaRequest) -> CudaChoice | Problem:
+    archs, notes = list(request.wanted), []
+    if not archs:
+        archs = [CudaArch(each) for each in _DEFAULT if request.oldest_gpu <= each and each in compiler.capabilities]
+        if not archs:
+            return Problem(Kind.UNSUITED_TOOLKIT, _span(compiler))
+        archs[-1] = replace(archs[-1], ptx=True)
+        notes.append(f"no architecture was named, so the default is built: {' '.join(map(str, archs))}")
+    return CudaChoice(compiler, gpu.merged(archs), (gpu.driver_needed(archs, compiler.version), *notes))
+
+
+def _for_these_gpus(compiler: CudaCompiler, request: CudaRequest) -> CudaChoice | Problem:
+    gpus, version = request.gpus, compiler.version
+    named = request.wanted if all(_builds(compiler, arch) for arch in request.wanted) else request.required
+    archs, notes = list(named), []
+    reachable = gpu.within_reach(gpus, version).capabilities
+    for device in gpus.capabilities:
+        name = f"sm_{CudaArch(device).number}"
+        if device not in reachable:
+            notes.append(f"{name} is left out, as CUDA {version[0]} does not build for it")
+        elif gpu.fit(named, version, device, gpus.driver) is Fit.NONE:
+            if not (arch := _arch_for(compiler, device)):
+                return Problem(Kind.UNSUITED_TOOLKIT, _span(compiler))
+            archs.append(arch)
+            if arch.capability != device:
+                notes.append(f"{gpu.label([arch])} serves {name}, as CUDA {dotted(version)} does not know it")
+            elif named:
+                notes.append(f"{name} is added, as the list does not cover it")
+    chosen = gpu.merged(archs)
+    if reason := gpu.why_not_runnable(chosen, version, gpus):
+        return Problem(Kind.UNSUITED_TOOLKIT, reason)
+    return CudaChoice(compiler, chosen, tuple(notes), tuple(arch for arch in request.wanted if arch not in chosen))
+
+
+def consider(compiler: CudaCompiler, request: CudaRequest) -> CudaChoice | Problem:
+    """What this compiler would build, or why it does not suit."""
+    plan_for = _for_these_gpus if request.gpus.devices else _for_other_machines
+    return _why_unsuited(compiler, request) or plan_for(compiler, request)
+
+
+def _is_chosen_by_user(compiler: CudaCompiler) -> bool:
+    return isinstance(compiler, Toolkit) and compiler.chosen_by_user
+
+
+def _drawbacks(choice: CudaChoice, request: CudaRequest) -> dict[str, int]:
+    """What would make a choice lose even to NVRTC, gravest first. Each text is true where its number is not 0."""
+    on_each_gpu = fits(choice.archs, choice.compiler.version, request.gpus)
+    # With no driver to ask, all that is known of the nodes' driver is that it runs torch.
+    may_be_too_new = not request.gpus.driver and 0 < request.torch_cuda[0] < choice.compiler.version[0]
+    is_free = not _is_chosen_by_user(choice.compiler)
+    return {
+        "does not build for every GPU here": on_each_gpu.count(Fit.NONE),
+        "has only PTX for a GPU here": is_free * on_each_gpu.count(Fit.PTX),
+        f"needs a newer driver than torch's CUDA {dotted(request.torch_cuda)} does": is_free * may_be_too_new,
+    }
+
+
+def _preference(choice: CudaChoice, request: CudaRequest) -> tuple[object, ...]:
+    """Lower is better."""
+    return (
+        *_drawbacks(choice, request).values(),
+        isinstance(choice.compiler, Nvrtc),
+        fits(choice.archs, choice.compiler.version, request.gpus).count(Fit.COMPATIBLE),
+        len(choice.dropped),
+        not request.gpus.driver and choice.compiler.version[0] != request.torch_cuda[0],
+    )
+
+
+def choose(compilers: Sequence[CudaCompiler], request: CudaRequest) -> tuple[list[CudaChoice], list[Problem]]:
+    """The compilers that suit, best first, and the reasons against the others. Raises if none suits."""
+    devices = request.gpus.capabilities
+    if max(devices) < request.oldest_gpu if devices else request.listed and not request.wanted:
+        needed = f"compute capability {dotted(request.oldest_gpu)} or later"
+        raise OpBuildError(request.summary, needed, fix="build it for a newer GPU")
+    verdicts = [(compiler, consider(compiler, request)) for compiler in compilers]
+    rejections = [verdict.about(compiler) for compiler, verdict in verdicts if isinstance(verdict, Problem)]
+    suited = [verdict for _, verdict in verdicts if isinstance(verdict, CudaChoice)]
+    # A toolkit that the user names is the only one, whether or not it suits.
+    named = next((each for each in compilers if isinstance(each, Toolkit) and each.chosen_by_user), None)
+    choices = [each for each in suited if not named or each.compiler is named or isinstance(each.compiler, Nvrtc)]
+    if not choices:
+        fix = f"unset {named.origin}, which wins over {suited[0].compiler}" if named and suited else ""
+        raise _refusal(request, rejections, fix)
+    choices.sort(key=lambda choice: _preference(choice, request))
+    if isinstance(choices[0].compiler, Nvrtc):
+        for loser in choices[1:]:
+            drawback = next(text for text, count in _drawbacks(loser, request).items() if count)
+            rejections.append(Problem(Kind.UNSUITED_TOOLKIT, drawback).about(loser.compiler))
+    too_old = [arch for arch in request.listed if arch not in request.wanted]
+    notes = [f"not {arch}: {request.op} needs {dotted(request.oldest_gpu)} or later" for arch in too_old]
+    return [replace(choice, notes=(*notes, *choice.notes)) for choice in choices], rejections
+
+
+def _refusal(request: CudaRequest, rejections: Sequence[Problem], fix: str) -> OpBuildError:
+    """Names the versions of CUDA that would do, and a way to get one that leaves torch as it is."""
+    archs, gpus = request.indispensable, request.gpus
+    wanted = [*gpus.capabilities, *(arch.capability for arch in archs)]
+    floors = [_SUFFIX_SINCE[arch.suffix] for arch in archs] + [_KNOWN_SINCE.get(each, (0, 0)) for each in wanted]
+    ceilings = [(12, "the last for these GPUs")] if wanted and max(gpus.capabilities or [min(wanted)]) < (7, 5) else []
+    if gpus.devices and gpus.driver:
+        ceilings.append((gpus.driver[0], "for this driver"))
+    if request.must_match_torch:
+        floors.append((request.torch_cuda[0], 0))
+        ceilings.append((request.torch_cuda[0], "like torch's"))
+    first = max([_SUFFIX_SINCE[""], *floors])
+    major = min([max(request.torch_cuda[0], first[0]), *(ceiling for ceiling, _ in ceilings)])
+    found = [problem.text for problem in rejections] or ["no nvcc"]
+    if major < first[0]:
+        needed = f"CUDA {dotted(first)} or later, and also {major}.x or earlier ({min(ceilings)[1]})"
+        return OpBuildError(request.summary, needed, found, fix or "use a torch and a driver for one CUDA that suits")
+    needed = f"a CUDA toolkit of {dotted(first)} or later"
+    needed += ", up to {}.x ({})".format(*min(ceilings)) if ceilings else ""
+    # The extra pins CUDA 13, so beside any other torch pip would replace torch to satisfy it.
+    extra_suits = major == request.torch_cuda[0] == 13 and first <= (13, 0)
+    install = "opbuild's [cuda] extra" if extra_suits else f"conda-forge's cuda-nvcc={major}" if major >= 12 else "one"
+    explained = next((each for each in rejections if each.kind not in _NEEDS_ANOTHER_TOOLKIT), None)
+    usual = f"set CUDA_HOME to such a toolkit, install {install}, or load a prebuilt wheel"
+    return OpBuildError(request.summary, needed, found, fix or (explained.fix if explained else usual))
+
+
+_NEEDS_ANOTHER_TOOLKIT = (Kind.UNSUITED_TOOLKIT, Kind.NO_PROGRAM, Kind.UNEXPLAINED)

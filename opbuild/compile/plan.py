@@ -1,0 +1,155 @@
+"""Pure planning: from what the probes found to one target, its exact flags and the build key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opbuild.compile.cuda_choice import CudaChoice
+from opbuild.errors import OpBuildError
+from opbuild.ops import digest
+from opbuild.ops.definition import BuildInputs, NvrtcInputs, OpDefinition
+from opbuild.probe import compiler
+from opbuild.probe.compiler import Command, Trial
+from opbuild.probe.nvrtc import Nvrtc
+from opbuild.probe.toolkit import Toolkit
+from opbuild.problems import Kind, Problem
+from opbuild.targets import gpu, macros
+from opbuild.targets.cpu import CpuTarget
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that one build will do, and why nothing better."""
+
+    definition: OpDefinition
+    inputs: BuildInputs
+    source_digest: str
+    abi: str  # empty for a plain C library
+    command: Command  # the host compiler
+    trial: Trial
+    cuda: CudaChoice | None
+    search_paths: Mapping[str, str]
+    rejections: tuple[Problem, ...]  # against each better target, and each tool that was passed over
+
+    @property
+    def op(self) -> str:
+        return self.definition.name
+
+    @property
+    def target(self) -> CpuTarget:
+        return self.trial.target
+
+    @property
+    def archs(self) -> tuple[gpu.CudaArch, ...]:
+        return self.cuda.archs if self.cuda else ()
+
+    @property
+    def cuda_version(self) -> gpu.Version:
+        return self.cuda.compiler.version if self.cuda else (0, 0)
+
+    @property
+    def toolkit(self) -> Toolkit | None:
+        return self.cuda.compiler if self.cuda and isinstance(self.cuda.compiler, Toolkit) else None
+
+    @property
+    def nvrtc(self) -> Nvrtc | None:
+        return self.cuda.compiler if self.cuda and isinstance(self.cuda.compiler, Nvrtc) else None
+
+    @property
+    def nvrtc_inputs(self) -> NvrtcInputs | None:
+        return self.inputs.nvrtc if self.nvrtc else None
+
+    @property
+    def label(self) -> str:
+        return gpu.label(self.archs) or self.target.name
+
+    @property
+    def tools(self) -> str:
+        host = compiler.describe(self.command, self.trial.macros)
+        return f"{self.cuda.compiler} and {host}" if self.cuda else host
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        return (*(f"not {problem}" for problem in self.rejections), *(self.cuda.notes if self.cuda else ()))
+
+    @property
+    def sources(self) -> tuple[Path, ...]:
+        return self.nvrtc_inputs.host_sources if self.nvrtc_inputs else self.inputs.sources
+
+    @property
+    def cxx_flags(self) -> tuple[str, ...]:
+        simd = (f"-D{self.target.simd_macro}",) if self.inputs.wants_simd_macro else ()
+        # NVRTC tells the device code its version, and the host code must size a launch's argument alike.
+        version = (f"-DOPBUILD_CUDA_MAJOR={self.cuda_version[0]}",) if self.nvrtc else ()
+        return (*self.inputs.cxx_flags, *version, *self.trial.flags, *simd)
+
+    @property
+    def nvcc_flags(self) -> tuple[str, ...]:
+        if not (self.cuda and self.toolkit):
+            return ()
+        host = (f"-Xcompiler={flag}" for flag in self.trial.flags)
+        return (*self.cuda.user_flags, *self.inputs.nvcc_flags, *host, *gpu.gencode(self.archs))
+
+    @property
+    def nvrtc_flags(self) -> tuple[str, ...]:
+        """NVRTC runs once for each architecture, with that one's option added."""
+        return self.nvrtc_inputs.flags if self.nvrtc_inputs else ()
+
+    @property
+    def link_flags(self) -> tuple[str, ...]:
+        return self.nvrtc_inputs.link_flags if self.nvrtc_inputs else self.inputs.link_flags
+
+    @property
+    def key_inputs(self) -> dict[str, Any]:
+        """No paths and no times. The macros stand for the compiler, and for whatever its wrapper adds."""
+        stable = {name: value for name, value in self.trial.macros.items() if name not in ("__DATE__", "__TIME__")}
+        flags_in_cxx = [word for word in self.command if word.startswith("-")]
+        environment = [dict(self.search_paths), flags_in_cxx, self.cuda.user_flags if self.cuda else ()]
+        inputs = {
+            "sources": self.source_digest,
+            "target": self.target.name,
+            "target_flags": [*self.trial.flags, *gpu.gencode(self.archs)],
+            "compiler": compiler.version(self.trial.macros),
+            "compiler_macros": digest.of_value(stable),
+            "nvcc": self.toolkit.build if self.toolkit else "",
+            "abi": self.abi,
+            "environment": digest.of_value(environment),
+        }
+        return inputs | {"nvrtc": gpu.dotted(self.cuda_version)} if self.nvrtc else inputs
+
+    @property
+    def key(self) -> str:
+        return digest.of_value([self.op, self.key_inputs])
+
+
+def _why_not(definition: OpDefinition, command: Command, trial: Trial) -> Problem | None:
+    who = compiler.describe(command, trial.macros)
+    if beyond := definition.inputs_for(trial.target).features - trial.target.features:
+        flags = ", ".join(f"-m{feature}" for feature in sorted(beyond))
+        return Problem(Kind.OWN_FLAGS, f"the op's own flags ask for {flags}")
+    if trial.problem:
+        return trial.problem.about(who)
+    if reason := macros.why_not_honoured(trial.target, trial.macros, exact_math=definition.exact_math):
+        return Problem(Kind.FORCED_FLAGS, f"{who} {reason}")
+    return None
+
+
+def choose_target(
+    definition: OpDefinition, command: Command, trials: Iterable[Trial]
+) -> tuple[Trial, tuple[Problem, ...]]:
+    """The first target that the compiler really honours, and why not each one before it."""
+    rejections: dict[str, Problem] = {}
+    for trial in trials:
+        if not (problem := _why_not(definition, command, trial)):
+            return trial, tuple(rejections.values())
+        rejections[trial.target.name] = problem.about(trial.target.name)
+    summary, found = f"cannot build {definition.name}", [f"not {problem}" for problem in rejections.values()]
+    # The last target asks least of the compiler, so what stopped that one is the thing to mend.
+    last = list(rejections.values())[-1]
+    if last.kind is Kind.UNEXPLAINED:
+        needed = f"a compiler that builds exactly {' or '.join(rejections)}"
+        raise OpBuildError(summary, needed, found, "set CXX to a working compiler for that target")
+    raise OpBuildError(summary, last.needed, found, last.fix)

@@ -1,0 +1,129 @@
+"""Runs the probes that a plan needs, and hands what they find to the pure planners."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opbuild import settings
+from opbuild.compile import cuda_choice
+from opbuild.compile.cuda_choice import CudaChoice, CudaCompiler, CudaRequest
+from opbuild.compile.plan import Plan, choose_target
+from opbuild.errors import OpBuildError
+from opbuild.ops import digest, flags
+from opbuild.ops.definition import OpDefinition
+from opbuild.probe import compiler, nvrtc, toolkit, torch_build
+from opbuild.probe.compiler import Command, Trial
+from opbuild.probe.nvrtc import Nvrtc
+from opbuild.problems import Kind, Problem
+from opbuild.store import requirements
+from opbuild.targets.cpu import CpuTarget
+from opbuild.targets.gpu import CudaArch, Gpus
+
+
+def make(
+    definition: OpDefinition,
+    targets: Sequence[CpuTarget],
+    *,
+    gpus: Gpus | None = None,
+    archs: tuple[CudaArch, ...] = (),
+) -> Plan:
+    """Plan the first of `targets` that can be built, for `archs` and every GPU in `gpus`.
+
+    With `gpus` None, the build is for other machines, and an empty `archs` means the default list.
+    """
+    if definition.cuda:
+        _require_cuda_torch(definition.name)
+    command = compiler.require(definition.name)
+    definition.check_buildable()
+    cuda, passed_over = None, list[Problem]()
+    if definition.cuda:
+        cuda, command, passed_over = _choose_cuda(definition, command, _cuda_request(definition, gpus, archs))
+
+    def try_target(target: CpuTarget) -> Trial:
+        return compiler.try_target(command, target, flags.code_generation(definition.inputs_for(target).cxx_flags))
+
+    trial, better_targets = choose_target(definition, command, map(try_target, targets))
+    inputs = definition.inputs_for(trial.target)
+    return Plan(
+        definition=definition,
+        inputs=inputs,
+        source_digest=digest.of_inputs(definition.name, inputs),
+        abi=requirements.abi_of(definition),
+        command=command,
+        trial=trial,
+        cuda=cuda,
+        search_paths=settings.compiler_search_paths(),
+        rejections=(*better_targets, *passed_over),
+    )
+
+
+def _require_cuda_torch(op: str) -> None:
+    torch = torch_build.probe()
+    if torch.rocm:
+        fix = "use cpu_adam or torch.optim.AdamW(fused=True)"
+        raise OpBuildError(f"cannot build {op}: ROCm is not supported", "a CUDA build of torch", torch.version, fix)
+    if not torch.cuda:
+        fix = "install a CUDA build of torch; building needs no GPU. FusedAdam on CPU tensors needs neither"
+        raise OpBuildError(f"cannot build {op}", "a CUDA build of torch", f"torch {torch.version}, CPU only", fix)
+
+
+def _cuda_request(definition: OpDefinition, gpus: Gpus | None, archs: tuple[CudaArch, ...]) -> CudaRequest:
+    op = definition.name
+    if gpus and not gpus.devices and not archs and not settings.wants_every_cuda_arch():
+        fix = f"run on a GPU node, set TORCH_CUDA_ARCH_LIST, or run `python -m opbuild prebuild {op}`"
+        raise OpBuildError(f"cannot build {op}", "a GPU, or a list of architectures", str(gpus), fix)
+    gpus = gpus if gpus and gpus.devices else Gpus()
+    return CudaRequest(
+        op,
+        gpus,
+        listed=archs,
+        required=requirements.archs_required(definition, gpus, archs),
+        oldest_gpu=definition.oldest_gpu,
+        torch_cuda=torch_build.probe().cuda or (0, 0),
+        must_match_torch=definition.links_torch,
+    )
+
+
+def _host_compilers(usual: Command, named_in_flags: Command) -> list[Command]:
+    """Those that nvcc may be tried with, in order, each once."""
+    named = settings.words("NVCC_CCBIN") or named_in_flags or settings.words("CUDAHOSTCXX")
+    if named and os.path.isdir(named[0]):  # nvcc takes a folder too
+        named = (os.path.join(named[0], "g++"),)
+    hosts: dict[object, Command] = {}
+    for host in (compiler.located(named), usual, *compiler.alternatives()):
+        if host:
+            hosts.setdefault((os.path.realpath(host[0]), host[1:]), host)
+    return list(hosts.values())
+
+
+def _choose_cuda(
+    definition: OpDefinition, usual: Command, request: CudaRequest
+) -> tuple[CudaChoice, Command, list[Problem]]:
+    """The CUDA compiler, the host compiler that goes with it, and the reasons against those passed over."""
+    allowed = requirements.cuda_compilers_for(definition)
+    compilers: list[CudaCompiler] = []
+    if "nvcc" in allowed:
+        compilers += [toolkit.inspect(candidate, usual) for candidate in toolkit.candidates()]
+    if "nvrtc" in allowed:
+        compilers.append(nvrtc.inspect())
+    choices, rejections = cuda_choice.choose(compilers, request)
+
+    refusals: list[Problem] = []
+    for choice in choices:
+        if isinstance(choice.compiler, Nvrtc):
+            against_nvcc = [*refusals, *rejections]
+            why = f"no nvcc suits: {against_nvcc[0]}" if against_nvcc else "there is no nvcc"
+            why = why if "nvcc" in allowed else "OPBUILD_CUDA_COMPILER asks for it"
+            notes = (f"NVRTC is used because {why}", *choice.notes)
+            return replace(choice, notes=notes, why_not_nvcc=why), usual, [*rejections, *refusals]
+        from_environment = (*settings.words("NVCC_PREPEND_FLAGS"), *settings.words("NVCC_APPEND_FLAGS"))
+        user = flags.resolve_nvcc(definition.name, from_environment, exact_math=definition.exact_math)
+        for host in _host_compilers(usual, user.host):
+            if not (problem := toolkit.why_not_host(choice.compiler, host, user.flags)):
+                chosen = replace(choice, notes=(*choice.notes, *user.notes), user_flags=user.flags)
+                return chosen, host, [*rejections, *refusals]
+            refusals.append(problem.about(f"{choice.compiler} with {compiler.describe(host)}"))
+    first = refusals[0]._replace(kind=Kind.HOST_COMPILER) if refusals[0].kind is Kind.UNEXPLAINED else refusals[0]
+    raise first.error(f"cannot build {definition.name}", found=[*refusals, *rejections])

@@ -1,0 +1,92 @@
+"""Shows that a build is working: to the person who watches it, and to the processes that wait for it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from pathlib import Path
+
+from opbuild.errors import announce
+
+_QUIET_ON_A_TERMINAL = 3  # seconds; a build that is shorter shows nothing
+_BETWEEN_LOG_LINES, _LONGEST_SILENCE = 15, 60
+# A launcher such as sccache or distcc works elsewhere, and a slow file system leaves a compiler idle too.
+_IDLE_GRACE = 20
+_BETWEEN_SAMPLES = 2
+_BUSY = 0.1  # of one CPU
+
+
+class Progress:
+    """Files done of all. On a terminal it is one line that changes, and in a log a new line now and then."""
+
+    def __init__(self, op: str, total: int) -> None:
+        self._op, self._total = op, total
+        self._started = self._last_shown = time.monotonic()
+        self._shown, self._done_when_shown = "", -1
+        try:
+            self._on_a_terminal = sys.stderr.isatty()
+        except (ValueError, AttributeError):  # a daemon may have no stderr
+            self._on_a_terminal = False
+
+    def update(self, done: int) -> None:
+        now, done = time.monotonic(), min(done, self._total)
+        text = f"{self._op}: {done} of {self._total} files compiled, {now - self._started:.0f} s"
+        if self._on_a_terminal:
+            if now - self._started >= _QUIET_ON_A_TERMINAL and text != self._shown:
+                self._redraw(f"opbuild: {text}")
+                self._shown = text
+        elif now - self._last_shown >= (_LONGEST_SILENCE if done == self._done_when_shown else _BETWEEN_LOG_LINES):
+            announce(text)
+            self._last_shown, self._done_when_shown = now, done
+
+    def clear(self) -> None:
+        if self._shown:
+            self._redraw("")
+
+    @staticmethod
+    def _redraw(line: str) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stderr.write(f"\r\x1b[K{line}")
+            sys.stderr.flush()
+
+
+def _cpu_seconds(session: int) -> float | None:
+    """What the processes of a session have used, with their finished children. None if there is no /proc."""
+    ticks, is_known = 0, False
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            fields = path.read_bytes().rpartition(b")")[2].split()
+            is_known = True
+            if int(fields[3]) == session:
+                ticks += sum(map(int, fields[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK") if is_known else None
+
+
+class Activity:
+    """Whether a build is working: its processes have used the CPU, or finished a file, in the last few seconds."""
+
+    def __init__(self) -> None:
+        self._last_sign = self._sampled = time.monotonic()
+        self._session: int | None = None
+        self._used = 0.0
+
+    def watch(self, session: int | None) -> None:
+        self._session, self._used = session, 0.0
+        self.note_a_sign()
+
+    def note_a_sign(self) -> None:
+        self._last_sign = time.monotonic()
+
+    def is_working(self) -> bool:
+        now, session = time.monotonic(), self._session
+        if session is None:
+            return True  # the builder is probing or verifying, where each tool has a time limit of its own
+        if now - self._sampled >= _BETWEEN_SAMPLES:
+            with contextlib.suppress(OSError):
+                used = _cpu_seconds(session)
+                if used is None or used - self._used >= _BUSY * (now - self._sampled):
+                    self._last_sign = now
+                self._sampled, self._used = now, used or 0.0
+        return now - self._last_sign < _IDLE_GRACE

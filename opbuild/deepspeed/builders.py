@@ -1,0 +1,85 @@
+"""Finds DeepSpeed's builders, and turns one into an op's definition."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import importlib
+import os
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from opbuild.compat import definition
+from opbuild.ops.definition import OpDefinition
+
+_PACKAGE = "deepspeed.ops.op_builder"
+# Up to 0.19, these derive from TorchCPUOpBuilder as the CPU optimizers do, but their sources call CUDA.
+_USE_CUDA_FROM_THE_HOST = ("dc", "gds")
+_CUDA_LIBRARIES = ("-lcuda", "-lcudart", "-lcublas", "-lcurand")
+_LISTS = ("include_paths", "cxx_args", "extra_ldflags")
+_NO_TOOLKIT = "/opbuild-supplies-the-toolkit"
+
+
+def accelerator() -> str:
+    return str(importlib.import_module("deepspeed.accelerator").get_accelerator()._name)
+
+
+def by_name() -> dict[str, Any]:
+    """DeepSpeed's buildable ops: the accelerator's own, and the CUDA ones even with no GPU here."""
+    found: dict[str, Any] = {}
+    packages = [importlib.import_module(name) for name in (_PACKAGE, f"{_PACKAGE}.cpu")]
+    for package in packages if accelerator() == "cuda" else packages[::-1]:
+        for listed in pkgutil.iter_modules(package.__path__):
+            if listed.ispkg or listed.name in ("all_ops", "no_impl"):
+                continue
+            module = importlib.import_module(f"{package.__name__}.{listed.name}")
+            for kind in vars(module).values():
+                is_defined_here = isinstance(kind, type) and kind.__module__ == module.__name__
+                if is_defined_here and getattr(kind, "NAME", None):
+                    found.setdefault(kind.NAME, kind)
+    found["zenflow"] = found.pop("cpu_adam")
+    del found["fused_adam"]
+    return found
+
+
+@contextlib.contextmanager
+def _cuda_home(folder: str) -> Iterator[None]:
+    extension: Any = importlib.import_module("torch.utils.cpp_extension")
+    real, extension.CUDA_HOME = extension.CUDA_HOME, folder
+    try:
+        yield
+    finally:
+        extension.CUDA_HOME = real
+
+
+def _without_toolkit(method: Callable[[], list[str]], libraries: tuple[str, ...]) -> Callable[[], list[str]]:
+    """The method's list, less the folders of torch's guess at a toolkit and less `libraries`."""
+
+    def ask() -> list[str]:
+        with _cuda_home(_NO_TOOLKIT):
+            return [item for item in method() if item and _NO_TOOLKIT not in item and item not in libraries]
+
+    return ask
+
+
+def definition_of(stock: Any) -> OpDefinition:
+    """What the builder would compile and link on a GPU node, with the plan's toolkit in place of torch's guess.
+
+    Up to 0.19, the CPU optimizers and async_io link to CUDA libraries that they never call. Those are left out, so
+    that these ops need no toolkit.
+    """
+    builder = copy.copy(stock)
+    kinds = {kind.__name__ for kind in type(builder).__mro__}
+    is_hybrid = "TorchCPUOpBuilder" in kinds
+    cuda = builder.name in _USE_CUDA_FROM_THE_HOST if is_hybrid else "CUDAOpBuilder" in kinds
+    builder.build_for_cpu = False  # with True, they drop -O3 and -laio too
+    if is_hybrid:
+        flag = "-D__ENABLE_CUDA__" if cuda else "-D__DISABLE_CUDA__"
+        builder.get_cuda_compile_flag = builder.is_cuda_enable = lambda: flag
+    guess = importlib.import_module("torch.utils.cpp_extension").CUDA_HOME
+    if is_hybrid or (cuda and not (guess and os.path.isdir(guess))):
+        for name in _LISTS:
+            setattr(builder, name, _without_toolkit(getattr(builder, name), () if cuda else _CUDA_LIBRARIES))
+    with definition.blamed_on(builder):
+        return definition.of_builder(builder, cuda=cuda, bf16_before_ampere=hasattr(builder, "extra_compile_args"))

@@ -1,0 +1,1 @@
+"""From a definition to an open library: search the stores, and on a miss build an entry."""

@@ -1,0 +1,74 @@
+"""Looks through the stores for the best entry that opens. It needs no compiler, no lock and no write."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from opbuild.errors import OpBuildError, logger
+from opbuild.jit.op import Op, of_entry
+from opbuild.ops import opening
+from opbuild.ops.definition import OpDefinition
+from opbuild.store import lookup, places, requirements, selection
+from opbuild.store.layout import Entry
+
+
+class Search:
+    """One load's view of the stores, which remembers the entries that would not open."""
+
+    def __init__(self, definition: OpDefinition) -> None:
+        self.definition = definition
+        self.required = requirements.of(definition)
+        self.unopenable: dict[Path, str] = {}
+
+    def open_if_none_better_can_be_built(self) -> Op | None:
+        while (entry := self._best()) and self._is_good_enough(entry):
+            if op := self._open(entry):
+                return op
+        return None
+
+    def open_best(self, at_least: selection.Rank | None = None) -> Op | None:
+        """Takes a lesser entry even though a better one might be built."""
+        while entry := self._best():
+            if at_least and selection.rank_of(entry.manifest, self.required) > at_least:
+                break
+            if op := self._open(entry):
+                return op
+        return None
+
+    def reasons(self) -> list[str]:
+        """Why no entry serves."""
+        rejections = lookup.rejections(places.readable(), self.required)
+        return [*places.problems(), *self.unopenable.values(), *map(str, rejections)]
+
+    def miss(self) -> OpBuildError:
+        """The error for a miss when nothing may be built."""
+        name, stores = self.definition.name, places.readable()
+        kinds = {problem.kind: problem for problem in lookup.rejections(stores, self.required)}
+        fix = f"run `python -m opbuild prebuild {name}` where there is a compiler"
+        return OpBuildError(
+            f"no stored {name} fits, and OPBUILD_NO_COMPILE is set",
+            needed=f"{name} from these sources, to run on {self.required.gpus or self.required.targets[0].name}",
+            found=self.reasons() or f"no entry in {', '.join(str(store.root) for store in stores)}",
+            fix=f"{kinds.popitem()[1].fix if len(kinds) == 1 else fix}, or unset the variable",
+        )
+
+    def _best(self) -> Entry | None:
+        entries = lookup.usable(places.readable(), self.required)
+        return next((entry for entry in entries if entry.folder not in self.unopenable), None)
+
+    def _open(self, entry: Entry) -> Op | None:
+        name, links_torch = self.definition.name, self.definition.links_torch
+        try:
+            return of_entry(entry, opening.open_library(name, entry.library, links_torch=links_torch))
+        except (OSError, ImportError) as error:  # it was pruned just now, or needs a library that is missing
+            self.unopenable[entry.folder] = f"{entry.manifest.target} in {entry.folder}: {error}"
+            return None
+
+    def _is_good_enough(self, entry: Entry) -> bool:
+        if (rank := selection.rank_of(entry.manifest, self.required)) == selection.IDEAL:
+            return True
+        from opbuild.store import limits
+
+        if reason := limits.why_no_better(places.readable(), self.required, rank):
+            logger.info("%s: using %s, because %s", self.required.op, entry.manifest.target, reason)
+        return bool(reason)

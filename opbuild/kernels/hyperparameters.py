@@ -1,0 +1,58 @@
+"""The rules for hyper-parameters, step counts and switches, with their messages."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from opbuild.ops import adam_abi as abi
+
+_LARGEST = 3.4e38  # of an fp32
+
+
+def switch(name: str, value: Any) -> bool:
+    if value not in (False, True):  # "false" from a config file would otherwise mean True
+        raise ValueError(f"{name} must be True or False; got {value!r}")
+    return bool(value)
+
+
+def number(name: str, value: Any, below: float = _LARGEST) -> float:
+    """`value` as a float from 0 up to `below`. One-element tensors count, as torch's schedulers allow them."""
+    try:
+        result = math.nan if isinstance(value, (str, bytes)) else float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        result = math.nan
+    if not 0 <= result < below:
+        valid = "finite and 0 or more" if below == _LARGEST else f"0 or more and below {below:g}"
+        raise ValueError(f"{name} must be a number, {valid}; got {value!r}")
+    return result
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """torch keeps step counts as float tensors, and checkpoints bring them along."""
+    result = number(name, value, 2.0**63)
+    if result != int(result) or result < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}")
+    return value if type(value) is int else int(result)
+
+
+def checked_scale(value: Any) -> float:
+    if math.isnan(scale := float(value)):
+        raise ValueError("grad_scale is NaN")
+    return scale
+
+
+def make_group(
+    lr: Any, betas: Any, eps: Any, weight_decay: Any, *, decoupled: bool, bias_correction: bool, seed: int = 0
+) -> abi.Group:
+    try:
+        beta1, beta2 = betas
+    except (TypeError, ValueError):
+        raise ValueError(f"betas must be two numbers; got {betas!r}") from None
+    rates = (number("lr", lr), number("betas[0]", beta1, 1), number("betas[1]", beta2, 1), number("eps", eps))
+    return abi.Group(*rates, number("weight_decay", weight_decay), seed, decoupled, bias_correction)
+
+
+def check_reversible(group: abi.Group) -> None:
+    if not group.beta1 or not group.beta2 or (group.decoupled and group.lr * group.weight_decay == 1):
+        raise ValueError("a step with a beta of 0, or with lr * weight_decay = 1, cannot be rolled back")

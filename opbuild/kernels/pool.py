@@ -1,0 +1,58 @@
+"""Hands cpu_adam the threads that it runs on: torch's own OpenMP pool, wherever that is safe."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+from opbuild.errors import logger
+from opbuild.jit.load import loaded
+from opbuild.ops.adam_library import address_of, fill_imports
+from opbuild.probe import system
+
+_FORKED_WITHOUT_EXEC = 0x40  # among the kernel's flags for a process
+
+
+def _is_a_fork() -> bool:
+    """The fork may have happened before this module was imported."""
+    try:
+        with open("/proc/self/stat", "rb") as file:
+            return bool(int(file.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+    except (OSError, ValueError, IndexError):
+        return False
+
+
+_forked = _is_a_fork()
+
+
+def _torch_with_openmp() -> ctypes.CDLL | None:
+    """GNU's, LLVM's and Intel's runtimes all have the entry points that the library asks for."""
+    try:
+        library = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
+        address_of(library, "GOMP_parallel")
+    except (OSError, AttributeError):
+        logger.info("this torch has no OpenMP pool, so each CPU step starts threads of its own")
+        return None
+    return library
+
+
+def bind(library: ctypes.CDLL) -> None:
+    process, torch = ctypes.CDLL(None), None if _forked else _torch_with_openmp()
+
+    def resolve(name: str) -> int:
+        source = process if name.startswith("pthread_") else torch
+        return address_of(source, name) if source else 0
+
+    fill_imports(library, "thread", resolve)
+
+
+def _leave_the_pool() -> None:
+    """A forked child inherits libgomp's pool without its threads, and would wait for them for ever."""
+    global _forked
+    _forked = True
+    for op in loaded():
+        if op._manifest.op == "cpu_adam" and isinstance(op._handle, ctypes.CDLL):
+            bind(op._handle)
+
+
+system.after_fork(_leave_the_pool)

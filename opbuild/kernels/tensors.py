@@ -1,0 +1,94 @@
+"""The rules for the tensors of one parameter, with their messages."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbuild.ops import adam_abi as abi
+
+DTYPES = {torch.float32: abi.FLOAT32, torch.bfloat16: abi.BFLOAT16, torch.float16: abi.FLOAT16}
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _extent(tensor: Tensor) -> tuple[int, bool]:
+    """How many elements the tensor spans, and whether two indices may share one."""
+    if tensor.is_contiguous():
+        return tensor.numel(), False
+    span, shared = 1, False
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        shared = shared or (size > 1 and stride < span)
+        span += (size - 1) * stride
+    return span, shared
+
+
+def _flaw(tensor: Any, like: Tensor, *, is_written: bool) -> str:
+    if not isinstance(tensor, Tensor):
+        return f"is {type(tensor).__name__}, not a tensor"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return f"is not dense ({tensor.layout}); for sparse gradients there is torch.optim.SparseAdam"
+    if tensor.dtype not in DTYPES:
+        return f"is {tensor.dtype}; float32, bfloat16 and float16 are supported"
+    if not (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
+        return f"is on {tensor.device}; the CPU and NVIDIA's CUDA devices are supported"
+    if tensor.device != like.device:
+        return f"is on {tensor.device}, but the parameter is on {like.device}"
+    if tensor.shape != like.shape:
+        return f"has shape {tuple(tensor.shape)}, but the parameter has {tuple(like.shape)}"
+    if _is_wrapper(tensor):
+        return f"is a {type(tensor).__name__}, which has no memory of its own" if is_written else ""
+    if not tensor.numel():
+        return ""
+    span, shared = _extent(tensor)
+    if (tensor.storage_offset() + span) * tensor.element_size() > tensor.untyped_storage().nbytes():
+        return "has had its memory freed"
+    return "has elements that share memory" if shared and is_written else ""
+
+
+def check_tensor(where: str, role: str, tensor: Any, like: Tensor) -> None:
+    if flaw := _flaw(tensor, like, is_written=role != "grad"):
+        raise RuntimeError(f"{where}: {role} {flaw}")
+
+
+def check_together(where: str, tensors: Mapping[str, Tensor], weight: Tensor) -> None:
+    """`tensors` are by role, in the order of a row: what is updated, its gradient, its moments, and any copy."""
+    for role, tensor in tensors.items():
+        check_tensor(where, role, tensor, weight)
+    updated, _, exp_avg, exp_avg_sq, *copy = tensors.values()
+    if exp_avg.dtype != exp_avg_sq.dtype or exp_avg.dtype not in (torch.float32, weight.dtype):
+        found = f"{exp_avg.dtype} and {exp_avg_sq.dtype}"
+        raise RuntimeError(f"{where}: both moments must be float32, or both the parameter's dtype; got {found}")
+    if copy and (updated.dtype != torch.float32 or copy[0].dtype == torch.float32):
+        raise RuntimeError(f"{where}: a 16-bit copy is made of float32; got {copy[0].dtype} of {updated.dtype}")
+    written = [(role, tensor) for role, tensor in tensors.items() if role != "grad" and tensor.numel()]
+    for (role, first), (other, second) in itertools.combinations(written, 2):
+        if overlap(first, second):
+            raise RuntimeError(f"{where}: {role} and {other} share memory")
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Certain overlap only: strided views of one buffer may interleave."""
+    first, second = (a, b) if a.data_ptr() <= b.data_ptr() else (b, a)
+    solid = _extent(first)[0] == first.numel()
+    return second.data_ptr() - first.data_ptr() < (first.nbytes if solid else 1)
+
+
+def dense_strides(tensor: Tensor) -> Sequence[int]:
+    """Its own if its elements fill their memory with no gap, and else those of a contiguous tensor of its shape."""
+    is_dense = _extent(tensor) == (tensor.numel(), False)
+    return tensor.stride() if is_dense else torch.empty(tensor.shape, device="meta").stride()
+
+
+def is_usable_in_place(tensor: Tensor, strides: Sequence[int]) -> bool:
+    """Whether a kernel finds the tensor's values at its address, in the order that `strides` gives."""
+    if _is_wrapper(tensor) or tensor.is_neg() or not tensor.data_ptr() or tensor.data_ptr() % tensor.element_size():
+        return False
+    own = tensor.stride()
+    return own == strides or all(a == b or size == 1 for a, b, size in zip(own, strides, tensor.shape, strict=True))

@@ -1,0 +1,45 @@
+"""Calls in which all tensors share one step and one set of hyper-parameters, as DeepSpeed makes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from opbuild.kernels import hyperparameters
+from opbuild.kernels.library import Kernel
+from opbuild.kernels.table import Table
+from opbuild.kernels.tensors import check_tensor
+from opbuild.ops import adam_abi as abi
+
+
+def _shaped_like(tensor: Any, param: Any) -> Any:
+    """DeepSpeed pairs flat buffers with shaped tensors."""
+    tensors = isinstance(tensor, Tensor) and isinstance(param, Tensor)
+    if tensors and tensor.shape != param.shape and tensor.numel() == param.numel() and not tensor.is_sparse:
+        return tensor.detach().view(param.shape)
+    return tensor
+
+
+def run(
+    kernel_for: Callable[[int], Kernel],
+    rows: Sequence[Sequence[Any]],
+    group: abi.Group,
+    *,
+    where: str,
+    step: Any,
+    entry: str = "step",
+    scale: Any = 1.0,
+) -> None:
+    """Each row is a parameter, its gradient, its two moments and perhaps a 16-bit copy."""
+    step, scale = hyperparameters.whole_number("step", step, 1), hyperparameters.checked_scale(scale)
+    if entry == "undo":
+        hyperparameters.check_reversible(group)
+    table = Table(len(rows), [group])
+    for index, row in enumerate(rows):
+        name = f"{where}, tensor {index}" if len(rows) > 1 else where
+        if len(row) > 4:  # `put` would take None for "no copy"
+            check_tensor(name, "the copy", _shaped_like(row[4], row[0]), row[0])
+        table.put(index, name, *(_shaped_like(tensor, row[0]) for tensor in row), step=step)
+    table.run({device: kernel_for(device) for device in table.devices}, entry, scale)

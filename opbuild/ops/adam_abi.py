@@ -1,0 +1,90 @@
+"""The structures and constants of csrc/abi.h and csrc/python/, field by field."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import c_char_p, c_double, c_float, c_int32, c_int64, c_ssize_t, c_uint32, c_uint64, c_void_p, py_object
+
+CPU = -1  # any other device is a CUDA ordinal
+OUT_OF_MEMORY, DECLINED = -1, -2
+FLOAT32, BFLOAT16, FLOAT16, ABSENT = range(4)
+STOCHASTIC, MASTER = 1 << 8, 1 << 9
+ANY_FORMAT = 0xFFFFFFFF
+
+
+def make_format(param: int, grad: int, moments: int, copy: int = ABSENT) -> int:
+    return param | grad << 2 | moments << 4 | copy << 6
+
+
+def dtypes_of(form: int) -> tuple[int, int, int, int]:
+    """The arguments of `make_format` again."""
+    return form & 3, form >> 2 & 3, form >> 4 & 3, form >> 6 & 3
+
+
+def width_of(dtype: int) -> int:
+    return 4 if dtype == FLOAT32 else 2
+
+
+class Row(ctypes.Structure):
+    """One parameter's part in a step."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("param", "grad", "exp_avg", "exp_avg_sq", "copy", "state")),
+        ("numel", c_int64),
+        ("step", c_int64),
+        ("format", c_uint32),
+        ("group", c_int32),
+        ("device", c_int32),
+        ("bucket", c_int32),
+    )
+
+
+class Group(ctypes.Structure):
+    """The hyper-parameters of one parameter group."""
+
+    _fields_ = (
+        *((name, c_double) for name in ("lr", "beta1", "beta2", "eps", "weight_decay")),
+        ("seed", c_uint64),
+        ("decoupled", c_int32),
+        ("bias_correction", c_int32),
+    )
+
+
+class Call(ctypes.Structure):
+    """One call of a kernel, which covers those of its rows that are on `device`."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("rows", "groups", "scale_at", "stream", "session", "queued")),
+        ("count", c_int64),
+        ("scale", c_float),
+        ("device", c_int32),
+        ("threads", c_int32),
+    )
+
+
+class CallTarget(ctypes.Structure):
+    """Where the native `apply` sends one of DeepSpeed's calls."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("entry", "stream", "session", "count_threads")),
+        ("device", c_int32),
+        ("undoes", c_int32),
+    )
+
+
+class Gathering(ctypes.Structure):
+    """What the native gatherer gets for one parameter group."""
+
+    _fields_ = (
+        ("rows", c_void_p),
+        ("cursor", c_ssize_t),
+        *((name, py_object) for name in ("params", "states", "stepped", "declined", "held")),
+        ("group", c_int32),
+        ("options", c_uint32),
+    )
+
+
+class Import(ctypes.Structure):
+    """A name that a library needs, and where it wants the pointer."""
+
+    _fields_ = (("name", c_char_p), ("slot", c_void_p))

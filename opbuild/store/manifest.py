@@ -1,0 +1,118 @@
+"""The record beside each stored library: what it was built from, and what it requires of a process."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from opbuild.errors import OpBuildError
+from opbuild.ops import digest
+from opbuild.targets import gpu
+
+FORMAT = 1
+FILE_NAME = "manifest.json"
+LARGEST = 1 << 20
+
+
+class Unreadable(ValueError):
+    """A manifest or its library is damaged."""
+
+
+class Foreign(Unreadable):
+    """A manifest has a format that this release does not know. Its entry must be left alone."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The fields of manifest.json. Their names are part of the store's format."""
+
+    op: str
+    key: str
+    source_digest: str
+    machine: str
+    cpu_target: str
+    cpu_features: frozenset[str]
+    cuda_archs: tuple[gpu.CudaArch, ...]
+    cuda_version: gpu.Version
+    glibc: tuple[int, ...]
+    abi: str
+    library_sha256: str
+    library_size: int
+    built_with: dict[str, Any]  # the inputs of `key`, so that a person can see why two keys differ
+
+    @property
+    def target(self) -> str:
+        return gpu.label(self.cuda_archs) or self.cpu_target
+
+    @property
+    def cuda_compiler(self) -> str:
+        return "nvrtc" if self.built_with.get("nvrtc") else "nvcc"
+
+
+def dumps(manifest: Manifest) -> str:
+    fields = asdict(manifest) | {
+        "format": FORMAT,
+        "cpu_features": sorted(manifest.cpu_features),
+        "cuda_archs": " ".join(map(str, manifest.cuda_archs)),
+    }
+    return json.dumps(fields | {"checksum": digest.of_value(fields)}, indent=1, sort_keys=True) + "\n"
+
+
+def _field(fields: dict[str, Any], name: str, kind: type, items: type | None = None) -> Any:
+    value: Any = fields.get(name)
+    if type(value) is not kind or (items and set(map(type, fields[name])) - {items}):
+        raise Unreadable(f"its manifest has no valid {name}")
+    return value
+
+
+def loads(data: bytes) -> Manifest:
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError):
+        raise Unreadable("its manifest is not JSON") from None
+    if not isinstance(fields, dict):
+        raise Unreadable("its manifest is not a JSON object")
+    if _field(fields, "format", int) != FORMAT:
+        raise Foreign(f"its format is {fields['format']}, and this opbuild reads {FORMAT}")
+    try:
+        if fields.pop("checksum", None) != digest.of_value(fields):
+            raise Unreadable("its manifest does not match its checksum")
+        major, minor = _field(fields, "cuda_version", list, int)
+        archs = gpu.parse_list(_field(fields, "cuda_archs", str), "cuda_archs")
+    except Unreadable:
+        raise
+    except (ValueError, RecursionError, OpBuildError):
+        raise Unreadable("its manifest has an invalid field") from None
+    texts = ("op", "key", "source_digest", "machine", "cpu_target", "abi", "library_sha256")
+    return Manifest(
+        **{name: _field(fields, name, str) for name in texts},
+        cpu_features=frozenset(_field(fields, "cpu_features", list, str)),
+        cuda_archs=archs,
+        cuda_version=(major, minor),
+        glibc=tuple(_field(fields, "glibc", list, int)),
+        library_size=_field(fields, "library_size", int),
+        built_with=_field(fields, "built_with", dict),
+    )
+
+
+def read_small(path: Path) -> bytes:
+    """A record's bytes. A pipe or a huge file in its place is refused at once."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST:
+            raise Unreadable(f"its {path.name} is not a file of at most {LARGEST} bytes")
+        return os.read(descriptor, status.st_size)
+    finally:
+        os.close(descriptor)
+
+
+def read(folder: Path) -> Manifest:
+    try:
+        return loads(read_small(folder / FILE_NAME))
+    except OSError as error:
+        raise Unreadable(f"its manifest cannot be read: {error.strerror}") from None

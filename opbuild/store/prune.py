@@ -1,0 +1,118 @@
+"""Lists and prunes a cache. Only what has the exact shape of something that opbuild wrote is ever removed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from opbuild.probe import scratch
+from opbuild.store import manifest, publish
+from opbuild.store.layout import Store, children
+from opbuild.store.manifest import Foreign, Manifest, Unreadable
+
+_NOTES = {"logs": r"\w+-[0-9a-f]{16}\.log", "limits": r"\w+-[0-9a-f]{16}\.json", "locks": r"\w+-[0-9a-f]{16}\.failed"}
+
+
+@dataclass(frozen=True)
+class Item:
+    """One thing in a cache that can be listed, and unless it is foreign, removed."""
+
+    store: Store
+    path: Path
+    kind: str  # "entry", "damaged", "foreign", "staging" (abandoned) or "note"
+    size: int
+    age: float  # seconds since it was written or, where the file system records that, last read
+    manifest: Manifest | None = None
+    problem: str = ""
+
+
+def _is_inside(store: Store, path: Path) -> bool:
+    """False if a symlink leads from the store to somewhere else."""
+    inner, home = str(path), str(store.home)
+    while len(inner) > len(home):
+        if os.path.islink(inner):
+            return False
+        inner = os.path.dirname(inner)
+    return True
+
+
+def _measure(path: Path) -> tuple[int, float]:
+    """The size and the age."""
+    size, newest = 0, 0.0
+    files = (os.path.join(parent, name) for parent, _, names in os.walk(path) for name in names)
+    for file in (str(path), *files):
+        with contextlib.suppress(OSError):
+            status = os.lstat(file)
+            size += 0 if stat.S_ISDIR(status.st_mode) else status.st_size
+            # A load reads the library and writes nothing, so its access time is the only sign of use.
+            newest = max(newest, status.st_mtime, status.st_atime if file.endswith(".so") else 0)
+    return size, max(0.0, time.time() - newest)
+
+
+def _entry(store: Store, folder: Path) -> Item:
+    size, age = _measure(folder)
+    library = folder / f"{folder.parts[-4]}.so"
+    is_ours = _is_inside(store, folder) and folder.is_dir()
+    if not is_ours or {child.name for child in children(folder)} - {library.name, manifest.FILE_NAME}:
+        return Item(store, folder, "foreign", size, age, problem="it holds files that opbuild did not write")
+    try:
+        record = manifest.read(folder)
+        # The checksum is left to the loader: reading the library here would make it look used.
+        if not library.is_file() or os.path.getsize(library) != record.library_size:
+            raise Unreadable("its library is missing or has the wrong size")
+    except (Unreadable, OSError) as error:
+        kind = "foreign" if isinstance(error, Foreign) else "damaged"
+        return Item(store, folder, kind, size, age, problem=str(error))
+    return Item(store, folder, "entry", size, age, record)
+
+
+def entries(store: Store) -> Iterator[Item]:
+    yield from (_entry(store, folder) for folder in store.folders())
+    for folder in store.other_formats():
+        yield Item(store, folder, "foreign", *_measure(folder), problem="a format that this opbuild does not read")
+
+
+def leftovers(store: Store) -> Iterator[Item]:
+    """Lock files are not among them: unlinking one would let two processes hold it."""
+    for folder in children(store.home / "staging"):
+        if scratch.is_abandoned(folder) and _is_inside(store, folder) and folder.is_dir():
+            yield Item(store, folder, "staging", *_measure(folder))
+    for name, pattern in _NOTES.items():
+        for file in children(store.home / name):
+            if re.fullmatch(pattern, file.name) and _is_inside(store, file) and file.is_file():
+                yield Item(store, file, "note", *_measure(file))
+
+
+def to_prune(items: Sequence[Item], older_than: float | None, max_size: int | None) -> list[Item]:
+    """Debris and what is too old. Of the rest, each that does not fit beside the more recently used that stay."""
+    chosen = [item for item in items if item.kind in ("damaged", "staging")]
+    kept = 0
+    for item in sorted((item for item in items if item.kind in ("entry", "note")), key=lambda item: item.age):
+        is_too_old = older_than is not None and item.age >= older_than
+        if is_too_old or (max_size is not None and kept + item.size > max_size):
+            chosen.append(item)
+        else:
+            kept += item.size
+    return chosen
+
+
+def remove(item: Item) -> None:
+    """Raises OSError if the item stays."""
+    with contextlib.suppress(FileNotFoundError):  # another process was quicker
+        if item.kind == "note":
+            item.path.unlink()
+        elif item.kind == "staging":
+            shutil.rmtree(item.path, ignore_errors=True)  # an orphaned compiler may still be writing
+            if item.path.exists():
+                shutil.rmtree(item.path)
+        else:
+            publish.withdraw(item.store, item.path)
+            with contextlib.suppress(OSError):
+                item.path.parent.rmdir()

@@ -1,0 +1,177 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+import opbuild
+from opbuild import OpBuildError
+from opbuild.compile import planning
+from opbuild.ops import digest, flags
+from opbuild.store import requirements
+from tests import support
+from tests.support import BEST, on_x86, python
+
+
+def builder(folder, cxx=lambda self: [], source="", **members):
+    (folder / "k.cpp").write_text(source)
+    members = {"NAME": "own", "sources": lambda self: [str(folder / "k.cpp")], "cxx_args": cxx, **members}
+    return type("Builder", (opbuild.OpBuilder,), members)()
+
+
+def plan(own):
+    definition = own._definition()
+    return planning.make(definition, requirements.targets_for(definition)[0])
+
+
+@on_x86
+def test_march_and_macro_follow_the_compiler_together(tmp_path, monkeypatch):
+    own = builder(tmp_path, lambda self: ["-O3", self.cpu_arch(), self.simd_width(), f"-DSAW={self.simd_width()[4:]}"])
+    monkeypatch.setenv("CXX", str(support.wrapper(tmp_path, after="-march=x86-64")))
+    assert plan(own).cxx_flags == ("-O3", "-DSAW=SCALAR__", "-march=x86-64", "-D__SCALAR__")
+
+
+@on_x86
+def test_contradicting_flags_are_resolved_or_refused(tmp_path):
+    resolved = plan(builder(tmp_path, lambda self: ["-march=native", "-march=znver1", "-D__NEON__", ""]))
+    assert resolved.cxx_flags == (f"-march={BEST}", f"-D{resolved.target.simd_macro}")
+    assert len(resolved.inputs.notes) == 2
+    assert plan(builder(tmp_path, lambda self: [self.cpu_arch(), "-mno-avx"])).target.name == "x86-64"
+    with pytest.raises(OpBuildError, match="own flags ask for -mavx512bf16"):
+        plan(builder(tmp_path, lambda self: ["-mavx512bf16"]))
+
+
+def test_an_op_that_says_nothing_of_the_cpu_gets_one_variant_for_all(tmp_path):
+    assert plan(builder(tmp_path)).target.is_baseline
+
+
+def test_flags_keep_their_text_and_lose_only_what_the_plan_owns():
+    cxx = flags.resolve_cxx("op", ["-O3 -g", "-I /a b", '-DX="a -b $c"', "-std=c++17", "-isystem/s"], (), 20)
+    assert (cxx.flags, cxx.include_dirs) == (("-O3", "-g", '-DX="a -b $c"', "-isystem", "/s"), (Path("/a b"),))
+    given = ["-gencode", "arch=compute_70,code=sm_70", "--threads=8", "-lineinfo", "-Xcompiler", "-march=native,-fPIC"]
+    assert flags.resolve_nvcc("op", given).flags == ("-lineinfo", "-Xcompiler=-fPIC")
+    for bad in ("-O3", ["-DX=a\nb"], ["-DX=$(id)"]):
+        with pytest.raises(OpBuildError):
+            flags.resolve_nvcc("op", bad)
+
+
+@pytest.mark.parametrize("line", ['#include "a.h"', "# include <a.h>", '#define NAME "a.h"\n#include NAME'])
+def test_the_digest_follows_headers_through_other_headers(tmp_path, line):
+    (inner := tmp_path / "include/deep").mkdir(parents=True)
+    (inner.parent / "a.h").write_text('#include "deep/b.h"')
+    own = builder(tmp_path, source=line, include_paths=lambda self: [inner.parent])
+    digests = set()
+    for text in ("", '#include "../a.h"'):
+        (inner / "b.h").write_text(text)
+        digests.add(digest.of_inputs("own", own._definition().inputs_for(plan(own).target)))
+    assert len(digests) == 2
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"NAME": "../x"}, "valid name"),
+        ({"sources": lambda self: ["/no/such.cpp"]}, "/no/such.cpp: No such file"),
+        ({"sources": lambda self: "k.cpp"}, "a list"),
+        ({"is_compatible": lambda self, verbose: self.has_function("f", ["none"], verbose=True)}, "cannot find -lnone"),
+    ],
+)
+def test_a_faulty_builder_gets_a_clear_error(tmp_path, members, message):
+    with pytest.raises(OpBuildError, match=message):
+        builder(tmp_path, **members).load()
+
+
+def test_a_library_that_cannot_be_opened_is_not_published(cache, tmp_path):
+    with pytest.raises(OpBuildError, match="(?s)cannot be loaded.*a definition of missing"):
+        builder(tmp_path, source='extern "C" int missing(); int x = missing();').load()
+    assert not support.libraries(cache)
+
+
+def test_prebuild_refuses_an_op_with_an_undefined_symbol(cache, tmp_path):
+    (tmp_path / "k.cpp").write_text('extern "C" int missing(); int call() { return missing(); }')
+    (tmp_path / "mine.py").write_text(
+        "import opbuild\nclass B(opbuild.OpBuilder): NAME = 'own'; sources = lambda _: ['k.cpp']"
+    )
+    assert "a definition of missing" in support.cli("prebuild", "mine:B", ok=False, cwd=tmp_path).stderr
+    assert not support.libraries(cache)
+
+
+def test_sources_that_change_during_the_build_are_not_published(cache, tmp_path, monkeypatch):
+    edit = support.when_compiling(f"echo >> {tmp_path}/k.cpp")
+    monkeypatch.setenv("CXX", str(support.wrapper(tmp_path, first=edit)))
+    with pytest.raises(OpBuildError, match="changed while it was built"):
+        builder(tmp_path).load()
+    assert not support.libraries(cache)
+
+
+MODULE = """
+from opbuild import OpBuilder
+class Builder(OpBuilder):
+    BUILD_VAR, NAME = "DS_BUILD_OWN", "own"
+    def __init__(self): super().__init__(name=self.NAME)
+    def sources(self): return ["a/k.cpp", "b/k.cpp"]
+    def include_paths(self): return ["it's $here"]
+    def cxx_args(self): return ['-DTEXT="a  $(touch hit) `b` $x"', self.cpu_arch(), self.simd_width()]
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    files = {
+        "mine.py": MODULE,
+        "a/k.cpp": "#include <pybind11/pybind11.h>\nint number();\n"
+        'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("number", number); m.attr("text") = TEXT; }',
+        "b/k.cpp": '#include "n.h"\nint number() { return N; }',
+        "it's $here/n.h": "#define N 1",
+    }
+    for name, text in files.items():
+        (tmp_path / "my op" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "my op" / name).write_text(text)
+    return tmp_path / "my op"
+
+
+@pytest.mark.slow
+def test_a_pybind_op_is_keyed_on_its_headers_and_on_torch_but_not_on_its_place(cache, project):
+    def load(folder, before="", **options):
+        code = f"{before}\nimport json, mine; op = mine.Builder().load(); print(json.dumps([op.number(), op.text]))"
+        return python(code, cwd=folder, **options)
+
+    support.cli("prebuild", "mine:Builder", cwd=project)
+    moved = project.rename(project.with_name("moved"))
+    assert json.loads(load(moved, PATH="").stdout) == [1, "a  $(touch hit) `b` $x"]
+    upgraded = "from opbuild.probe import torch_build as t; t.probe().__dict__['version'] = '2.99.0'"
+    assert "and this is torch 2.99.0" in load(moved, upgraded, ok=False, OPBUILD_NO_COMPILE=1).stderr
+    (moved / "it's $here/n.h").write_text("#define N 2")
+    assert json.loads(load(moved).stdout)[0] == 2
+
+
+@pytest.mark.slow
+def test_builder_gives_setuptools_an_extension_that_builds(project):
+    (project / "it's $here").rename(project / "include")
+    (project / "mine.py").write_text(MODULE.replace("it's $here", "include").replace("a  $(touch hit) `b` $x", "t"))
+    code = """
+        import mine, setuptools, torch.utils.cpp_extension as e
+        setuptools.setup(name="own", py_modules=[], ext_modules=[mine.Builder().builder()],
+                         cmdclass={"build_ext": e.BuildExtension.with_options(use_ninja=False)})
+        import own; assert own.number() == 1
+    """
+    python(code, "build_ext", "--inplace", cwd=project)
+
+
+@pytest.mark.slow
+def test_the_example_registers_a_torch_library_op():
+    output = support.run(sys.executable, support.ROOT / "examples/own_op/softsign.py").stdout
+    assert output == "tensor([-0.7500,  0.0000,  0.5000])\n"
+
+
+@pytest.mark.parametrize("option", ["-I", "-isystem", "-iquote"])
+@pytest.mark.parametrize("forced", [True, False])
+def test_the_digest_follows_headers_that_flags_bring_in_and_not_their_place(tmp_path, option, forced):
+    def digest_with(folder, text):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "a.h").write_text(text)
+        given = [option, str(tmp_path / folder), *["-include", "a.h"] * forced]
+        own = builder(tmp_path, lambda self: given, "" if forced else '#include "a.h"')
+        return requirements.of(own._definition()).digests
+
+    assert digest_with("here", "1") == digest_with("there", "1") != digest_with("there", "2")

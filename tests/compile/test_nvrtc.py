@@ -1,0 +1,215 @@
+"""torch's own NVRTC, real libraries, and a strict stand-in driver: pytest -m nvrtc, on any CUDA build of torch."""
+
+import ctypes
+import re
+import shutil
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from tests import cuda, support
+from tests.cuda import HIDE_EVERY_NVCC, LOAD
+from tests.support import cli_json, python
+
+pytestmark = pytest.mark.nvrtc
+DRY_RUN = ("prebuild", "fused_adam", "--cuda-arch", "9.0", "--dry-run")
+FIRST_USE = "from tests.kernels import pretend_gpus as p; p.install(); p.library.kernel_for(0)"
+
+
+@pytest.fixture(scope="module")
+def strict_library(shared):
+    def build(folder):
+        flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fsanitize=alignment"]
+        headers = [f"-I{support.ROOT}/csrc", f"-I{cuda.header_folder()}", f"-DOPBUILD_CUDA_MAJOR={cuda.major()}"]
+        output = ["-fsanitize-undefined-trap-on-error", "-o", folder / "libcuda.so.1"]
+        support.run(support.need("g++"), *flags, *headers, support.NATIVE / "strict_driver.cpp", *output)
+
+    return support.made_once(shared / "strict-driver", build) / "libcuda.so.1"
+
+
+@pytest.fixture
+def strict(strict_library):
+    """Makes the variables that give a process the strict driver with these devices."""
+    return lambda devices: {"LD_LIBRARY_PATH": strict_library.parent, "FAKE_GPUS": devices, "FAKE_DRIVER": 13000}
+
+
+@pytest.fixture(scope="module")
+def store(shared):
+    cuda.major()
+    command = ("prebuild", "fused_adam", "--cuda-arch", "8.0 9.0+PTX", "--output")
+    return support.made_once(
+        shared / "nvrtc", lambda folder: support.cli(*command, folder, OPBUILD_CUDA_COMPILER="NVRTC")
+    )
+
+
+@pytest.fixture(scope="module")
+def library(store):
+    [path] = support.libraries(store)
+    return path
+
+
+def test_the_library_steps_three_devices_from_two_threads_to_cpu_adams_bits(store, strict):
+    script, slots = support.ROOT / "tests/kernels/on_strict_driver.py", 256 if cuda.major() >= 13 else 56
+    done = support.run(sys.executable, script, slots, OPBUILD_PATH=store, **strict("90,86,120"))
+    assert "all compared" in done.stdout
+
+
+def test_the_library_links_nothing_of_cudas(library):
+    needed = re.findall(r"(?:NEEDED|PATH).*\[(.*)\]", support.run(support.need("readelf"), "-d", library).stdout)
+    assert needed == ["libc.so.6"]
+
+
+def test_the_ptx_has_exact_arithmetic(library):
+    cuda.assert_exact_arithmetic(cuda.embedded_image(library, "compute_90").decode())
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_each_common_format_keeps_48_kb_in_flight_and_nothing_spills(library, tmp_path, arch):
+    (tmp_path / "image.cubin").write_bytes(cuda.embedded_image(library, arch))
+    cuda.assert_enough_in_flight(tmp_path / "image.cubin", arch)
+
+
+def test_the_drivers_prototypes_are_those_of_cuda_h(tmp_path):
+    (tmp_path / "check.cpp").write_text(
+        textwrap.dedent("""
+        #include <cuda.h>
+        #include <type_traits>
+        #include "cuda/driver_api.h"
+        template <class T> using Plain = std::conditional_t<std::is_same_v<T, CUresult>, int, T>;
+        template <class R, class... A> auto plain(R (*)(A...)) -> Plain<R> (*)(Plain<A>...);
+        #define CHECK(R, name, ...) static_assert(std::is_same_v<decltype(plain(name)), R (*)(__VA_ARGS__)>, #name);
+        OPBUILD_DRIVER_FUNCTIONS(CHECK)
+        // cuda.h renames a function of which there is a newer version.
+        #define TEXT(name) #name
+        #define IS_NEWEST(R, name, ...) static_assert(sizeof #name == sizeof TEXT_OF(name), #name);
+        #define TEXT_OF(name) TEXT(name)
+        OPBUILD_DRIVER_FUNCTIONS(IS_NEWEST)
+        static_assert(opbuild::kEndOfExtra == CU_LAUNCH_PARAM_END_AS_INT);
+        static_assert(opbuild::kArgumentBuffer == CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT);
+        static_assert(opbuild::kArgumentSize == CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT);
+        """)
+    )
+    headers = (f"-I{support.ROOT}/csrc", f"-I{cuda.header_folder()}")
+    support.run(support.need("g++"), "-std=c++17", "-fsyntax-only", *headers, tmp_path / "check.cpp")
+
+
+def test_the_strict_driver_refuses_what_the_real_one_does(strict_library, library, monkeypatch):
+    monkeypatch.setenv("FAKE_GPUS", "90,80")
+    monkeypatch.setenv("FAKE_DRIVER", "13000")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    driver, image = ctypes.CDLL(str(strict_library)), cuda.embedded_image(library, "sm_90")
+    contexts, module, function = [ctypes.c_void_p(), ctypes.c_void_p()], ctypes.c_void_p(), ctypes.c_void_p()
+
+    def launch(size):
+        buffer, size = ctypes.create_string_buffer(size), ctypes.c_size_t(size)
+        extra = (ctypes.c_void_p * 5)(1, ctypes.addressof(buffer), 2, ctypes.addressof(size), 0)
+        return driver.cuLaunchKernel(function, 1, 1, 1, 256, 1, 1, 0, None, None, extra)
+
+    assert driver.cuModuleLoadData(ctypes.byref(module), image) == 3  # not initialised
+    driver.cuInit(0)
+    assert driver.cuModuleLoadData(ctypes.byref(module), image) == 201  # no current context
+    for handle, context in enumerate(contexts, 100):
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle)
+    driver.cuCtxPushCurrent_v2(contexts[0])
+    assert driver.cuModuleLoadData(ctypes.byref(module), image) == 0
+    assert driver.cuModuleGetFunction(ctypes.byref(function), module, b"step_fp64") == 500  # not in the image
+    assert driver.cuModuleGetFunction(ctypes.byref(function), module, b"step_fp32") == 0
+    assert launch(4000) == 701  # not the size that the image records
+    driver.cuCtxPushCurrent_v2(contexts[1])
+    assert launch(4000) == 400  # another device's module
+    assert driver.cuModuleLoadData(ctypes.byref(module), image) == 209  # a wrong architecture
+
+
+def test_the_first_use_catches_any_one_kernel_that_is_wrong(store, library, strict):
+    kernels = re.findall(r"\.entry (\w+)", cuda.embedded_image(library, "compute_90").decode())
+    code = f"""
+        import os, pytest, opbuild
+        for kernel in {kernels}:
+            os.environ["FAKE_SPOILED"] = kernel
+            with pytest.raises(opbuild.OpBuildError, match="computes wrong values"):
+                {FIRST_USE}
+        del os.environ["FAKE_SPOILED"]
+        {FIRST_USE}
+    """
+    python(code, OPBUILD_PATH=store, **strict("90"))
+
+
+def test_a_library_that_is_wrong_on_the_gpu_here_is_not_published(cache, strict):
+    variables = strict("80") | {"FAKE_SPOILED": "step_fp16", "OPBUILD_CUDA_COMPILER": "nvrtc"}
+    assert "computes wrong values" in python(LOAD, ok=False, **variables).stderr
+    assert not support.libraries(cache)
+
+
+def test_installed_elsewhere_with_every_nvcc_hidden_it_builds_and_steps_a_model(cache, strict, tmp_path):
+    source, site = support.copy_of_project(tmp_path / "source"), tmp_path / "site"
+    install = ("install", "--no-deps", "--no-build-isolation", "--target", site, source)
+    support.run(sys.executable, "-m", "pip", *install, PYTHONPATH=None, cwd="/")
+    shutil.copytree(support.ROOT / "tests", site / "tests")
+    code = f"""
+        import torch, opbuild
+        from tests import adam
+        from tests.kernels import pretend_gpus
+        assert opbuild.__file__.startswith({str(site)!r})
+        pretend_gpus.install()
+        results = []
+        for move in (lambda params: pretend_gpus.on_gpu(params, 0), list):
+            torch.manual_seed(0)
+            model = torch.nn.TransformerEncoderLayer(32, 4, 300, dropout=0.0)
+            model(torch.randn(5, 32)).sin().sum().backward()
+            results.append(adam.after_steps(opbuild.FusedAdam(move(model.parameters()), weight_decay=0.1)))
+        adam.assert_same_bits(*results)
+        {LOAD}
+    """
+    options = {"cwd": "/", "PYTHONPATH": site, "CUDA_HOME": None, **strict("90")}
+    done = python(HIDE_EVERY_NVCC + textwrap.dedent(code), **options)
+    assert done.stdout.split() == ["sm_90", "built"]
+    assert re.search(r"building fused_adam for sm_90 with NVRTC .*, because there is no nvcc\n", done.stderr)
+    assert python(LOAD, **options, PATH="").stdout.split() == ["sm_90", "cache"]
+
+
+def test_a_stale_cuda_home_means_nvrtc_unless_nvcc_is_forced():
+    cuda.major()
+    [op] = cli_json(*DRY_RUN, CUDA_HOME="/nowhere")["ops"]
+    assert op["tools"].startswith(f"NVRTC {torch.version.cuda}")
+    assert re.search(
+        r"NVRTC is used because no nvcc suits: .*/nowhere/bin/nvcc\): is not a program", str(op["reasons"])
+    )
+    assert op["nvrtc_flags"][-1] == "--gpu-architecture=sm_90"
+    assert f"driver {({12: 525, 13: 580})[cuda.major()]} or later" in str(op["reasons"])
+    assert (
+        "/nowhere"
+        in cli_json(*DRY_RUN, ok=False, CUDA_HOME="/nowhere", OPBUILD_CUDA_COMPILER="nvcc")["error"]["found"][0]
+    )
+
+
+def test_a_forced_compiler_passes_over_what_the_other_built(store, cache, driver):
+    variables = {"OPBUILD_PATH": store, "OPBUILD_NO_COMPILE": 1, **driver("90")}
+    assert python(LOAD, OPBUILD_CUDA_COMPILER="nvrtc", **variables).stdout.split()[1] == "prebuilt"
+    assert "nvrtc built it" in python(LOAD, ok=False, OPBUILD_CUDA_COMPILER="nvcc", **variables).stderr
+
+
+@pytest.mark.parametrize("listed", ["All", "nonsense", "5.2 6.0 12.0+PTX"])
+def test_no_list_keeps_a_stored_entry_from_the_gpu_that_it_fits(store, driver, listed):
+    done = python(LOAD, OPBUILD_PATH=store, TORCH_CUDA_ARCH_LIST=listed, **driver("90"))
+    assert done.stdout.split()[1] == "prebuilt"
+
+
+def test_the_doctor_shows_nvrtc_and_builds_with_it(driver):
+    cuda.major()
+    text = support.cli("doctor", CUDA_HOME="/nowhere", **driver("")).stdout
+    assert re.search(r"(?s) NVRTC 1.*fused_adam: built, not run.*NVRTC is used because.*nvrtc +-std=c\+\+17", text)
+
+
+def test_a_wheel_gets_fused_adam_with_no_toolkit(tmp_path):
+    cuda.major()
+    source = support.copy_of_project(tmp_path / "source")
+    command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", source]
+    variables = {"OPBUILD_PREBUILD": "fused_adam", "TORCH_CUDA_ARCH_LIST": "8.6", "CUDA_HOME": "/nowhere"}
+    support.run(*command, cwd=tmp_path, PYTHONPATH=None, **variables)
+    [wheel] = tmp_path.glob("*.whl")
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+    [fused] = support.libraries(tmp_path / "site/opbuild/prebuilt")
+    assert not any(path.encode() in fused.read_bytes() for path in (str(tmp_path), sys.prefix, "opbuild-build"))
+    assert python(LOAD, cwd=tmp_path / "site", PYTHONPATH=None, PATH="").stdout.split() == ["sm_86", "wheel"]

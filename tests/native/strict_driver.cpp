@@ -1,0 +1,250 @@
+// A libcuda.so.1 that refuses what cuda.h says the real one does, and runs each launch on the host.
+//
+// FAKE_GPUS="90,80" lists its GPUs, and FAKE_DRIVER=12040 is its version. It takes real images, and executes
+// the device source that they were made from. With FAKE_SPOILED naming a kernel, that one does nothing.
+#include <cuda.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "emulator/device.h"
+#include "image.h"
+// The device source comes after the emulator that it needs.
+#include "cuda/kernels.cuh"
+
+using opbuild::Batch;
+
+struct CUctx_st {
+  int capability, retained = 0;
+  int64_t launches = 0;
+  CUstream last_stream = nullptr;
+  Image last_image;
+};
+struct CUstream_st {
+  CUcontext context;
+};
+struct CUmod_st {
+  CUcontext context;
+  Image image;
+};
+struct CUfunc_st {
+  CUmodule module;
+  std::string name;
+};
+
+namespace {
+
+#define ENTRY(name, format) {#name, opbuild::name},
+const std::map<std::string, void (*)(Batch)> kKernels = {
+    OPBUILD_STEP_KERNELS(ENTRY){"sum_squares", opbuild::sum_squares}};
+
+std::mutex mutex;
+pid_t started_in;
+std::vector<CUctx_st> contexts;  // the primary one of each device
+std::set<CUstream> streams;
+std::set<CUmodule> modules;
+std::set<std::string> launched;
+thread_local std::vector<CUcontext> stack;
+
+struct Fault {
+  std::string function;
+  int after;
+  CUresult error;
+} fault;
+
+CUresult injected(const char* function) {
+  return fault.function == function && fault.after-- == 0 ? fault.error : CUDA_SUCCESS;
+}
+
+bool is_device(int device) { return device >= 0 && device < int(contexts.size()); }
+
+bool runs_on(const Image& image, int capability) {
+  return image.arch <= capability && (image.is_ptx || image.arch / 10 == capability / 10);
+}
+
+}  // namespace
+
+// A forked child cannot use the driver that its parent started.
+#define ENTER                                                    \
+  const std::lock_guard<std::mutex> lock(mutex);                 \
+  if (started_in != getpid()) return CUDA_ERROR_NOT_INITIALIZED; \
+  if (const CUresult error = injected(__func__)) return error
+#define ENTER_WITH_CONTEXT \
+  ENTER;                   \
+  if (stack.empty()) return CUDA_ERROR_INVALID_CONTEXT
+
+CUresult cuDriverGetVersion(int* version) { return *version = atoi(getenv("FAKE_DRIVER")), CUDA_SUCCESS; }
+
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  *text = error <= CUDA_ERROR_UNKNOWN ? "a stand-in's failure" : nullptr;
+  return *text ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuInit(unsigned flags) {
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (flags) return CUDA_ERROR_INVALID_VALUE;
+  if (started_in) return started_in == getpid() ? injected(__func__) : CUDA_ERROR_NOT_INITIALIZED;
+  const char* visible = getenv("CUDA_VISIBLE_DEVICES");
+  if (visible && !*visible) return CUDA_ERROR_NO_DEVICE;
+  for (char* at = getenv("FAKE_GPUS"); *at; at += *at == ',') contexts.push_back({int(strtol(at, &at, 10))});
+  started_in = getpid();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int* count) {
+  ENTER;
+  return *count = int(contexts.size()), CUDA_SUCCESS;
+}
+
+// A handle is not its ordinal, so that a caller who confuses the two is caught.
+constexpr int kFirstHandle = 100;
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  ENTER;
+  return is_device(ordinal) ? (*device = kFirstHandle + ordinal, CUDA_SUCCESS) : CUDA_ERROR_INVALID_DEVICE;
+}
+
+#define ENTER_WITH_DEVICE                                                  \
+  ENTER;                                                                   \
+  if (!is_device(device - kFirstHandle)) return CUDA_ERROR_INVALID_DEVICE; \
+  CUctx_st& primary = contexts[device - kFirstHandle]
+
+CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
+  ENTER_WITH_DEVICE;
+  return snprintf(name, size, "Fake %d", primary.capability), CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  ENTER_WITH_DEVICE;
+  const std::map<CUdevice_attribute, int> known = {
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, primary.capability / 10},
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, primary.capability % 10},
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_MODE,
+       getenv("FAKE_EXCLUSIVE") ? CU_COMPUTEMODE_EXCLUSIVE_PROCESS : CU_COMPUTEMODE_DEFAULT}};
+  return known.count(attribute) ? (*value = known.at(attribute), CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  ENTER_WITH_DEVICE;
+  return ++primary.retained, *context = &primary, CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+  ENTER_WITH_DEVICE;
+  return primary.retained ? (--primary.retained, CUDA_SUCCESS) : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  ENTER;
+  return context && context->retained ? (stack.push_back(context), CUDA_SUCCESS) : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  ENTER_WITH_CONTEXT;
+  if (context) *context = stack.back();
+  return stack.pop_back(), CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  ENTER;
+  return *context = stack.empty() ? nullptr : stack.back(), CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned) {
+  ENTER_WITH_CONTEXT;
+  return streams.insert(*stream = new CUstream_st{stack.back()}), CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
+  ENTER_WITH_CONTEXT;
+  return *address = CUdeviceptr(aligned_alloc(256, (size + 255) / 256 * 256)), CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t size) {
+  ENTER_WITH_CONTEXT;
+  return memcpy(reinterpret_cast<void*>(to), from, size), CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) {
+  ENTER_WITH_CONTEXT;
+  return memcpy(to, reinterpret_cast<void*>(from), size), CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule* module, const void* bytes) {
+  ENTER_WITH_CONTEXT;
+  const Image image = read_image(bytes);
+  if (!image.arch) return CUDA_ERROR_INVALID_IMAGE;
+  if (!runs_on(image, stack.back()->capability)) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+  stack.back()->last_image = image;
+  return modules.insert(*module = new CUmod_st{stack.back(), image}), CUDA_SUCCESS;
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+  ENTER_WITH_CONTEXT;
+  return modules.erase(module) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  ENTER_WITH_CONTEXT;
+  if (!modules.count(module)) return CUDA_ERROR_INVALID_HANDLE;
+  if (!module->image.argument_sizes.count(name)) return CUDA_ERROR_NOT_FOUND;
+  return *function = new CUfunc_st{module, name}, CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                        CUstream stream, void** parameters, void** extra) {
+  ENTER_WITH_CONTEXT;
+  const CUcontext context = stack.back();
+  if (!function || !modules.count(function->module) || function->module->context != context) {
+    return CUDA_ERROR_INVALID_HANDLE;
+  }
+  if (stream && (!streams.count(stream) || stream->context != context)) return CUDA_ERROR_INVALID_HANDLE;
+  const bool is_a_line = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && !shared_bytes;
+  if (!is_a_line || !grid_x || grid_x > INT32_MAX || !block_x || block_x > opbuild::kThreads || parameters ||
+      !extra) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  const void* buffer = nullptr;
+  size_t size = 0;
+  for (; *extra != CU_LAUNCH_PARAM_END; extra += 2) {
+    if (*extra == CU_LAUNCH_PARAM_BUFFER_POINTER) {
+      buffer = extra[1];
+    } else if (*extra == CU_LAUNCH_PARAM_BUFFER_SIZE) {
+      size = *static_cast<size_t*>(extra[1]);
+    } else {
+      return CUDA_ERROR_INVALID_VALUE;
+    }
+  }
+  if (!buffer || size != function->module->image.argument_sizes[function->name]) {
+    return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
+  }
+  if (size != sizeof(Batch)) abort();  // this file was compiled for another version of CUDA
+  if (size > 4096 && atoi(getenv("FAKE_DRIVER")) < 12010) return CUDA_ERROR_NOT_SUPPORTED;
+  ++context->launches;
+  context->last_stream = stream;
+  launched.insert(function->name);
+  const char* spoiled = getenv("FAKE_SPOILED");
+  if (spoiled && function->name == spoiled) return CUDA_SUCCESS;
+  run_grid(kKernels.at(function->name), grid_x, block_x, *static_cast<const Batch*>(buffer));
+  return CUDA_SUCCESS;
+}
+
+// For the tests.
+extern "C" {
+// The call of `function` that follows `after` good ones returns `error`.
+void fake_fail(const char* function, int after, int error) { fault = {function, after, CUresult(error)}; }
+int fake_is_initialised() { return started_in != 0; }
+int fake_launches(int ordinal) { return int(contexts.at(ordinal).launches); }
+int fake_retained(int ordinal) { return contexts.at(ordinal).retained; }
+int fake_modules() { return int(modules.size()); }
+int fake_kernels_never_launched() { return int(kKernels.size() - launched.size()); }
+int fake_is_last_stream(int ordinal, CUstream stream) { return contexts.at(ordinal).last_stream == stream; }
+// Negative for PTX.
+int fake_loaded_arch(int ordinal) {
+  const Image& image = contexts.at(ordinal).last_image;
+  return image.is_ptx ? -image.arch : image.arch;
+}
+}
