@@ -52,10 +52,6 @@ def cell(result: Mapping[str, float] | None, unit: float = 1e-3) -> str:
     return f"{result['median'] / unit:.3g} ±{(result['q3'] - result['q1']) / 2 / result['median']:.0%}"
 
 
-def verdict(value: float, target: float) -> str:
-    return f"{target:g}x " + ("met" if value >= target else "MISSED")
-
-
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |")

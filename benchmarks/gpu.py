@@ -1,4 +1,4 @@
-"""Times FusedAdam.step() on a GPU, against torch's fused AdamW and a device-to-device copy.
+"""Times FusedAdam.step() on a GPU, as each compiler builds it, against torch's fused AdamW and a plain copy.
 
 python benchmarks/gpu.py
 """
@@ -6,46 +6,94 @@ python benchmarks/gpu.py
 from __future__ import annotations
 
 import functools
+import os
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import common
 import torch
 
 import opbuild
+from opbuild.probe import toolkit
 
-# (name, shapes, dtype, target against torch, whether memory is the limit)
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+LARGE = (128 << 20,)
+WIDE, STOCHASTIC, MASTER = ({name: True} for name in ("fp32_optimizer_states", "stochastic_rounding", "master_weights"))
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row of the table."""
+
+    name: str
+    dtype: torch.dtype
+    moved: int = 0  # bytes that a step reads and writes for each element; 0 if memory is not the limit
+    options: dict[str, Any] = field(default_factory=dict)
+    sizes: tuple[int, ...] = LARGE
+    weight_offset: int = 0  # elements into a flat buffer
+    grad_offset: int = 0
+
+
 CASES = (
-    ("256M fp32", [256 << 20], torch.float32, 1, True),
-    ("256M bf16", [256 << 20], torch.bfloat16, 1, True),
-    ("256M fp16", [256 << 20], torch.float16, 1, True),
-    ("4,000 of 257", [257] * 4000, torch.float32, 2, False),
+    Case("fp32", F32, 28),
+    Case("bf16", BF16, 14),
+    Case("bf16, stochastic", BF16, 14, STOCHASTIC),
+    Case("bf16, fp32 moments", BF16, 22, WIDE),
+    Case("bf16, fp32 moments, stochastic", BF16, 22, WIDE | STOCHASTIC),
+    Case("bf16, master weights", BF16, 30, MASTER),
+    Case("fp16", F16, 14),
+    Case("fp16, fp32 moments", F16, 22, WIDE),
+    Case("fp16, master weights", F16, 30, MASTER),
+    Case("fp32, clip and step", F32, 32, {"max_grad_norm": 1.0}),
+    Case("fp32, gradient off a boundary", F32, 28, grad_offset=1),
+    Case("bf16, weight and gradient off a boundary", BF16, 14, weight_offset=3, grad_offset=3),
+    Case("4,000 fp32 tensors of 257", F32, sizes=(257,) * 4000),
 )
+
+
+def parameters(case: Case) -> list[torch.Tensor]:
+    def view(size: int, offset: int) -> torch.Tensor:
+        return torch.randn(offset + size, dtype=case.dtype, device="cuda")[offset:]
+
+    params = [torch.nn.Parameter(view(size, case.weight_offset)) for size in case.sizes]
+    for param in params:
+        param.grad = view(param.numel(), case.grad_offset)
+    return params
+
+
+def contestants(case: Case, compilers: list[str]) -> dict[str, Callable[[], object]]:
+    params, found = parameters(case), {}
+    for compiler in compilers:
+        os.environ["OPBUILD_CUDA_COMPILER"] = compiler
+        found[compiler] = opbuild.FusedAdam(params, weight_decay=0.01, **case.options).step
+    theirs = torch.optim.AdamW(params, weight_decay=0.01, fused=True)
+    if "max_grad_norm" in case.options:
+        found["torch fused"] = lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), theirs.step())
+    elif not case.options:  # torch has none of the others
+        found["torch fused"] = theirs.step
+    if case.moved:
+        source = torch.zeros(sum(case.sizes) * case.moved // 2, dtype=torch.uint8, device="cuda")
+        found["copy"] = functools.partial(torch.empty_like(source).copy_, source)
+    return found
 
 
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU and a CUDA build of torch")
-    rows = []
-    for name, sizes, dtype, target, large in CASES:
-        params = [torch.nn.Parameter(torch.randn(size, dtype=dtype, device="cuda")) for size in sizes]
-        for param in params:
-            param.grad = torch.randn_like(param)
-        contestants = {
-            "opbuild": opbuild.FusedAdam(params, weight_decay=0.01).step,
-            "torch": torch.optim.AdamW(params, weight_decay=0.01, fused=True).step,
-        }
-        if large:  # a step moves seven arrays, and so does a copy of three and a half
-            source = torch.zeros(sum(sizes) * 7 // 2, dtype=dtype, device="cuda")
-            contestants["copy"] = functools.partial(torch.empty_like(source).copy_, source)
-        samples = common.interleave(contestants, 21, 10, torch.cuda.synchronize)
+    compilers = ["nvcc", "nvrtc"] if toolkit.candidates() else ["nvrtc"]
+    columns, rows = [*compilers, "torch fused", "copy"], []
+    for case in CASES:
+        samples = common.interleave(contestants(case, compilers), 21, 10, torch.cuda.synchronize)
         times = {who: common.summary(values) for who, values in samples.items()}
-        ratios = {who: time["median"] / times["opbuild"]["median"] for who, time in times.items()}
-        bandwidth = f"{ratios['copy']:.0%} " + ("met" if ratios["copy"] >= 0.9 else "MISSED") if large else "-"
-        cells = [common.cell(times.get(who)) for who in ("opbuild", "torch", "copy")]
-        rows.append([name, *cells, f"{ratios['torch']:.2f}x", common.verdict(ratios["torch"], target), bandwidth])
+        ours = max(times[compiler]["median"] for compiler in compilers)
+        against_torch = f"{times['torch fused']['median'] / ours:.2f}x" if "torch fused" in times else "-"
+        of_copy = f"{times['copy']['median'] / ours:.0%}" if "copy" in times else "-"
+        rows.append([case.name, *(common.cell(times.get(who)) for who in columns), against_torch, of_copy])
     print(torch.cuda.get_device_name(), f"torch {torch.__version__}", opbuild.load("fused_adam").info.target)
-    header = ["Work, in ms", "opbuild", "torch fused", "copy", "Against torch", "Target", "Of copy bandwidth (90%)"]
-    common.print_table(header, rows)
+    print(f"{LARGE[0] >> 20}M elements unless a row says otherwise. The ratios are those of our slower build.")
+    common.print_table(["Work, in ms", *columns, "Against torch", "Of copy bandwidth"], rows)
 
 
 if __name__ == "__main__":

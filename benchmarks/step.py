@@ -38,9 +38,10 @@ HYPER: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
 
 @dataclass(frozen=True)
 class Case:
+    """One row of the table."""
+
     name: str
     shapes: list[Any]
-    target: float  # times the faster peer
     weights: torch.dtype = F32
     moments: torch.dtype = F32
     burst: int = 2
@@ -50,17 +51,17 @@ class Case:
 
 
 CASES = (
-    Case("64M fp32", LARGE, 1, limit=True),
-    Case("64M bf16, fp32 moments", LARGE, 1, BF16, limit=True),
-    Case("64M bf16, bf16 moments", LARGE, 1, BF16, BF16, limit=True),
-    Case("64M fp16, fp32 moments", LARGE, 1, F16, limit=True),
-    Case("64M fp16, fp16 moments", LARGE, 1, F16, F16, limit=True),
-    Case("GPT-2's 148 tensors", GPT2, 1, limit=True),
-    Case("1M fp32, in cache", [(1 << 20,)], 1.7, burst=40, limit=True),
-    Case("448 of 8x768 (LoRA)", [(8, 768)] * 448, 2, burst=10, limit=True),
-    Case("2,000 of 257", [(257,)] * 2000, 5, burst=10),
-    Case("64M fp32, clip and step", LARGE, 1.25, clip=True),
-    Case("64M stochastic bf16, against fp32", LARGE, 1.8, stochastic=True),
+    Case("64M fp32", LARGE, limit=True),
+    Case("64M bf16, fp32 moments", LARGE, BF16, limit=True),
+    Case("64M bf16, bf16 moments", LARGE, BF16, BF16, limit=True),
+    Case("64M fp16, fp32 moments", LARGE, F16, limit=True),
+    Case("64M fp16, fp16 moments", LARGE, F16, F16, limit=True),
+    Case("GPT-2's 148 tensors", GPT2, limit=True),
+    Case("1M fp32, in cache", [(1 << 20,)], burst=40, limit=True),
+    Case("448 of 8x768 (LoRA)", [(8, 768)] * 448, burst=10, limit=True),
+    Case("2,000 of 257", [(257,)] * 2000, burst=10),
+    Case("64M fp32, clip and step", LARGE, clip=True),
+    Case("64M stochastic bf16, against fp32", LARGE, stochastic=True),
 )
 
 
@@ -137,7 +138,7 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
     times = {name: common.summary(values) for name, values in samples.items()}
     peer = min(times[name]["median"] for name in PEERS if name in times)
     ours = times["opbuild"]["median"]
-    result = {"work": case.name, "seconds": times, "speedup": peer / ours, "target": case.target}
+    result = {"work": case.name, "seconds": times, "speedup": peer / ours}
     if case.limit:
         times["limit"] = min((times[name] for name in LIMITS), key=lambda time: time["median"])
         result["of_limit"] = times["limit"]["median"] / ours
@@ -152,11 +153,9 @@ def print_results(results: list[dict[str, Any]]) -> None:
     for r in results:
         own = f" ({r['against_own_fp32']:.2f}x own fp32)" if "against_own_fp32" in r else ""
         limit = f"{r['of_limit']:.0%}" if "of_limit" in r else "-"
-        if "of_limit" in r and r["target"] == 1:  # only large steps have the limit for a target
-            limit += " met" if r["of_limit"] >= 0.95 else " MISSED"
         times = [common.cell(r["seconds"].get(name)) for name in columns]
-        rows.append([r["work"], *times, f"{r['speedup']:.2f}x{own}", common.verdict(r["speedup"], r["target"]), limit])
-    common.print_table(["Work, in ms", *columns, "Against faster peer", "Target", "Of limit (95%)"], rows)
+        rows.append([r["work"], *times, f"{r['speedup']:.2f}x{own}", limit])
+    common.print_table(["Work, in ms", *columns, "Against faster peer", "Of limit"], rows)
 
 
 def draw(results: list[dict[str, Any]], about: dict[str, Any], path: str) -> None:

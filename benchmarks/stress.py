@@ -42,6 +42,8 @@ def _load_and_step(locks: str) -> None:
 
 
 class Cache:
+    """One cache, the processes that use it, and a count of their links."""
+
     def __init__(self, folder: Path) -> None:
         self.root, self.links = folder / "cache", folder / "links"
         wrapper = folder / "c++"

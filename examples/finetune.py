@@ -1,4 +1,6 @@
-"""Fine-tunes distilgpt2 with opbuild.CPUAdam, and checks that the loss follows torch's AdamW in fp32.
+"""Fine-tunes distilgpt2 with opbuild, and checks that the loss follows torch's AdamW in fp32.
+
+It uses FusedAdam on a GPU if torch finds one, and otherwise CPUAdam.
 
     pip install ".[examples]"
     python examples/finetune.py [--precision fp32 bf16 bf16-stochastic bf16-master]
@@ -29,7 +31,9 @@ PRECISIONS: dict[str, tuple[dict[str, Any], float | None]] = {
 
 
 def train(batches: torch.Tensor, dtype: torch.dtype, make_optimizer: Any, **options: Any) -> list[float]:
-    model = AutoModelForCausalLM.from_pretrained(MODEL).to(dtype).eval()  # no dropout, so that runs compare
+    model = (
+        AutoModelForCausalLM.from_pretrained(MODEL).to(batches.device, dtype).eval()
+    )  # no dropout, so that runs compare
     optimizer = make_optimizer(model.parameters(), lr=3e-5, weight_decay=0.01, **options)
     losses = []
     for batch in batches:
@@ -46,18 +50,20 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=["fp32"])
     arguments = parser.parse_args()
-    info = opbuild.load("cpu_adam").info
-    print(f"cpu_adam: target {info.target}, origin {info.origin}", flush=True)
+    on_gpu = torch.cuda.is_available() and not torch.version.hip
+    op, optimizer = ("fused_adam", opbuild.FusedAdam) if on_gpu else ("cpu_adam", opbuild.CPUAdam)
+    info = opbuild.load(op).info
+    print(f"{op}: target {info.target}, origin {info.origin}", flush=True)
 
     text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
     tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt", verbose=False).input_ids[0]
     starts = torch.randint(len(tokens) - 64, (arguments.steps, 4, 1), generator=torch.Generator().manual_seed(0))
-    batches = tokens[starts + torch.arange(64)]
+    batches = tokens[starts + torch.arange(64)].to("cuda" if on_gpu else "cpu")
 
     runs = {"torch AdamW": train(batches, torch.float32, torch.optim.AdamW)}
     for name in arguments.precision:
         dtype = torch.float32 if name == "fp32" else torch.bfloat16
-        runs[name] = train(batches, dtype, opbuild.CPUAdam, **PRECISIONS[name][0])
+        runs[name] = train(batches, dtype, optimizer, **PRECISIONS[name][0])
     print("step", *(f"{name:>16}" for name in runs))
     for step in range(0, arguments.steps, max(1, arguments.steps // 10)):
         print(f"{step:4}", *(f"{losses[step]:16.4f}" for losses in runs.values()))

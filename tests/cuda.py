@@ -63,9 +63,11 @@ def embedded_image(library, name):
     return Path(library).read_bytes()[start : start + size]  # read-only data lies at its address
 
 
-def dump(*arguments):
-    """NVIDIA's cuobjdump, which comes with CUDA torch as part of Triton."""
-    program = in_site_packages("triton/backends/nvidia/bin/cuobjdump", "Triton's cuobjdump")
+def dump(*arguments, home=None):
+    """The cuobjdump of the toolkit in `home`, or else the one that CUDA torch brings as part of Triton."""
+    program = (
+        Path(home, "bin/cuobjdump") if home else in_site_packages("triton/backends/nvidia/bin/cuobjdump", "Triton")
+    )
     return support.run(program, *arguments, PATH=program.parent).stdout
 
 
@@ -77,13 +79,13 @@ def assert_exact_arithmetic(ptx):
     assert arithmetic == {f"{operation}.rn.f32" for operation in ("add", "sub", "mul", "div", "sqrt")}
 
 
-def bytes_in_flight(binary, arch):
+def bytes_in_flight(binary, arch, home):
     """For each kernel: the bytes of the wide loads that a thread issues before it uses one, times the threads that
     fit on a multiprocessor. Nothing may spill."""
     usage = re.findall(
-        r"Function (\w+):\s+REG:(\d+) STACK:(\d+) \S+ LOCAL:(\d+)", dump("-arch", arch, "-res-usage", binary)
+        r"Function (\w+):\s+REG:(\d+) STACK:(\d+) \S+ LOCAL:(\d+)", dump("-arch", arch, "-res-usage", binary, home=home)
     )
-    code = dict(re.findall(r"(?s)Function : (\w+)(.*?)\.\.\.\.\.\.", dump("-arch", arch, "-sass", binary)))
+    code = dict(re.findall(r"(?s)Function : (\w+)(.*?)\.\.\.\.\.\.", dump("-arch", arch, "-sass", binary, home=home)))
     found = {}
     for name, registers, stack, local in usage:
         assert stack == local == "0", name
@@ -104,7 +106,7 @@ def _bytes_before_first_use(sass):
     return 4 * len(pending)
 
 
-def assert_enough_in_flight(binary, arch):
-    common = {name: count for name, count in bytes_in_flight(binary, arch).items() if re.match("step_[bf]", name)}
+def assert_enough_in_flight(binary, arch, home=None):
+    common = {name: count for name, count in bytes_in_flight(binary, arch, home).items() if re.match("step_[bf]", name)}
     assert len(common) == 9
     assert min(common.values()) >= 48 << 10, common

@@ -14,6 +14,7 @@ _QUIET_ON_A_TERMINAL = 3  # seconds; a build that is shorter shows nothing
 _BETWEEN_LOG_LINES, _LONGEST_SILENCE = 15, 60
 # A launcher such as sccache or distcc works elsewhere, and a slow file system leaves a compiler idle too.
 _IDLE_GRACE = 20
+_LONGEST_OTHER_STEP = 120  # planning or verifying, which run an op's own Python code and may hang in it
 _BETWEEN_SAMPLES = 2
 _BUSY = 0.1  # of one CPU
 
@@ -82,7 +83,7 @@ class Activity:
     def is_working(self) -> bool:
         now, session = time.monotonic(), self._session
         if session is None:
-            return True  # the builder is probing or verifying, where each tool has a time limit of its own
+            return now - self._last_sign < _LONGEST_OTHER_STEP
         if now - self._sampled >= _BETWEEN_SAMPLES:
             with contextlib.suppress(OSError):
                 used = _cpu_seconds(session)

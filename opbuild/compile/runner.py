@@ -103,7 +103,7 @@ def started(definition: OpDefinition, store: Store, activity: Activity) -> Itera
     """Start a worker before there is a plan, so that its imports overlap with the probes."""
     how = worker.WHOLE_TORCH if definition.links_torch else worker.OUTLINE_OF_TORCH
     with (
-        scratch.private_folder(last_resorts=[store.home / "staging"]) as folder,
+        scratch.private_folder(store.home / "staging") as folder,
         # The output goes to a pipe, which a full disk cannot cut short. In a session of its own, the worker can
         # stop its compilers however this process ends.
         subprocess.Popen(

@@ -51,6 +51,7 @@ def build_entry(order: Order) -> Op:
         if store.origin == "cache":  # a folder that is to be shipped gets no lock files
             failure = lock.SharedFailure(store, f"{op}-{order.lock_name}")
             held.enter_context(lock.take_turn(store, op, f"{op}-{order.lock_name}", activity.is_working))
+        activity.note_a_sign()
         if found := order.look_again():
             return found
         if failure:

@@ -136,7 +136,7 @@ def run(jobs: Sequence[Job], output: Path | None) -> list[Op]:
     """Each job's op, not opened. Its origin is "built" unless it was there already."""
     store = Store(output, "prebuilt") if output else places.writable()
     try:
-        store.home.mkdir(parents=True, exist_ok=True)
+        (store.home / "staging").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise diagnose.of_os_error(error, store.root).error(f"cannot write to {store.root}") from None
     # Our own ops have two small sources each, so several build at once. Others' keep every core busy alone.

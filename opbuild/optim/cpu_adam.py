@@ -23,7 +23,31 @@ Pieces = tuple[int, Callable[[Tensor, int, int], Tensor], Callable[[Tensor, int,
 
 
 class CPUAdam(AdamBase):
-    """Adam and AdamW for CPU tensors. docs/optimizers.md describes the keyword-only options."""
+    """Adam and AdamW for CPU tensors. It has the arguments and the methods of DeepSpeedCPUAdam.
+
+        optimizer = opbuild.CPUAdam(model.parameters(), lr=1e-4, weight_decay=0.01)
+
+    Making the optimizer loads the best kernel for this CPU, and builds it on first use, which needs a C++ compiler. If
+    that fails it raises OpBuildError. The result has the same bits on every CPU and at every thread count.
+
+    lr, betas, eps, weight_decay: as in torch.optim.AdamW, but the decay is 0 by default.
+    adamw_mode: True decays the weights as AdamW does, and False adds the decay to the gradient as Adam does.
+    bias_correction: False leaves out Adam's correction of the first steps.
+    amsgrad: must be False.
+    fp32_optimizer_states: keep the moments in fp32, or with False in the parameter's dtype.
+
+    The other keyword-only options are all off by default, and apply to the whole optimizer:
+
+    max_grad_norm: clip the gradients to this global L2 norm as they are read, leaving `.grad` as it is. After a step,
+        `grad_norm` holds the norm before clipping.
+    master_weights: keep an fp32 copy of each 16-bit parameter in its state, and update that.
+    stochastic_rounding: round bf16 parameters and moments at random, so that small steps are not lost. `seed` chooses
+        the noise, which is the same on every replica.
+    amp_scaling: take the unscaling, and the skipping of overflows, over from torch.amp.GradScaler.
+
+    Parameters and gradients may be fp32, bf16 or fp16, in any layout, and may be DTensors. A step that is refused
+    changes nothing. `load_state_dict` also takes the checkpoints of torch's and DeepSpeed's Adams.
+    """
 
     def __init__(
         self,

@@ -10,7 +10,33 @@ from opbuild.optim.base import AdamBase, closure_loss
 
 
 class FusedAdam(AdamBase):
-    """Adam and AdamW for CUDA and CPU tensors. docs/optimizers.md describes the keyword-only options."""
+    """Adam and AdamW for CUDA and CPU tensors. It has the arguments of DeepSpeed's FusedAdam.
+
+        optimizer = opbuild.FusedAdam(model.parameters(), lr=1e-4, weight_decay=0.01)
+
+    Each parameter is stepped on its own device. Making the optimizer loads the kernels, and builds them on first use,
+    which needs a C++ compiler but no CUDA toolkit. If that fails it raises OpBuildError.
+
+    lr, betas, eps, weight_decay: as in torch.optim.AdamW, but the decay is 0 by default.
+    adam_w_mode: True decays the weights as AdamW does, and False adds the decay to the gradient as Adam does.
+    bias_correction: False leaves out Adam's correction of the first steps.
+    amsgrad: must be False.
+    set_grad_none: whether a bare `zero_grad()` sets the gradients to None.
+    fp32_optimizer_states: keep the moments in fp32. By default they have the parameter's dtype, or fp32 with
+        `master_weights`.
+
+    The other keyword-only options are all off by default, and apply to the whole optimizer:
+
+    max_grad_norm: clip the gradients to this global L2 norm as they are read, leaving `.grad` as it is. After a step,
+        `grad_norm` holds the norm before clipping.
+    master_weights: keep an fp32 copy of each 16-bit parameter in its state, and update that.
+    stochastic_rounding: round bf16 parameters and moments at random, so that small steps are not lost. `seed` chooses
+        the noise, which is the same on every replica.
+    amp_scaling: take the unscaling, and the skipping of overflows, over from torch.amp.GradScaler.
+
+    Parameters and gradients may be fp32, bf16 or fp16, in any layout, and may be DTensors. A step that is refused
+    changes nothing. `load_state_dict` also takes the checkpoints of torch's and DeepSpeed's Adams.
+    """
 
     _PICKLED = (*AdamBase._PICKLED, "set_grad_none")
 

@@ -36,7 +36,7 @@ _OBSTACLES = (
     (r"File size limit exceeded|SIGXFSZ|code=153", Kind.FILE_SIZE_LIMIT),
     (r"CPU time limit exceeded|SIGXCPU|code=152", Kind.CPU_TIME_LIMIT),
     (r"Cannot fork|can't start new thread", Kind.PROCESS_LIMIT),
-    (r"Killed|SIGKILL|code=137|[Oo]ut of memory|memory exhausted|MemoryError|bad_alloc", Kind.MEMORY),
+    (r"\b(?:Killed|SIGKILL|code=137|[Oo]ut of memory|memory exhausted|MemoryError|bad_alloc)\b", Kind.MEMORY),
     (r"failed to map segment", Kind.NOEXEC),
     (r"Segmentation fault|SIGSEGV|code=139", Kind.STACK_LIMIT),
 )
@@ -47,7 +47,10 @@ _DIAGNOSTICS = (
     (r"\bomp\.h'?:? (?:No such file|file not found)|cannot find -lg?omp\b", Kind.OPENMP),
     (r"libaio\.h'?:? (?:No such file|file not found)|cannot find -laio\b", Kind.LIBAIO),
     (r"arm_sve\.h'?:? (?:No such file|file not found)", Kind.OLD_COMPILER),
-    (r"cannot execute .cc1plus|cannot find -lstdc\+\+|cannot find (?:S?crt\w+\.o|-lc\b)", Kind.PARTIAL_TOOLCHAIN),
+    (
+        r"cannot execute .cc1plus.*No such file|cannot find -lstdc\+\+|cannot find (?:S?crt\w+\.o|-lc\b)",
+        Kind.PARTIAL_TOOLCHAIN,
+    ),
     (
         r"(?:fatal error: '?|cannot open source file \")([^\s:'\"]+)(?:: No such file|' file not found|\")",
         Kind.HEADER,
@@ -72,7 +75,7 @@ _DIAGNOSTICS = (
     (r"version .((?:GLIBCXX|CXXABI)_[0-9.]+). not found", Kind.OLD_LIBSTDCXX),
     (r"version .(GLIBC_[0-9.]+). not found", Kind.OLD_GLIBC),
     (r"undefined (?:symbol: |reference to .)([^\s']+)", Kind.SYMBOL),
-    (r"(?<!\S)(\S+): cannot open shared object file", Kind.SHARED_LIBRARY),
+    (r"(?<!\S)(\S+): cannot open shared object file: No such file", Kind.SHARED_LIBRARY),
 )
 
 # How a line that states a cause looks, surest first: a diagnostic with its place in a source; one from a part of the
@@ -134,14 +137,16 @@ def of_output(output: str, place: object, *, otherwise: str = "") -> Problem:
     patterns = (_WITH_PLACE, _FROM_A_TOOL, _FROM_ANYTHING)
     stated = next((line for pattern in patterns for line in candidates if re.search(pattern, line)), "")
     cause = stated or otherwise or next(reversed(candidates or lines), "")
+    for pattern, kind in _DIAGNOSTICS:
+        if match := re.search(pattern, cause):
+            return Problem(kind, shorten(cause), match[1] if match.groups() else "")
+    if re.search(_WITH_PLACE, cause):
+        # It may quote any name from the source, so only a system error at its very end counts.
+        kind = next((kind for code, kind in _ERRNOS.items() if cause.endswith(f": {os.strerror(code)}")), None)
+        return Problem(kind, shorten(cause), str(place)) if kind else Problem(Kind.UNEXPLAINED, shorten(cause))
     # A tool that the system stopped may have said nothing itself. Its shell or ninja then tells.
-    is_sure = re.search(_WITH_PLACE, cause)
-    witnesses = [] if is_sure else [*candidates, otherwise, *(line for line in lines if line.startswith("FAILED:"))]
-    for text in (cause, *witnesses):
+    for text in (cause, *candidates, otherwise, *(line for line in lines if line.startswith("FAILED:"))):
         for pattern, kind in _OBSTACLES:
             if re.search(pattern, text) and (kind := _given_the_limits(kind, text)) is not Kind.UNEXPLAINED:
                 return Problem(kind, shorten(text), str(place))
-        for pattern, kind in _DIAGNOSTICS if text is cause else ():
-            if match := re.search(pattern, text):
-                return Problem(kind, shorten(text), match[1] if match.groups() else "")
     return Problem(Kind.UNEXPLAINED, shorten(cause))

@@ -31,7 +31,7 @@ def find() -> str | None:
     torch = torch_build.probe()
     if not torch.cuda:
         return None
-    name = f"libnvrtc.so.{torch.cuda[0]}"
+    name = "libnvrtc.so.11.2" if torch.cuda[0] == 11 else f"libnvrtc.so.{torch.cuda[0]}"
     beside_torch = [*(torch.folder.parent / "nvidia").glob("*/lib"), torch.folder / "lib"]
     prefixes = filter(None, (sys.prefix, settings.text("CONDA_PREFIX")))
     folders = [*map(str, beside_torch), *(f"{folder}/lib" for folder in (*toolkit.wheel_folders(), *prefixes))]

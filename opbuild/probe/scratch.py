@@ -59,7 +59,7 @@ def _room(parent: Path) -> int:
         return 0
 
 
-def _parents(last_resorts: Sequence[Path]) -> list[Path]:
+def _parents(last_resorts: Sequence[Path | None]) -> list[Path]:
     """In order of preference: those with ample room first, and then the roomiest."""
     named = [settings.path("TMPDIR"), *map(Path, _USUAL), *last_resorts]
     parents = dict.fromkeys(Path(os.path.realpath(parent)) for parent in named if parent)
@@ -68,7 +68,7 @@ def _parents(last_resorts: Sequence[Path]) -> list[Path]:
 
 def _has_plain_name(parent: Path) -> bool:
     """Ninja, the shell and nvcc each give `$`, `:`, quotes or spaces a meaning."""
-    return bool(re.fullmatch(r"[A-Za-z0-9_./+-]+", str(parent)))
+    return bool(re.fullmatch(r"[\w./+@%-]+", str(parent)))
 
 
 def for_tools() -> Path | None:
@@ -99,10 +99,11 @@ def _remove_abandoned(parent: Path) -> None:
 
 
 @contextlib.contextmanager
-def private_folder(last_resorts: Sequence[Path] = ()) -> Iterator[Path]:
+def private_folder(*last_resorts: Path) -> Iterator[Path]:
     """A new folder with a plain, ordinary path. It is never reused: a killed build's compilers may still write."""
     problems = []
-    for parent in _parents(last_resorts):
+    # On a hardened host every temporary folder is noexec, and only the cache or the home folder will do.
+    for parent in _parents([*last_resorts, settings.chosen_cache(), settings.path("HOME")]):
         folder = parent / f"{_PREFIX}{unique_name()}"
         try:
             if problem := _try_to_make(folder):

@@ -21,7 +21,7 @@ PATIENCE = 120  # seconds; a first start from a cold network file system is slow
 
 # A program that ignores SIGCHLD, or reaps its own children, would see every tool succeed. So a shell reports.
 _STATUS = "\nopbuild-status "
-_REPORTING_SHELL = ("/bin/sh", "-c", f'"$@"; printf "{_STATUS}%s" $?', "sh")
+_REPORTING_SHELL = ("/bin/sh", "-c", f'"$@"; printf "{_STATUS}%s\n" $?', "sh")
 
 
 class Answer(NamedTuple):
@@ -56,7 +56,9 @@ def ask(
         return Answer("", Problem(Kind.NO_ANSWER, f"gave no answer in {patience:g} s"))
     except OSError as error:
         return Answer("", diagnose.of_os_error(error, place).about("cannot be run"))
-    output, reported, status = printed.rpartition(_STATUS)
+    output, reported, rest = printed.rpartition(_STATUS)
+    status, _, late = rest.partition("\n")  # a wrapper's background job may print after the wrapper has ended
+    output += late
     if not reported:
         return Answer(printed, diagnose.of_output(printed, place, otherwise="its shell was stopped"))
     if status == "0":

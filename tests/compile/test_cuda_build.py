@@ -108,9 +108,10 @@ def test_each_end_of_the_range_builds_exact_code_with_48_kb_in_flight_and_no_spi
     home, version = (oldest, "12.0") if which == "oldest" else (Path(wheels.nvcc).parent.parent, "13.")
     [op] = cli_json("prebuild", "fused_adam", "--cuda-arch", "8.0 9.0+PTX", CUDA_HOME=home)["ops"]
     assert op["tools"].startswith(f"nvcc {version}")
-    cuda.assert_exact_arithmetic(cuda.dump("-ptx", op["path"]))
+    reader = oldest if which == "oldest" else None  # a newer cuobjdump cannot read its sm_90 code
+    cuda.assert_exact_arithmetic(cuda.dump("-ptx", op["path"], home=reader))
     for arch in ("sm_80", "sm_90"):
-        cuda.assert_enough_in_flight(op["path"], arch)
+        cuda.assert_enough_in_flight(op["path"], arch, reader)
 
 
 def test_a_display_card_that_cuda_13_has_dropped_is_left_out_once_and_named(cache, driver, wheels):

@@ -48,3 +48,10 @@ def test_compilers_that_use_the_cpu_are_working_and_idle_ones_are_not(monkeypatc
         found = activity.is_working()
         os.killpg(build.pid, 9)
     assert found == is_working
+
+
+def test_a_builder_that_hangs_outside_its_compilers_stops_working_too(clock):
+    activity = progress.Activity()
+    assert activity.is_working()
+    clock[0] = 600
+    assert not activity.is_working()

@@ -62,6 +62,22 @@ def test_a_tmpdir_that_is_full_noexec_or_read_only_is_passed_over(cache, tmp_pat
     assert with_own_mounts(shell, options, LOAD, TMPDIR=tmp_path / "tmp").stdout.split() == BUILT
 
 
+def test_where_every_temporary_folder_is_noexec_the_store_itself_is_built_in(tmp_path):
+    store = tmp_path / "jo@corp"
+    code = f"""
+        import os, types
+        from opbuild.cli.main import main
+        real = os.statvfs
+        def statvfs(path):
+            facts = {{name: getattr(real(path), name) for name in dir(os.statvfs_result) if name.startswith("f_")}}
+            return types.SimpleNamespace(**facts | {{"f_flag": 0 if "jo@corp" in str(path) else os.ST_NOEXEC}})
+        os.statvfs = statvfs
+        assert main(["prebuild", "cpu_adam", "--output", {str(store)!r}]) == 0
+    """
+    python(code)
+    assert os.listdir(store / "opbuild-v1") == ["ops"]
+
+
 def test_a_build_needs_no_proc(cache):
     assert with_own_mounts('mount -t tmpfs none /proc && "$0" -c "$1"', LOAD).stdout.split() == BUILT
 

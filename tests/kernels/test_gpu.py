@@ -1,19 +1,28 @@
-"""pytest -m gpu"""
+"""pytest -m gpu: needs a GPU, but no network and no install. Each test runs with both compilers."""
+
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import opbuild
+from opbuild.probe import toolkit
 from tests import adam, support
 from tests.adam import after_steps, assert_same_bits, parameter
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(autouse=True)
-def _gpu():
+@pytest.fixture(autouse=True, params=["nvcc", "nvrtc"])
+def compiler(request, monkeypatch):
     if not torch.cuda.is_available():
         support.lacking("there is no GPU, or torch is a CPU build")
+    if request.param == "nvcc" and not toolkit.candidates():
+        support.lacking("there is no nvcc")
+    monkeypatch.setenv("OPBUILD_CUDA_COMPILER", request.param)
+    assert opbuild.load("fused_adam")._manifest.cuda_compiler == request.param
 
 
 def _on(device, params):
@@ -26,6 +35,85 @@ def test_the_gpu_gives_the_cpus_bits():
         assert_same_bits(
             *(after_steps(opbuild.FusedAdam(c.params, adam_w_mode=bool(seed % 2), **c.options)) for c in cases)
         )
+
+
+def test_every_format_gives_them_in_views_that_start_anywhere():
+    for seed in range(100):
+        assert_same_bits(*(adam.buffers_after_steps(opbuild.FusedAdam, seed, device=d) for d in ("cuda", "cpu")))
+
+
+@pytest.mark.parametrize("dtype", [adam.BF16, adam.F16])
+def test_every_16_bit_value_survives_a_step_that_moves_nothing(dtype):
+    every = torch.arange(-32768, 32768, dtype=torch.int32).to(torch.int16).view(dtype).to("cuda")
+    opbuild.FusedAdam([p := parameter(every.clone(), torch.zeros_like(every))]).step()
+    assert_same_bits([p], [every])
+
+
+def test_a_small_transformers_loss_follows_torchs_adamw():
+    def losses(make):
+        torch.manual_seed(0)
+        layer = torch.nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True)
+        model = torch.nn.Sequential(torch.nn.Embedding(50, 64), layer, torch.nn.Linear(64, 50)).to("cuda")
+        optimizer, tokens = make(model.parameters(), lr=1e-3, weight_decay=0.01), torch.randint(50, (8, 32)).to("cuda")
+        found = []
+        for _ in range(40):
+            loss = torch.nn.functional.cross_entropy(model(tokens).flatten(0, 1), (tokens.flatten() + 1) % 50)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            found.append(loss.item())
+        return found
+
+    ours = losses(opbuild.FusedAdam)
+    torch.testing.assert_close(ours, losses(torch.optim.AdamW), rtol=2e-3, atol=0)
+    assert ours[-1] < ours[0] / 2
+
+
+def test_dtensors_step_and_clip_as_plain_tensors_do():
+    code = """
+        import torch, torch.distributed as dist, opbuild
+        from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+        from tests import adam
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        mesh = init_device_mesh("cuda", (1,))
+        results = []
+        for wrap in (lambda t: t, lambda t: DTensor.from_local(t, mesh, [Shard(0)])):
+            pairs = [(p.detach().to("cuda"), p.grad.to("cuda")) for p in adam.simple(sizes=(5, 9001), dtype=adam.BF16)]
+            params = [adam.parameter(wrap(p), wrap(grad)) for p, grad in pairs]
+            optimizer = opbuild.FusedAdam(params, lr=0.1, max_grad_norm=1.0, master_weights=True)
+            for _ in range(3):
+                optimizer.step()
+            results.append([optimizer.grad_norm, *(p for p, _ in pairs)])
+        adam.assert_same_bits(*results)
+        assert not torch.equal(pairs[0][0].cpu(), adam.simple(dtype=adam.BF16)[0])
+        dist.destroy_process_group()
+    """
+    support.python(code, NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+
+
+def test_compute_sanitizer_finds_no_bad_access():
+    sanitizer = shutil.which("compute-sanitizer") or support.lacking("compute-sanitizer is not on PATH")
+    code = """if True:
+        import functools, opbuild
+        from tests import adam
+        for seed in range(12):
+            adam.buffers_after_steps(functools.partial(opbuild.FusedAdam, max_grad_norm=1.0), seed, device="cuda")
+        print("stepped")
+    """
+    only_ours = ("--kernel-name", "kns=step_", "--kernel-name", "kns=sum_squares", "--report-api-errors", "no")
+    # Without torch's allocator, each tensor is an allocation of exactly its size.
+    command = (sanitizer, "--error-exitcode", 9, *only_ours, sys.executable, "-c", code)
+    done = support.run(*command, ok=None, timeout=150, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+    if "Device not supported" in done.stdout:
+        pytest.skip("compute-sanitizer cannot attach to this GPU")
+    assert (done.returncode, "stepped" in done.stdout) == (0, True), done.stdout[-3000:] + done.stderr[-3000:]
+
+
+def test_a_thread_that_has_not_used_cuda_can_step():
+    optimizer = opbuild.FusedAdam(_on("cuda", adam.simple()))
+    optimizer.step()
+    ThreadPoolExecutor(1).submit(optimizer.step).result()
+    assert_same_bits(adam.everything(optimizer), after_steps(opbuild.FusedAdam(adam.simple()), 2))
 
 
 def test_thousands_of_tensors_and_a_group_that_mixes_devices():

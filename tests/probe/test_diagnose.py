@@ -29,6 +29,7 @@ CHATTER = [
         ("g++: fatal error: Killed signal terminated program cc1plus", "out of memory"),
         ("x.cpp:9:1: fatal error: error writing to /t/cc.s: No space left on device", "room in /t"),
         ('k.cu(7): error: identifier "x" is undefined', ""),
+        ("a.cpp:3:14: error: 'bad_alloc' is not a member of 'std'", ""),
     ],
 )
 def test_the_tools_own_diagnostic_is_the_cause_whatever_is_printed_before_it(before, line, needed):
@@ -43,6 +44,7 @@ def test_the_tools_own_diagnostic_is_the_cause_whatever_is_printed_before_it(bef
     [
         ("libstdc++.so.6: version `GLIBCXX_3.4.30' not found (required by op.so)", "GLIBCXX_3.4.30"),
         ("op.so: undefined symbol: _Z1fv", "a definition of _Z1fv"),
+        ("op.so: undefined symbol: _ZTIN3c1016OutOfMemoryErrorE", "a definition of _ZTI"),
         ("libaio.so.1: cannot open shared object file: No such file or directory", "libaio.so.1"),
         ("op.so: failed to map segment from shared object", "without noexec"),
     ],

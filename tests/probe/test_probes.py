@@ -5,7 +5,7 @@ import pytest
 
 from opbuild import OpBuildError
 from opbuild.kernels import threads
-from opbuild.probe import cores, cpu, diagnose, toolkit
+from opbuild.probe import cores, cpu, diagnose, toolkit, tools
 from opbuild.targets import gpu, macros
 from tests import support
 
@@ -80,6 +80,11 @@ def test_a_containers_cpu_quota_is_read(tmp_path, files, membership, expected):
 )
 def test_each_rank_gets_its_share_of_the_cores(asked, omp, ranks, machine, torch_threads, count):
     assert threads.decide(asked, omp, ranks, cores.Cores(*machine)).count(torch_threads) == count
+
+
+def test_output_that_comes_after_a_tool_has_ended_is_kept(tmp_path):
+    late = support.script(tmp_path / "tool", "(sleep 0.3; echo late) & echo early")
+    assert tools.ask([str(late)]) == ("early\nlate\n", None)
 
 
 SAMPLES = {
