@@ -51,9 +51,8 @@ def _one_round(who: str, op: str) -> dict[str, list[float]]:
             start = time.perf_counter()
             if who != "DeepSpeed":
                 common.results_of(["-m", "opbuild", "prebuild", op, "--portable", "--output", f"{folder}/portable"])
-            found["all CPU targets, against one"] = [
-                cold["load"] if who == "DeepSpeed" else time.perf_counter() - start
-            ]
+            seconds = cold["load"] if who == "DeepSpeed" else time.perf_counter() - start
+            found["all CPU targets, against one"] = [seconds]
         return found
 
 

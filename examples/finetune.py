@@ -31,9 +31,8 @@ PRECISIONS: dict[str, tuple[dict[str, Any], float | None]] = {
 
 
 def train(batches: torch.Tensor, dtype: torch.dtype, make_optimizer: Any, **options: Any) -> list[float]:
-    model = (
-        AutoModelForCausalLM.from_pretrained(MODEL).to(batches.device, dtype).eval()
-    )  # no dropout, so that runs compare
+    model = AutoModelForCausalLM.from_pretrained(MODEL).to(batches.device, dtype)
+    model.eval()  # no dropout, so that runs compare
     optimizer = make_optimizer(model.parameters(), lr=3e-5, weight_decay=0.01, **options)
     losses = []
     for batch in batches:

@@ -164,7 +164,7 @@ def gather() -> dict[str, Any]:
         "torch": torch,
         "deepspeed": _deepspeed(),
         "threads": {
-            "count": policy.count(imported["threads"]) if policy and "threads" in imported else None,
+            "count": policy.count_for(imported["threads"]) if policy and "threads" in imported else None,
             "reason": policy and policy.reason,
         },
         "settings": {name: settings.text(name) for name in settings.OWN + settings.BORROWED if settings.text(name)},

@@ -91,7 +91,7 @@ class CpuKernel(Kernel):
         super().__init__(op, abi.CPU)
         self._entries["undo"] = declare(op._handle, "undo", c_int, POINTER(abi.Call))
         policy = threads.policy()
-        self._count_threads = lambda: policy.count(torch.get_num_threads())
+        self._count_threads = lambda: policy.count_for(torch.get_num_threads())
         pool.bind(op._handle)
 
 

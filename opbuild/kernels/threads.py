@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from opbuild import settings
 from opbuild.probe import cores as cores_probe
 from opbuild.probe.cores import Cores
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(NamedTuple):
     """A step follows torch.get_num_threads(), up to `most`, and takes `instead_of_one` where that is 1."""
 
     instead_of_one: int
@@ -18,7 +17,7 @@ class Policy:
     reason: str
     fixed: bool = False
 
-    def count(self, torch_threads: int) -> int:
+    def count_for(self, torch_threads: int) -> int:
         if torch_threads == 1 or self.fixed:
             return self.instead_of_one
         return min(torch_threads, self.most)

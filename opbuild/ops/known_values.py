@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import math
 import struct
 from collections.abc import Callable, Iterator
@@ -50,11 +51,13 @@ def _encode(x: float, dtype: int) -> bytes:
     return struct.pack("H", (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
 
 
+@functools.cache  # the formats share most of their values
 def _stored(x: float, dtype: int) -> float:
     data = _encode(x, dtype)
     return float(struct.unpack("e", data)[0] if dtype == abi.FLOAT16 else struct.unpack("f", data.rjust(4, b"\0"))[0])
 
 
+@functools.cache
 def _first_step(p: float, g: float, m: float, v: float) -> tuple[float, float, float]:
     """Rounding each float64 operation to fp32 gives exactly the fp32 operation's result."""
     group, root = _GROUP, math.sqrt(1 - _GROUP.beta2)
@@ -88,6 +91,7 @@ class _Sample:
                 memory += (gap + self._repeated(before, dtype)).ljust(_ROOM, b"\0")
 
     @staticmethod
+    @functools.cache
     def _repeated(values: tuple[float, ...], dtype: int) -> bytes:
         return b"".join([_encode(x, dtype) for x in values]) * (_ELEMENTS // _PERIOD)
 

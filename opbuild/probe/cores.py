@@ -6,14 +6,13 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from opbuild import settings
 
 
-@dataclass(frozen=True)
-class Cores:
+class Cores(NamedTuple):
     """Counts of physical cores."""
 
     own: int
@@ -21,21 +20,30 @@ class Cores:
     quota: int | None  # a container's CPU limit
 
 
+def _read(path: str | Path) -> str:
+    with open(path, "rb", buffering=0) as file:  # every warm load comes here, and text files are slow to open
+        return file.read().decode()
+
+
 def _physical(cpus: set[int]) -> int:
     """Two hardware threads of a core share its divider and its path to memory, so they count once."""
     try:
-        return len({Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list").read_text() for n in cpus})
+        return len({_read(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") for n in cpus})
     except OSError:
         return len(cpus)
 
 
 def _cgroup_files(name: str, root: Path, membership: Path) -> Iterator[str]:
+    """The file of this name in the process's group and in each group above it."""
     with contextlib.suppress(OSError):
-        for line in membership.read_text().splitlines():
+        for line in _read(membership).splitlines():
             _, controllers, group = line.split(":", 2)
-            for folder in (Path(group), *Path(group).parents):
+            if controllers and name.partition(".")[0] not in controllers.split(","):
+                continue  # version 1 has a tree for each controller
+            parts = group.rstrip("/").split("/")
+            for depth in range(len(parts), 0, -1):
                 with contextlib.suppress(OSError):
-                    yield Path(f"{root}/{controllers}{folder}/{name}").read_text()
+                    yield _read(f"{root}/{controllers}{'/'.join(parts[:depth])}/{name}")
 
 
 def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int | None:
@@ -54,4 +62,5 @@ def probe() -> Cores:
         job = own | (job & {n for span in spans for n in range(span[0], span[-1] + 1)}) if spans else job
     if settings.openmp_binds_threads():  # OpenMP has then pinned this thread to one place
         own = job
-    return Cores(_physical(own), _physical(job), quota())
+    own_cores = _physical(own)
+    return Cores(own_cores, own_cores if job == own else _physical(job), quota())

@@ -79,7 +79,7 @@ def test_a_containers_cpu_quota_is_read(tmp_path, files, membership, expected):
     ],
 )
 def test_each_rank_gets_its_share_of_the_cores(asked, omp, ranks, machine, torch_threads, count):
-    assert threads.decide(asked, omp, ranks, cores.Cores(*machine)).count(torch_threads) == count
+    assert threads.decide(asked, omp, ranks, cores.Cores(*machine)).count_for(torch_threads) == count
 
 
 def test_output_that_comes_after_a_tool_has_ended_is_kept(tmp_path):
