@@ -40,7 +40,7 @@ def _child(count: int, size: int) -> None:
     times = common.interleave({"step": optimizer.step}, 15, 1)["step"]
     busy = (time.process_time() - cpu) / (time.perf_counter() - wall)
     grown = _kilobytes("/proc/self/status", "VmHWM") - before
-    threads = optimizer._kernels[-1].threads()
+    threads = optimizer._kernels[-1]._count_threads()
     common.report({"seconds": statistics.median(times), "busy": busy, "threads": threads, "peak": grown / state})
     if ranked:
         torch.distributed.destroy_process_group()
