@@ -9,7 +9,7 @@ from opbuild.errors import OpBuildError
 
 if TYPE_CHECKING:
     from opbuild.compat.adam import CPUAdamBuilder, FusedAdamBuilder
-    from opbuild.compat.base import CUDAOpBuilder, OpBuilder
+    from opbuild.compat.base import CUDAOpBuilder, OpBuilder, TorchCPUOpBuilder, installed_cuda_version
     from opbuild.jit.load import load
     from opbuild.optim.cpu_adam import CPUAdam, DeepSpeedCPUAdam
     from opbuild.optim.fused_adam import FusedAdam
@@ -24,6 +24,8 @@ __all__ = [
     "FusedAdamBuilder",
     "OpBuildError",
     "OpBuilder",
+    "TorchCPUOpBuilder",
+    "installed_cuda_version",
     "load",
 ]
 
@@ -36,6 +38,8 @@ _HOMES = {
     "FusedAdamBuilder": "compat.adam",
     "OpBuilder": "compat.base",
     "CUDAOpBuilder": "compat.base",
+    "TorchCPUOpBuilder": "compat.base",
+    "installed_cuda_version": "compat.base",
 }
 
 

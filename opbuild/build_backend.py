@@ -1,8 +1,9 @@
-"""setuptools' build backend, which also prebuilds the ops when OPBUILD_PREBUILD or DS_BUILD_* asks for that."""
+"""Prebuilds ops into wheels: `shipping` for your package's, and the rest as the build backend of opbuild's own."""
 
 from __future__ import annotations
 
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -97,3 +98,48 @@ class _BdistWheel(bdist_wheel):
 
 
 SETUP: dict[str, Any] = {"distclass": _Distribution, "cmdclass": {"build_py": _BuildPy, "bdist_wheel": _BdistWheel}}
+
+
+def shipping(*builders: str, cuda_archs: str = "") -> dict[str, Any]:
+    """Arguments for `setuptools.setup` that put prebuilt ops into your package's wheel.
+
+        setup(**shipping("my_package.ops:MyBuilder", cuda_archs="8.0 9.0+PTX"))
+
+    Each builder is named as for `opbuild prebuild`, and its op is built for every CPU target and for `cuda_archs`. The
+    entries go into the folder `prebuilt` of the builder's top-level package, where its `load` looks first. The op's
+    sources must be in the wheel too, as package data, since a load checks them.
+    """
+    if not builders or not all(isinstance(name, str) and ":" in name for name in builders):
+        raise OpBuildError("shipping needs builders", "names such as my_package.ops:MyBuilder", repr(builders))
+
+    class WithOps(Distribution):
+        """The ops are tied to this platform and this Python."""
+
+        def has_ext_modules(self) -> bool:  # type: ignore[override]
+            return True
+
+    class BuildPyAndOps(build_py):
+        """An editable install builds nothing: there the first load does."""
+
+        def run(self) -> None:
+            super().run()
+            if not self.editable_mode:
+                _prebuild_into(Path(self.build_lib).absolute(), builders, cuda_archs)
+
+    return {"distclass": WithOps, "cmdclass": {"build_py": BuildPyAndOps}}
+
+
+def _prebuild_into(build_lib: Path, builders: tuple[str, ...], cuda_archs: str) -> None:
+    """From the package as the wheel will hold it, so that a source that is not shipped fails the build."""
+    for package in dict.fromkeys(name.partition(":")[0].partition(".")[0] for name in builders):
+        if not (build_lib / package).is_dir():
+            raise CompileError(f"opbuild: {package} is not a package in this wheel, so it cannot hold prebuilt ops")
+        store = build_lib / package / "prebuilt"
+        shutil.rmtree(store / layout.HOME, ignore_errors=True)  # setuptools reuses its build folder
+        names = [name for name in builders if name.partition(":")[0].partition(".")[0] == package]
+        command = [sys.executable, "-m", "opbuild"]
+        variables = settings.environment() | {"PYTHONDONTWRITEBYTECODE": "1"}
+        variables |= {"TORCH_CUDA_ARCH_LIST": cuda_archs} if cuda_archs else {}
+        arguments = ["prebuild", *names, "--portable", "--output", str(store)]
+        if subprocess.run([*command, *arguments], cwd=build_lib, env=variables).returncode:
+            raise CompileError(f"opbuild: the ops of {package} could not be prebuilt; the cause is above")

@@ -59,7 +59,15 @@ class Kind(enum.Enum):
     SYMBOL = "a definition of {}", "add its file to sources(), or its library to extra_ldflags()"
     MODULE = (
         "PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) or TORCH_LIBRARY in the sources",
-        "name the module TORCH_EXTENSION_NAME",
+        "name the module TORCH_EXTENSION_NAME, and list its file among the sources",
+    )
+    C_SOURCE = (
+        "C++ in {}: as with torch's `load`, a .c file is compiled as C++",
+        'give its functions extern "C" linkage, and make its code valid C++',
+    )
+    REGISTERED = (
+        "a process in which the operators and types of {} are not registered yet",
+        "restart Python, or rename the op and its TORCH_LIBRARY namespace or its classes",
     )
     SHARED_LIBRARY = "{} where the loader looks", "add its folder to LD_LIBRARY_PATH"
     OLD_LIBSTDCXX = (

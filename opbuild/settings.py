@@ -166,10 +166,19 @@ def compiler_search_paths() -> dict[str, str]:
     return {name: os.environ[name] for name in _SEARCH_PATHS if os.environ.get(name)}
 
 
+def search_folders(*names: str) -> list[str]:
+    """The folders in variables such as CPATH. Builds run in another folder, so each is made absolute."""
+    values = (os.environ[name] for name in names if os.environ.get(name))
+    return [str(as_path(folder or ".")) for value in values for folder in value.split(os.pathsep)]
+
+
 def child_environment() -> dict[str, str]:
     """For compilers: English messages, and no nvcc flags but those that the plan has taken over."""
     taken_over = ("CC", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "TORCH_CUDA_ARCH_LIST", "LANGUAGE")
     kept = {name: value for name, value in os.environ.items() if name not in taken_over}
+    for name in ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH"):
+        if kept.get(name):
+            kept[name] = os.pathsep.join(search_folders(name))
     if everything := kept.pop("LC_ALL", ""):
         kept["LC_CTYPE"] = everything
     return {**kept, "LC_MESSAGES": "C"}

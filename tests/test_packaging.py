@@ -137,3 +137,27 @@ def test_the_plain_wheel_fine_tunes_distilgpt2_and_a_second_run_compiles_nothing
     example = Path(shutil.copy(support.ROOT / "examples/finetune.py", tmp_path))
     assert f"target {BEST}, origin built" in run(python, example, "--steps", 6, **OUTSIDE).stdout
     assert f"target {BEST}, origin cache" in run(python, example, "--steps", 1, CXX="false", **OUTSIDE).stdout
+
+
+@slow
+@support.on_x86
+def test_a_users_wheel_ships_its_op_for_every_cpu_and_runs_with_no_compiler(cache, tmp_path):
+    source = Path(shutil.copytree(support.ROOT / "examples/shipped_op", tmp_path / "source"))
+    run(*PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source, cwd="/")
+    [wheel] = tmp_path.glob("shipped_op-1.0-cp3*-linux_x86_64.whl")
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+    shutil.rmtree(source)
+    bare = {"PYTHONPATH": f"{support.ROOT}:{tmp_path}/site", "PATH": "", "cwd": "/"}
+    code = """
+        import shipped_op, torch
+        from opbuild.jit import load
+        assert shipped_op.cube(torch.arange(40.0))[-1] == 39**3
+        [op] = load.loaded()
+        print(op.info.target, op.info.origin)
+    """
+    assert support.python(code, **bare).stdout.split() == [BEST, "wheel"]
+    assert support.emulated("Nehalem", code, **bare).stdout.split() == ["x86-64", "wheel"]
+    assert not cache.exists()
+    with (tmp_path / "site/shipped_op/csrc/ops.cpp").open("a") as edited:
+        edited.write("\n")
+    assert "built from other sources" in support.python(code, ok=False, **bare).stderr

@@ -106,6 +106,7 @@ def test_its_store_serves_an_unchanged_op_and_says_why_it_passes_over_a_changed_
     assert python(code, **options).stdout == "7\n"
     (tmp_path / "include/number.h").write_text("#define NUMBER 8")
     assert "built from other sources" in python(code, ok=False, **options).stderr
+    assert python(code, **options | {"OPBUILD_NO_COMPILE": None}).stdout == "8\n"
 
 
 def test_its_own_kernel_is_listed_and_passed_over_with_the_reason(released):

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from opbuild import settings
-from opbuild.cli import output
+from opbuild.cli import op_names, output
 from opbuild.errors import OpBuildError, announce, shorten
 from opbuild.ops import digest
 from opbuild.ops.built_in import BUILT_IN
@@ -61,6 +61,7 @@ def _fields(item: prune.Item) -> dict[str, Any]:
         "op": item.manifest.op if item.manifest else None,
         "target": item.manifest.target if item.manifest else None,
         "kind": item.kind,
+        "origin": item.store.origin,
         "bytes": item.size,
         "age_seconds": round(item.age),
         "path": str(item.path),
@@ -70,21 +71,21 @@ def _fields(item: prune.Item) -> dict[str, Any]:
 def _list(stores: list[Store], as_json: bool) -> int:
     items = [item for store in stores for item in prune.entries(store)]
     gpus = gpu_probe.probe() if any(item.manifest and item.manifest.cuda_archs for item in items) else None
-    own = {name: digest.of_inputs(name, op.inputs_for(cpu.TABLE[0])) for name, op in BUILT_IN.items()}
+    own = {name: digest.of_op(op, op.inputs_for(cpu.TABLE[0])) for name, op in BUILT_IN.items()}
     rows: list[dict[str, Any]] = []
     for item in items:
         reason = _why_not(item.manifest, gpus, own) if item.manifest else item.problem
         rows.append(_fields(item) | {"runs_here": not reason, "reason": reason})
     if as_json:
-        output.print_json({"caches": [str(store.root) for store in stores], "entries": rows})
+        output.print_json({"caches": [str(store.root) for store in stores if store.origin == "cache"], "entries": rows})
         return 0
-    table = [("OP", "TARGET", "SIZE", "AGE", "RUNS HERE")] if rows else []
+    table = [("OP", "TARGET", "SIZE", "AGE", "STORE", "RUNS HERE")] if rows else []
     for row in rows:
         verdict = "yes" if row["runs_here"] else f"no: {row['reason']}" + ("" if row["op"] else f" ({row['path']})")
         size, age = output.size_text(row["bytes"]), _age_text(row["age_seconds"])
-        table.append((row["op"] or "?", row["target"] or "?", size, age, verdict))
+        table.append((row["op"] or "?", row["target"] or "?", size, age, row["origin"], verdict))
     output.print_table(table)
-    used = dict.fromkeys(item.store for item in items) or stores[:1]
+    used = dict.fromkeys(item.store for item in items) or [store for store in stores if store.origin == "cache"][:1]
     total = output.size_text(sum(item.size for item in items))
     print(f"{len(items)} in {', '.join(str(store.root) for store in used) or 'no usable cache'}, {total}")
     return 0
@@ -112,17 +113,32 @@ def _remove(items: list[prune.Item], arguments: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
+def _of_ops(items: list[prune.Item], names: list[str]) -> list[prune.Item]:
+    """A name is that of a cached op, which `load` may have given it, or else any that `prebuild` takes."""
+    cached, ops = {item.op for item in items}, set()
+    for name in names:
+        try:
+            with output.stdout_to_stderr():
+                ops.add(name if name in cached else op_names.definition_named(name).name)
+        except OpBuildError as error:
+            found = f"the cache holds {', '.join(sorted(filter(None, cached))) or 'nothing'}"
+            raise OpBuildError(error.summary, found=[found, *error.found], fix=error.fix) from None
+    return [item for item in items if item.op in ops]
+
+
 def main(arguments: argparse.Namespace) -> int:
     settings.refuse_misspelt_names()
     stores, refusals = places.caches()
-    for refusal in refusals:
-        announce(refusal)
+    for problem in places.problems() if arguments.action == "list" else refusals:
+        announce(problem)
     if arguments.action == "list":
-        return _list(stores, arguments.json)
+        return _list(places.readable(), arguments.json)
     older_than: int | None = 0
     max_size = None
     if arguments.action == "prune":
         older_than = quantity("--older-than", arguments.older_than, _SECONDS, "12h or 30d")
         max_size = quantity("--max-size", arguments.max_size, _BYTES, "500M or 2G")
     items = [item for store in stores for item in (*prune.entries(store), *prune.leftovers(store))]
+    if arguments.action == "clear" and arguments.ops:
+        items = _of_ops(items, arguments.ops)
     return _remove(prune.to_prune(items, older_than, max_size), arguments)

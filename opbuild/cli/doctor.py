@@ -74,11 +74,14 @@ def _print_op(name: str, op: dict[str, Any]) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    report = _without_home(doctor_report.gather())
+    report = _without_home(doctor_report.gather(arguments.ops))
     if arguments.json:
         output.print_json(report)
     else:
         output.print_rows(_machine_rows(report), indent=0, width=11)
         for name, op in report["ops"].items():
             _print_op(name, op)
+        if report["deepspeed_ops"]:
+            print("\nDeepSpeed's other ops, which were not built:")
+            output.print_table([("", name, lack or "lacks nothing") for name, lack in report["deepspeed_ops"].items()])
     return 0 if report["ok"] else 1

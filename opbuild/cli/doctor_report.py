@@ -6,7 +6,7 @@ import importlib.metadata
 import json
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import opbuild
@@ -23,13 +23,15 @@ from opbuild.store import places
 from opbuild.targets import gpu, macros
 
 OK, BUILT, NOT_APPLICABLE, FAILED = "OK", "built, not run", "not applicable", "FAILED"
-_PATIENCE = 900
+OPENED = "opened, not run"
+_OP_FIELDS = ("status", "target", "origin", "path", "error", "plan", "plan_error")
+_PATIENCE, _PATIENCE_WITH_ANY_OP = 900, 6 * 3600
 
 
-def _trial(*arguments: str) -> dict[str, Any]:
+def _trial(*arguments: str, patience: float = _PATIENCE) -> dict[str, Any]:
     """A crash or an illegal instruction ends only the child."""
     command = tools.python_command(doctor_trial.__name__, *arguments)
-    answer = tools.ask(command, variables=settings.environment(), patience=_PATIENCE)
+    answer = tools.ask(command, variables=settings.environment(), patience=patience)
     _, marker, rest = answer.output.rpartition(doctor_trial.MARKER)
     if marker and not answer.problem:
         return dict(json.loads(rest.splitlines()[0]))
@@ -108,7 +110,7 @@ def _deepspeed() -> str | None:
 
 
 def _op(name: str, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any]:
-    report: dict[str, Any] = dict.fromkeys(("status", "target", "origin", "path", "error", "plan", "plan_error"))
+    report: dict[str, Any] = dict.fromkeys(_OP_FIELDS)
     definition = BUILT_IN[name]
     try:
         report["plan"] = output.job_fields(prebuild.jobs_for(definition, prebuild.Request())[0])
@@ -129,7 +131,23 @@ def _op(name: str, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any]:
     return report | result | {"status": FAILED if "error" in result else success}
 
 
-def gather() -> dict[str, Any]:
+def _named_op(name: str, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any]:
+    if name in BUILT_IN:
+        return _op(name, gpus, torch)
+    announce(f"trying {name}")
+    result = _trial("open", name, patience=_PATIENCE_WITH_ANY_OP)
+    return dict.fromkeys(_OP_FIELDS) | result | {"status": FAILED if "error" in result else OPENED}
+
+
+def _deepspeed_ops() -> dict[str, str]:
+    """What each of DeepSpeed's other ops lacks. Empty text means nothing."""
+    announce("asking DeepSpeed's builders")
+    result = _trial("survey")
+    return dict(result.get("lacks") or {"all": " ".join(result["error"]["found"])})
+
+
+def gather(ops: Sequence[str]) -> dict[str, Any]:
+    """With no `ops` named, it tries our own and lists DeepSpeed's."""
     problems: list[str] = []
 
     def guarded(find: Callable[[], Any], otherwise: Any) -> Any:
@@ -168,7 +186,8 @@ def gather() -> dict[str, Any]:
             "reason": policy and policy.reason,
         },
         "settings": {name: settings.text(name) for name in settings.OWN + settings.BORROWED if settings.text(name)},
-        "ops": {name: _op(name, gpus, torch) for name in BUILT_IN},
+        "ops": {name: _named_op(name, gpus, torch) for name in ops or BUILT_IN},
+        "deepspeed_ops": _deepspeed_ops() if _deepspeed() and not ops and not torch["error"] else {},
         "stores": guarded(_stores, []),
         "warnings": guarded(places.problems, []),
     }

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
 import tempfile
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import opbuild
 from opbuild import settings
-from opbuild.cli import output
+from opbuild.cli import op_names, output
+from opbuild.compat.definition import load_op
 from opbuild.errors import OpBuildError
 from opbuild.jit import prebuild
 from opbuild.ops import built_in
+from opbuild.ops.definition import OpDefinition
+from opbuild.probe import gpu as gpu_probe
 from opbuild.targets.gpu import CudaArch
 
 MARKER = "\nopbuild-trial "
@@ -52,18 +58,61 @@ def _run(op: str, devices: list[str]) -> dict[str, Any]:
     return {"target": info.target, "origin": info.origin, "path": str(info.path)}
 
 
-def _build_only(op: str) -> dict[str, Any]:
+def _build_only(definition: OpDefinition) -> dict[str, Any]:
     """One architecture shows that the toolchain works, and does not belong in the cache."""
-    archs = settings.cuda_archs() or (CudaArch((8, 0)),)
-    jobs, _ = prebuild.make_jobs(prebuild.Request((built_in.named(op),), cuda_archs=archs))
+    archs = settings.cuda_archs() or (CudaArch(max((8, 0), definition.oldest_gpu)),)
+    jobs, _ = prebuild.make_jobs(prebuild.Request((definition,), cuda_archs=archs))
     with tempfile.TemporaryDirectory(prefix="opbuild-") as folder:
         [built] = prebuild.run(jobs, Path(folder, "store"))
     return {"target": built.info.target, "origin": "built"}
 
 
+def _open(name: str) -> dict[str, Any]:
+    """Any op but ours. A CUDA op is loaded if there is a GPU, and otherwise built for one and opened in a child."""
+    definition = op_names.definition_named(name)
+    if definition.cuda and not gpu_probe.probe().devices:
+        return _build_only(definition)
+    info = load_op(definition, verbose=False).info
+    return {"target": info.target, "origin": info.origin, "path": str(info.path)}
+
+
+def _survey() -> dict[str, Any]:
+    """Asks each of DeepSpeed's builders, and the tools once for each kind of op, without building anything."""
+    from opbuild.deepspeed import builders
+
+    def lack_of(try_it: Callable[[], object]) -> str:
+        try:
+            try_it()
+        except OpBuildError as error:
+            return "; ".join([*([f"needs {error.needed}"] if error.needed else []), *error.found[:1]])
+        return ""
+
+    lacks, of_tools = {}, dict[bool, str]()
+
+    def ask(kind: Any) -> None:
+        definition = builders.definition_of(kind())
+        if definition.cuda not in of_tools:
+            only_tools = replace(definition, check_buildable=lambda: None)
+            of_tools[definition.cuda] = lack_of(lambda: prebuild.jobs_for(only_tools, prebuild.Request()))
+        if of_tools[definition.cuda]:
+            raise OpBuildError(definition.name, found=of_tools[definition.cuda])
+        definition.check_buildable()
+
+    for name, kind in sorted(builders.by_name().items()):
+        lacks[name] = lack_of(functools.partial(ask, kind))
+    return {"lacks": lacks}
+
+
 def main(action: str, op: str = "", *devices: str) -> None:
+    actions: dict[str, Callable[[], dict[str, Any]]] = {
+        "torch": _torch,
+        "run": lambda: _run(op, list(devices)),
+        "build": lambda: _build_only(built_in.named(op)),
+        "open": lambda: _open(op),
+        "survey": _survey,
+    }
     try:
-        result = _torch() if action == "torch" else _run(op, list(devices)) if action == "run" else _build_only(op)
+        result = actions[action]()
     except OpBuildError as error:
         result = {"error": output.error_fields(error)}
     except Exception as error:

@@ -49,12 +49,17 @@ def _parser() -> argparse.ArgumentParser:
     prebuild.add_argument("--portable", action="store_true", help="every CPU target, and GPUs in general")
     prebuild.add_argument("--output", metavar="DIR", help="a store for OPBUILD_PATH, instead of the cache")
     prebuild.add_argument("--dry-run", action="store_true", help="print the target, the reasons and the flags only")
+    prebuild.add_argument("--compile-commands", metavar="FILE", help="write a compile_commands.json for clangd")
 
-    _command(commands, "doctor", "show each decision, then really build, load and step", "doctor", "doctor --json")
+    summary = "show each decision, then really build, load and step"
+    doctor = _command(
+        commands, "doctor", summary, "doctor", "doctor async_io my_package.ops:MyBuilder", "doctor --json"
+    )
+    doctor.add_argument("ops", nargs="*", metavar="OP", help="try these, named as for prebuild, instead of ours")
 
     cache = _command(commands, "cache", "look after the cache", "cache list", reports=False)
     actions = cache.add_subparsers(dest="action", required=True, metavar="ACTION")
-    _command(actions, "list", "list the cached entries", "cache list")
+    _command(actions, "list", "list the entries of the cache and of the read-only stores", "cache list")
     prune = _command(
         actions,
         "prune",
@@ -64,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     prune.add_argument("--older-than", metavar="AGE", help="unused for this long: 90m, 12h, 30d, 8w")
     prune.add_argument("--max-size", metavar="SIZE", help="keep the most recently used that fit: 500M, 2G")
-    for removing in (prune, _command(actions, "clear", "remove every cached entry and log", "cache clear")):
+    clear = _command(actions, "clear", "remove cached entries, objects and logs", "cache clear", "cache clear my_op")
+    clear.add_argument("ops", nargs="*", metavar="OP", help="only those of these ops")
+    for removing in (prune, clear):
         removing.add_argument("--dry-run", action="store_true", help="only say what would go")
 
     run = _command(
@@ -73,8 +80,10 @@ def _parser() -> argparse.ArgumentParser:
         "run a command with DeepSpeed getting its ops from opbuild in every Python process",
         "run -- deepspeed train.py",
         "run -- torchrun --nproc-per-node 8 train.py",
+        "run --cpp-extension -- python train.py",
         reports=False,
     )
+    run.add_argument("--cpp-extension", action="store_true", help="also replace torch's load and load_inline")
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     return parser
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import importlib
-import importlib.util
+import sys
 from collections.abc import Iterable
 
 from opbuild.compat.base import OpBuilder
@@ -23,6 +23,8 @@ def definition_named(name: str) -> OpDefinition:
 
 def _of_users_builder(name: str) -> OpDefinition:
     module, _, attribute = name.partition(":")
+    if "" not in sys.path and not sys.flags.isolated:
+        sys.path.insert(0, "")  # as `python -m opbuild` has it, and the installed script does not
     try:
         builder = getattr(importlib.import_module(module), attribute)()
     except (ImportError, AttributeError, TypeError, ValueError) as error:

@@ -7,6 +7,7 @@ import re
 
 from opbuild import settings
 from opbuild.cli import op_names, output
+from opbuild.compile import commands
 from opbuild.errors import OpBuildError
 from opbuild.jit import prebuild
 from opbuild.probe import cpu as cpu_probe
@@ -33,6 +34,8 @@ def main(arguments: argparse.Namespace) -> int:
     with output.stdout_to_stderr():
         jobs, left_out = prebuild.make_jobs(_request(arguments))
         reports = [output.job_fields(job) | {"status": "planned", "path": None} for job in jobs]
+        if arguments.compile_commands is not None:
+            commands.write_database([job.plan for job in jobs], settings.as_path(arguments.compile_commands))
         if not arguments.dry_run:
             folder = settings.as_path(arguments.output) if arguments.output else None
             for report, op in zip(reports, prebuild.run(jobs, folder), strict=True):

@@ -24,7 +24,8 @@ def main(arguments: argparse.Namespace) -> int:
         )
     environment = settings.environment()
     existing = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
-    environment["PYTHONPATH"] = os.pathsep.join([_SITE, *(entry for entry in existing if entry != _SITE)])
+    ours = [_SITE, os.path.join(_SITE, "cpp-extension")] if arguments.cpp_extension else [_SITE]
+    environment["PYTHONPATH"] = os.pathsep.join([*ours, *(entry for entry in existing if entry not in ours)])
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
     try:

@@ -6,11 +6,13 @@ import abc
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from opbuild import settings
 from opbuild.compat import definition
-from opbuild.errors import announce, logger
+from opbuild.errors import OpBuildError, announce, logger
 from opbuild.ops.definition import OpDefinition
 from opbuild.probe import torch_build
 from opbuild.store import requirements
@@ -37,6 +39,7 @@ class OpBuilder(abc.ABC):
     """
 
     NAME = ""
+    build_for_cpu = False  # builders that were written for DeepSpeed ask this
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name or self.NAME
@@ -83,10 +86,16 @@ class OpBuilder(abc.ABC):
         return definition.simd_width()
 
     def deepspeed_src_path(self, code_path: str) -> str:
-        """A relative path starts at the file that defines the subclass, or else at the working directory."""
-        module_file = getattr(sys.modules.get(type(self).__module__), "__file__", None) or ""
-        beside = os.path.join(os.path.dirname(module_file), code_path)
-        return code_path if os.path.exists(code_path) and not os.path.exists(beside) else beside
+        """A relative path starts at the file that defines the subclass, if it exists there.
+
+        Otherwise it starts at the working directory, at a package that holds that file, or beside the outermost one.
+        """
+        module = type(self).__module__
+        beside = Path(os.path.abspath(getattr(sys.modules.get(module), "__file__", None) or "none")).parent
+        folders = [beside, Path(), *list(beside.parents)[: module.count(".") + 1]]
+        return str(
+            next((folder / code_path for folder in folders if (folder / code_path).exists()), beside / code_path)
+        )
 
     def strip_empty_entries(self, args: Iterable[str]) -> list[str]:
         return [arg for arg in args if arg]
@@ -115,18 +124,27 @@ class OpBuilder(abc.ABC):
         return not problem
 
     def _definition(self) -> OpDefinition:
-        return definition.of_builder(self, cuda=isinstance(self, CUDAOpBuilder))
+        defined = definition.of_builder(self, cuda=self._uses_cuda())
+        return replace(defined, accepts_gpu=definition.accepted_by(self.filter_ccs))
+
+    def _uses_cuda(self) -> bool:
+        return False
+
+    def filter_ccs(self, ccs: list[Any]) -> list[Any]:
+        """Those of the GPU architectures that the op supports. Each is a string such as "8.6", with `major` too."""
+        return ccs
 
     def load(self, verbose: bool = False) -> Any:
-        """The op's pybind11 module, or `torch.ops.<name>` if it only uses TORCH_LIBRARY."""
+        """The op's pybind11 module, or `torch.ops.<name>` if it only uses TORCH_LIBRARY.
+
+        Each call checks the sources, so after an edit it gives the new code. `verbose` shows a build's commands and
+        the compiler's warnings.
+        """
         return self.jit_load(verbose)
 
     def jit_load(self, verbose: bool = False) -> Any:
         """The same as `load`."""
-        module = definition.load_once(self, OpBuilder._definition)
-        if verbose:
-            announce(f"loaded {module!r}")
-        return module
+        return definition.load_op(self._definition(), verbose=verbose)._handle
 
     def builder(self) -> Any:
         """A setuptools Extension with the planned flags. It is tied to one CPU target and to this torch."""
@@ -148,6 +166,9 @@ class CUDAOpBuilder(OpBuilder):
 
     MIN_COMPUTE_CAPABILITY: int | None = None  # a major version
 
+    def _uses_cuda(self) -> bool:
+        return True
+
     def cxx_args(self) -> list[str]:
         return ["-O3"]
 
@@ -164,3 +185,35 @@ class CUDAOpBuilder(OpBuilder):
 
     def version_dependent_macros(self) -> list[str]:
         return [f"-DVERSION_GE_1_{minor}" for minor in (1, 3, 5)]
+
+
+class TorchCPUOpBuilder(CUDAOpBuilder):
+    """An OpBuilder for a CPU op with OpenMP and an entry for each CPU target, under DeepSpeed's name for that.
+
+    Unlike DeepSpeed's, it links to CUDA only if one of its sources is a .cu file, and so it needs no toolkit.
+    """
+
+    build_for_cpu = True
+
+    def _uses_cuda(self) -> bool:
+        return any(os.fspath(source).endswith(".cu") for source in self.sources())
+
+    def get_cuda_compile_flag(self) -> str:
+        return "-D__ENABLE_CUDA__" if self._uses_cuda() else "-D__DISABLE_CUDA__"
+
+    def cxx_args(self) -> list[str]:
+        return ["-O3", "-fopenmp", self.cpu_arch(), self.simd_width(), self.get_cuda_compile_flag()]
+
+
+def installed_cuda_version(name: str = "") -> tuple[int, int]:
+    """The major and minor version of the CUDA toolkit that a CUDAOpBuilder would use.
+
+    With no such toolkit it is that of torch's CUDA, so that a builder can still describe its op where only a prebuilt
+    entry is loaded. `name` is for the message of the OpBuildError that a torch without CUDA gets.
+    """
+    from opbuild.probe import toolkit
+
+    if not (of_torch := torch_build.probe().cuda):
+        raise OpBuildError(f"cannot build {name or 'a CUDA op'}", "a CUDA build of torch", fix="install one")
+    versions = filter(None, map(toolkit.version_of, toolkit.candidates()))
+    return next((version for version in versions if version[0] == of_torch[0]), of_torch)

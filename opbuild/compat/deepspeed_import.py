@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.machinery
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from types import ModuleType
+from collections.abc import Iterator
 from typing import Any
 
+from opbuild.compat.after_import import AfterImport
 from opbuild.probe import torch_build
 
 BUILDER_PACKAGES = ("deepspeed.ops.op_builder", "op_builder")  # a source checkout can hold both, with separate classes
@@ -22,8 +21,8 @@ BUILDER_PACKAGES = ("deepspeed.ops.op_builder", "op_builder")  # a source checko
 
 def tolerate_no_toolkit(builder_module: Any) -> None:
     """Where torch finds no nvcc, DeepSpeed is told torch's CUDA version. A build still says what it lacks."""
-    ask_nvcc = builder_module.installed_cuda_version
-    if hasattr(ask_nvcc, "tolerates_no_toolkit"):
+    ask_nvcc = getattr(builder_module, "installed_cuda_version", None)  # another project may have an op_builder too
+    if not ask_nvcc or hasattr(ask_nvcc, "tolerates_no_toolkit"):
         return
 
     @functools.wraps(ask_nvcc)
@@ -39,29 +38,11 @@ def tolerate_no_toolkit(builder_module: Any) -> None:
     builder_module.installed_cuda_version = installed_cuda_version
 
 
-class _BuilderFinder:
-    """An import finder that acts on DeepSpeed's builder module before other modules copy its names."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> Any:
-        if name not in (f"{package}.builder" for package in BUILDER_PACKAGES):
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                if hasattr(module, "installed_cuda_version"):
-                    tolerate_no_toolkit(module)
-
-            spec.loader.exec_module = exec_module
-        return spec
-
-
 @contextlib.contextmanager
 def without_needing_a_toolkit() -> Iterator[None]:
-    """Import DeepSpeed inside this."""
-    sys.meta_path.insert(0, finder := _BuilderFinder())
+    """Import DeepSpeed inside this. It acts on the builder module before other modules copy its names."""
+    finder = AfterImport([f"{package}.builder" for package in BUILDER_PACKAGES], tolerate_no_toolkit)
+    sys.meta_path.insert(0, finder)
     try:
         yield
     finally:

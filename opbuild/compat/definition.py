@@ -7,19 +7,22 @@ import contextvars
 import functools
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from opbuild import settings
-from opbuild.errors import OpBuildError
+from opbuild.errors import OpBuildError, announce
 from opbuild.jit import load
+from opbuild.jit.op import Op, Wishes
 from opbuild.ops import flags
 from opbuild.ops.definition import BuildInputs, OpDefinition
 from opbuild.probe import cpu as cpu_probe
-from opbuild.probe import torch_build
+from opbuild.probe import system, torch_build
 from opbuild.store import requirements, selection
 from opbuild.targets.cpu import CpuTarget
+from opbuild.targets.gpu import Version, dotted
 
 # A builder's methods are asked once for each target, and cpu_arch() and simd_width() then answer for that one.
 considered: contextvars.ContextVar[CpuTarget | None] = contextvars.ContextVar("considered", default=None)
@@ -40,16 +43,26 @@ def simd_width() -> str:
     return f"-D{current_target().simd_macro}"
 
 
+def listed(op: str, paths: Any) -> list[str]:
+    if isinstance(paths, (str, os.PathLike)):
+        raise OpBuildError(f"cannot build {op}", "a list of paths", repr(paths), "put it in a list")
+    return [os.fspath(path) for path in paths if path]
+
+
 def _paths(builder: Any, method: str) -> tuple[Path, ...]:
-    listed = getattr(builder, method)()
-    if isinstance(listed, (str, os.PathLike)):
-        raise OpBuildError(f"cannot build {builder.name}", f"a list from {method}()", repr(listed), "put it in a list")
-    return tuple(Path(os.path.abspath(builder.deepspeed_src_path(os.fspath(path)))) for path in listed if path)
+    paths = listed(builder.name, getattr(builder, method)())
+    return tuple(Path(os.path.abspath(builder.deepspeed_src_path(path))) for path in paths)
+
+
+def require_valid_name(name: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,99}", name):
+        fix = "set a builder's NAME, or pass such a name"
+        raise OpBuildError("the op has no valid name", "letters, digits and underscores", repr(name), fix)
 
 
 def _inputs(builder: Any, target: CpuTarget, *, cuda: bool, bf16: bool) -> tuple[BuildInputs, bool]:
     """Also says whether the op's flags concern the CPU at all."""
-    name, standard = builder.name, 20 if torch_build.probe().release >= (2, 12) else 17
+    name, standard = builder.name, torch_build.probe().cxx_standard
     token = considered.set(target)
     try:
         builder.enable_bf16 = bf16
@@ -69,10 +82,10 @@ def _inputs(builder: Any, target: CpuTarget, *, cuda: bool, bf16: bool) -> tuple
         nvcc_flags=(*nvcc.flags, *bf16_macro, *(_BF16_FLAGS if bf16_macro else ())),
         link_flags=(*link, *openmp),
         wants_simd_macro=cxx.wants_simd_macro,
-        features=cxx.features,
+        features=cxx.features | nvcc.features,
         notes=(*cxx.notes, *nvcc.notes),
     )
-    return inputs, cxx.tuned
+    return inputs, cxx.tuned or nvcc.tuned
 
 
 def _has_bf16(oldest: tuple[int, int], before_ampere_too: bool) -> bool:
@@ -86,17 +99,19 @@ def _has_bf16(oldest: tuple[int, int], before_ampere_too: bool) -> bool:
     return max(min(capabilities, default=(0, 0)), oldest) >= (8, 0)
 
 
-def of_builder(builder: Any, *, cuda: bool, bf16_before_ampere: bool = True) -> OpDefinition:
+def of_builder(
+    builder: Any, *, cuda: bool, deepspeeds_bf16: bool = True, bf16_before_ampere: bool = True
+) -> OpDefinition:
+    """`deepspeeds_bf16` adds the macros by which DeepSpeed's builders turn bf16 on."""
+    system.require_supported()
     name = builder.name
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,99}", name):
-        summary = f"{type(builder).__name__} has no valid name"
-        raise OpBuildError(summary, "letters, digits and underscores", repr(name), "set NAME")
+    require_valid_name(name)
     sources = _paths(builder, "sources")
     if not sources:
         raise OpBuildError(f"cannot build {name}", "at least one source file", fix="return them from sources()")
-    cuda = cuda or any(source.suffix == ".cu" for source in sources)
+    cuda = cuda or any(source.suffix in (".cu", ".cuh") for source in sources)
     oldest = (getattr(builder, "MIN_COMPUTE_CAPABILITY", None) or 0, 0)
-    bf16 = cuda and _has_bf16(oldest, bf16_before_ampere)
+    bf16 = cuda and deepspeeds_bf16 and _has_bf16(oldest, bf16_before_ampere)
     ask_builder = functools.cache(functools.partial(_inputs, builder, cuda=cuda, bf16=bf16))
 
     def check_buildable() -> None:
@@ -104,7 +119,9 @@ def of_builder(builder: Any, *, cuda: bool, bf16_before_ampere: bool = True) -> 
             compatible = builder.is_compatible(True)
         if not compatible:
             found = str(getattr(builder, "error_log", None) or "it gave no reason")
-            raise OpBuildError(f"cannot build {name}", "is_compatible() to be true", found, "install what it asks for")
+            raise OpBuildError(
+                f"cannot build {name}", found=f"is_compatible() is false: {found}", fix="install what it asks for"
+            )
 
     return OpDefinition(
         name,
@@ -112,6 +129,7 @@ def of_builder(builder: Any, *, cuda: bool, bf16_before_ampere: bool = True) -> 
         tuned=ask_builder(current_target())[1],
         cuda=cuda,
         oldest_gpu=oldest,
+        package_store=package_store_of(type(builder).__module__),
         check_buildable=check_buildable,
     )
 
@@ -129,6 +147,33 @@ def blamed_on(builder: Any) -> Iterator[None]:
         raise OpBuildError(f"cannot build {builder.name}", found=found, fix=fix) from error
 
 
-def load_once(builder: Any, define: Callable[[Any], OpDefinition]) -> Any:
-    """A library can register its types and operators only once in a process, so the first load stands."""
-    return load.load_once((builder.name, _paths(builder, "sources")), lambda: define(builder))._handle
+def package_store_of(module_name: str) -> Path | None:
+    """The folder `prebuilt` in the module's top-level package, if it is in a package."""
+    folders = getattr(sys.modules.get(module_name.partition(".")[0]), "__path__", ())
+    stores = [Path(os.path.abspath(folder), "prebuilt") for folder in folders]  # a namespace package has several
+    return next((store for store in stores if store.is_dir()), None)
+
+
+class _ComputeCapability(str):
+    """An architecture as the `filter_ccs` of any release of DeepSpeed expects it: "8.6", with `major` and `minor`."""
+
+    major: int
+    minor: int
+    suffix, ptx = "", False
+
+
+def accepted_by(filter_ccs: Callable[[list[Any]], list[Any]]) -> Callable[[Version], bool]:
+    @functools.cache
+    def accepts(gpu: Version) -> bool:
+        capability = _ComputeCapability(dotted(gpu))
+        capability.major, capability.minor = gpu
+        return bool(filter_ccs([capability]))
+
+    return accepts
+
+
+def load_op(definition: OpDefinition, *, verbose: bool, compile_commands: Path | None = None) -> Op:
+    op = load.load_current(definition, Wishes(verbose, compile_commands))
+    if verbose:
+        announce(f"loaded {definition.name} for {op.info.target} from {op.info.path}")
+    return op

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from opbuild.errors import OpBuildError
@@ -34,12 +34,21 @@ class CudaRequest:
     listed: tuple[CudaArch, ...] = ()
     required: tuple[CudaArch, ...] = ()
     oldest_gpu: Version = (0, 0)
+    accepts_gpu: Callable[[Version], bool] = lambda _: True
     torch_cuda: Version = (0, 0)
     must_match_torch: bool = False
 
+    def runs_on(self, gpu: Version) -> bool:
+        return gpu >= self.oldest_gpu and self.accepts_gpu(gpu)
+
+    @property
+    def gpus_needed(self) -> str:
+        oldest = f"compute capability {dotted(self.oldest_gpu)} or later"
+        return oldest if any(self.oldest_gpu) else "a GPU that its filter_ccs keeps"
+
     @property
     def wanted(self) -> tuple[CudaArch, ...]:
-        return tuple(arch for arch in self.listed if arch.capability >= self.oldest_gpu)
+        return tuple(arch for arch in self.listed if self.runs_on(arch.capability))
 
     @property
     def indispensable(self) -> tuple[CudaArch, ...]:
@@ -95,7 +104,7 @@ def _why_unsuited(compiler: CudaCompiler, request: CudaRequest) -> Problem | Non
 def _for_other_machines(compiler: CudaCompiler, request: CudaRequest) -> CudaChoice | Problem:
     archs, notes = list(request.wanted), []
     if not archs:
-        archs = [CudaArch(each) for each in _DEFAULT if request.oldest_gpu <= each and each in compiler.capabilities]
+        archs = [CudaArch(each) for each in _DEFAULT if each in compiler.capabilities and request.runs_on(each)]
         if not archs:
             return Problem(Kind.UNSUITED_TOOLKIT, _span(compiler))
         archs[-1] = replace(archs[-1], ptx=True)
@@ -163,9 +172,8 @@ def _preference(choice: CudaChoice, request: CudaRequest) -> tuple[object, ...]:
 def choose(compilers: Sequence[CudaCompiler], request: CudaRequest) -> tuple[list[CudaChoice], list[Problem]]:
     """The compilers that suit, best first, and the reasons against the others. Raises if none suits."""
     devices = request.gpus.capabilities
-    if max(devices) < request.oldest_gpu if devices else request.listed and not request.wanted:
-        needed = f"compute capability {dotted(request.oldest_gpu)} or later"
-        raise OpBuildError(request.summary, needed, fix="build it for a newer GPU")
+    if not any(map(request.runs_on, devices)) if devices else request.listed and not request.wanted:
+        raise OpBuildError(request.summary, request.gpus_needed, fix="build it for another GPU")
     verdicts = [(compiler, consider(compiler, request)) for compiler in compilers]
     rejections = [verdict.about(compiler) for compiler, verdict in verdicts if isinstance(verdict, Problem)]
     suited = [verdict for _, verdict in verdicts if isinstance(verdict, CudaChoice)]
@@ -181,7 +189,7 @@ def choose(compilers: Sequence[CudaCompiler], request: CudaRequest) -> tuple[lis
             drawback = next(text for text, count in _drawbacks(loser, request).items() if count)
             rejections.append(Problem(Kind.UNSUITED_TOOLKIT, drawback).about(loser.compiler))
     too_old = [arch for arch in request.listed if arch not in request.wanted]
-    notes = [f"not {arch}: {request.op} needs {dotted(request.oldest_gpu)} or later" for arch in too_old]
+    notes = [f"not {arch}: {request.op} needs {request.gpus_needed}" for arch in too_old]
     return [replace(choice, notes=(*notes, *choice.notes)) for choice in choices], rejections
 
 

@@ -84,14 +84,23 @@ class Plan:
         simd = (f"-D{self.target.simd_macro}",) if self.inputs.wants_simd_macro else ()
         # NVRTC tells the device code its version, and the host code must size a launch's argument alike.
         version = (f"-DOPBUILD_CUDA_MAJOR={self.cuda_version[0]}",) if self.nvrtc else ()
-        return (*self.inputs.cxx_flags, *version, *self.trial.flags, *simd)
+        return (*self.inputs.cxx_flags, *self._site_headers, *version, *self.trial.flags, *simd)
+
+    @property
+    def _site_headers(self) -> list[str]:
+        return [word for folder in self.inputs.site_include_dirs for word in ("-isystem", folder)]
+
+    @property
+    def isolation_flags(self) -> tuple[str, ...]:
+        """With gcc's unique symbols, an edited op would use the inline statics of the version loaded before it."""
+        return () if "__clang__" in self.trial.macros else ("-fno-gnu-unique",)
 
     @property
     def nvcc_flags(self) -> tuple[str, ...]:
         if not (self.cuda and self.toolkit):
             return ()
         host = (f"-Xcompiler={flag}" for flag in self.trial.flags)
-        return (*self.cuda.user_flags, *self.inputs.nvcc_flags, *host, *gpu.gencode(self.archs))
+        return (*self.cuda.user_flags, *self.inputs.nvcc_flags, *self._site_headers, *host, *gpu.gencode(self.archs))
 
     @property
     def nvrtc_flags(self) -> tuple[str, ...]:
@@ -100,7 +109,10 @@ class Plan:
 
     @property
     def link_flags(self) -> tuple[str, ...]:
-        return self.nvrtc_inputs.link_flags if self.nvrtc_inputs else self.inputs.link_flags
+        if self.nvrtc_inputs:
+            return self.nvrtc_inputs.link_flags
+        site = (flag for folder in self.inputs.site_library_dirs for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}"))
+        return (*self.inputs.link_flags, *site)
 
     @property
     def key_inputs(self) -> dict[str, Any]:
@@ -119,6 +131,13 @@ class Plan:
             "environment": digest.of_value(environment),
         }
         return inputs | {"nvrtc": gpu.dotted(self.cuda_version)} if self.nvrtc else inputs
+
+    def true_cause(self, problem: Problem) -> Problem:
+        """A C source that was compiled as C++ fails in ways that say nothing of that."""
+        for source in (source for source in self.sources if source.suffix == ".c"):
+            if problem.kind is Kind.SYMBOL or (problem.kind is Kind.UNEXPLAINED and f"{source}:" in problem.text):
+                return Problem(Kind.C_SOURCE, problem.text, source.name)
+        return problem
 
     @property
     def key(self) -> str:

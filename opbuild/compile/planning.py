@@ -49,7 +49,7 @@ def make(
     return Plan(
         definition=definition,
         inputs=inputs,
-        source_digest=digest.of_inputs(definition.name, inputs),
+        source_digest=digest.of_op(definition, inputs),
         abi=requirements.abi_of(definition),
         command=command,
         trial=trial,
@@ -81,6 +81,7 @@ def _cuda_request(definition: OpDefinition, gpus: Gpus | None, archs: tuple[Cuda
         listed=archs,
         required=requirements.archs_required(definition, gpus, archs),
         oldest_gpu=definition.oldest_gpu,
+        accepts_gpu=definition.accepts_gpu,
         torch_cuda=torch_build.probe().cuda or (0, 0),
         must_match_torch=definition.links_torch,
     )

@@ -11,11 +11,13 @@ import signal
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from opbuild.compile import images, worker, workspace
+from opbuild.compile import commands, images, worker, workspace
+from opbuild.compile.objects import Objects
 from opbuild.compile.plan import Plan
 from opbuild.compile.progress import Activity, Progress
-from opbuild.ops.definition import OpDefinition
+from opbuild.ops.dependencies import Dependency
 from opbuild.probe import diagnose, scratch, tools
 from opbuild.problems import Kind, Problem
 from opbuild.store import notes
@@ -24,30 +26,40 @@ from opbuild.store.layout import Store
 _FILE_DONE = re.compile(rf"\[[0-9]+/[0-9]+\] |{re.escape(images.DONE)}")
 
 
+class Compiled(NamedTuple):
+    """What a build left. The library lasts as long as the worker."""
+
+    library: Path
+    files_read: tuple[Dependency, ...] | None  # for a user's op
+    log: str  # the commands, as they could be pasted, and all that the compilers printed
+
+
 class Worker:
     """A started worker process with its private folder. It builds one plan."""
 
     def __init__(self, process: subprocess.Popen[bytes], folder: Path, store: Store, activity: Activity) -> None:
         self._process, self._folder, self._store, self._activity = process, folder, store, activity
 
-    def compile(self, plan: Plan) -> Path:
-        """The library, which lasts as long as the worker."""
+    def compile(self, plan: Plan) -> Compiled:
         layout = workspace.Workspace(self._folder, plan)
+        objects = Objects(layout, self._store) if plan.definition.links_torch else None
         files = len(layout.job["arguments"]["sources"]) + (len(plan.archs) if plan.nvrtc else 0)
         _send(self._process, json.dumps(layout.job))
         printed, result = self._follow(Progress(plan.op, files))
         built, known = json.loads(result) if result else (False, None)
         library = self._folder / f"{plan.op}.so"
-        if built and library.is_file():
-            return library
-        output = layout.real_paths(printed)
+        if objects:
+            objects.keep_new()  # after a failure too, so that mending one file recompiles no other
         ending = "" if result else f"the build process {diagnose.ending(self._process.wait())}"
-        problem = diagnose.of_output(output, self._folder.parent, otherwise=ending)
+        transcript = commands.transcript(layout, printed, objects.reused if objects else ())
+        log = f"# {plan.op} for {plan.label} with {plan.tools}\n{transcript}{ending}"
+        if built and library.is_file():
+            return Compiled(library, objects.files_read() if objects else None, log)
+        problem = diagnose.of_output(layout.real_paths(printed), self._folder.parent, otherwise=ending)
         if known and problem.kind in (Kind.UNEXPLAINED, Kind.SHARED_LIBRARY, Kind.SYMBOL):
             problem = Problem(Kind[known[0]], *known[1:])
-        header = f"{plan.op} for {plan.label} with {plan.tools}\nbin/opbuild-c++ runs: {' '.join(plan.command)}\n\n"
-        log = notes.keep_log(f"{header}{output}\n{ending}", plan.op, self._store.home / "logs")
-        raise problem.error(f"cannot build {plan.op} for {plan.label}", log=log)
+        kept = notes.keep_log(log, plan.op, self._store.home / "logs")
+        raise plan.true_cause(problem).error(f"cannot build {plan.op} for {plan.label}", log=kept)
 
     def _follow(self, progress: Progress) -> tuple[str, str]:
         """What the build printed, and its result. That is empty if the worker died."""
@@ -99,15 +111,14 @@ def _lines_or_ticks(process: subprocess.Popen[bytes]) -> Iterator[str | None]:
 
 
 @contextlib.contextmanager
-def started(definition: OpDefinition, store: Store, activity: Activity) -> Iterator[Worker]:
+def started(store: Store, activity: Activity) -> Iterator[Worker]:
     """Start a worker before there is a plan, so that its imports overlap with the probes."""
-    how = worker.WHOLE_TORCH if definition.links_torch else worker.OUTLINE_OF_TORCH
     with (
         scratch.private_folder(store.home / "staging") as folder,
         # The output goes to a pipe, which a full disk cannot cut short. In a session of its own, the worker can
         # stop its compilers however this process ends.
         subprocess.Popen(
-            tools.python_command(worker.__name__, how),
+            tools.python_command(worker.__name__),
             bufsize=0,
             cwd=folder,
             env=workspace.environment(folder),

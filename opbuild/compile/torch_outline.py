@@ -1,7 +1,8 @@
 """Lets the worker import torch's real cpp_extension without the rest of torch.
 
-Importing torch takes longer than compiling one of our kernels, and far longer from a cold network file system. For a
-plain C library, cpp_extension needs almost nothing of it: the few answers below, none of which affects the result.
+Importing torch takes longer than compiling one of our kernels, and far longer from a cold network file system.
+cpp_extension needs almost nothing of it: the few answers below, none of which affects the result. If it asks for
+anything else, the worker imports all of torch.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from types import ModuleType, SimpleNamespace
 
 def install() -> None:
     """From here on, `torch` and `torch.utils` are empty packages over torch's real files."""
+    if "torch" in sys.modules:
+        return  # a site's start-up code has paid for it already
     spec = importlib.util.find_spec("torch")
     if not spec or not spec.origin:
         raise ImportError("torch is not installed")
@@ -24,18 +27,28 @@ def install() -> None:
     utils.__path__ = [os.path.join(folder, "utils")]
     vars(internal).update(get_file_path=lambda *parts: os.path.join(os.path.dirname(folder), *parts))
     absent = SimpleNamespace(_is_compiled=lambda: False)
-    no_pybind = dict.fromkeys(f"_PYBIND11_{fact}" for fact in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"))
     vars(torch).update(
         __path__=[folder],
         __file__=spec.origin,
         utils=utils,
         cuda=absent,
         xpu=absent,
-        _C=SimpleNamespace(_GLIBCXX_USE_CXX11_ABI=True, **no_pybind),
+        _is_opbuilds_outline=True,
     )
     importlib.import_module("torch.version")
 
 
+def is_installed() -> bool:
+    return hasattr(sys.modules.get("torch"), "_is_opbuilds_outline")
+
+
+def answer_for_plain_c() -> None:
+    """An older cpp_extension asks how torch was compiled, which matters only to code that uses torch's headers."""
+    if is_installed():
+        no_pybind = dict.fromkeys(f"_PYBIND11_{fact}" for fact in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"))
+        vars(sys.modules["torch"])["_C"] = SimpleNamespace(_GLIBCXX_USE_CXX11_ABI=True, **no_pybind)
+
+
 def remove() -> None:
-    for name in [name for name in sys.modules if name.partition(".")[0] == "torch"]:
+    for name in [name for name in sys.modules if name.partition(".")[0] == "torch"] if is_installed() else []:
         del sys.modules[name]

@@ -27,8 +27,8 @@ from opbuild.compile import images, torch_outline
 from opbuild.probe.nvrtc_library import NvrtcError
 from opbuild.problems import Kind, Problem
 
+_CPP_EXTENSION = "torch.utils.cpp_extension"
 RESULT = "opbuild-result "  # starts the last line. Then comes JSON: whether it built, and any problem that it knows.
-WHOLE_TORCH, OUTLINE_OF_TORCH = "whole", "outline"
 
 
 class _Refused(Exception):
@@ -50,18 +50,22 @@ def _serve_parent(jobs: queue.SimpleQueue[dict[str, Any]]) -> None:
     os._exit(0)  # torch takes a while to tear down
 
 
-def _import_cpp_extension(how: str) -> ModuleType:
+def _with_all_of_torch(because: Exception) -> ModuleType:
+    print(f"note: this cpp_extension needs all of torch ({because})")
+    torch_outline.remove()
     try:
-        if how == OUTLINE_OF_TORCH:
-            torch_outline.install()
-        return importlib.import_module("torch.utils.cpp_extension")
+        return importlib.import_module(_CPP_EXTENSION)
     except Exception as error:
-        if how == OUTLINE_OF_TORCH:
-            print(f"note: this cpp_extension needs all of torch ({error})")
-            torch_outline.remove()
-            return _import_cpp_extension(WHOLE_TORCH)
         traceback.print_exc()
         raise _Refused(Problem(Kind.BROKEN_TORCH, f"{type(error).__name__}: {error}")) from None
+
+
+def _import_cpp_extension() -> ModuleType:
+    try:
+        torch_outline.install()
+        return importlib.import_module(_CPP_EXTENSION)
+    except Exception as error:
+        return _with_all_of_torch(because=error)
 
 
 def _existing(extension: ModuleType, name: str) -> Any:
@@ -98,25 +102,25 @@ def _patch(extension: ModuleType, *, links_torch: bool) -> None:
         setattr(extension, name, value)
 
 
-def _compile(extension: ModuleType, arguments: dict[str, Any], *, links_torch: bool) -> None:
-    _patch(extension, links_torch=links_torch)
-    extension.load(**copy.deepcopy(arguments), verbose=True, is_python_module=False)
+def _compile(extension: ModuleType, job: dict[str, Any]) -> None:
+    _patch(extension, links_torch=job["links_torch"])
+    load = getattr(extension.load, "torchs_own", extension.load)  # a site may have installed ours in every process
+    load(**copy.deepcopy(job["arguments"]), verbose=True, is_python_module=False)
 
 
-def _build(how: str, jobs: queue.SimpleQueue[dict[str, Any]]) -> None:
-    links_torch = how == WHOLE_TORCH
-    extension = _import_cpp_extension(how)
+def _build(jobs: queue.SimpleQueue[dict[str, Any]]) -> None:
+    extension = _import_cpp_extension()
     job = jobs.get()
     if job["nvrtc"]:
         images.build(job["nvrtc"], int(os.environ["MAX_JOBS"]))
+    if not job["links_torch"]:
+        torch_outline.answer_for_plain_c()
     try:
-        _compile(extension, job["arguments"], links_torch=links_torch)
+        _compile(extension, job)
     except (AttributeError, ImportError) as error:
-        if links_torch:
+        if not torch_outline.is_installed():
             raise
-        print(f"note: this cpp_extension needs all of torch ({error})")
-        torch_outline.remove()
-        _compile(_import_cpp_extension(WHOLE_TORCH), job["arguments"], links_torch=False)
+        _compile(_with_all_of_torch(because=error), job)
 
 
 def _report(*, built: bool, problem: Problem | None = None) -> None:
@@ -126,14 +130,14 @@ def _report(*, built: bool, problem: Problem | None = None) -> None:
         print(f"\n{RESULT}{json.dumps([built, known])}", flush=True)
 
 
-def main(how: str) -> None:
+def main() -> None:
     gc.disable()  # a fifth of the time that importing torch takes
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, as a parent may leave it, ninja would always succeed
     signal.signal(signal.SIGTERM, lambda *_: None)  # this process outlives its compilers, to clean up after them
     jobs: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_serve_parent, args=(jobs,)).start()
     try:
-        _build(how, jobs)
+        _build(jobs)
     except _Refused as refusal:
         _report(built=False, problem=refusal.args[0])
     except Exception as error:

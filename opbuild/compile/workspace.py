@@ -1,7 +1,7 @@
 """Lays out a build folder in which every path has a plain name, and describes the build to the worker.
 
 Ninja, the shell and nvcc each give `$`, quotes or spaces a meaning. Through symlinks and small scripts they never
-meet the user's paths, and no path of this machine gets into the library.
+meet the user's paths, and no path of the build folder gets into the library.
 """
 
 from __future__ import annotations
@@ -23,10 +23,24 @@ from opbuild.targets import gpu
 
 _TORCH_LIBRARIES = ("c10", "c10_cuda", "torch", "torch_cpu", "torch_cuda", "torch_python")
 _IMAGES_UNIT = "images.cpp"
+REUSED, LINKED = "reused", "linked.txt"
 
 
 def job_count() -> int:
     return settings.max_jobs() or len(os.sched_getaffinity(0))
+
+
+def is_cuda(source: Path) -> bool:
+    return source.suffix in (".cu", ".cuh")
+
+
+def cuda_header_folders(plan: Plan, kit: Toolkit) -> list[str]:
+    folders = list(kit.include_dirs)
+    if plan.definition.links_torch:
+        # torch's headers include cuBLAS's and cuSPARSE's. A slim toolkit lacks them; torch's wheels bring them.
+        folders += [f"{wheel}/include" for wheel in toolkit.wheel_folders()]
+    # Naming /usr/include would break the #include_next of the C++ library.
+    return [folder for folder in folders if folder != "/usr/include" and os.path.isdir(folder)]
 
 
 def _escaped(flags: Iterable[str]) -> list[str]:
@@ -50,15 +64,28 @@ class Workspace:
     def __init__(self, folder: Path, plan: Plan) -> None:
         self.folder, self.plan = folder, plan
         self._aliases: dict[str, str] = {}  # by the real path
-        for name in ("bin", "lib"):
+        self._supplied: set[str] = set()  # those of them that the op did not name itself
+        self.units = [f"unit{n}{'.cu' if is_cuda(source) else '.cpp'}" for n, source in enumerate(plan.sources)]
+        for name in ("bin", "lib", REUSED):
             (folder / name).mkdir()
-        self._write_tools()
         self.job = self._job()
+        self._write_tools()
+
+    def real_path(self, path: str) -> str:
+        """A path that a tool gave, with the alias at its start replaced by the folder that it stands for."""
+        alias, slash, rest = path.removeprefix("./").partition("/")
+        return next((f"{real}{slash}{rest}" for real, known in self._aliases.items() if known == alias), path)
 
     def real_paths(self, text: str) -> str:
-        """`text` with each alias replaced by the folder that it stands for."""
-        real = {alias: path for path, alias in self._aliases.items()}
-        return re.sub(r"(?:\./)?\b(dir[0-9]+)/", lambda match: real.get(match[1], match[1]) + "/", text)
+        return re.sub(r"(?:\./)?\b(dir[0-9]+)/", lambda match: self.real_path(match[0]), text)
+
+    def is_supplied_by_the_plan(self, path: str) -> bool:
+        """Whether a tool found this file in the build folder, in torch, in Python or in the toolkit."""
+        first = path.removeprefix("./").partition("/")[0]
+        if first in self._aliases.values():
+            return first in self._supplied
+        folders = (self.folder, *(self.plan.toolkit.folders if self.plan.toolkit else ()))
+        return not os.path.isabs(path) or any(Path(os.path.normpath(path)).is_relative_to(each) for each in folders)
 
     def _alias(self, path: str | Path) -> str:
         if str(path) not in self._aliases:
@@ -66,27 +93,39 @@ class Workspace:
             (self.folder / alias).symlink_to(path)
         return self._aliases[str(path)]
 
-    def _write_launcher(self, name: str, command: Iterable[str], *, without: str = "") -> None:
-        """The script drops the argument `without`, and makes the units' paths relative again.
+    def _write_launcher(self, name: str, command: Iterable[str], *, drop: str = "") -> None:
+        """A script that runs a compiler, without the argument `drop`.
 
-        cpp_extension makes those absolute. With the folder's name in them, no two builds would be equal, and no
-        compiler cache would ever hit.
+        It makes the units' paths relative again. cpp_extension makes them absolute, and with this folder's name in
+        them no two builds would be equal. It asks for system headers too in the list of what was read. And where an
+        object from an earlier build is waiting, it only moves that into place.
         """
-        cases = f'{self.folder}/unit*|{self.folder}/{_IMAGES_UNIT}) set -- "$@" "${{a##*/}}";; '
-        cases += f"{shlex.quote(without)}) ;; " if without else ""
-        rewrite = f'for a; do shift; case $a in {cases}*) set -- "$@" "$a";; esac; done'
-        tools.write_script(self.folder / "bin" / name, list(command), first=rewrite)
+        cases = [
+            f"{self.folder}/unit*|{self.folder}/{_IMAGES_UNIT}) a=${{a##*/}}; unit=$a;;",
+            "-MMD) a=-MD;;",
+            *([f"{shlex.quote(drop)}) continue;;"] if drop else []),
+        ]
+        lines = [
+            f'unit=; for a; do shift; case $a in {" ".join(cases)} esac; set -- "$@" "$a"; done',
+            f'if [ -f "{REUSED}/$unit" ]; then exec mv "{REUSED}/$unit" "$a"; fi',  # the last argument is the output
+        ]
+        tools.write_script(self.folder / "bin" / name, list(command), first="\n".join(lines))
 
     def _write_tools(self) -> None:
+        plan = self.plan
         if not (ninja := _find_ninja()):
             fix = "pip install --force-reinstall ninja"
-            raise OpBuildError(f"cannot build {self.plan.op}", "ninja", "none in this Python or on PATH", fix)
-        (self.folder / "bin" / "ninja").symlink_to(ninja)
-        if self.plan.definition.links_torch:
-            self._write_launcher("opbuild-c++", self.plan.command)
+            raise OpBuildError(f"cannot build {plan.op}", "ninja", "none in this Python or on PATH", fix)
+        tools.write_script(self.folder / "bin" / "ninja", [ninja, "-d", "keepdepfile"])
+        if plan.toolkit:
+            self._write_launcher("opbuild-nvcc", [plan.toolkit.nvcc])
+        if plan.definition.links_torch:
+            # So that __FILE__ and the debugger get real paths.
+            maps = [f"-ffile-prefix-map={alias}/={real}/" for real, alias in self._aliases.items() if "=" not in real]
+            self._write_launcher("opbuild-c++", [*plan.command, *maps, *plan.isolation_flags])
             return
         # Our own ops are C++17, and gcc before 10 would stop at torch's -std=c++20 before reaching ours.
-        self._write_launcher("opbuild-c++", self.plan.command, without="-std=c++20")
+        self._write_launcher("opbuild-c++", plan.command, drop="-std=c++20")
         for name in _TORCH_LIBRARIES:  # cpp_extension always links these, so it gets empty ones
             (self.folder / "lib" / f"lib{name}.a").write_bytes(b"!<arch>\n")
 
@@ -98,11 +137,9 @@ class Workspace:
 
     def _units(self) -> list[str]:
         """One numbered file for each source, since objects are named by base name and two may share one."""
-        units = []
-        for number, source in enumerate(self.plan.sources):
-            units.append(f"unit{number}{'.cu' if source.suffix in ('.cu', '.cuh') else '.cpp'}")
-            (self.folder / units[-1]).write_bytes(self._including(source))
-        return [*units, _IMAGES_UNIT] if self.plan.nvrtc else units
+        for unit, source in zip(self.units, self.plan.sources, strict=True):
+            (self.folder / unit).write_bytes(self._including(source))
+        return [*self.units, _IMAGES_UNIT] if self.plan.nvrtc else self.units
 
     def _link_cuda_libraries(self, kit: Toolkit) -> None:
         """Give cpp_extension a toolkit of the usual shape."""
@@ -119,13 +156,10 @@ class Workspace:
                         link.symlink_to(library)
 
     def _cuda_header_flags(self, kit: Toolkit) -> list[str]:
-        folders = list(kit.include_dirs)
-        if self.plan.definition.links_torch:
-            # torch's headers include cuBLAS's and cuSPARSE's. A slim toolkit lacks them; torch's wheels bring them.
-            folders += [f"{wheel}/include" for wheel in toolkit.wheel_folders()]
-        # Naming /usr/include would break the #include_next of the C++ library.
-        usable = [folder for folder in folders if folder != "/usr/include" and os.path.isdir(folder)]
-        return [word for folder in usable for word in ("-isystem", self._alias(folder))]
+        folders = cuda_header_folders(self.plan, kit)
+        aliases = [self._alias(folder) for folder in folders]
+        self._supplied.update(aliases)
+        return [word for alias in aliases for word in ("-isystem", alias)]
 
     def _nvcc_own_flags(self, kit: Toolkit) -> list[str]:
         flags = ["-ccbin", f"{self.folder}/bin/opbuild-c++", "-Wno-deprecated-gpu-targets"]
@@ -150,21 +184,22 @@ class Workspace:
         headers = [f"-I{self._alias(folder)}" for folder in plan.inputs.include_dirs]
         nvcc_flags, link_flags = [], list(plan.link_flags)
         if kit:
-            self._write_launcher("opbuild-nvcc", [kit.nvcc])
             self._link_cuda_libraries(kit)
             headers += self._cuda_header_flags(kit)
             nvcc_flags = [*headers, *self._nvcc_own_flags(kit), *plan.nvcc_flags]
             link_flags.insert(0, "-Lcuda/lib64")
+        # The linker lists each file that it reads, and with the flag twice the members of archives too.
+        listing = ["-Wl,-t,-t", f">{LINKED}"] if plan.definition.links_torch else []
         arguments = {
             "name": plan.op,
             "sources": self._units(),
             "extra_cflags": _escaped([*headers, *plan.cxx_flags]),
             "extra_cuda_cflags": _escaped(nvcc_flags),
-            "extra_ldflags": _escaped(link_flags),
+            "extra_ldflags": [*_escaped(link_flags), *listing],
             "build_directory": str(self.folder),
             "with_cuda": bool(kit),
         }
-        return {"arguments": arguments, "nvrtc": self._nvrtc_job()}
+        return {"arguments": arguments, "links_torch": plan.definition.links_torch, "nvrtc": self._nvrtc_job()}
 
 
 def environment(folder: Path) -> dict[str, str]:
@@ -179,6 +214,7 @@ def environment(folder: Path) -> dict[str, str]:
         "CUDA_VISIBLE_DEVICES": "",
         "CUDA_CACHE_DISABLE": "1",  # NVRTC's own, in the home folder
         "OPENBLAS_NUM_THREADS": "1",  # numpy's pool would count against the limit on processes
+        "TORCH_EXTENSION_SKIP_NVCC_GEN_DEPENDENCIES": "0",
         "TORCH_DONT_CHECK_COMPILER_ABI": "1",
         "TORCH_NO_COMPILER_WRAPPER": "1",  # CXX="ccache g++" asks for one
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",

@@ -8,9 +8,12 @@ import importlib
 import os
 import pkgutil
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
+from opbuild import settings
 from opbuild.compat import definition
+from opbuild.ops import flags
 from opbuild.ops.definition import OpDefinition
 
 _PACKAGE = "deepspeed.ops.op_builder"
@@ -63,6 +66,11 @@ def _without_toolkit(method: Callable[[], list[str]], libraries: tuple[str, ...]
     return ask
 
 
+def _folders_in(variable: str, *options: str) -> tuple[str, ...]:
+    folders = flags.values_of(variable, settings.words(variable), options)
+    return tuple(folder for folder in map(os.path.abspath, folders) if not flags.is_system_folder(folder))
+
+
 def definition_of(stock: Any) -> OpDefinition:
     """What the builder would compile and link on a GPU node, with the plan's toolkit in place of torch's guess.
 
@@ -82,4 +90,10 @@ def definition_of(stock: Any) -> OpDefinition:
         for name in _LISTS:
             setattr(builder, name, _without_toolkit(getattr(builder, name), () if cuda else _CUDA_LIBRARIES))
     with definition.blamed_on(builder):
-        return definition.of_builder(builder, cuda=cuda, bf16_before_ampere=hasattr(builder, "extra_compile_args"))
+        defined = definition.of_builder(builder, cuda=cuda, bf16_before_ampere=hasattr(builder, "extra_compile_args"))
+    # DeepSpeed's advice for a libaio of one's own is to name its folders in these two variables.
+    site: dict[str, Any] = {
+        "site_include_dirs": _folders_in("CFLAGS", "-I", "-isystem"),
+        "site_library_dirs": _folders_in("LDFLAGS", "-L"),
+    }
+    return replace(defined, inputs_for=lambda target: replace(defined.inputs_for(target), **site))

@@ -63,7 +63,7 @@ class _CpuAdam(CpuAdamModule):
         if not name.startswith("zenflow_"):
             raise AttributeError(f"opbuild's cpu_adam has no {name}")
         if not self._stock:
-            stock = definition.load_once(self._builder, builders.definition_of)
+            stock = definition.load_op(builders.definition_of(self._builder), verbose=False)._handle
             for optimizer_id in self._adamw:
                 self._mirror(stock, optimizer_id)
             self._stock = stock
@@ -103,7 +103,9 @@ def _replacements(module: ModuleType) -> list[tuple[type, str, Callable[..., Any
     base, cuda = module.OpBuilder, module.CUDAOpBuilder
 
     def jit_load(self: Any, verbose: bool = True) -> Any:
-        return base._loaded_ops.setdefault(self.name, definition.load_once(self, builders.definition_of))
+        # Most releases ask for `verbose` by default, which would show every command of every build.
+        base._loaded_ops[self.name] = definition.load_op(builders.definition_of(self), verbose=False)._handle
+        return base._loaded_ops[self.name]
 
     return [
         (base, "load", _load(base.load, base._loaded_ops)),

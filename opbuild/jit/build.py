@@ -15,10 +15,10 @@ from opbuild.compile.progress import Activity
 from opbuild.errors import OpBuildError, announce, logger
 from opbuild.jit import verify
 from opbuild.jit.op import Op, of_entry
-from opbuild.ops import digest
+from opbuild.ops import digest, opening
 from opbuild.ops.definition import OpDefinition
 from opbuild.probe import diagnose, scratch
-from opbuild.store import limits, lock, publish, selection
+from opbuild.store import limits, lock, notes, publish, selection
 from opbuild.store.layout import Entry, Store
 from opbuild.store.manifest import Manifest
 from opbuild.targets import gpu
@@ -31,6 +31,7 @@ class Order(Protocol):
     store: Store
     lock_name: str  # the same in all processes that want the same thing
     is_for_use: bool  # this process will run the op, so it is opened here, and a failure to keep it is not fatal
+    verbose: bool  # show the commands and the warnings
 
     @property
     def unopenable(self) -> Collection[Path]:
@@ -57,13 +58,14 @@ def build_entry(order: Order) -> Op:
         if failure:
             held.enter_context(failure.raised_or_shared())
         try:
-            worker = held.enter_context(runner.started(order.definition, store, activity))
+            worker = held.enter_context(runner.started(store, activity))
             if isinstance(plan := order.plan(), Op):
                 return plan
             _announce(plan)
             started = time.monotonic()
-            library = worker.compile(plan)
-            built = _verify_and_publish(order, plan, Entry(library.parent, "built", _describe(plan, library)))
+            compiled = worker.compile(plan)
+            _report(order, compiled.log)
+            built = _verify_and_publish(order, plan, Entry(compiled.library.parent, "built", _describe(plan, compiled)))
         except OSError as error:
             raise diagnose.of_os_error(error, scratch.for_tools()).error(f"cannot build {op}") from None
         logger.info("built %s in %.1f s", built.info.path, time.monotonic() - started)
@@ -89,14 +91,23 @@ def _announce(plan: Plan) -> None:
         logger.warning("opbuild: %s: %s", plan.op, note)
 
 
+def _report(order: Order, log: str) -> None:
+    """Our own kernels have no warnings to show, and a folder that is to be shipped gets no logs."""
+    is_kept = order.definition.links_torch and order.store.origin == "cache"
+    path = notes.keep_log(log, order.definition.name, order.store.home / "logs") if is_kept else ""
+    if order.verbose:
+        announce(f"{f'this log is kept in {path}' if path else 'the build ran these commands'}\n{log.rstrip()}")
+
+
 def _glibc_floor(library: bytes) -> tuple[int, ...]:
     """The newest symbol version that the library names in its string tables."""
     versions = re.findall(rb"\0GLIBC_([0-9]+)\.([0-9]+)", library)
     return max(((int(major), int(minor)) for major, minor in versions), default=())
 
 
-def _describe(plan: Plan, library: Path) -> Manifest:
-    if digest.of_inputs(plan.op, plan.inputs) != plan.source_digest:
+def _describe(plan: Plan, compiled: runner.Compiled) -> Manifest:
+    library = compiled.library
+    if digest.of_op(plan.definition, plan.inputs) != plan.source_digest:
         raise OpBuildError(f"the sources of {plan.op} changed while it was built", fix="run again")
     return Manifest(
         op=plan.op,
@@ -112,6 +123,7 @@ def _describe(plan: Plan, library: Path) -> Manifest:
         library_sha256=digest.of_file(library),
         library_size=library.stat().st_size,
         built_with=plan.key_inputs,
+        files_read=compiled.files_read,
     )
 
 
@@ -123,7 +135,10 @@ def _verify_and_publish(order: Order, plan: Plan, built: Entry) -> Op:
     try:
         with publish.staged(store, built.library, built.manifest) as staged:
             handle = verify.and_open(plan, staged) if order.is_for_use else None
-            return of_entry(publish.publish(store, staged, order.unopenable), handle, built=True)
+            entry = publish.publish(store, staged, order.unopenable)
+            if order.is_for_use and plan.definition.links_torch:
+                opening.note_move(handle, staged.library, entry.library)
+            return of_entry(entry, handle, built=True)
     except OSError as error:
         problem = diagnose.of_os_error(error, store.root)
     not_kept = problem.error(f"{plan.op} was built, but not kept in {store.root}")

@@ -6,11 +6,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from opbuild import settings
-from opbuild.compile import planning
+from opbuild.compile import commands, planning
 from opbuild.compile.plan import Plan
 from opbuild.errors import OpBuildError, logger
 from opbuild.jit import build
-from opbuild.jit.op import Op
+from opbuild.jit.op import Op, Wishes
 from opbuild.jit.search import Search
 from opbuild.store import places, selection
 from opbuild.store.layout import Store
@@ -21,8 +21,8 @@ class _LoadOrder:
 
     is_for_use = True
 
-    def __init__(self, search: Search, store: Store) -> None:
-        self._search, self.store = search, store
+    def __init__(self, search: Search, store: Store, wishes: Wishes) -> None:
+        self._search, self.store, self._wishes, self.verbose = search, store, wishes, wishes.verbose
         self.definition, self.lock_name = search.definition, search.required.identity
 
     @property
@@ -49,13 +49,15 @@ class _LoadOrder:
             logger.warning("opbuild: %s", problem)
         for reason in self._search.reasons():
             logger.info("passed over %s", reason)
+        if self._wishes.compile_commands:
+            commands.write_database([plan], self._wishes.compile_commands)
         return plan
 
 
-def build_on_miss(search: Search) -> Op:
+def build_on_miss(search: Search, wishes: Wishes) -> Op:
     """Build the op. If that fails and a lesser entry is stored, say so and take that."""
     try:
-        return build.build_entry(_LoadOrder(search, places.writable()))
+        return build.build_entry(_LoadOrder(search, places.writable(), wishes))
     except OpBuildError as error:
         if not (op := search.open_best()):
             raise

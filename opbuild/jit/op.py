@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from opbuild.store.layout import Entry
@@ -31,7 +30,13 @@ class Op:
     _sessions: dict[int, int | None] = field(default_factory=dict, repr=False, compare=False)
 
 
+@dataclass(frozen=True)
+class Wishes:
+    """What the caller of a load wants to see of a build, if there is one."""
+
+    verbose: bool = False
+    compile_commands: Path | None = None  # where to write that file
+
+
 def of_entry(entry: Entry, handle: Any = None, *, built: bool = False) -> Op:
-    if isinstance(handle, ModuleType) and vars(handle).get("__spec__"):
-        handle.__file__ = str(entry.library)  # a new one was opened before it was moved there
     return Op(OpInfo(entry.manifest.target, "built" if built else entry.origin, entry.library), handle, entry.manifest)

@@ -16,6 +16,7 @@ from opbuild.jit import build
 from opbuild.jit.op import Op, of_entry
 from opbuild.ops import built_in
 from opbuild.ops.definition import OpDefinition
+from opbuild.ops.dependencies import SearchFolders
 from opbuild.probe import cpu as cpu_probe
 from opbuild.probe import diagnose
 from opbuild.probe import gpu as gpu_probe
@@ -44,6 +45,12 @@ class Job:
     required: LoadRequirements | None = None  # set if the build is meant for this machine
 
 
+def _every_target(definition: OpDefinition) -> tuple[cpu.CpuTarget, ...]:
+    """Less those that the op's own flags rule out. If they rule out all, planning says so."""
+    every = cpu.of_machine(cpu_probe.probe().machine)
+    return tuple(target for target in every if definition.inputs_for(target).features <= target.features) or every
+
+
 def jobs_for(definition: OpDefinition, request: Request) -> list[Job]:
     archs = (request.cuda_archs or settings.cuda_archs()) if definition.cuda else ()
     gpus = None
@@ -52,7 +59,7 @@ def jobs_for(definition: OpDefinition, request: Request) -> list[Job]:
         visible = requirements.visible_gpus(definition)
         gpus = visible if visible.devices else None
     if definition.tuned and (request.cpu_targets or request.portable):
-        targets = request.cpu_targets or cpu.of_machine(cpu_probe.probe().machine)
+        targets = request.cpu_targets or _every_target(definition)
         plans = [planning.make(definition, [target], gpus=gpus, archs=archs) for target in targets]
         return [Job(plan, (f"{plan.target.name} was asked for", *plan.reasons)) for plan in plans]
     targets, reasons = requirements.targets_for(definition)
@@ -102,7 +109,7 @@ def make_jobs(request: Request) -> tuple[list[Job], dict[str, OpBuildError]]:
 class _PrebuildOrder:
     """An order for exactly one plan's entry, which this process will not use."""
 
-    is_for_use = False
+    is_for_use = verbose = False
     unopenable = ()
 
     def __init__(self, job: Job, store: Store) -> None:
@@ -113,6 +120,8 @@ class _PrebuildOrder:
         plan = self._plan
         shelf = self.store.shelf(plan.op, plan.target.name, plan.source_digest)
         for entry in layout.whole_entries(shelf, self.store.origin, plan.key):
+            if SearchFolders(plan.inputs).first_change(entry.manifest.files_read or (), may_be_absent=False):
+                continue
             try:
                 publish.make_newest(entry)  # what was asked for last is what loads should take
             except OSError as error:

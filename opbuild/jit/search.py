@@ -9,7 +9,7 @@ from opbuild.jit.op import Op, of_entry
 from opbuild.ops import opening
 from opbuild.ops.definition import OpDefinition
 from opbuild.store import lookup, places, requirements, selection
-from opbuild.store.layout import Entry
+from opbuild.store.layout import Entry, Store
 
 
 class Search:
@@ -37,12 +37,12 @@ class Search:
 
     def reasons(self) -> list[str]:
         """Why no entry serves."""
-        rejections = lookup.rejections(places.readable(), self.required)
+        rejections = lookup.rejections(self._stores(), self.required)
         return [*places.problems(), *self.unopenable.values(), *map(str, rejections)]
 
     def miss(self) -> OpBuildError:
         """The error for a miss when nothing may be built."""
-        name, stores = self.definition.name, places.readable()
+        name, stores = self.definition.name, self._stores()
         kinds = {problem.kind: problem for problem in lookup.rejections(stores, self.required)}
         fix = f"run `python -m opbuild prebuild {name}` where there is a compiler"
         return OpBuildError(
@@ -52,14 +52,20 @@ class Search:
             fix=f"{kinds.popitem()[1].fix if len(kinds) == 1 else fix}, or unset the variable",
         )
 
+    def is_current(self, op: Op) -> bool:
+        """Whether an op that this process has open is what these sources and settings would give."""
+        return not selection.rejection(op._manifest, self.required, is_shipped=op.info.origin in ("wheel", "prebuilt"))
+
+    def _stores(self) -> list[Store]:
+        return places.readable(self.definition.package_store)
+
     def _best(self) -> Entry | None:
-        entries = lookup.usable(places.readable(), self.required)
+        entries = lookup.usable(self._stores(), self.required)
         return next((entry for entry in entries if entry.folder not in self.unopenable), None)
 
     def _open(self, entry: Entry) -> Op | None:
-        name, links_torch = self.definition.name, self.definition.links_torch
         try:
-            return of_entry(entry, opening.open_library(name, entry.library, links_torch=links_torch))
+            return of_entry(entry, opening.open_library(entry.library, opening.Wanted.of(self.definition)))
         except (OSError, ImportError) as error:  # it was pruned just now, or needs a library that is missing
             self.unopenable[entry.folder] = f"{entry.manifest.target} in {entry.folder}: {error}"
             return None
@@ -69,6 +75,6 @@ class Search:
             return True
         from opbuild.store import limits
 
-        if reason := limits.why_no_better(places.readable(), self.required, rank):
+        if reason := limits.why_no_better(self._stores(), self.required, rank):
             logger.info("%s: using %s, because %s", self.required.op, entry.manifest.target, reason)
         return bool(reason)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from opbuild.errors import OpBuildError
 from opbuild.ops import known_values, opening
 from opbuild.ops.adam_library import AdamLibrary, CudaError
+from opbuild.ops.definition import Result
 from opbuild.probe import diagnose
 from opbuild.probe import gpu as gpu_probe
 from opbuild.problems import Kind, Problem
@@ -27,6 +28,7 @@ class Request(NamedTuple):
     """What the child is told."""
 
     op: str
+    result: str
     library: str
     links_torch: bool
     has_known_values: bool
@@ -69,7 +71,7 @@ class _BorrowedGpu:
 
 def problem_in(error: Exception, library: Path) -> Problem:
     """Why a library would not open."""
-    if isinstance(error, opening.MisnamedModule):
+    if isinstance(error, opening.NothingToLoad):
         return Problem(Kind.MODULE, str(error))
     return diagnose.of_output(str(error), library.parent)
 
@@ -96,7 +98,7 @@ def _try(request: Request) -> Problem | None:
     # The initialiser of a CUDA module may want a GPU, and a build needs none.
     open_it = opening.link if request.cuda_archs else opening.open_library
     try:
-        handle = open_it(request.op, path, links_torch=request.links_torch)
+        handle = open_it(path, opening.Wanted(request.op, request.links_torch, Result[request.result]))
     except (OSError, ImportError) as error:
         problem = problem_in(error, path)
         needs_the_driver = problem.kind is Kind.SHARED_LIBRARY and problem.subject.startswith("libcuda.so")

@@ -26,7 +26,7 @@ _PATIENCE = 600  # seconds; the child may have to import torch
 def _refusal(plan: Plan, entry: Entry, problem: Problem) -> OpBuildError:
     fault = "computes wrong values" if problem.kind is Kind.WRONG_VALUES else "cannot be loaded"
     shortened = problem._replace(text=problem.text.replace(f"{entry.folder}/", ""))
-    return shortened.error(f"{plan.op} was built for {plan.label}, but {fault}")
+    return plan.true_cause(shortened).error(f"{plan.op} was built for {plan.label}, but {fault}")
 
 
 def in_a_child(plan: Plan, entry: Entry) -> None:
@@ -37,6 +37,7 @@ def in_a_child(plan: Plan, entry: Entry) -> None:
     definition = plan.definition
     request = trial.Request(
         op=plan.op,
+        result=definition.result.name,
         library=str(entry.library),
         links_torch=definition.links_torch,
         has_known_values=definition.has_known_values,
@@ -59,7 +60,7 @@ def and_open(plan: Plan, entry: Entry) -> Any:
     if definition.has_known_values and definition.cuda:
         in_a_child(plan, entry)  # starting CUDA here would break it in the children that this process forks
     try:
-        handle = opening.open_library(plan.op, entry.library, links_torch=definition.links_torch)
+        handle = opening.open_library(entry.library, opening.Wanted.of(definition))
     except (OSError, ImportError) as error:
         raise _refusal(plan, entry, trial.problem_in(error, entry.library)) from None
     runs_here = definition.has_known_values and not definition.cuda

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from opbuild.errors import OpBuildError
-from opbuild.ops.definition import BuildInputs, NvrtcInputs, OpDefinition
+from opbuild.ops.definition import BuildInputs, NvrtcInputs, OpDefinition, Result
 
 _PACKAGE = Path(__file__).parent.parent
 # An installed package holds csrc; in a checkout it is a sibling.
@@ -43,6 +43,7 @@ def _kernel(name: str, inputs: BuildInputs, *, cuda: bool) -> OpDefinition:
         may_need_exact_gpu=False,
         exact_math=True,
         has_known_values=True,
+        result=Result.LIBRARY,
     )
 
 

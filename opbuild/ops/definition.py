@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,17 @@ class BuildInputs:
     features: frozenset[str] = frozenset()  # CPU features that the op's own flags turn on
     notes: tuple[str, ...] = ()  # flags that were overruled, and why
     nvrtc: NvrtcInputs | None = None
+    # Searched last. They come from this site's CFLAGS and LDFLAGS, so they are no part of what the op is.
+    site_include_dirs: tuple[str, ...] = ()
+    site_library_dirs: tuple[str, ...] = ()
+
+
+class Result(enum.Enum):
+    """What opening an op's library gives."""
+
+    LIBRARY = "a ctypes library, whatever it holds"
+    MODULE = "the Python module that it defines"
+    MODULE_OR_OPERATORS = "that module, or else the namespace torch.ops.<name> that it fills"
 
 
 @dataclass(frozen=True)
@@ -52,4 +64,10 @@ class OpDefinition:
     exact_math: bool = False
     # It has the interface of csrc/abi.h, through which its results can be compared with known values.
     has_known_values: bool = False
+    result: Result = Result.MODULE_OR_OPERATORS
+    package_store: Path | None = None  # the folder `prebuilt` in the package that the op belongs to
+    accepts_gpu: Callable[[Version], bool] = lambda _: True  # beyond `oldest_gpu`
     check_buildable: Callable[[], None] = lambda: None
+
+    def runs_on(self, gpu: Version) -> bool:
+        return gpu >= self.oldest_gpu and self.accepts_gpu(gpu)

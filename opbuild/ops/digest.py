@@ -1,4 +1,4 @@
-"""Digests an op's sources, the headers that they include and its flags, with no compiler and no paths."""
+"""Digests an op's sources and flags, with no compiler and no paths. Stored entries are found by that digest."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from opbuild.errors import OpBuildError
-from opbuild.ops.definition import BuildInputs
+from opbuild.ops import flags as flag_rules
+from opbuild.ops.definition import BuildInputs, OpDefinition
 
 # Every #include is followed, whatever #if surrounds it. That can only cause a needless rebuild.
 _INCLUDE = re.compile(rb'#[ \t]*include(?:_next)?[ \t]*(?:/\*.*?\*/[ \t]*)?(?:"([^"\n]+)"|<([^>\n]+)>|([A-Z_\\]))')
@@ -22,9 +23,9 @@ def of_value(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def of_file(path: Path) -> str:
+def of_file(path: Path | str) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as file:
+    with open(path, "rb") as file:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
@@ -62,8 +63,31 @@ def _contents(roots: list[str], folders: list[str]) -> Iterator[tuple[str, str]]
             met.add(header)
 
 
-def of_inputs(name: str, inputs: BuildInputs) -> str:
-    """The source digest. Stored entries are found by it, so that of an unchanged op must never change."""
+def _unreadable(name: str, error: OSError) -> OpBuildError:
+    found = f"{error.filename}: {error.strerror}"
+    return OpBuildError(f"cannot read the sources of {name}", found=found, fix="correct the path")
+
+
+def of_op(definition: OpDefinition, inputs: BuildInputs) -> str:
+    """The source digest. That of an unchanged op must never change.
+
+    For a user's op it covers only the sources and the flags. The entry lists every other file that the build read.
+    Our own kernels include nothing but their own headers, by name, so their digest can cover those too.
+    """
+    if not definition.links_torch:
+        return with_included_headers(definition.name, inputs)
+    try:
+        sources = [(source.name, of_file(source)) for source in inputs.sources]
+    except OSError as error:
+        raise _unreadable(definition.name, error) from None
+    flags = map(flag_rules.without_folders, (inputs.cxx_flags, inputs.nvcc_flags, inputs.link_flags))
+    return of_value(
+        {"sources": sources, "flags": list(flags), "simd": inputs.wants_simd_macro, "cuda": definition.cuda}
+    )
+
+
+def with_included_headers(name: str, inputs: BuildInputs) -> str:
+    """A digest that follows each #include in the text. The first release stored users' ops under it too."""
     pairs = list(itertools.pairwise((*inputs.cxx_flags, *inputs.nvcc_flags)))
     searched = [path for flag, path in pairs if flag in ("-isystem", "-iquote", "-idirafter")]
     forced = [path for flag, path in pairs if flag == "-include"]
@@ -78,10 +102,9 @@ def of_inputs(name: str, inputs: BuildInputs) -> str:
         flags += [list(inputs.nvrtc.flags), list(inputs.nvrtc.link_flags)]
     try:
         files = list(_contents(roots, folders))
-        link = [of_file(Path(flag)) if _is_linked_file(flag) else flag for flag in inputs.link_flags]
+        link = [of_file(flag) if _is_linked_file(flag) else flag for flag in inputs.link_flags]
     except OSError as error:
-        found = f"{error.filename}: {error.strerror}"
-        raise OpBuildError(f"cannot read the sources of {name}", found=found, fix="correct the path") from None
+        raise _unreadable(name, error) from None
     return of_value([files, flags, link, inputs.wants_simd_macro])
 
 

@@ -35,6 +35,10 @@ class Toolkit:
     problem: Problem | None = None
     chosen_by_user: bool = False
 
+    @property
+    def folders(self) -> tuple[str, ...]:
+        return (*self.include_dirs, *self.library_dirs)
+
     def __str__(self) -> str:
         return f"nvcc {dotted(self.version) + ' ' if any(self.version) else ''}({self.origin}: {self.nvcc})"
 
@@ -92,6 +96,11 @@ def parse_folders(dry_run: str) -> tuple[list[str], list[str]]:
 
 def _existing(folders: list[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(os.path.realpath(folder) for folder in folders if os.path.isdir(folder)))
+
+
+def version_of(candidate: Toolkit) -> Version | None:
+    parsed = parse_version(tools.ask([candidate.nvcc, "--version"]).output)
+    return parsed[0] if parsed else None
 
 
 def inspect(candidate: Toolkit, host: Command) -> Toolkit:

@@ -28,6 +28,11 @@ class TorchBuild:
         return tuple(map(int, re.findall(r"[0-9]+", self.version)[:2]))
 
     @property
+    def cxx_standard(self) -> int:
+        """The one that its headers need."""
+        return 20 if self.release >= (2, 12) else 17
+
+    @property
     def abi(self) -> str:
         """What an op that uses torch's and Python's headers is tied to."""
         python = sysconfig.get_config_var("SOABI") or sys.implementation.cache_tag

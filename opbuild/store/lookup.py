@@ -19,7 +19,7 @@ def _judge(folder: Path, store: Store, required: LoadRequirements) -> Entry | Pr
         entry = read_entry(folder, store.origin)
     except Unreadable as damage:
         return Problem(Kind.DAMAGED, str(damage), required.op).about(f"{folder.parent.parent.name} in {store.root}")
-    problem = selection.rejection(entry.manifest, required)
+    problem = selection.rejection(entry.manifest, required, is_shipped=store.origin != "cache")
     return problem.about(f"{entry.manifest.target} in {store.root}") if problem else entry
 
 
@@ -31,17 +31,27 @@ def _flaw(entry: Entry) -> Problem | None:
     return None
 
 
+def _folders(stores: Sequence[Store], required: LoadRequirements, target: str) -> list[tuple[Store, Path]]:
+    def under(source_digest: str | None) -> list[tuple[Store, Path]]:
+        shelves = [(store, store.shelf(required.op, target, source_digest)) for store in stores if source_digest]
+        return [(store, folder) for store, shelf in shelves for folder in children(shelf)]
+
+    # An entry of the first release cannot tell when a file that it read has changed. Once a later one has been built
+    # from these sources, for any target, only such entries are trusted.
+    shelves = (store.shelf(required.op, *each) for store in stores for each in required.digests.items())
+    return under(required.digests[target] if any(map(children, shelves)) else required.first_release_digest(target))
+
+
 def usable(stores: Sequence[Store], required: LoadRequirements) -> Iterator[Entry]:
     """Verified entries, best first; among equals the earlier store, then the newer entry."""
     for target in required.targets:
         accepted = []
-        for place, store in enumerate(stores):
-            for folder in children(store.shelf(required.op, target.name, required.digests[target.name])):
-                if isinstance(verdict := _judge(folder, store, required), Problem):
-                    logger.info("passed over %s", verdict)
-                else:
-                    order = (selection.preference(verdict.manifest, required), place, -verdict.published)
-                    accepted.append((order, verdict))
+        for store, folder in _folders(stores, required, target.name):
+            if isinstance(verdict := _judge(folder, store, required), Problem):
+                logger.info("passed over %s", verdict)
+            else:
+                order = (selection.preference(verdict.manifest, required), stores.index(store), -verdict.published)
+                accepted.append((order, verdict))
         for _, entry in sorted(accepted, key=lambda pair: pair[0]):
             if problem := _flaw(entry):
                 logger.info("passed over %s", problem)

@@ -11,11 +11,12 @@ from typing import Any
 
 from opbuild.errors import OpBuildError
 from opbuild.ops import digest
+from opbuild.ops.dependencies import HEADER, LIBRARY, Dependency
 from opbuild.targets import gpu
 
 FORMAT = 1
 FILE_NAME = "manifest.json"
-LARGEST = 1 << 20
+LARGEST = 16 << 20  # an op that includes all of a large template library lists thousands of files
 
 
 class Unreadable(ValueError):
@@ -43,6 +44,8 @@ class Manifest:
     library_sha256: str
     library_size: int
     built_with: dict[str, Any]  # the inputs of `key`, so that a person can see why two keys differ
+    # What the build read besides its sources. None for our own kernels, and in entries from the first release.
+    files_read: tuple[Dependency, ...] | None = None
 
     @property
     def target(self) -> str:
@@ -59,7 +62,12 @@ def dumps(manifest: Manifest) -> str:
         "cpu_features": sorted(manifest.cpu_features),
         "cuda_archs": " ".join(map(str, manifest.cuda_archs)),
     }
-    return json.dumps(fields | {"checksum": digest.of_value(fields)}, indent=1, sort_keys=True) + "\n"
+    if manifest.files_read is None:
+        del fields["files_read"]
+    text = json.dumps(fields | {"checksum": digest.of_value(fields)}, indent=1, sort_keys=True) + "\n"
+    if len(text) > LARGEST:
+        raise OpBuildError(f"cannot record all that {manifest.op} read", f"a manifest of at most {LARGEST} bytes")
+    return text
 
 
 def _field(fields: dict[str, Any], name: str, kind: type, items: type | None = None) -> Any:
@@ -67,6 +75,13 @@ def _field(fields: dict[str, Any], name: str, kind: type, items: type | None = N
     if type(value) is not kind or (items and set(map(type, fields[name])) - {items}):
         raise Unreadable(f"its manifest has no valid {name}")
     return value
+
+
+def _dependency(row: Any) -> Dependency:
+    match row:
+        case [str(kind), str(name), list(contents), int(place)] if kind in (HEADER, LIBRARY) and "\0" not in name:
+            return Dependency(kind, name, tuple(contents), place)
+    raise Unreadable("its manifest has no valid files_read")
 
 
 def loads(data: bytes) -> Manifest:
@@ -96,6 +111,7 @@ def loads(data: bytes) -> Manifest:
         glibc=tuple(_field(fields, "glibc", list, int)),
         library_size=_field(fields, "library_size", int),
         built_with=_field(fields, "built_with", dict),
+        files_read=tuple(map(_dependency, _field(fields, "files_read", list))) if "files_read" in fields else None,
     )
 
 

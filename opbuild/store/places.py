@@ -73,8 +73,13 @@ def caches() -> tuple[list[Store], list[str]]:
     return stores, refusals
 
 
-def readable() -> list[Store]:
-    return [WHEEL, *(Store(root, "prebuilt") for root in settings.read_only_stores()), *caches()[0]]
+def readable(package_store: Path | None = None) -> list[Store]:
+    """`package_store` is that of the package that a user's op belongs to."""
+    return [
+        Store(package_store, "wheel") if package_store else WHEEL,
+        *(Store(root, "prebuilt") for root in settings.read_only_stores()),
+        *caches()[0],
+    ]
 
 
 def why_not_a_store(store: Store) -> str:

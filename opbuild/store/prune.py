@@ -14,10 +14,16 @@ from pathlib import Path
 
 from opbuild.probe import scratch
 from opbuild.store import manifest, publish
-from opbuild.store.layout import Store, children
+from opbuild.store.layout import HEX_NAME, Store, children
 from opbuild.store.manifest import Foreign, Manifest, Unreadable
 
+_DEBRIS = ("damaged", "staging")
 _NOTES = {"logs": r"\w+-[0-9a-f]{16}\.log", "limits": r"\w+-[0-9a-f]{16}\.json", "locks": r"\w+-[0-9a-f]{16}\.failed"}
+# What later builds can reuse, as the kind, the pattern of its folders, and the files that each may hold.
+_REUSABLE = (
+    ("object", "objects/*/*/*", {"unit.o", "read.json"}),
+    ("source", "inline/*/*", {"main.cpp", "cuda.cu"}),
+)
 
 
 @dataclass(frozen=True)
@@ -26,11 +32,19 @@ class Item:
 
     store: Store
     path: Path
-    kind: str  # "entry", "damaged", "foreign", "staging" (abandoned) or "note"
+    kind: str  # "entry", "damaged", "foreign", "staging" (abandoned), "note", "object" or "source"
     size: int
     age: float  # seconds since it was written or, where the file system records that, last read
     manifest: Manifest | None = None
     problem: str = ""
+
+    @property
+    def op(self) -> str | None:
+        """The op that it belongs to, as its place says."""
+        area, *rest = self.path.relative_to(self.store.root).parts[1:] or ("",)
+        if area in _NOTES:
+            return rest[0].rpartition("-")[0]
+        return rest[0] if area in ("ops", "objects", "inline") else None
 
 
 def _is_inside(store: Store, path: Path) -> bool:
@@ -52,7 +66,7 @@ def _measure(path: Path) -> tuple[int, float]:
             status = os.lstat(file)
             size += 0 if stat.S_ISDIR(status.st_mode) else status.st_size
             # A load reads the library and writes nothing, so its access time is the only sign of use.
-            newest = max(newest, status.st_mtime, status.st_atime if file.endswith(".so") else 0)
+            newest = max(newest, status.st_mtime, status.st_atime if file.endswith((".so", ".o")) else 0)
     return size, max(0.0, time.time() - newest)
 
 
@@ -84,6 +98,11 @@ def leftovers(store: Store) -> Iterator[Item]:
     for folder in children(store.home / "staging"):
         if scratch.is_abandoned(folder) and _is_inside(store, folder) and folder.is_dir():
             yield Item(store, folder, "staging", *_measure(folder))
+    for kind, pattern, names in _REUSABLE:
+        for folder in store.home.glob(pattern):
+            is_ours = HEX_NAME.fullmatch(folder.name) and {child.name for child in children(folder)} <= names
+            if is_ours and _is_inside(store, folder) and folder.is_dir():
+                yield Item(store, folder, kind, *_measure(folder))
     for name, pattern in _NOTES.items():
         for file in children(store.home / name):
             if re.fullmatch(pattern, file.name) and _is_inside(store, file) and file.is_file():
@@ -92,9 +111,9 @@ def leftovers(store: Store) -> Iterator[Item]:
 
 def to_prune(items: Sequence[Item], older_than: float | None, max_size: int | None) -> list[Item]:
     """Debris and what is too old. Of the rest, each that does not fit beside the more recently used that stay."""
-    chosen = [item for item in items if item.kind in ("damaged", "staging")]
+    chosen = [item for item in items if item.kind in _DEBRIS]
     kept = 0
-    for item in sorted((item for item in items if item.kind in ("entry", "note")), key=lambda item: item.age):
+    for item in sorted((item for item in items if item.kind not in (*_DEBRIS, "foreign")), key=lambda item: item.age):
         is_too_old = older_than is not None and item.age >= older_than
         if is_too_old or (max_size is not None and kept + item.size > max_size):
             chosen.append(item)

@@ -23,7 +23,7 @@ _MOST_TRIES = 1000
 
 
 @contextlib.contextmanager
-def _staging(store: Store) -> Iterator[Path]:
+def staging(store: Store) -> Iterator[Path]:
     folder = store.home / "staging" / scratch.unique_name()
     folder.mkdir(parents=True)  # with the user's umask, unlike mkdtemp, so that a team can share a cache
     try:
@@ -35,7 +35,7 @@ def _staging(store: Store) -> Iterator[Path]:
 @contextlib.contextmanager
 def staged(store: Store, library: Path, record: Manifest) -> Iterator[Entry]:
     """A whole entry inside the store, where no lookup sees it yet."""
-    with _staging(store) as folder:
+    with staging(store) as folder:
         entry = Entry(folder / "entry", store.origin, record)
         entry.folder.mkdir()
         shutil.copyfile(library, entry.library)
@@ -47,7 +47,7 @@ def staged(store: Store, library: Path, record: Manifest) -> Iterator[Entry]:
 
 def withdraw(store: Store, folder: Path) -> None:
     """Remove an entry by one rename, so that nobody sees half of it."""
-    with _staging(store) as trash:
+    with staging(store) as trash:
         folder.rename(trash / "withdrawn")
 
 
@@ -60,7 +60,7 @@ def publish(store: Store, built: Entry, unopenable: Collection[Path] = ()) -> En
     """Move a staged entry into the store. Returns it, or an equal one that was there first and is not `unopenable`."""
     record = built.manifest
     shelf = store.shelf(record.op, record.cpu_target, record.source_digest)
-    name = record.key[:SHORT]
+    name = (digest.of_value([record.key, record.files_read]) if record.files_read else record.key)[:SHORT]
     for _ in range(_MOST_TRIES):
         folder = shelf / name
         try:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 
 from opbuild import settings
 from opbuild.errors import OpBuildError, logger
 from opbuild.ops import digest
 from opbuild.ops.definition import OpDefinition
+from opbuild.ops.dependencies import SearchFolders
 from opbuild.probe import cpu as cpu_probe
 from opbuild.store import selection
 from opbuild.store.selection import LoadRequirements
@@ -42,7 +44,7 @@ def archs_required(
     definition: OpDefinition, gpus: gpu.Gpus, listed: tuple[gpu.CudaArch, ...]
 ) -> tuple[gpu.CudaArch, ...]:
     """The entries of TORCH_CUDA_ARCH_LIST that an entry must have, beyond code that runs on each GPU."""
-    usable = [arch for arch in listed if arch.capability >= definition.oldest_gpu]
+    usable = [arch for arch in listed if definition.runs_on(arch.capability)]
     if not gpus.devices:
         return tuple(usable)
 
@@ -55,7 +57,7 @@ def archs_required(
 def visible_gpus(definition: OpDefinition) -> gpu.Gpus:
     from opbuild.probe import gpu as gpu_probe
 
-    return gpu.without_too_old(gpu_probe.probe(), definition.oldest_gpu)
+    return gpu.only_those(gpu_probe.probe(), definition.runs_on)
 
 
 def listed_archs(gpus: gpu.Gpus) -> tuple[gpu.CudaArch, ...]:
@@ -72,15 +74,25 @@ def of(definition: OpDefinition) -> LoadRequirements:
     targets, reasons = targets_for(definition)
     for reason in reasons:
         logger.info("%s: %s", definition.name, reason)
-    digest_of = functools.cache(functools.partial(digest.of_inputs, definition.name))
+    inputs = {target.name: definition.inputs_for(target) for target in targets}
+    digest_of, folders_of = functools.cache(functools.partial(digest.of_op, definition)), functools.cache(SearchFolders)
+
+    @functools.cache
+    def first_release_digest(target: str) -> str | None:
+        with contextlib.suppress(OpBuildError):  # it needed files that are now allowed to be absent
+            return digest.with_included_headers(definition.name, inputs[target]) if definition.links_torch else None
+        return None
+
     gpus = visible_gpus(definition) if definition.cuda else None
     return LoadRequirements(
         op=definition.name,
         cpu=cpu_probe.probe(),
         targets=targets,
-        digests={target.name: digest_of(definition.inputs_for(target)) for target in targets},
+        digests={name: digest_of(each) for name, each in inputs.items()},
         abi=abi_of(definition),
         gpus=gpus,
         archs=archs_required(definition, gpus, listed_archs(gpus)) if gpus else (),
         cuda_compilers=cuda_compilers_for(definition),
+        search_folders={name: folders_of(each) for name, each in inputs.items() if definition.links_torch},
+        first_release_digest=first_release_digest,
     )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from opbuild.errors import OpBuildError
 from opbuild.ops import digest
+from opbuild.ops.dependencies import SearchFolders
 from opbuild.probe.cpu import Cpu
 from opbuild.problems import Kind, Problem
 from opbuild.store.manifest import Manifest
@@ -39,6 +40,9 @@ class LoadRequirements:
     gpus: gpu.Gpus | None = None
     archs: tuple[gpu.CudaArch, ...] = ()  # must be present, beyond what the GPUs need
     cuda_compilers: tuple[str, ...] = ("nvcc",)  # those that may have built it
+    # For a user's op, by target name: where its files are today, and the digest that the first release would give it.
+    search_folders: Mapping[str, SearchFolders] = field(default_factory=dict)
+    first_release_digest: Callable[[str], str | None] = lambda _: None
 
     @property
     def identity(self) -> str:
@@ -74,8 +78,8 @@ def why_not_here(manifest: Manifest, cpu: Cpu, gpus: gpu.Gpus | None) -> str:
     return ""
 
 
-def rejection(manifest: Manifest, required: LoadRequirements) -> Problem | None:
-    """None if the entry may be opened."""
+def rejection(manifest: Manifest, required: LoadRequirements, *, is_shipped: bool = False) -> Problem | None:
+    """None if the entry may be opened. A shipped entry may have come without the files that only its build needed."""
     op = required.op
     if manifest.op != op:
         return Problem(Kind.DAMAGED, f"it is {manifest.op}", op)
@@ -83,7 +87,10 @@ def rejection(manifest: Manifest, required: LoadRequirements) -> Problem | None:
         return Problem(Kind.OTHER_MACHINE, reason, op)
     if manifest.cpu_target not in required.digests:
         return Problem(Kind.OTHER_TARGET, f"{' or '.join(required.digests)} is asked for", op)
-    if manifest.source_digest != required.digests[manifest.cpu_target]:
+    target = manifest.cpu_target
+    if manifest.source_digest != required.digests[target] and (
+        manifest.files_read is not None or manifest.source_digest != required.first_release_digest(target)
+    ):
         return Problem(Kind.OTHER_SOURCES, "it was built from other sources or flags", op)
     if manifest.abi != required.abi:
         return Problem(Kind.OTHER_ABI, f"it is for {manifest.abi}, and this is {required.abi}", op)
@@ -92,6 +99,10 @@ def rejection(manifest: Manifest, required: LoadRequirements) -> Problem | None:
     if manifest.cuda_archs and manifest.cuda_compiler not in required.cuda_compilers:
         text = f"{manifest.cuda_compiler} built it, and OPBUILD_CUDA_COMPILER asks for {required.cuda_compilers[0]}"
         return Problem(Kind.OTHER_TARGET, text, op)
+    if manifest.files_read and (
+        change := required.search_folders[target].first_change(manifest.files_read, may_be_absent=is_shipped)
+    ):
+        return Problem(Kind.OTHER_SOURCES, f"it was built from other sources: {change}", op)
     return None
 
 

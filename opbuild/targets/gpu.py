@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from opbuild.errors import OpBuildError, shorten
@@ -149,15 +149,16 @@ def best_image(archs: Iterable[CudaArch], toolkit: Version, device: Version, dri
     return None if how is Fit.NONE else f"{'compute' if how is Fit.PTX else 'sm'}_{best.number}"
 
 
-def without_too_old(gpus: Gpus, oldest: Version) -> Gpus:
+def only_those(gpus: Gpus, is_usable: Callable[[Version], bool]) -> Gpus:
     """Leaves out the likes of a display card, so that it cannot keep an op from the GPUs beside it."""
-    newer = tuple(device for device in gpus.devices if device[1] >= oldest)
-    return replace(gpus, devices=newer) if newer else gpus
+    usable = tuple(device for device in gpus.devices if is_usable(device[1]))
+    return replace(gpus, devices=usable) if usable else gpus
 
 
 def within_reach(gpus: Gpus, toolkit: Version) -> Gpus:
     """The GPUs that code from this version of CUDA must cover."""
-    return without_too_old(gpus, _OLDEST.get(min(toolkit[0], max(_OLDEST)), (0, 0)))
+    oldest = _OLDEST.get(min(toolkit[0], max(_OLDEST)), (0, 0))
+    return only_those(gpus, lambda device: device >= oldest)
 
 
 def why_not_runnable(archs: tuple[CudaArch, ...], toolkit: Version, gpus: Gpus) -> str:

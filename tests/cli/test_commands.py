@@ -70,7 +70,7 @@ def test_list_says_what_runs_here(fill):
     code = "import sys; from opbuild.cli.main import main; main(['cache', 'list'])"
     text = support.emulated("Haswell", code).stdout
     assert re.search(
-        r"cpu_adam +x86-64 +\d+ kB +\d+ \w+ +yes\ncpu_adam +x86-64-v4 .* no: this CPU or its OS lacks avx512", text
+        r"cpu_adam +x86-64 +\d+ kB +\d+ \w+ +cache +yes\ncpu_adam +x86-64-v4 .* no: this CPU or its OS lacks avx512", text
     )
 
 
@@ -134,9 +134,12 @@ def test_the_doctor_steps_what_it_calls_ok_and_hides_the_home_folder(shared):
         "fused_adam": "not applicable",
     }
     assert report["ops"]["cpu_adam"]["path"].startswith("~/cache/")
+    if report["deepspeed"]:
+        assert report["deepspeed_ops"]["cpu_lion"] == ""
+        assert "CUDA" in report["deepspeed_ops"]["fused_lamb"]
     assert "hunter2" not in done.stdout
     sections = (
-        "compilers cpu deepspeed driver gpus ok opbuild ops problems python report_format settings stores threads"
+        "compilers cpu deepspeed deepspeed_ops driver gpus ok opbuild ops problems python report_format settings stores threads"
     )
     assert sorted(report) == f"{sections} toolkits torch warnings".split()
 
@@ -144,7 +147,7 @@ def test_the_doctor_steps_what_it_calls_ok_and_hides_the_home_folder(shared):
 def test_the_doctor_fails_where_a_plan_looks_fine_but_the_library_crashes(cache, tmp_path):
     (tmp_path / "trap.h").write_text("#define __builtin_sqrtf(x) (__builtin_trap(), 0)\n")
     compiler = support.wrapper(tmp_path, after=f"-include {tmp_path}/trap.h")
-    text = cli("doctor", ok=False, CXX=compiler, CUDA_HOME="/nowhere", OPBUILD_CUDA_COMPILER="nvcc").stdout
+    text = cli("doctor", "cpu_adam", ok=False, CXX=compiler, CUDA_HOME="/nowhere", OPBUILD_CUDA_COMPILER="nvcc").stdout
     assert re.search("(?s)cpu_adam: FAILED\n  plan .*killed by SIG(ILL|TRAP)", text)
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -7,8 +8,9 @@ import pytest
 import opbuild
 from opbuild import OpBuildError
 from opbuild.compile import planning
-from opbuild.ops import digest, flags
+from opbuild.ops import flags
 from opbuild.store import requirements
+from opbuild.targets import cpu
 from tests import support
 from tests.support import BEST, on_x86, python
 
@@ -53,18 +55,6 @@ def test_flags_keep_their_text_and_lose_only_what_the_plan_owns():
     for bad in ("-O3", ["-DX=a\nb"], ["-DX=$(id)"]):
         with pytest.raises(OpBuildError):
             flags.resolve_nvcc("op", bad)
-
-
-@pytest.mark.parametrize("line", ['#include "a.h"', "# include <a.h>", '#define NAME "a.h"\n#include NAME'])
-def test_the_digest_follows_headers_through_other_headers(tmp_path, line):
-    (inner := tmp_path / "include/deep").mkdir(parents=True)
-    (inner.parent / "a.h").write_text('#include "deep/b.h"')
-    own = builder(tmp_path, source=line, include_paths=lambda self: [inner.parent])
-    digests = set()
-    for text in ("", '#include "../a.h"'):
-        (inner / "b.h").write_text(text)
-        digests.add(digest.of_inputs("own", own._definition().inputs_for(plan(own).target)))
-    assert len(digests) == 2
 
 
 @pytest.mark.parametrize(
@@ -164,14 +154,60 @@ def test_the_example_registers_a_torch_library_op():
     assert output == "tensor([-0.7500,  0.0000,  0.5000])\n"
 
 
-@pytest.mark.parametrize("option", ["-I", "-isystem", "-iquote"])
-@pytest.mark.parametrize("forced", [True, False])
-def test_the_digest_follows_headers_that_flags_bring_in_and_not_their_place(tmp_path, option, forced):
-    def digest_with(folder, text):
-        (tmp_path / folder).mkdir(exist_ok=True)
-        (tmp_path / folder / "a.h").write_text(text)
-        given = [option, str(tmp_path / folder), *["-include", "a.h"] * forced]
-        own = builder(tmp_path, lambda self: given, "" if forced else '#include "a.h"')
-        return requirements.of(own._definition()).digests
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ("-DA -DB", ("-DA", "-DB")),
+        ("--param x=5", ("--param", "x=5")),
+        ("-O3  --param x=5 -DT=unsigned int", ("-O3", "--param", "x=5", "-DT=unsigned int")),
+        (r'-DX=\"a\"', ('-DX="a"',)),
+    ],
+)
+def test_several_flags_in_one_string_are_split(given, words):
+    assert flags.resolve_cxx("op", [given], (), 17).flags == words
 
-    assert digest_with("here", "1") == digest_with("there", "1") != digest_with("there", "2")
+
+@on_x86
+def test_a_feature_for_nvccs_host_compiler_selects_a_target(tmp_path):
+    (tmp_path / "k.cu").touch()
+    members = {"sources": lambda self: [tmp_path / "k.cu"], "nvcc_args": lambda self: ["-Xcompiler=-mf16c"]}
+    definition = builder(tmp_path, **members)._definition()
+    assert (definition.tuned, definition.inputs_for(cpu.TABLE[0]).features) == (True, {"f16c"})
+
+
+def test_a_library_that_defines_nothing_says_so(cache, tmp_path):
+    with pytest.raises(OpBuildError, match="defines no Python module and registers no operator"):
+        builder(tmp_path, source="int x;").load()
+    assert not support.libraries(cache)
+
+
+WRITTEN_FOR_DEEPSPEED = """
+from opbuild import TorchCPUOpBuilder, installed_cuda_version
+class Builder(TorchCPUOpBuilder):
+    NAME = "own"
+    def sources(self): return ["csrc/k.cpp"]
+"""
+
+
+def test_a_builder_written_for_deepspeed_works_from_its_package_and_in_every_command(cache, tmp_path):
+    for name in ("op_builder", "csrc"):
+        (tmp_path / "pkg" / name).mkdir(parents=True)
+    (tmp_path / "pkg/op_builder/mine.py").write_text(WRITTEN_FOR_DEEPSPEED)
+    (tmp_path / "pkg/csrc/k.cpp").write_text("#include <omp.h>" + support.c_module("own", "omp_get_max_threads() > 0"))
+    # As the installed script runs it: with the working directory not on sys.path.
+    script = support.script(tmp_path / "bin/opbuild", "").with_suffix(".py")
+    script.write_text("import sys; from opbuild.cli.main import main; sys.exit(main())")
+    name = "pkg.op_builder.mine:Builder"
+
+    def command(*arguments):
+        return support.run(sys.executable, script, *arguments, cwd=tmp_path, OPBUILD_PATH=tmp_path / "store").stdout
+
+    command("prebuild", name, "--dry-run", "--compile-commands", "commands.json")
+    assert f"-march={BEST}" in json.loads((tmp_path / "commands.json").read_text())[0]["arguments"]
+    assert f"{name}: opened, not run ({BEST}, built)" in command("doctor", name)
+    command("prebuild", name, "--output", "store")
+    assert re.search("(?s)own .* prebuilt +yes.*own .* cache +yes", command("cache", "list"))
+    command("prebuild", "cpu_adam")
+    command("cache", "clear", name)
+    assert [library.stem for library in support.libraries(cache)] == ["cpu_adam"]
+    assert "the cache holds cpu_adam" in support.cli("cache", "clear", "no.such:Builder", ok=False).stderr

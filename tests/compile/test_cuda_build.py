@@ -123,11 +123,11 @@ def test_a_display_card_that_cuda_13_has_dropped_is_left_out_once_and_named(cach
 
 
 def test_the_doctor_says_built_and_not_run_without_a_gpu(driver, wheels):
-    assert cli_json("doctor", **driver(""))["ops"]["fused_adam"]["status"] == "built, not run"
+    assert cli_json("doctor", "fused_adam", **driver(""))["ops"]["fused_adam"]["status"] == "built, not run"
 
 
 def test_the_doctor_fails_when_a_gpu_is_listed_but_cannot_step(driver, wheels):
-    assert cli_json("doctor", ok=False, **driver("90"))["ops"]["fused_adam"]["status"] == "FAILED"
+    assert cli_json("doctor", "fused_adam", ok=False, **driver("90"))["ops"]["fused_adam"]["status"] == "FAILED"
 
 
 def test_a_users_cuda_op_builds_against_torchs_headers_with_a_slim_toolkit(tmp_path, wheels):
@@ -167,6 +167,25 @@ def test_a_containers_list_does_not_keep_a_users_op_from_the_gpu(cache, tmp_path
     assert "what no GPU here needs is left out: sm_52," in done.stderr
     for listed in ("5.2 6.0 6.1 7.0 7.5 8.0 8.6 9.0+PTX", "All"):
         assert python(code, cwd=tmp_path, TORCH_CUDA_ARCH_LIST=listed, PATH="", **driver("80")).stdout == done.stdout
+
+
+def test_a_cuda_op_follows_its_headers_its_filter_ccs_and_its_host_flags(cache, tmp_path, driver, wheels):
+    (tmp_path / "k.cu").write_text("#include IMPL" + support.c_module("own_cuda", "N + __F16C__") + "__global__ void k() {}")
+    code = """
+        import pathlib, opbuild
+        class Builder(opbuild.CUDAOpBuilder):
+            NAME = "own_cuda"
+            def sources(self): return ["k.cu"]
+            def nvcc_args(self): return ['-DIMPL="n.inl"', "-Xcompiler=-mf16c"]
+            def filter_ccs(self, ccs): return [cc.split(".") for cc in ccs if int(cc[0]) != 8]
+        assert opbuild.installed_cuda_version()[0] == 13
+        for n in (10, 20):
+            pathlib.Path("n.inl").write_text(f"#define N {n}")
+            assert Builder().load().number == n + 1
+        print(Builder().load().__file__)
+    """
+    done = python(code, cwd=tmp_path, TORCH_CUDA_ARCH_LIST="7.5 8.6", **driver(""))
+    assert images(done.stdout.strip()) == ["sm_75"]
 
 
 def test_a_wheel_holds_a_fat_fused_adam_and_no_path_of_this_machine(tmp_path, wheels):

@@ -198,7 +198,7 @@ def test_no_list_keeps_a_stored_entry_from_the_gpu_that_it_fits(store, driver, l
 
 def test_the_doctor_shows_nvrtc_and_builds_with_it(driver):
     cuda.major()
-    text = support.cli("doctor", CUDA_HOME="/nowhere", **driver("")).stdout
+    text = support.cli("doctor", "fused_adam", CUDA_HOME="/nowhere", **driver("")).stdout
     assert re.search(r"(?s) NVRTC 1.*fused_adam: built, not run.*NVRTC is used because.*nvrtc +-std=c\+\+17", text)
 
 

@@ -149,3 +149,10 @@ def test_zenflow_gets_the_stock_kernel_through_our_store_and_it_agrees_with_ours
         print(module._stock.__file__)
     """
     assert python(code).stdout.split()[-1].startswith(str(shared / "cache"))
+
+
+def test_the_folders_in_cflags_and_ldflags_reach_deepspeeds_ops():
+    site = {"CFLAGS": "-O1 -I/conda/include", "LDFLAGS": "-Wl,--gc-sections -L /conda/lib"}
+    [op] = support.cli_json("prebuild", "cpu_lion", "--dry-run", **site)["ops"]
+    assert ("/conda/include" in op["cxx_flags"], "-L/conda/lib" in op["link_flags"]) == (True, True)
+    assert not {"-O1", "-Wl,--gc-sections"} & {*op["cxx_flags"], *op["link_flags"]}

@@ -192,4 +192,4 @@ def test_cuda_works_in_a_child_forked_after_a_load():
 
 
 def test_the_doctor_runs_fused_adam():
-    assert support.cli_json("doctor")["ops"]["fused_adam"]["status"] == "OK"
+    assert support.cli_json("doctor", "fused_adam")["ops"]["fused_adam"]["status"] == "OK"

@@ -31,7 +31,7 @@ DAMAGE = {
     "library cannot be read": lambda library, record: library.unlink(),
     "not JSON": lambda library, record: os.truncate(record, 100),
     "manifest does not match": lambda library, record: record.write_text(record.read_text().replace("gcc", "icc")),
-    "at most 1048576 bytes": lambda library, record: os.truncate(record, 1 << 36),
+    "at most 16777216 bytes": lambda library, record: os.truncate(record, 1 << 36),
     "not a file": lambda library, record: _pipe(record),
 }
 

@@ -12,13 +12,19 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-class _AfterDeepSpeed:
-    """An import finder that lets the usual ones find DeepSpeed, and acts around its import."""
+HERE = os.path.dirname(os.path.abspath(__file__))
+# With --cpp-extension, this follows HERE on PYTHONPATH. Launchers forward that variable where they would drop another.
+CPP_EXTENSION_MARK = os.path.join(HERE, "cpp-extension")
 
-    searching = False
+
+class _Finder:
+    """An import finder that lets the usual ones find some modules, and acts around their import."""
+
+    def __init__(self, modules: "Any") -> None:
+        self.modules, self.searching = modules, False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
-        if name != "deepspeed" or self.searching:
+        if name not in self.modules or self.searching:
             return None
         from importlib.util import find_spec
 
@@ -33,10 +39,13 @@ class _AfterDeepSpeed:
             def exec_module(module: "Any") -> None:
                 if module.__name__ != name:
                     execute(module)
-                    return
-                with _of_opbuild("compat.deepspeed_import").without_needing_a_toolkit():
+                elif name == "deepspeed":
+                    with _of_opbuild("compat.deepspeed_import").without_needing_a_toolkit():
+                        execute(module)
+                    _of_opbuild("deepspeed")
+                else:
                     execute(module)
-                _of_opbuild("deepspeed")
+                    _of_opbuild("cpp_extension").install()
 
             spec.loader.exec_module = exec_module
         return spec
@@ -52,8 +61,7 @@ def _of_opbuild(module: str) -> "Any":
 
 
 def _run_the_shadowed_sitecustomize() -> None:
-    here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) not in (HERE, CPP_EXTENSION_MARK)]
     this = sys.modules.pop("sitecustomize")
     try:
         importlib.import_module("sitecustomize")
@@ -65,5 +73,6 @@ def _run_the_shadowed_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AfterDeepSpeed())
+    also = ["torch.utils.cpp_extension"] if CPP_EXTENSION_MARK in sys.path else []
+    sys.meta_path.insert(0, _Finder(["deepspeed", *also]))
     _run_the_shadowed_sitecustomize()

@@ -1,0 +1,256 @@
+import ctypes
+import importlib
+import inspect
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from opbuild import OpBuildError, cpp_extension
+from tests import cuda, support
+from tests.support import c_module, need, python
+
+
+@pytest.fixture
+def source(tmp_path, cache):
+    def write(name, number, before=""):
+        (tmp_path / f"{name}.cpp").write_text(before + c_module(name, number))
+        return tmp_path / f"{name}.cpp"
+
+    return write
+
+
+@pytest.mark.parametrize("name", ["load", "load_inline"])
+def test_the_signatures_are_torchs(name):
+    ours, theirs = (getattr(each, name) for each in (cpp_extension, importlib.import_module("torch.utils.cpp_extension")))
+    shapes = [[(p.name, p.default, p.kind) for p in inspect.signature(f).parameters.values()] for f in (ours, theirs)]
+    assert shapes[0] == shapes[1]
+
+
+def test_other_flags_give_other_code_in_one_process_even_in_inline_statics(source):
+    path = source("heads", "head()", "__attribute__((noinline)) inline int& head() { static int x = HEAD; return x; }")
+    small, large, again = (cpp_extension.load("heads", str(path), [f"-DHEAD={head}", ""]) for head in (64, 128, 64))
+    assert (small.number, large.number, large.__name__) == (64, 128, "heads_v1")
+    assert again is small is importlib.import_module("heads")
+
+
+def test_flags_are_split_as_by_a_shell_with_nothing_expanded(source, tmp_path):
+    (built := tmp_path / "build").mkdir()
+    (built / "own.h").write_text("#define OWN 1000")
+    flags = ["-DA=1 -DB=20", "--param max-inline-insns-auto=5", r"-DTEXT=\"\$HOME\"", "'-DSUM=100 + 200'", "-I."]
+    path = source("split", "A + B + SUM + OWN + 10000 * sizeof TEXT", "#include <own.h>\n")
+    assert cpp_extension.load("split", [path], flags, None, None, [""], None, built).number == 61321
+    assert sorted(os.listdir(built)) == ["compile_commands.json", "own.h"]
+
+
+def test_a_plain_library_gives_its_path(tmp_path, cache):
+    (tmp_path / "k.cpp").write_text('extern "C" int seven() { return 7; }')
+    path = cpp_extension.load("plain", tmp_path / "k.cpp", is_python_module=False)
+    assert (type(path), ctypes.CDLL(path).seven()) == (str, 7)
+    with pytest.raises(OpBuildError, match="defines no Python module"):
+        cpp_extension.load("plain", tmp_path / "k.cpp")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"sources": ["/no/such.cpp"]}, "/no/such.cpp: No such file"),
+        ({"sources": []}, "at least one source"),
+        ({"sources": ["k.sycl"]}, "SYCL source is not supported"),
+        ({"sources": ["k.cu"], "with_cuda": False}, "with_cuda=False"),
+        ({"name": "../up"}, "no valid name"),
+        ({"extra_cflags": "-O3"}, "a list of flags"),
+        ({"extra_cflags": ["-DX='a"]}, "balanced quotes"),
+        ({"extra_include_paths": "include"}, "a list of paths"),
+        ({"build_directory": "/no/such"}, "build_directory that exists"),
+        ({"is_standalone": True, "is_python_module": False}, "is_standalone is not supported"),
+        ({"with_sycl": True}, "with_sycl is not supported"),
+        pytest.param({"extra_cflags": ["-mavx512bf16"]}, "own flags ask for -mavx512bf16", marks=support.on_x86),
+    ],
+)
+def test_bad_input_gets_one_clear_error_and_publishes_nothing(source, cache, arguments, message):
+    with pytest.raises(OpBuildError, match=message):
+        cpp_extension.load(**{"name": "bad", "sources": [source("bad", 1)], **arguments})
+    assert not support.libraries(cache)
+
+
+def test_a_c_source_gets_the_true_cause(source, tmp_path):
+    (tmp_path / "helper.c").write_text("int helper(void) { return 1; }")
+    with pytest.raises(OpBuildError, match=r"helper\.c: as with torch's `load`, a \.c file is compiled as C\+\+"):
+        cpp_extension.load("mixed", [source("mixed", "helper()", 'extern "C" int helper();'), tmp_path / "helper.c"])
+
+
+def test_inline_sources_can_include_the_callers_files_and_a_second_process_only_reads(cache, tmp_path):
+    (tmp_path / "mine.h").write_text("#define N 5")
+    sources = ['#include "mine.h"', c_module("text", "N")]
+    code = f"""
+        from opbuild.cpp_extension import load_inline
+        print(load_inline("text", {sources!r}, build_directory=".", no_implicit_headers=True, use_pch=True).number)
+    """
+    assert python(code, cwd=tmp_path).stdout == "5\n"
+    before = support.tree(cache)
+    assert (python(code, cwd=tmp_path, PATH="").stdout, support.tree(cache)) == ("5\n", before)
+    support.cli("cache", "clear", "text")
+    assert [path.suffix for path in cache.rglob("*") if path.is_file() and path.parent.name != "locks"] == []
+
+
+def test_verbose_shows_warnings_and_commands_that_can_be_pasted_and_keeps_them(source, tmp_path, capfd):
+    (folder := tmp_path / "it's here").mkdir()
+    (folder / "n.h").write_text("#define N 4")
+    path = source("shown", "N", '#include "n.h"\n#warning mind this\n')
+    cpp_extension.load("shown", [path], extra_include_paths=[folder], verbose=True)
+    shown = capfd.readouterr().err
+    assert f"{path}:2:2: warning: #warning mind this" in shown
+    assert "mind this" in Path(re.search(r"this log is kept in (.*)", shown)[1]).read_text()
+    commands = [line for line in shown.splitlines() if line.startswith(need("c++"))]
+    assert [shlex.split(line)[-1] for line in commands] == ["unit0.o", "shown.so"]
+    subprocess.run(" && ".join(commands), shell=True, check=True, cwd=folder, capture_output=True)
+    assert python("import torch, shown; print(shown.number)", cwd=folder).stdout == "4\n"
+
+
+def test_gdb_finds_the_library_and_its_sources_and_the_file_macro_is_a_real_path(source, tmp_path):
+    before = '#include <signal.h>\nextern "C" const char* file() { return __FILE__; }\n'
+    path = source("traced", 1, before + 'extern "C" void stop() { raise(SIGTRAP); /* the marked line */ }\n')
+    code = (
+        "import ctypes; from opbuild.cpp_extension import load; "
+        f"library = ctypes.CDLL(load('traced', {str(path)!r}, ['-g']).__file__); "
+        "library.file.restype = ctypes.c_char_p; print(library.file().decode(), flush=True); library.stop()"
+    )
+    # gdb reads the libraries only once the new one has been published, as when it attaches to a running job.
+    steps = ["set auto-solib-add off", "run", "nosharedlibrary", "sharedlibrary traced", "list stop"]
+    output = support.run(need("gdb"), "-batch", *(f"--eval-command={s}" for s in steps), "--args", sys.executable, "-c", code)
+    assert f"{path}\n" in output.stdout
+    assert "the marked line" in output.stdout
+
+
+def test_clangd_accepts_the_compile_commands_even_before_the_source_compiles(source, tmp_path):
+    path = source("checked", "N", "#include <c10/macros/Macros.h>\nint TORCH_EXTENSION_NAME = oops;\n")
+    with pytest.raises(OpBuildError, match="oops"):
+        cpp_extension.load("checked", [path], ["-DN=3", "-march=native"], build_directory=tmp_path)
+    assert json.loads((tmp_path / "compile_commands.json").read_text())[0]["file"] == str(path)
+    path.write_text(path.read_text().replace("oops", "N"))
+    assert "0 errors" in support.run(need("clangd"), f"--check={path}", "--check-lines=1-2").stderr
+
+
+@pytest.mark.parametrize("way", ["install", "install after the import", "run"])
+def test_code_that_we_cannot_edit_gets_our_functions(source, cache, tmp_path, way):
+    theirs = f"from torch.utils.cpp_extension import load; print(load('foreign', {str(source('foreign', 3))!r}).number)"
+    first = "" if way == "run" else "import opbuild.cpp_extension as ours; ours.install(); ours.install()"
+    first = f"import torch.utils.cpp_extension; {first}" if "after" in way else first
+    launcher = [sys.executable, "-m", "opbuild", "run", "--cpp-extension", "--"] if way == "run" else []
+    done = support.run(*launcher, sys.executable, "-c", f"{first}\n{theirs}", TORCH_EXTENSIONS_DIR=tmp_path / "torchs")
+    assert (done.stdout, len(support.libraries(cache))) == ("3\n", 1)
+    assert not (tmp_path / "torchs").exists()
+
+
+OPERATORS = """
+#include <torch/library.h>
+KIND(counted, library) { library.def(NAME, []() -> int64_t { return NUMBER; }); }
+"""
+
+
+@pytest.mark.slow
+def test_operators_that_are_registered_already_raise_and_never_abort(cache, tmp_path):
+    (tmp_path / "k.cpp").write_text(OPERATORS)
+    code = """
+        import pytest, torch, opbuild
+        from opbuild.cpp_extension import load
+        def loaded(op, name, number, kind="TORCH_LIBRARY_FRAGMENT", link=()):
+            flags = [f"-DKIND={kind}", f"-DNAME='\\"{name}\\"'", f"-DNUMBER={number}"]
+            load(op, "k.cpp", flags, extra_ldflags=link, is_python_module=False)
+            return getattr(torch.ops.counted, name)()
+        assert loaded("first", "one", 1) == loaded("first", "one", 1) == 1
+        for op in ("first", "renamed"):  # an edit; and another op, stripped, with the same operator
+            with pytest.raises(opbuild.OpBuildError, match="restart Python, or rename"):
+                loaded(op, "one", 2, link=["-s"] * (op == "renamed"))
+        assert loaded("second", "two", 2) == 2  # adding to the namespace is fine
+        assert torch.ops.counted.one() == 1
+    """
+    python(code, cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_pybind_ops_that_share_a_name_are_two_modules_unless_their_classes_clash(cache, tmp_path):
+    (tmp_path / "k.cpp").write_text(
+        "#include <pybind11/pybind11.h>\nextern int number;\nstruct Thing {};\n"
+        'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.attr("n") = number; if (number > 2) pybind11::class_<Thing>(m, "T"); }'
+    )
+
+    def load(number):
+        (tmp_path / f"n{number}.cpp").write_text(f"int number = {number};")
+        return cpp_extension.load("twin", [tmp_path / "k.cpp", tmp_path / f"n{number}.cpp"]).n
+
+    assert [load(number) for number in (1, 2, 3)] == [1, 2, 3]
+    with pytest.raises(OpBuildError, match="restart Python, or rename"):
+        load(4)
+
+
+@pytest.mark.slow
+def test_load_inline_binds_functions_and_torch_compile_works_beside_it(cache, tmp_path):
+    code = """
+        import pytest, torch
+        from torch.utils.cpp_extension import load_inline
+        source = 'at::Tensor twice(at::Tensor x) { TORCH_CHECK_INDEX(x.dim(), "none"); return x * 2; }'
+        op = load_inline("doubling", source, functions={"twice": 'It "doubles".'})
+        assert op.twice(torch.ones(2)).tolist() == [2, 2] and 'It "doubles".' in op.twice.__doc__
+        with pytest.raises(IndexError):
+            op.twice(torch.tensor(1))
+        assert torch.compile(lambda x: x.abs() + 1)(-torch.ones(2)).tolist() == [2, 2]
+    """
+    command = ("run", "--cpp-extension", "--", sys.executable, "-c", f"if True:{code}")
+    support.cli(*command, TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor")
+    assert [library.stem for library in support.libraries(cache)] == ["doubling"]
+
+
+def under_run(requirement, folder, code, *before, **variables):
+    """Run code that uses an unedited package from PyPI under `opbuild run --cpp-extension`."""
+    if not folder.exists():
+        support.run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, requirement)
+    launcher = ("run", "--cpp-extension", "--", *before, sys.executable, "-c", code)
+    return support.cli(*launcher, PYTHONPATH=f"{support.ROOT}:{folder}", **variables)
+
+
+@pytest.mark.slow
+@support.on_x86
+def test_optimum_quantos_extension_gives_its_reference_result_on_this_cpu_and_an_older_one(cache, tmp_path):
+    # The rest of the package imports transformers, which takes minutes under qemu.
+    code = f"""if True:
+        import sys, types, torch
+        sys.modules["optimum.quanto"] = package = types.ModuleType("optimum.quanto")
+        package.__path__ = [{str(tmp_path / "site/optimum/quanto")!r}]
+        sys.modules["optimum.quanto.library"] = package = types.ModuleType("optimum.quanto.library")
+        package.__path__ = [{str(tmp_path / "site/optimum/quanto/library")!r}]
+        from optimum.quanto.library import unpack
+        from optimum.quanto.library.extensions import cpp
+        packed = torch.arange(256, dtype=torch.uint8).view(16, 16)
+        for bits in (2, 4):
+            expected = torch.cat([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)])
+            assert torch.equal(torch.ops.quanto.unpack(packed, bits), expected)
+        print(cpp.ext._lib.__file__)
+    """
+    package = ("optimum-quanto==0.2.7", tmp_path / "site", code)
+    assert under_run(*package).stdout.strip() == str(*support.libraries(cache))
+    older = (need("qemu-x86_64"), "-cpu", "Nehalem")
+    assert under_run(*package, *older, OPBUILD_NO_COMPILE=1, OPENBLAS_CORETYPE=None).stdout.startswith(str(cache))
+
+
+@pytest.mark.packages
+@pytest.mark.parametrize(
+    ("requirement", "code"),
+    [
+        ("rwkv==0.8.32", "import torch, rwkv.model as m; assert torch.ops.rwkv.wkv_forward and not m.DISABLE_CUBLAS_GEMM"),
+        ("accelerated-scan==0.3.1", "import accelerated_scan.warp as warp; assert warp.module.warpscan_forward"),
+    ],
+    ids=["rwkv", "accelerated-scan"],
+)
+def test_packages_that_build_cuda_ops_compile_and_open_and_a_second_run_compiles_nothing(cache, tmp_path, requirement, code):
+    cuda.major()
+    for second_run in (None, 1):
+        variables = {"TORCH_CUDA_ARCH_LIST": "8.0", "RWKV_CUDA_ON": 1, "OPBUILD_NO_COMPILE": second_run}
+        under_run(requirement, tmp_path / "site", code, **variables)
+    assert [cuda.images(library) for library in support.libraries(cache)] == [["sm_80"]]
