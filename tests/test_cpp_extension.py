@@ -27,7 +27,9 @@ def source(tmp_path, cache):
 
 @pytest.mark.parametrize("name", ["load", "load_inline"])
 def test_the_signatures_are_torchs(name):
-    ours, theirs = (getattr(each, name) for each in (cpp_extension, importlib.import_module("torch.utils.cpp_extension")))
+    ours, theirs = (
+        getattr(each, name) for each in (cpp_extension, importlib.import_module("torch.utils.cpp_extension"))
+    )
     shapes = [[(p.name, p.default, p.kind) for p in inspect.signature(f).parameters.values()] for f in (ours, theirs)]
     assert shapes[0] == shapes[1]
 
@@ -123,7 +125,9 @@ def test_gdb_finds_the_library_and_its_sources_and_the_file_macro_is_a_real_path
     )
     # gdb reads the libraries only once the new one has been published, as when it attaches to a running job.
     steps = ["set auto-solib-add off", "run", "nosharedlibrary", "sharedlibrary traced", "list stop"]
-    output = support.run(need("gdb"), "-batch", *(f"--eval-command={s}" for s in steps), "--args", sys.executable, "-c", code)
+    output = support.run(
+        need("gdb"), "-batch", *(f"--eval-command={s}" for s in steps), "--args", sys.executable, "-c", code
+    )
     assert f"{path}\n" in output.stdout
     assert "the marked line" in output.stdout
 
@@ -178,7 +182,8 @@ def test_operators_that_are_registered_already_raise_and_never_abort(cache, tmp_
 def test_pybind_ops_that_share_a_name_are_two_modules_unless_their_classes_clash(cache, tmp_path):
     (tmp_path / "k.cpp").write_text(
         "#include <pybind11/pybind11.h>\nextern int number;\nstruct Thing {};\n"
-        'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.attr("n") = number; if (number > 2) pybind11::class_<Thing>(m, "T"); }'
+        'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {'
+        'm.attr("n") = number; if (number > 2) pybind11::class_<Thing>(m, "T"); }'
     )
 
     def load(number):
@@ -243,12 +248,17 @@ def test_optimum_quantos_extension_gives_its_reference_result_on_this_cpu_and_an
 @pytest.mark.parametrize(
     ("requirement", "code"),
     [
-        ("rwkv==0.8.32", "import torch, rwkv.model as m; assert torch.ops.rwkv.wkv_forward and not m.DISABLE_CUBLAS_GEMM"),
+        (
+            "rwkv==0.8.32",
+            "import torch, rwkv.model as m; assert torch.ops.rwkv.wkv_forward and not m.DISABLE_CUBLAS_GEMM",
+        ),
         ("accelerated-scan==0.3.1", "import accelerated_scan.warp as warp; assert warp.module.warpscan_forward"),
     ],
     ids=["rwkv", "accelerated-scan"],
 )
-def test_packages_that_build_cuda_ops_compile_and_open_and_a_second_run_compiles_nothing(cache, tmp_path, requirement, code):
+def test_packages_that_build_cuda_ops_compile_and_open_and_a_second_run_compiles_nothing(
+    cache, tmp_path, requirement, code
+):
     cuda.major()
     for second_run in (None, 1):
         variables = {"TORCH_CUDA_ARCH_LIST": "8.0", "RWKV_CUDA_ON": 1, "OPBUILD_NO_COMPILE": second_run}

@@ -84,7 +84,7 @@ def _for_clangd(plan: Plan, source: Path) -> list[str]:
 
 def write_database(plans: Iterable[Plan], path: Path) -> None:
     """A compile_commands.json. It needs only a plan, so it is there even when the sources do not compile."""
-    commands = {}
+    commands: dict[Path, object] = {}
     for plan in plans:
         for source in plan.sources:
             entry = {"directory": str(source.parent), "file": str(source), "arguments": _for_clangd(plan, source)}

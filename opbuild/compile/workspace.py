@@ -84,7 +84,7 @@ class Workspace:
         first = path.removeprefix("./").partition("/")[0]
         if first in self._aliases.values():
             return first in self._supplied
-        folders = (self.folder, *(self.plan.toolkit.folders if self.plan.toolkit else ()))
+        folders = (str(self.folder), *(self.plan.toolkit.folders if self.plan.toolkit else ()))
         return not os.path.isabs(path) or any(Path(os.path.normpath(path)).is_relative_to(each) for each in folders)
 
     def _alias(self, path: str | Path) -> str:

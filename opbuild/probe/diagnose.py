@@ -142,8 +142,10 @@ def of_output(output: str, place: object, *, otherwise: str = "") -> Problem:
             return Problem(kind, shorten(cause), match[1] if match.groups() else "")
     if re.search(_WITH_PLACE, cause):
         # It may quote any name from the source, so only a system error at its very end counts.
-        kind = next((kind for code, kind in _ERRNOS.items() if cause.endswith(f": {os.strerror(code)}")), None)
-        return Problem(kind, shorten(cause), str(place)) if kind else Problem(Kind.UNEXPLAINED, shorten(cause))
+        for code, kind in _ERRNOS.items():
+            if cause.endswith(f": {os.strerror(code)}"):
+                return Problem(kind, shorten(cause), str(place))
+        return Problem(Kind.UNEXPLAINED, shorten(cause))
     # A tool that the system stopped may have said nothing itself. Its shell or ninja then tells.
     for text in (cause, *candidates, otherwise, *(line for line in lines if line.startswith("FAILED:"))):
         for pattern, kind in _OBSTACLES:

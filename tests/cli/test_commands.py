@@ -70,7 +70,8 @@ def test_list_says_what_runs_here(fill):
     code = "import sys; from opbuild.cli.main import main; main(['cache', 'list'])"
     text = support.emulated("Haswell", code).stdout
     assert re.search(
-        r"cpu_adam +x86-64 +\d+ kB +\d+ \w+ +cache +yes\ncpu_adam +x86-64-v4 .* no: this CPU or its OS lacks avx512", text
+        r"cpu_adam +x86-64 +\d+ kB +\d+ \w+ +cache +yes\ncpu_adam +x86-64-v4 .* no: this CPU or its OS lacks avx512",
+        text,
     )
 
 
@@ -138,9 +139,8 @@ def test_the_doctor_steps_what_it_calls_ok_and_hides_the_home_folder(shared):
         assert report["deepspeed_ops"]["cpu_lion"] == ""
         assert "CUDA" in report["deepspeed_ops"]["fused_lamb"]
     assert "hunter2" not in done.stdout
-    sections = (
-        "compilers cpu deepspeed deepspeed_ops driver gpus ok opbuild ops problems python report_format settings stores threads"
-    )
+    sections = "compilers cpu deepspeed deepspeed_ops driver gpus ok opbuild ops problems python report_format"
+    sections += " settings stores threads"
     assert sorted(report) == f"{sections} toolkits torch warnings".split()
 
 

@@ -160,7 +160,7 @@ def test_the_example_registers_a_torch_library_op():
         ("-DA -DB", ("-DA", "-DB")),
         ("--param x=5", ("--param", "x=5")),
         ("-O3  --param x=5 -DT=unsigned int", ("-O3", "--param", "x=5", "-DT=unsigned int")),
-        (r'-DX=\"a\"', ('-DX="a"',)),
+        (r"-DX=\"a\"", ('-DX="a"',)),
     ],
 )
 def test_several_flags_in_one_string_are_split(given, words):

@@ -77,7 +77,13 @@ class Project:
 
     def source_of_builder(self):
         at = self.folder
-        flags = ['-DIMPL="impl.cpp"', f"-iquote{at}/quoted", "-isystem", f"{at}/system", f"-DFLAG={self.digits['flag']}"]
+        flags = [
+            '-DIMPL="impl.cpp"',
+            f"-iquote{at}/quoted",
+            "-isystem",
+            f"{at}/system",
+            f"-DFLAG={self.digits['flag']}",
+        ]
         return (
             "import opbuild\nclass Builder(opbuild.OpBuilder):\n    NAME = 'digits'\n"
             f"    def sources(self): return {[f'{at}/main.cpp', f'{at}/second.cpp']}\n"
@@ -95,7 +101,9 @@ class Project:
 
     def prebuild(self, *options):
         (self.folder / "mine.py").write_text(self.source_of_builder())
-        return support.cli_json("prebuild", "mine:Builder", *options, cwd=self.folder, PYTHONDONTWRITEBYTECODE=1)["ops"][0]
+        return support.cli_json("prebuild", "mine:Builder", *options, cwd=self.folder, PYTHONDONTWRITEBYTECODE=1)[
+            "ops"
+        ][0]
 
     @property
     def expected(self):

@@ -170,7 +170,9 @@ def test_a_containers_list_does_not_keep_a_users_op_from_the_gpu(cache, tmp_path
 
 
 def test_a_cuda_op_follows_its_headers_its_filter_ccs_and_its_host_flags(cache, tmp_path, driver, wheels):
-    (tmp_path / "k.cu").write_text("#include IMPL" + support.c_module("own_cuda", "N + __F16C__") + "__global__ void k() {}")
+    (tmp_path / "k.cu").write_text(
+        "#include IMPL" + support.c_module("own_cuda", "N + __F16C__") + "__global__ void k() {}"
+    )
     code = """
         import pathlib, opbuild
         class Builder(opbuild.CUDAOpBuilder):
