@@ -72,6 +72,8 @@ def _open(name: str) -> dict[str, Any]:
     definition = op_names.definition_named(name)
     if definition.cuda and not gpu_probe.probe().devices:
         return _build_only(definition)
+    if definition.own_load:
+        definition.own_load()
     info = load_op(definition, verbose=False).info
     return {"target": info.target, "origin": info.origin, "path": str(info.path)}
 

@@ -131,6 +131,7 @@ def of_builder(
         oldest_gpu=oldest,
         package_store=package_store_of(type(builder).__module__),
         check_buildable=check_buildable,
+        own_load=builder.load if sum("load" in vars(kind) for kind in type(builder).__mro__) > 1 else None,
     )
 
 

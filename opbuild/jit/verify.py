@@ -50,8 +50,13 @@ def in_a_child(plan: Plan, entry: Entry) -> None:
     answer = tools.ask(command, variables=variables, patience=_PATIENCE)
     if answer.problem:
         raise _refusal(plan, entry, answer.problem.about("the process that tried it"))
-    if reported := json.loads(answer.output.rpartition(trial.RESULT)[2].splitlines()[0]):
-        raise _refusal(plan, entry, Problem(Kind[reported[0]], *reported[1:]))
+    if not (reported := json.loads(answer.output.rpartition(trial.RESULT)[2].splitlines()[0])):
+        return
+    problem = Problem(Kind[reported[0]], *reported[1:])
+    if problem.kind is not Kind.SYMBOL or not definition.own_load:
+        raise _refusal(plan, entry, problem)
+    # As DeepSpeed's async_io does, which takes these from pin_memory.
+    logger.info("%s needs symbols that its builder's load() may supply: %s", plan.op, problem.text)
 
 
 def and_open(plan: Plan, entry: Entry) -> Any:

@@ -68,6 +68,8 @@ class OpDefinition:
     package_store: Path | None = None  # the folder `prebuilt` in the package that the op belongs to
     accepts_gpu: Callable[[Version], bool] = lambda _: True  # beyond `oldest_gpu`
     check_buildable: Callable[[], None] = lambda: None
+    # A builder's `load`, if it overrides that. It may first open a library whose symbols this one needs.
+    own_load: Callable[[], object] | None = None
 
     def runs_on(self, gpu: Version) -> bool:
         return gpu >= self.oldest_gpu and self.accepts_gpu(gpu)

@@ -77,6 +77,19 @@ def test_a_library_that_cannot_be_opened_is_not_published(cache, tmp_path):
     assert not support.libraries(cache)
 
 
+def test_an_op_whose_load_first_opens_another_library_can_be_prebuilt_and_examined(cache, tmp_path):
+    (tmp_path / "lender.cpp").write_text('extern "C" int lent() { return 5; }')
+    support.run(support.need("g++"), "-shared", "-fPIC", "lender.cpp", "-o", "lender.so", cwd=tmp_path)
+    (tmp_path / "k.cpp").write_text('extern "C" int lent();' + support.c_module("own", "lent()"))
+    (tmp_path / "mine.py").write_text(
+        "import ctypes, opbuild\nclass B(opbuild.OpBuilder):\n NAME = 'own'; sources = lambda _: ['k.cpp']\n"
+        " def load(self): ctypes.CDLL('./lender.so', ctypes.RTLD_GLOBAL); return super().load()"
+    )
+    support.cli("prebuild", "mine:B", cwd=tmp_path)
+    report = support.cli_json("doctor", "mine:B", cwd=tmp_path, OPBUILD_NO_COMPILE=1)
+    assert report["ops"]["mine:B"]["status"] == "OK"
+
+
 def test_prebuild_refuses_an_op_with_an_undefined_symbol(cache, tmp_path):
     (tmp_path / "k.cpp").write_text('extern "C" int missing(); int call() { return missing(); }')
     (tmp_path / "mine.py").write_text(

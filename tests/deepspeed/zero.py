@@ -1,8 +1,10 @@
 """Run on two ranks under `opbuild run`: an ordinary DeepSpeed script, with no import of opbuild, that checks itself."""
 
+import functools
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import deepspeed
 import torch
@@ -61,6 +63,16 @@ def train(own, steps, dtype):
     return losses
 
 
+def gather_as_late_as_allowed(output, own, group=None, async_op=False, **options):
+    """An asynchronous gather that delivers only when it is waited for. A missing wait then always shows."""
+    arriving = torch.empty_like(output)
+    gather(arriving, own, group=group, **options)
+    output.data.fill_(0)
+    deliver = functools.cache(lambda: output.data.copy_(arriving))
+    return SimpleNamespace(wait=deliver) if async_op else deliver()
+
+
+gather, deepspeed.comm.all_gather_into_tensor = deepspeed.comm.all_gather_into_tensor, gather_as_late_as_allowed
 expected = reference()
 stage = int(sys.argv[2])
 for dtype, offload in [(torch.float32, True), (torch.bfloat16, True), (torch.float32, False)]:
