@@ -168,6 +168,10 @@ def test_operators_that_are_registered_already_raise_and_never_abort(cache, tmp_
             flags = [f"-DKIND={kind}", f"-DNAME='\\"{name}\\"'", f"-DNUMBER={number}"]
             load(op, "k.cpp", flags, extra_ldflags=link, is_python_module=False)
             return getattr(torch.ops.counted, name)()
+        claim = torch.library.Library("counted", "DEF")
+        with pytest.raises(opbuild.OpBuildError, match="Only a single TORCH_LIBRARY"):
+            loaded("whole", "one", 1, kind="TORCH_LIBRARY")
+        claim._destroy()
         assert loaded("first", "one", 1) == loaded("first", "one", 1) == 1
         for op in ("first", "renamed"):  # an edit; and another op, stripped, with the same operator
             with pytest.raises(opbuild.OpBuildError, match="restart Python, or rename"):
@@ -182,7 +186,7 @@ def test_operators_that_are_registered_already_raise_and_never_abort(cache, tmp_
 def test_pybind_ops_that_share_a_name_are_two_modules_unless_their_classes_clash(cache, tmp_path):
     (tmp_path / "k.cpp").write_text(
         "#include <pybind11/pybind11.h>\nextern int number;\nstruct Thing {};\n"
-        'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {'
+        "PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {"
         'm.attr("n") = number; if (number > 2) pybind11::class_<Thing>(m, "T"); }'
     )
 

@@ -33,13 +33,13 @@ def listed_in_depfile(text: str) -> list[str]:
 
 
 def listed_by_linker(text: str) -> Iterator[str]:
-    """The files in the trace of GNU ld, gold, lld or mold, less the shared libraries, which are not copied in."""
+    """The files in the trace of GNU ld, gold, lld or mold."""
     for line in text.splitlines():
         line = line.removeprefix("trace: ")
         # A file stands alone, or as "-lf (FILE)", "(FILE)member" or "FILE(member)".
         spellings = (line, *re.findall(r"^(?:-l\S+ )?\((.*)\)", line), line.rpartition("(")[0])
         path = next((each for each in spellings if os.path.isabs(each) and os.path.isfile(each)), None)
-        if path and not re.search(r"\.so(?:\.[0-9]+)*$", path):
+        if path:
             yield path
 
 
@@ -72,7 +72,7 @@ class Objects:
         for folder in children(shelf):
             with contextlib.suppress(OSError, LookupError, TypeError, ValueError):  # damaged, or pruned just now
                 record = notes.read(folder / _RECORD)
-                read = tuple(Dependency(kind, name, tuple(found), place) for kind, name, found, place in record["read"])
+                read = tuple(map(Dependency.from_json, record["read"]))
                 is_whole = folder.name == digest.of_value(read)[:SHORT]
                 if is_whole and today.all_present(read) and not today.first_change(read, may_be_absent=False):
                     shutil.copyfile(folder / _OBJECT, waiting)

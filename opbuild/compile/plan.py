@@ -92,8 +92,12 @@ class Plan:
 
     @property
     def isolation_flags(self) -> tuple[str, ...]:
-        """With gcc's unique symbols, an edited op would use the inline statics of the version loaded before it."""
-        return () if "__clang__" in self.trial.macros else ("-fno-gnu-unique",)
+        """Two habits of gcc would let one version of an op depend on another.
+
+        With unique symbols, an edited op uses the inline statics of the version loaded before it. With canonical
+        paths, a header that is reached through `..` is listed by a path that a copy of the project does not share.
+        """
+        return () if "__clang__" in self.trial.macros else ("-fno-gnu-unique", "-fno-canonical-system-headers")
 
     @property
     def nvcc_flags(self) -> tuple[str, ...]:

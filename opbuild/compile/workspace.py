@@ -81,11 +81,11 @@ class Workspace:
 
     def is_supplied_by_the_plan(self, path: str) -> bool:
         """Whether a tool found this file in the build folder, in torch, in Python or in the toolkit."""
-        first = path.removeprefix("./").partition("/")[0]
-        if first in self._aliases.values():
-            return first in self._supplied
-        folders = (str(self.folder), *(self.plan.toolkit.folders if self.plan.toolkit else ()))
-        return not os.path.isabs(path) or any(Path(os.path.normpath(path)).is_relative_to(each) for each in folders)
+        real = self.real_path(path)
+        if path.removeprefix("./").partition("/")[0] in self._supplied or not os.path.isabs(real):
+            return True
+        folders = [self.folder, *map(Path, self.plan.toolkit.folders if self.plan.toolkit else ())]
+        return any(Path(real).resolve().is_relative_to(each.resolve()) for each in folders)
 
     def _alias(self, path: str | Path) -> str:
         if str(path) not in self._aliases:

@@ -76,6 +76,8 @@ def _load(original: Callable[..., Any], loaded_ops: dict[str, Any]) -> Callable[
     @functools.wraps(original)
     def our_load(self: Any, *arguments: Any, **named: Any) -> Any:
         is_deepspeeds = type(self).__module__.startswith(_OWN_MODULES)
+        if not is_deepspeeds:
+            loaded_ops.pop(self.name, None)  # it goes by the name alone, and a user's flags or sources may have changed
         if not is_deepspeeds or self.name not in ("cpu_adam", "fused_adam"):
             return original(self, *arguments, **named)
         if not isinstance(loaded_ops.get(self.name), (CpuAdamModule, FusedAdamModule)):

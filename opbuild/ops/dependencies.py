@@ -7,11 +7,10 @@ an edit, another folder with a different file, and a new file that would be foun
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opbuild import settings
 from opbuild.ops import digest, flags
@@ -25,7 +24,17 @@ _OF_THE_SYSTEM = re.compile(
     r"|/lib(?:64)?/(?:gcc|gcc-cross|clang)/|/include/c\+\+/|/sysroot/|/libstdc\+\+[^/]*$"
 )
 _MENTION = re.compile(rb'(#[ \t]*include(?:_next)?|__has_include(?:_next)?[ \t]*\()[ \t]*["<]([^">\n]+)[">]')
-_DIGEST_LENGTH = 32
+_SHARED_LIBRARY = re.compile(r"\.so(?:\.[0-9]+)*$")
+_DIGEST_LENGTH, _MARK_LENGTH = 32, 12
+
+
+class Copy(NamedTuple):
+    """One file of the name that a build looked for."""
+
+    digest: str
+    # Which of the op's own search folders held it, as digests of that folder's absolute and relative path. Empty if the
+    # folder came from the environment.
+    folder: str
 
 
 class Dependency(NamedTuple):
@@ -33,10 +42,18 @@ class Dependency(NamedTuple):
 
     kind: str  # HEADER or LIBRARY, which have separate search folders
     name: str  # relative to a search folder; absolute if it lay in none
-    # The digest of each file of this name, in the order of the search, up to the one that was read. Empty if the
-    # op's own folders had no such file.
-    contents: tuple[str, ...] = ()
-    place: int = -1  # which of the op's own search folders held it, if one did
+    # In the order of the search, up to the one that was read. Empty if the op's own folders had no such file.
+    copies: tuple[Copy, ...] = ()
+
+    @classmethod
+    def from_json(cls, value: Any) -> Dependency:
+        """Raises ValueError or TypeError for anything but what json.dumps makes of one."""
+        kind, name, listed = value
+        copies = tuple(Copy(*each) for each in listed)
+        texts = (name, *(text for copy in copies for text in copy))
+        if kind not in (HEADER, LIBRARY) or not all(isinstance(text, str) for text in texts):
+            raise ValueError(value)
+        return cls(kind, name, copies)
 
 
 class SearchFolders:
@@ -58,12 +75,12 @@ class SearchFolders:
             ],
         }
         self._digests: dict[str, str | None] = {}
-        self._resolved = functools.cache(os.path.realpath)
+        self._start = beside_sources[0]
 
     def _digest(self, path: str) -> str | None:
         if path not in self._digests:
             try:
-                self._digests[path] = digest.of_file(path)[:_DIGEST_LENGTH] if os.path.isfile(path) else None
+                self._digests[path] = _digest_of(path)[:_DIGEST_LENGTH] if os.path.isfile(path) else None
             except OSError:
                 self._digests[path] = None
         return self._digests[path]
@@ -73,69 +90,92 @@ class SearchFolders:
         paths = [name] if os.path.isabs(name) else dict.fromkeys(f"{folder}/{name}" for folder in folders)
         return ((path, found) for path in paths if (found := self._digest(path)))
 
+    def _marks(self, folder: str) -> list[str]:
+        """One survives a move of the sources alone, and the other a move of both."""
+        return [digest.of_value(path)[:_MARK_LENGTH] for path in (folder, os.path.relpath(folder, self._start))]
+
+    def _has_no_folder_here(self, dependency: Dependency, copy: Copy) -> bool:
+        """Whether this machine lacks the very folder that held the file. One that the op no longer names is an edit."""
+        if os.path.isabs(dependency.name):
+            return not os.path.isdir(os.path.dirname(dependency.name))
+        missing = [folder for folder in self._own[dependency.kind] if not os.path.isdir(folder)]
+        return not copy.folder or any(mark in copy.folder for folder in missing for mark in self._marks(folder))
+
     def why_changed(self, dependency: Dependency, *, may_be_absent: bool) -> str:
         """Empty if a build would find the same today, as far as this machine can tell.
 
         A file that is needed only to build may be missing here. That is no change if its folder is missing too, or
         came from the environment. With `may_be_absent`, it is no change in any case.
         """
-        kind, name, contents, place = dependency
-        if not contents:
+        kind, name, copies = dependency
+        if not copies:
             appeared = next(self._found(self._own[kind], name), None)
             return f"{appeared[0]} is new" if appeared else ""
-        today = self._found(self._all[kind], name)
-        for position, recorded in enumerate(contents):
-            path, found = next(today, (None, None))
-            if path is None and position == 0:
-                own = self._own[kind]
-                folder = own[place] if 0 <= place < len(own) else os.path.dirname(name) if os.path.isabs(name) else ""
-                return "" if may_be_absent or not os.path.isdir(folder) else f"{os.path.join(folder, name)} is gone"
-            if found != recorded:
-                return f"{path} has changed" if path else f"a copy of {name} is gone"
-        return ""
+        today = list(self._found(self._all[kind], name))
+        unmatched = None  # the file that now stands where the latest copy did
+        for copy in copies:
+            if today and today[0][1] == copy.digest:
+                del today[0]
+                unmatched = None
+                continue
+            unmatched = today[0][0] if today else None
+            if not (may_be_absent or self._has_no_folder_here(dependency, copy)):
+                return f"{unmatched} has changed" if unmatched else f"{name} is no longer found where it was"
+        return f"{unmatched} has changed" if unmatched else ""
 
     def first_change(self, dependencies: Iterable[Dependency], *, may_be_absent: bool) -> str:
         changes = (self.why_changed(each, may_be_absent=may_be_absent) for each in dependencies)
         return next(filter(None, changes), "")
 
     def all_present(self, dependencies: Iterable[Dependency]) -> bool:
-        return all(next(self._found(self._all[kind], name), None) for kind, name, found, _ in dependencies if found)
+        return all(len(list(self._found(self._all[kind], name))) >= len(copies) for kind, name, copies in dependencies)
 
     def record(self, kind: str, paths: Iterable[str]) -> tuple[Dependency, ...]:
         """`paths` are the files that a tool says it read. Those of the system are left out."""
-        recorded: dict[str, Dependency] = {}
-        looked_for: dict[str, bool] = {}  # each name, and whether only its existence was asked about
-        for path in dict.fromkeys(paths):
-            if _OF_THE_SYSTEM.search(os.path.normpath(path)) and not self._is_in_own_folder(kind, path):
-                continue
-            dependency = self._as_found(kind, path)
-            earlier = recorded.get(dependency.name, dependency)
-            recorded[dependency.name] = max(earlier, dependency, key=lambda each: len(each.contents))
+        read = [path for path in dict.fromkeys(paths) if self._counts(kind, path)]
+        recorded = [self._under(kind, self._shortest_name(kind, path), path) for path in read]
+        looked_for: dict[str, bool] = {}  # each name, and whether any file only asks if it exists
+        for dependency, path in zip(recorded, read, strict=True):
             for name, is_test in _alternatives(dependency, path):
                 looked_for[name] = looked_for.get(name, False) or is_test
+        was_read = set(map(os.path.normpath, read))
         for name, is_test in looked_for.items():
-            existing = next(self._found(self._own[kind], name), None)
+            existing = [path for path, _ in self._found(self._own[kind], name)]
+            used = [path for path in existing if os.path.normpath(path) in was_read]
             if not existing:
-                recorded.setdefault(name, Dependency(kind, name))
-            elif is_test:
-                tested = self._as_found(kind, existing[0])
-                recorded.setdefault(tested.name, tested)
-        return tuple(sorted(recorded.values()))
+                recorded.append(Dependency(kind, name))
+            elif used or is_test:  # a file can be hidden under each name by which it is reached
+                recorded.append(self._under(kind, name, (used or existing[:1])[-1]))
+        fullest = {each.name: each for each in sorted(recorded, key=lambda each: len(each.copies))}
+        return tuple(sorted(fullest.values()))
 
-    def _is_in_own_folder(self, kind: str, path: str) -> bool:
-        return any(path.startswith(f"{folder}/") and not flags.is_system_folder(folder) for folder in self._own[kind])
+    def _counts(self, kind: str, path: str) -> bool:
+        own = [folder for folder in self._own[kind] if not flags.is_system_folder(folder)]
+        is_own = any(path.startswith(f"{folder}/") for folder in own)
+        return is_own or not (_SHARED_LIBRARY.search(path) or _OF_THE_SYSTEM.search(os.path.normpath(path)))
 
-    def _as_found(self, kind: str, path: str) -> Dependency:
-        """The file under the name that it has in the nearest search folder above it."""
-        if not (read := self._digest(path)):
+    def _shortest_name(self, kind: str, path: str) -> str:
+        names = [path[len(folder) + 1 :] for folder in self._all[kind] if path.startswith(f"{folder}/")]
+        return min(names, key=len, default=path)
+
+    def _under(self, kind: str, name: str, path: str) -> Dependency:
+        """The file at `path`, and those that a search for `name` meets before it."""
+        if not self._digest(path):
             raise FileNotFoundError(2, "the build read this file, and now it cannot be read", path)
-        folders = self._all[kind]
-        # Compilers give a system header's path with its symlinks resolved.
-        spellings = [(above, place) for place, each in enumerate(folders) for above in (each, self._resolved(each))]
-        names = [(path[len(above) + 1 :], place) for above, place in spellings if path.startswith(f"{above}/")]
-        name, place = min(names, key=lambda pair: len(pair[0]), default=(path, -1))
-        up_to_it = [found for _, found in self._found(folders[: place + 1], name)]
-        return Dependency(kind, name, tuple(up_to_it or [read]), place if place < len(self._own[kind]) else -1)
+        copies = []
+        for place, found in self._found(self._all[kind], name):
+            folder = place.removesuffix(f"/{name}")
+            copies.append(Copy(found, " ".join(self._marks(folder)) if folder in self._own[kind] else ""))
+            if place == path:
+                break
+        return Dependency(kind, name, tuple(copies))
+
+
+def _digest_of(path: str) -> str:
+    """Of a shared library, the op holds only the name and the major version."""
+    if not _SHARED_LIBRARY.search(path):
+        return digest.of_file(path)
+    return digest.of_value(re.sub(r"(\.so\.[0-9]+)[.0-9]*$", r"\1", os.path.basename(os.path.realpath(path))))
 
 
 def _alternatives(dependency: Dependency, path: str) -> Iterator[tuple[str, bool]]:

@@ -197,9 +197,18 @@ def _paths_in(flags: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 
 def without_folders(flags: Iterable[str]) -> list[str]:
-    """What is left of the flags when the op is moved: no search folder, and each input by its bare name."""
-    found = _paths_in(flags)
-    return [option + os.path.basename(path) for option, path in found if option not in ("-L", *_HEADER_OPTIONS)]
+    """What is left of the flags when the op is moved: the paths of files that are checked by content go.
+
+    Any other path stays, such as a shared library's, which the op may hold on to.
+    """
+    kept = []
+    for option, path in _paths_in(flags):
+        is_checked = option == "-include" or path.endswith((".a", ".o"))
+        if option == "-iquote":  # unlike the other folders, it serves only some of the #includes
+            kept.append(option)
+        elif option not in ("-L", *_HEADER_OPTIONS):
+            kept.append(option + (os.path.basename(path) if is_checked else path))
+    return kept
 
 
 def header_folders(flags: Iterable[str], include_dirs: Iterable[Path]) -> list[str]:
@@ -213,7 +222,7 @@ def header_folders(flags: Iterable[str], include_dirs: Iterable[Path]) -> list[s
 def library_folders(flags: Iterable[str]) -> list[str]:
     """Those of the files that are linked by their paths, and then those that the linker searches."""
     found = list(_paths_in(flags))
-    of_files = [os.path.dirname(path) for option, path in found if path and not option]
+    of_files = [os.path.dirname(path) for option, path in found if path.endswith((".a", ".o")) and not option]
     return [os.path.normpath(folder) for folder in (*of_files, *(path for option, path in found if option == "-L"))]
 
 

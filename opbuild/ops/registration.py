@@ -66,6 +66,20 @@ def _trial_in_a_fork(path: Path) -> str:
     return (text.partition("what():")[2].strip() or "opening it ends the process").splitlines()[0]
 
 
+def _meets_others(kind: bytes, name: bytes, taken: set[bytes]) -> bool:
+    """Whether a block registers in a namespace that something else uses."""
+    import torch
+
+    if kind == b"IMPL_":  # its name goes on with the dispatch key, and "_" stands for every namespace
+        return name.startswith(tuple(namespace + b"_" for namespace in (b"_", *taken)))
+    if kind == b"" and name not in taken:
+        try:
+            torch.library.Library(name.decode(), "DEF")._destroy()  # it may be claimed and have no operator yet
+        except (RuntimeError, ValueError):
+            return True
+    return name in taken
+
+
 def refuse_a_second_time(op: str, path: Path, library: bytes) -> None:
     """Call this just before a library is first opened."""
     if not registers_operators(library):
@@ -78,7 +92,7 @@ def refuse_a_second_time(op: str, path: Path, library: bytes) -> None:
     taken = {name.partition("::")[0].encode() for name in torch._C._dispatch_get_all_op_names()}
     taken |= {namespace for each in _blocks_by_op.values() for _, namespace in each}
     # Adding to a namespace may be right or wrong, and a stripped library does not say what it does. Only torch knows.
-    is_in_doubt = not blocks or any(namespace in taken for kind, namespace in blocks if kind != b"IMPL_")
+    is_in_doubt = not blocks or any(_meets_others(kind, name, taken) for kind, name in blocks)
     if is_in_doubt and (complaint := _trial_in_a_fork(path)):
         raise _refusal(op, complaint[:300])
 

@@ -31,15 +31,23 @@ def _flaw(entry: Entry) -> Problem | None:
     return None
 
 
+def _abi_of(folder: Path) -> str | None:
+    try:
+        return read_entry(folder, "cache").manifest.abi
+    except Unreadable:
+        return None
+
+
 def _folders(stores: Sequence[Store], required: LoadRequirements, target: str) -> list[tuple[Store, Path]]:
     def under(source_digest: str | None) -> list[tuple[Store, Path]]:
         shelves = [(store, store.shelf(required.op, target, source_digest)) for store in stores if source_digest]
         return [(store, folder) for store, shelf in shelves for folder in children(shelf)]
 
     # An entry of the first release cannot tell when a file that it read has changed. Once a later one has been built
-    # from these sources, for any target, only such entries are trusted.
+    # from these sources for this torch and Python, for any target, only such entries are trusted.
     shelves = (store.shelf(required.op, *each) for store in stores for each in required.digests.items())
-    return under(required.digests[target] if any(map(children, shelves)) else required.first_release_digest(target))
+    has_later = not required.abi or any(_abi_of(each) == required.abi for shelf in shelves for each in children(shelf))
+    return under(required.digests[target] if has_later else required.first_release_digest(target))
 
 
 def usable(stores: Sequence[Store], required: LoadRequirements) -> Iterator[Entry]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from opbuild.errors import OpBuildError
 from opbuild.ops import digest
-from opbuild.ops.dependencies import HEADER, LIBRARY, Dependency
+from opbuild.ops.dependencies import Dependency
 from opbuild.targets import gpu
 
 FORMAT = 1
@@ -78,10 +78,10 @@ def _field(fields: dict[str, Any], name: str, kind: type, items: type | None = N
 
 
 def _dependency(row: Any) -> Dependency:
-    match row:
-        case [str(kind), str(name), list(contents), int(place)] if kind in (HEADER, LIBRARY) and "\0" not in name:
-            return Dependency(kind, name, tuple(contents), place)
-    raise Unreadable("its manifest has no valid files_read")
+    try:
+        return Dependency.from_json(row)
+    except (TypeError, ValueError):
+        raise Unreadable("its manifest has no valid files_read") from None
 
 
 def loads(data: bytes) -> Manifest:

@@ -87,7 +87,7 @@ def test_an_op_whose_load_first_opens_another_library_can_be_prebuilt_and_examin
     )
     support.cli("prebuild", "mine:B", cwd=tmp_path)
     report = support.cli_json("doctor", "mine:B", cwd=tmp_path, OPBUILD_NO_COMPILE=1)
-    assert report["ops"]["mine:B"]["status"] == "OK"
+    assert report["ops"]["mine:B"]["status"] == "opened, not run"
 
 
 def test_prebuild_refuses_an_op_with_an_undefined_symbol(cache, tmp_path):
@@ -208,7 +208,7 @@ def test_a_builder_written_for_deepspeed_works_from_its_package_and_in_every_com
     (tmp_path / "pkg/op_builder/mine.py").write_text(WRITTEN_FOR_DEEPSPEED)
     (tmp_path / "pkg/csrc/k.cpp").write_text("#include <omp.h>" + support.c_module("own", "omp_get_max_threads() > 0"))
     # As the installed script runs it: with the working directory not on sys.path.
-    script = support.script(tmp_path / "bin/opbuild", "").with_suffix(".py")
+    script = support.script(tmp_path / "bin/installed", "").with_suffix(".py")
     script.write_text("import sys; from opbuild.cli.main import main; sys.exit(main())")
     name = "pkg.op_builder.mine:Builder"
 

@@ -108,7 +108,7 @@ def test_something_that_is_no_compiler_is_named(cache, monkeypatch, compiler, fo
 def test_a_killed_compiler_gives_the_cause_and_a_retry_in_the_same_process_works(cache, monkeypatch, tmp_path):
     error = failure(cache, monkeypatch, wrapper(tmp_path, first=when_compiling("kill -9 $$")))
     assert "memory" in error.fix
-    assert "FAILED" in Path(error.log).read_text()
+    assert "cpu_adam.cpp" in Path(error.log).read_text()
     wrapper(tmp_path)
     assert opbuild.load("cpu_adam").info.origin == "built"
 
