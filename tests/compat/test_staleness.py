@@ -195,10 +195,8 @@ def test_a_header_can_be_hidden_under_any_name_by_which_it_is_reached(number):
 def test_a_copy_of_a_project_reads_its_own_files_where_a_system_header_reaches_out(number):
     for copy in (1, 2):
         files = {f"{copy}/dep/include/dep.h": '#include "../v.h"', f"{copy}/dep/v.h": f"#define V {copy}"}
-        assert (
-            number("#include <dep.h>", files, f"{copy}/src/k.cpp", extra_cflags=[f"-isystem {copy}/dep/include"])
-            == copy
-        )
+        flags = [f"-isystem {copy}/dep/include"]
+        assert number("#include <dep.h>", files, f"{copy}/src/k.cpp", extra_cflags=flags) == copy
 
 
 def test_another_path_or_another_kind_of_folder_in_the_flags_gives_other_code(number):
