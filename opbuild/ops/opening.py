@@ -56,7 +56,8 @@ def link(path: Path, wanted: Wanted) -> ctypes.CDLL:
     if lacks_module and (b"PyInit_" in contents or (registers and wanted.result is Result.MODULE)):
         raise NothingToLoad(f"the library does not define module export function PyInit_{name}")
     if not (library := _if_open(path)):
-        registration.refuse_a_second_time(name, path, contents)
+        if registers:
+            registration.refuse_a_second_time(name, path, contents)
         library = ctypes.CDLL(str(path))
         registration.note_opened(name, contents)
     if lacks_module and not registers:

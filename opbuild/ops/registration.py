@@ -14,8 +14,11 @@ from opbuild.errors import OpBuildError
 from opbuild.problems import Kind, Problem
 
 # What a library imports from torch in order to register anything, through any of torch's interfaces.
-_REGISTERS = re.compile(
-    rb"_ZN5torch7LibraryC|aoti_torch_library_init|_ZN3c1017RegisterOperators|_ZN5torch6detail10class_base"
+_REGISTERS = (
+    b"_ZN5torch7LibraryC",
+    b"aoti_torch_library_init",
+    b"_ZN3c1017RegisterOperators",
+    b"_ZN5torch6detail10class_base",
 )
 # The function behind each TORCH_LIBRARY block: its kind, and its namespace with perhaps a dispatch key and a number.
 _BLOCK = re.compile(rb"TORCH_LIBRARY_(|FRAGMENT_|IMPL_)init_(\w+?)(?:_[0-9]+)?(?:RN5torch|\0)")
@@ -25,7 +28,7 @@ _blocks_by_op: dict[str, set[tuple[bytes, bytes]]] = {}  # of the libraries that
 
 
 def registers_operators(library: bytes) -> bool:
-    return bool(_REGISTERS.search(library))
+    return any(symbol in library for symbol in _REGISTERS)
 
 
 def _refusal(op: str, found: str) -> OpBuildError:
@@ -81,9 +84,7 @@ def _meets_others(kind: bytes, name: bytes, taken: set[bytes]) -> bool:
 
 
 def refuse_a_second_time(op: str, path: Path, library: bytes) -> None:
-    """Call this just before a library is first opened."""
-    if not registers_operators(library):
-        return
+    """Call this just before a library that registers operators is first opened."""
     import torch
 
     blocks = set(_BLOCK.findall(library))
