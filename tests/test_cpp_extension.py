@@ -31,7 +31,7 @@ def test_the_signatures_are_torchs(name):
         getattr(each, name) for each in (cpp_extension, importlib.import_module("torch.utils.cpp_extension"))
     )
     shapes = [[(p.name, p.default, p.kind) for p in inspect.signature(f).parameters.values()] for f in (ours, theirs)]
-    assert shapes[0] == shapes[1]
+    assert shapes[0][: len(shapes[1])] == shapes[1]  # an older torch lacks the last ones
 
 
 def test_other_flags_give_other_code_in_one_process_even_in_inline_statics(source):
