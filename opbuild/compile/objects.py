@@ -82,6 +82,9 @@ class Objects:
             waiting.unlink(missing_ok=True)
         return None
 
+    def _changed_meanwhile(self, path: str) -> OpBuildError:
+        return OpBuildError(f"the sources of {self._plan.op} changed while it was built", found=path, fix="run again")
+
     def _record(self, kind: str, paths: Iterable[str], today: SearchFolders) -> tuple[Dependency, ...]:
         """The contents are read only now, so a file that was written since the build began proves nothing."""
         layout = self._layout
@@ -89,9 +92,7 @@ class Objects:
         recorded = today.record(kind, real)
         for path in real:
             if self._started <= os.stat(path).st_ctime <= time.time():
-                raise OpBuildError(
-                    f"the sources of {self._plan.op} changed while it was built", found=path, fix="run again"
-                )
+                raise self._changed_meanwhile(path)
         return recorded
 
     def keep_new(self) -> None:
@@ -105,9 +106,7 @@ class Objects:
             if unit in self.reused or name not in finished:
                 continue
             if digest.of_file(source) != self._source_digests[number]:
-                raise OpBuildError(
-                    f"the sources of {plan.op} changed while it was built", found=str(source), fix="run again"
-                )
+                raise self._changed_meanwhile(str(source))
             listed = listed_in_depfile(os.fsdecode((folder / f"{name}.d").read_bytes()))
             if str(source) not in map(self._layout.real_path, listed):
                 needed = "a compiler that lists what it reads, with -MD"
