@@ -12,7 +12,7 @@ constexpr int64_t kWorthThreads = 12288;  // elements; one CPU thread finishes f
 // One parameter's part in a step.
 struct Row {
   Arrays arrays;
-  void* state;    // the Python dict that holds this parameter's counter, or null
+  void* counter;  // null, the Python dict whose "step" is an int, or the float in a step tensor
   int64_t numel;  // 0 leaves the row out
   int64_t step;
   uint32_t format;
@@ -25,14 +25,14 @@ struct Row {
 struct Group {
   double lr, beta1, beta2, eps, weight_decay;
   uint64_t seed;
-  int32_t decoupled, bias_correction;
+  int32_t decoupled, bias_correction, maximize;
 };
 
 // A call covers those of its rows that are on `device`.
 struct Call {
   const Row* rows;
   const Group* groups;
-  const float* scale_at;  // when set, the gradient scale is read from here, on `device`
+  const float* scale_at;  // when set, a further factor of the gradient scale is read from here, on `device`
   void* stream;
   const void* session;  // from opbuild_open_device, in a library that has that function
   bool* queued;         // one for each row, or null. A GPU step that fails midway tells here how far it got.

@@ -73,7 +73,7 @@ using RunPiece = void(const Row&, const Rates&, const Schedule&, int64_t, int64_
 int run_rows(const Call& call, RunPiece* run) {
   Sweep sweep(call);
   if (!sweep) return kOutOfMemory;
-  const float scale = call.scale_at ? *call.scale_at : call.scale;
+  const float scale = call.scale_at ? call.scale * *call.scale_at : call.scale;
   return for_each_round(call, [&](int64_t first, int64_t last) {
     sweep.lay_out(first, last, [](const Row&) { return true; });
     sweep.run(Sweep::kAlignment, [&sweep, call, scale, run](int64_t from, int64_t to) {

@@ -11,11 +11,14 @@ if TYPE_CHECKING:
     from opbuild.compat.adam import CPUAdamBuilder, FusedAdamBuilder
     from opbuild.compat.base import CUDAOpBuilder, OpBuilder, TorchCPUOpBuilder, installed_cuda_version
     from opbuild.jit.load import load
+    from opbuild.optim.adam import Adam, AdamW
     from opbuild.optim.cpu_adam import CPUAdam, DeepSpeedCPUAdam
     from opbuild.optim.fused_adam import FusedAdam
 
 __version__ = "0.1.0"
 __all__ = [
+    "Adam",
+    "AdamW",
     "CPUAdam",
     "CPUAdamBuilder",
     "CUDAOpBuilder",
@@ -31,6 +34,8 @@ __all__ = [
 
 _HOMES = {
     "load": "jit.load",
+    "Adam": "optim.adam",
+    "AdamW": "optim.adam",
     "CPUAdam": "optim.cpu_adam",
     "DeepSpeedCPUAdam": "optim.cpu_adam",
     "FusedAdam": "optim.fused_adam",

@@ -17,6 +17,7 @@ CASES = {
     "plain": ("CPUAdam", torch.float32, {}),
     "master": ("FusedAdam", torch.bfloat16, {"master_weights": True, "max_grad_norm": 0.5}),
     "stochastic": ("FusedAdam", torch.bfloat16, {"stochastic_rounding": True, "seed": 5}),
+    "half": ("FusedAdam", torch.float16, {}),
 }
 
 def make(case, seed):
@@ -63,7 +64,17 @@ def from_distributed_checkpoint(case):
 
 for case in CASES:
     for restore in (from_pickle, from_checkpoint, from_distributed_checkpoint):
-        torch.testing.assert_close(train(*restore(case)), torch.load(f"{folder}/{case}.expected"), rtol=0, atol=0)
+        model, optimizer = restore(case)
+        # fp16 moments are widened, unless a pickle has kept the optimizer's choice of dtype.
+        is_widened = case == "half" and restore is not from_pickle
+        weights, saved = torch.load(f"{folder}/{case}.checkpoint")
+        found = (model.state_dict(), optimizer.state_dict()["state"])
+        torch.testing.assert_close(found, (weights, saved["state"]), rtol=0, atol=0, check_dtype=not is_widened)
+        assert not is_widened or found[1][0]["exp_avg"].dtype == torch.float32
+        # That release's rounding noise was correlated between elements, so today's is other noise.
+        slack = {"rtol": 0.03, "atol": 0.02} if is_widened or case == "stochastic" else {"rtol": 0, "atol": 0}
+        expected = torch.load(f"{folder}/{case}.expected")
+        torch.testing.assert_close(train(model, optimizer), expected, check_dtype=not is_widened, **slack)
 assert torch.load(f"{folder}/error.pickle", weights_only=False).fix == "fix"
 """
 BUILDER = """
@@ -91,7 +102,7 @@ def released(tmp_path_factory):
     return options
 
 
-def test_its_pickles_checkpoints_and_distributed_checkpoints_go_on_with_the_same_bits(released, tmp_path):
+def test_its_pickles_checkpoints_and_distributed_checkpoints_open_whole_and_go_on(released, tmp_path):
     python(OPTIMIZERS + WRITE, tmp_path, **released)
     python(OPTIMIZERS + READ, tmp_path)
 

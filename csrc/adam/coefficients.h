@@ -5,11 +5,23 @@
 
 namespace opbuild {
 
+inline float smaller(double a, double b) { return float(a < b ? a : b); }
+
 inline Rates rates_of(const Group& g, float grad_scale) {
-  const Decay mode = g.weight_decay == 0 ? kNoDecay : g.decoupled ? kDecoupled : kL2;
-  const float decay = float(g.decoupled ? g.lr * g.weight_decay : g.weight_decay);
-  if (grad_scale != grad_scale) grad_scale = __builtin_nanf("");  // with no payload: see `store`
-  return {grad_scale, float(g.beta1), float(g.beta2), float(1 - g.beta1), float(1 - g.beta2), decay, mode};
+  Rates r;
+  // A NaN gets no payload: see `store`.
+  r.grad_scale = grad_scale != grad_scale ? __builtin_nanf("") : g.maximize ? -grad_scale : grad_scale;
+  r.beta1 = float(g.beta1), r.one_minus_beta1 = float(1 - g.beta1);
+  r.beta2 = float(g.beta2), r.one_minus_beta2 = float(1 - g.beta2);
+  r.decay = float(g.decoupled ? g.lr * g.weight_decay : g.weight_decay);
+  r.mode = g.weight_decay == 0 ? kNoDecay : g.decoupled ? kDecoupled : kL2;
+  // Moments become zero before they decay into subnormals, which cost some CPUs a hundred cycles an
+  // operation. The hardware's flush-to-zero would not do: x86 and Arm draw its line differently. The first
+  // moment stops early enough for its quotient and product to stay normal too. With a very small eps both
+  // limits sink, so that only what eps drowns is dropped.
+  r.smallest_exp_avg = smaller(0x1p-100, g.eps * 0x1p-40);
+  r.smallest_exp_avg_sq = smaller(0x1p-126, g.eps * g.eps * 0x1p-40);
+  return r;
 }
 
 // 1 - beta^step by squaring, because libm's pow may differ in the last bit between nodes.

@@ -46,6 +46,7 @@ struct Rates {
   float grad_scale, beta1, beta2, one_minus_beta1, one_minus_beta2;
   float decay;  // Adam's weight_decay, or AdamW's lr * weight_decay
   Decay mode;
+  float smallest_exp_avg, smallest_exp_avg_sq;  // moments below these become zero
 };
 
 // What depends on a parameter's own step count. Both bias corrections are folded in, to save a product.

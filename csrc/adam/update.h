@@ -8,12 +8,6 @@
 
 namespace opbuild {
 
-// Moments below these become zero before they decay into subnormals, which cost some CPUs a hundred cycles
-// an operation. The hardware's flush-to-zero would not do: x86 and Arm draw its line differently. The first
-// moment stops early enough for its quotient and product to stay normal too.
-constexpr float kSmallestExpAvg = 0x1p-100f;
-constexpr float kSmallestExpAvgSq = 0x1p-126f;
-
 template <class V>
 OPBUILD_INLINE typename V::F times(typename V::F x, float factor) {
   return V::mul(x, V::splat(factor));
@@ -38,8 +32,8 @@ OPBUILD_INLINE void update_moments(const Arrays& a, uint32_t format, const Rates
   if (r.mode == kL2) g = V::add(g, times<V>(weight_at<V>(a, format, i), r.decay));
   m = V::add(times<V>(load<V>(a.exp_avg, moments, i), r.beta1), times<V>(g, r.one_minus_beta1));
   v = V::add(times<V>(load<V>(a.exp_avg_sq, moments, i), r.beta2), V::mul(times<V>(g, r.one_minus_beta2), g));
-  m = V::zero_if_less(m, V::abs(m), V::splat(kSmallestExpAvg));
-  v = V::zero_if_less(v, v, V::splat(kSmallestExpAvgSq));
+  m = V::zero_if_less(m, V::abs(m), V::splat(r.smallest_exp_avg));
+  v = V::zero_if_less(v, v, V::splat(r.smallest_exp_avg_sq));
   // The three roundings take bytes 0-1, 1-2 and 2-3, so the leading byte of each is its own.
   noise = format & kStochastic ? noise_at<V>(s.noise_key + uint32_t(i)) : V::word(0);
   store<V>(a.exp_avg, moments, i, m, rounding_of(format), V::word_and(noise, V::word(0xffff)));
@@ -89,7 +83,7 @@ OPBUILD_INLINE void undo(const Arrays& a, uint32_t format, const Rates& r, const
   store<V>(a.param, param_dtype(format), i, p);
   store<V>(a.exp_avg, moments, i, m);
   // Rounding can leave a negative rest, whose square root would be NaN at the next step.
-  store<V>(a.exp_avg_sq, moments, i, V::zero_if_less(v, v, V::splat(kSmallestExpAvgSq)));
+  store<V>(a.exp_avg_sq, moments, i, V::zero_if_less(v, v, V::splat(r.smallest_exp_avg_sq)));
 }
 
 }  // namespace opbuild

@@ -64,11 +64,11 @@ OPBUILD_INLINE typename V::F narrowed(typename V::F x, Dtype dtype) {
 // 32 random bits a lane, from a counter: nothing is carried from one element, thread or step to the next.
 template <class V>
 OPBUILD_INLINE typename V::U noise_at(uint32_t counter) {
-  // One round suffices, because the counter starts from a well-mixed key that is new at every step.
+  // With a single round of mixing, elements at certain distances from each other would be rounded alike.
   constexpr uint32_t kStride = 0x9e3779b1u;
   typename V::U x = V::word_add(V::word(counter * kStride), V::word_mul(V::lane_numbers(), V::word(kStride)));
   x = V::word_mul(V::word_xor(x, V::shift_right(x, 16)), V::word(0x7feb352du));
-  return V::word_xor(x, V::shift_right(x, 15));
+  return V::word_mul(V::word_xor(x, V::shift_right(x, 15)), V::word(0x846ca68bu));
 }
 
 }  // namespace opbuild

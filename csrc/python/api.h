@@ -3,8 +3,9 @@
 
 #include "../common/imports.h"
 
-// CPython's own tags for PyObject and PyThreadState, so that a test can compare prototypes with Python.h.
+// CPython's own tags for its structures, so that a test can compare prototypes with Python.h.
 struct _object;
+struct _typeobject;
 struct _ts;
 
 namespace opbuild {
@@ -30,11 +31,14 @@ struct DlTensor {
   X(Object, PyTuple_GetItem, Object, intptr_t)             \
   X(intptr_t, PyTuple_Size, Object)                        \
   X(char*, PyBytes_AsString, Object)                       \
-  X(Object, PyDict_GetItem, Object, Object)                \
-  X(int, PyDict_SetItem, Object, Object, Object)           \
+  X(Object, PyDict_GetItemWithError, Object, Object)       \
   X(int, PyDict_Next, Object, intptr_t*, Object*, Object*) \
+  X(Object, PyObject_GetItem, Object, Object)              \
+  X(int, PyObject_SetItem, Object, Object, Object)         \
   X(Object, PyObject_GetAttr, Object, Object)              \
+  X(int, PyObject_RichCompareBool, Object, Object, int)    \
   X(Object, PyObject_Type, Object)                         \
+  X(int, PyType_IsSubtype, _typeobject*, _typeobject*)     \
   X(long long, PyLong_AsLongLong, Object)                  \
   X(long long, PyLong_AsLongLongAndOverflow, Object, int*) \
   X(Object, PyLong_FromLongLong, long long)                \
@@ -47,17 +51,23 @@ struct DlTensor {
   X(Object, PyObject_CallFunctionObjArgs, Object, ...)     \
   X(void*, PyCapsule_GetPointer, Object, const char*)
 
-// Three functions of torch's, None, four types, and the interned names of an attribute and of state keys.
+// Four functions, None, five types, and the interned names of attributes and of state keys.
 #define OPBUILD_PYTHON_OBJECTS(X) \
   X(to_dlpack)                    \
   X(storage_offset)               \
   X(is_neg)                       \
+  X(kind_of_type)                 \
   X(none)                         \
   X(tensor_type)                  \
   X(parameter_type)               \
   X(list_type)                    \
+  X(dict_type)                    \
   X(int_type)                     \
   X(grad)                         \
+  X(_local_tensor)                \
+  X(_spec)                        \
+  X(mesh)                         \
+  X(placements)                   \
   X(step)                         \
   X(exp_avg)                      \
   X(exp_avg_sq)                   \
@@ -69,10 +79,27 @@ struct PythonApi {
   OPBUILD_PYTHON_FUNCTIONS(OPBUILD_FUNCTION_POINTER)
   OPBUILD_PYTHON_OBJECTS(OPBUILD_OBJECT_POINTER)
   int (*describe)(Object tensor, DlTensor* out);  // from torch's DLPack exchange table; null in older torch
-  intptr_t impl_word;  // which word of a tensor object points to its C++ part, or 0 if none was found
+  intptr_t impl_word;     // which word of a tensor object points to its C++ part, or 0 if none was found
+  intptr_t negation_bit;  // which bit of that part says that the tensor is lazily negated, or 0 likewise
 };
 
 static PythonApi py;
+
+// A new reference, which is given back at the end of the scope. It is null if the call that made it raised.
+struct Owned {
+  const Object object;
+
+  explicit Owned(Object made) : object(made) {}
+  Owned(const Owned&) = delete;
+  ~Owned() { py.Py_DecRef(object); }
+  operator Object() const { return object; }
+};
+
+// Calls a function of up to two arguments that returns an int or a bool. Gives -1 if it raised.
+inline long long ask(Object function, Object first = nullptr, Object second = nullptr) {
+  const Owned answer(py.PyObject_CallFunctionObjArgs(function, first, second, Object{}));
+  return answer ? py.PyLong_AsLongLong(answer) : -1;
+}
 
 inline Object type_of(Object object) {
   const Object type = py.PyObject_Type(object);

@@ -12,7 +12,8 @@ constexpr int kDeclined = -2;
 inline bool valid(const Group& g, int64_t step, double scale) {
   const auto finite = [](double x) { return x >= 0 && x < 3.4e38; };
   const auto fraction = [](double x) { return x >= 0 && x < 1; };
-  return finite(g.lr) && finite(g.eps) && finite(g.weight_decay) && fraction(g.beta1) && fraction(g.beta2) &&
+  const bool rate = g.lr >= -1e-13 && g.lr < 3.4e38;
+  return rate && finite(g.eps) && finite(g.weight_decay) && fraction(g.beta1) && fraction(g.beta2) &&
          step >= 1 && scale == scale;
 }
 
@@ -64,16 +65,6 @@ enum Argument {
   kMostArguments
 };
 
-// 0 if Python raised, as a signal handler may. The exception then stands.
-inline int thread_count(const CallTarget& target) {
-  if (!target.count_threads) return 1;
-  const Object answer = py.PyObject_CallFunctionObjArgs(target.count_threads, Object{});
-  if (!answer) return 0;
-  const long long count = py.PyLong_AsLongLong(answer);
-  py.Py_DecRef(answer);
-  return int(count);
-}
-
 // `request` is (target, decoupled, count, arguments): a CallTarget in bytes, the AdamW mode, and a tuple
 // that should hold the first `count` arguments. Returns what the target's entry returns, or kDeclined.
 inline int apply(Object request) {
@@ -120,8 +111,8 @@ inline int apply(Object request) {
             nullptr,  count,  float(scale), target.device, 1};
   // Handing the GIL over and back takes longer than so small a step.
   if (target.device == kCpu && elements < kWorthThreads) return target.entry(&call);
-  call.threads = thread_count(target);
-  if (call.threads == 0) return kDeclined;
+  call.threads = target.count_threads ? int(ask(target.count_threads)) : 1;
+  if (call.threads < 0) return kDeclined;  // Python raised, as a signal handler may, and the exception stands
   _ts* thread = py.PyEval_SaveThread();
   const int result = target.entry(&call);
   py.PyEval_RestoreThread(thread);

@@ -2,122 +2,146 @@
 #pragma once
 
 #include "row.h"
+#include "shards.h"
 
 namespace opbuild {
-
-// What Step in opbuild/optim/step.py hands over for one parameter group.
-struct Gathering {
-  Row* rows;        // one for each of `params`
-  intptr_t cursor;  // into `states`, carried from one group to the next
-  Object params, states;
-  Object stepped, declined;  // lists that receive each parameter with a gradient, or else its index
-  Object held;               // a list that keeps alive what the rows point to
-  int32_t group;
-  uint32_t options;
-};
-
-struct Parameter {
-  Object param, grad, exp_avg, exp_avg_sq, master;
-  Object state;  // null if there is none yet, or if its counter is not a plain int
-  int64_t step;
-};
 
 // A tensor hashes in Python. States nearly always lie in the parameters' order, where none need be hashed.
 inline Object state_of(Gathering& g, Object param, bool wanted) {
   intptr_t next = g.cursor;
   Object key, state;
   if (!py.PyDict_Next(g.states, &next, &key, &state) || key != param) {
-    return wanted ? py.PyDict_GetItem(g.states, param) : nullptr;
+    return wanted ? py.PyDict_GetItemWithError(g.states, param) : nullptr;
   }
   g.cursor = next;
   return state;
 }
 
-// Another thread may drop an object whenever Python code runs, and while the kernel runs without the GIL.
-inline Object hold(const Gathering& g, Object object) {
-  return object && py.PyList_Append(g.held, object) == 0 ? object : nullptr;
+// Null if the state has no such entry.
+inline Object entry_of(const Gathering& g, Object state, Object key) {
+  const Object found = py.PyObject_GetItem(state, key);
+  if (!found) py.PyErr_Clear();
+  return hold(g, found);
 }
 
-// Leaves `grad` null for a parameter that takes no step. False if Python raised.
-inline bool look_up(Gathering& g, Parameter& p) {
-  const Object grad = py.PyObject_GetAttr(p.param, py.grad);
+// Leaves the gradient null for a parameter that takes no step. False if Python raised.
+inline bool find_gradient_and_state(Gathering& g, Parameter& p) {
+  const Object grad = py.PyObject_GetAttr(p.object, py.grad);
   if (!grad) return false;
-  if (grad != py.none) p.grad = hold(g, grad);
-  py.Py_DecRef(grad);
-  const Object state = state_of(g, p.param, p.grad);
-  const Object step = p.grad && state ? py.PyDict_GetItem(state, py.step) : nullptr;
-  if (step && type_of(step) == py.int_type) {
-    int overflow;
-    const long long done = py.PyLong_AsLongLongAndOverflow(step, &overflow);
-    if (done >= 0 && done < __INT64_MAX__) {
-      p.step = done + 1;
-      p.state = hold(g, state);
-      p.exp_avg = hold(g, py.PyDict_GetItem(state, py.exp_avg));
-      p.exp_avg_sq = hold(g, py.PyDict_GetItem(state, py.exp_avg_sq));
-      if (g.options & kMaster) p.master = hold(g, py.PyDict_GetItem(state, py.master_param));
-    }
+  if (grad == py.none) {
+    py.Py_DecRef(grad);
+  } else if (!(p.parts[kGradient] = hold(g, grad))) {
+    return false;
   }
+  const Object state = state_of(g, p.object, p.parts[kGradient]);
+  if (state && p.parts[kGradient] && py.PyList_Append(g.held, state) == 0) p.state = state;
   return !py.PyErr_Occurred();
 }
 
-inline bool fill(Row& row, const Gathering& g, const Parameter& p) {
-  if (!p.state) return false;
-  if (p.master) {
-    if (!fill(row, g.options, p.master, p.grad, p.exp_avg, p.exp_avg_sq, p.param)) return false;
+inline bool read_state(const Gathering& g, Parameter& p) {
+  if (p.state && type_of(p.state) != py.dict_type) p.state = nullptr;
+  if (!p.state) return true;
+  p.parts[kStepCount] = entry_of(g, p.state, py.step);
+  p.parts[kFirstMoment] = entry_of(g, p.state, py.exp_avg);
+  p.parts[kSecondMoment] = entry_of(g, p.state, py.exp_avg_sq);
+  if (g.options & kMaster) p.parts[kMasterWeight] = entry_of(g, p.state, py.master_param);
+  return !py.PyErr_Occurred();
+}
+
+// False unless the counter is of the optimizer's own kind, and a whole number.
+inline bool fill_counter(Row& row, const Gathering& g, const Parameter& p) {
+  const Object step = p.parts[kStepCount];
+  int64_t done;
+  if (g.tensor_counters) {
+    Tensor t;
+    if (!t.read(step) || t.numel != 1 || t.dtype != kFloat32 || t.device != kCpu) return false;
+    const float value = *reinterpret_cast<const float*>(t.data);
+    if (!(value >= 0 && value < 0x1p62f) || float(done = int64_t(value)) != value) return false;
+    row.counter = t.data;
   } else {
-    if (!fill(row, g.options & ~kMaster, p.param, p.grad, p.exp_avg, p.exp_avg_sq, nullptr)) return false;
+    if (!step || type_of(step) != py.int_type) return false;
+    int overflow;
+    done = py.PyLong_AsLongLongAndOverflow(step, &overflow);
+    if (done < 0 || done == __INT64_MAX__) return false;
+    row.counter = p.state;
+  }
+  row.step = done + 1;
+  return true;
+}
+
+inline bool fill(Row& row, const Gathering& g, const Parameter& p) {
+  if (!p.state || !fill_counter(row, g, p)) return false;
+  const Object* t = p.parts;
+  if (t[kMasterWeight]) {
+    if (!fill(row, g.options, t[kMasterWeight], t[kGradient], t[kFirstMoment], t[kSecondMoment], t[kWeight]))
+      return false;
+  } else {
+    if (!fill(row, g.options & ~kMaster, t[kWeight], t[kGradient], t[kFirstMoment], t[kSecondMoment],
+              nullptr))
+      return false;
     if (g.options & kMaster && param_dtype(row.format) != kFloat32) return false;
   }
-  row.state = p.state;
-  row.step = p.step;
   row.group = g.group;
+  row.bucket = p.bucket;
   return row.device < 63;
 }
 
-// Returns the devices met: bit 0 for the CPU, bit n + 1 for cuda:n.
-inline uint64_t collect(Gathering& g) {
+// Fills the parameter's row, or else leaves it to Python. False if Python raised.
+inline bool take_or_decline(Gathering& g, const Parameter& p, int64_t index) {
+  Row& row = g.rows[g.first + index];
+  if (fill(row, g, p)) {
+    g.devices |= uint64_t{1} << (row.device + 1);
+    g.rounds_moments |= moment_dtype(row.format) == kBFloat16 && !(row.format & kStochastic);
+    return py.PyList_Append(g.stepped, p.object) == 0;
+  }
+  row = {};
+  const Owned number(py.PyErr_Occurred() ? nullptr : py.PyLong_FromLongLong(index));
+  return number && py.PyList_Append(g.declined, number) == 0;
+}
+
+// Goes through a batch of parameters level by level, fetching for each level what the next will read.
+// Returns early if Python raised.
+inline void collect(Gathering& g) {
   constexpr int kBatch = 16;
-  uint64_t devices = 0;
+  Shards shards(g);
   const int64_t total = py.PyList_Size(g.params);
   for (int64_t first = 0; first < total; first += kBatch) {
     const int count = total - first < kBatch ? int(total - first) : kBatch;
     Parameter batch[kBatch] = {};
-    Object tensors[3 * kBatch];
-    for (int k = 0; k < count; ++k) tensors[k] = batch[k].param = py.PyList_GetItem(g.params, first + k);
-    prefetch_tensors(tensors, count);
-    for (int k = 0; k < count; ++k) {
-      if (!look_up(g, batch[k])) return 0;
-      tensors[3 * k] = batch[k].grad;
-      tensors[3 * k + 1] = batch[k].exp_avg;
-      tensors[3 * k + 2] = batch[k].exp_avg_sq;
-    }
-    prefetch_tensors(tensors, 3 * count);
-    for (int k = 0; k < count; ++k) {
-      if (!batch[k].grad) continue;
-      Row& row = g.rows[first + k];
-      if (fill(row, g, batch[k])) {
-        devices |= uint64_t{1} << (row.device + 1);
-        if (py.PyList_Append(g.stepped, batch[k].param) != 0) return 0;
-        continue;
+    Object tensors[kRoles * kBatch];
+    const auto prefetch_parts = [&](int first_role) {
+      int listed = 0;
+      for (int k = 0; k < count; ++k) {
+        for (int role = first_role; role < kStepCount + g.tensor_counters; ++role) {
+          if (batch[k].parts[role]) tensors[listed++] = batch[k].parts[role];
+        }
       }
-      row = {};
-      const Object index = py.PyLong_FromLongLong(first + k);
-      const bool listed = index && py.PyList_Append(g.declined, index) == 0;
-      py.Py_DecRef(index);
-      if (!listed) return 0;
-    }
-  }
-  return devices;
-}
+      prefetch_tensors(tensors, listed);
+    };
 
-// Writes each collected row's step to its state.
-inline void count_steps(const Row* rows, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) {
-    if (!rows[i].state) continue;
-    const Object step = py.PyLong_FromLongLong(rows[i].step);
-    if (!step) return;
-    py.PyDict_SetItem(Object(rows[i].state), py.step, step);
-    py.Py_DecRef(step);
+    for (int k = 0; k < count; ++k)
+      batch[k].object = batch[k].parts[kWeight] = py.PyList_GetItem(g.params, first + k);
+    prefetch_parts(kWeight);
+    for (int k = 0; k < count; ++k) {
+      if (!find_gradient_and_state(g, batch[k])) return;
+    }
+    for (int k = 0; k < count; ++k) {
+      if (!read_state(g, batch[k])) return;
+    }
+    prefetch_parts(kGradient);
+    bool has_shards = false;
+    for (int k = 0; k < count; ++k) {
+      Parameter& p = batch[k];
+      if (p.state && kind_of(p.object) == kSharded) {
+        has_shards = true;
+        if (!shards.unwrap(p, g.first + first + k)) p.state = nullptr;
+      }
+      if (py.PyErr_Occurred()) return;
+    }
+    if (has_shards) prefetch_parts(kWeight);
+    for (int k = 0; k < count; ++k) {
+      if (batch[k].parts[kGradient] && !take_or_decline(g, batch[k], first + k)) return;
+    }
   }
 }
 

@@ -1,9 +1,10 @@
-// Fills rows straight from Python objects, several times faster than Python can. Part of both libraries.
+// The part of both libraries that handles Python objects. Every function needs the GIL.
 //
-// This is a shortcut for ordinary tensors. It changes nothing about those that it declines, and
-// opbuild/kernels/table.py then either handles them or says what is wrong. Every function needs the GIL.
+// `collect` and `apply` fill rows several times faster than Python can. They change nothing about the tensors
+// that they decline, and opbuild/kernels/table.py then either handles those or says what is wrong.
 #include "apply.h"
 #include "collect.h"
+#include "commit.h"
 
 using namespace opbuild;
 
@@ -11,10 +12,10 @@ OPBUILD_EXPORT const Import* opbuild_python_imports() {
 #define IMPORT(name) {#name, &py.name},
 #define IMPORT_FUNCTION(Result, name, ...) IMPORT(name)
   static const Import imports[] = {OPBUILD_PYTHON_FUNCTIONS(IMPORT_FUNCTION) OPBUILD_PYTHON_OBJECTS(IMPORT)
-                                       IMPORT(describe) IMPORT(impl_word){}};
+                                       IMPORT(describe) IMPORT(impl_word) IMPORT(negation_bit){}};
   return imports;
 }
 
-OPBUILD_EXPORT uint64_t opbuild_collect(Gathering* gathering) { return collect(*gathering); }
-OPBUILD_EXPORT void opbuild_count_steps(const Row* rows, int64_t count) { count_steps(rows, count); }
+OPBUILD_EXPORT void opbuild_collect(Gathering* gathering) { collect(*gathering); }
+OPBUILD_EXPORT void opbuild_commit(const Commit* changes) { commit(*changes); }
 OPBUILD_EXPORT int opbuild_apply(Object request) { return apply(request); }

@@ -6,22 +6,42 @@
 
 namespace opbuild {
 
-inline bool is_plain_tensor(Object object) {
-  const Object type = object ? type_of(object) : nullptr;
-  return type == py.tensor_type || type == py.parameter_type;
+enum Kind { kOrdinary, kSharded, kUnknown };
+
+// Python judges every subclass: see kind_of_type in opbuild/kernels/tensors.py. kUnknown if that raised.
+inline Kind kind_of(Object object) {
+  if (!object) return kUnknown;
+  const Object type = type_of(object);
+  if (type == py.tensor_type || type == py.parameter_type) return kOrdinary;
+  const long long kind = ask(py.kind_of_type, type);
+  return kind < 0 ? kUnknown : Kind(kind);
+}
+
+inline bool is_tensor(Object object) {
+  return object && py.PyType_IsSubtype((_typeobject*)type_of(object), (_typeobject*)py.tensor_type);
+}
+
+// A tensor's C++ part.
+inline const char* impl_of(Object tensor) {
+  return reinterpret_cast<const char* const*>(tensor)[py.impl_word];
+}
+
+inline bool is_negated(Object tensor) {
+  if (!py.impl_word || !py.negation_bit) return ask(py.is_neg, tensor) != 0;
+  return impl_of(tensor)[py.negation_bit / 8] >> py.negation_bit % 8 & 1;
 }
 
 // Reading a tensor follows three pointers in a row, and the last step has pushed each out of the cache. This
 // fetches them level by level, so that the misses of many tensors overlap. No result depends on it.
 inline void prefetch_tensors(const Object* objects, int count) {
   using Words = const char* const*;
-  constexpr int kMost = 48;
+  constexpr int kMost = 96;
   Words impls[kMost];
   int found = 0;
   for (int k = 0; k < count; ++k) __builtin_prefetch(objects[k]);
   for (int k = 0; k < count && py.impl_word && found < kMost; ++k) {
-    if (!is_plain_tensor(objects[k])) continue;
-    const char* impl = Words(objects[k])[py.impl_word];
+    if (!is_tensor(objects[k])) continue;
+    const char* impl = impl_of(objects[k]);
     for (int line = 0; line < 4; ++line) __builtin_prefetch(impl + 64 * line);
     impls[found++] = Words(impl);
   }
@@ -55,9 +75,10 @@ struct Tensor {
     return usable;
   }
 
-  // False for all that the general path in Python must judge: subclasses, other dtypes, devices and layouts.
+  // False for all that the general path in Python must judge, such as other dtypes, devices and layouts.
+  // Also false if Python raised, and the exception then stands.
   bool read(Object object) {
-    if (!is_plain_tensor(object)) return false;
+    if (kind_of(object) != kOrdinary) return false;
     if (!(py.describe ? py.describe(object, &dl) == 0 : read_capsule(object))) {
       py.PyErr_Clear();
       return false;
@@ -69,25 +90,22 @@ struct Tensor {
             : dl.type_code == kDlFloat && dl.type_bits == 16  ? kFloat16
             : dl.type_code == kDlBFloat && dl.type_bits == 16 ? kBFloat16
                                                               : kAbsent;
-    if (dtype == kAbsent || !dl.data || (dl.ndim > 0 && !dl.strides)) return false;
-    data = dl.data + dl.byte_offset;
+    if (dtype == kAbsent) return false;
     numel = 1;
     for (int d = 0; d < dl.ndim; ++d) numel *= dl.shape[d];
-    if (numel == 0 || uintptr_t(data) % width_of(dtype) != 0) return false;
-    // DLPack hides two things, which are asked about only where they can occur. A view of freed memory has
-    // its offset for an address, and the imaginary part of one conjugated number is dense but lazily negated.
-    const bool low = uintptr_t(data) >> 40 == 0;
-    if (low && ask(py.storage_offset, object) * width_of(dtype) == (long long)uintptr_t(data)) return false;
-    const bool may_be_imaginary = numel == 1 && uintptr_t(data) % (2 * width_of(dtype)) != 0;
-    return !may_be_imaginary || ask(py.is_neg, object) == 0;
+    data = nullptr;
+    if (numel == 0) return true;  // as many shards are
+    if (!dl.data || (dl.ndim > 0 && !dl.strides)) return false;
+    data = dl.data + dl.byte_offset;
+    // DLPack tells of neither a lazy negation nor freed memory.
+    return uintptr_t(data) % width_of(dtype) == 0 && !is_negated(object) && !is_freed(object);
   }
 
-  static long long ask(Object method, Object tensor) {
-    const Object answer = py.PyObject_CallFunctionObjArgs(method, tensor, Object{});
-    if (!answer) return py.PyErr_Clear(), -1;
-    const long long value = py.PyLong_AsLongLong(answer);
-    py.Py_DecRef(answer);
-    return value;
+  // A view of freed memory has its offset for an address, so only a low address is asked about.
+  bool is_freed(Object object) const {
+    if (uintptr_t(data) >> 40) return false;
+    const long long offset = ask(py.storage_offset, object);
+    return offset < 0 || uintptr_t(offset * width_of(dtype)) == uintptr_t(data);
   }
 
   // Whether some order of the dimensions covers the memory with no gap and no overlap.
@@ -105,7 +123,7 @@ struct Tensor {
     if (device != other.device || dl.ndim != other.dl.ndim) return false;
     for (int d = 0; d < dl.ndim; ++d) {
       if (dl.shape[d] != other.dl.shape[d]) return false;
-      if (dl.shape[d] > 1 && dl.strides[d] != other.dl.strides[d]) return false;
+      if (numel > 0 && dl.shape[d] > 1 && dl.strides[d] != other.dl.strides[d]) return false;
     }
     return true;
   }

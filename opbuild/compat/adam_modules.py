@@ -6,6 +6,8 @@ which handles it or says what is wrong.
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +21,15 @@ from opbuild.ops.adam_abi import CPU, DECLINED
 
 # How many arguments follow optimizer_id: those of a plain update, then grad_scale, then the 16-bit copy.
 _PLAIN, _SCALED, _WITH_COPY = 11, 12, 13
+
+
+def _group_of(lr: Any) -> dict[str, Any] | None:
+    """The parameter group that DeepSpeed's optimizer took `lr` from. It hands over the numbers alone."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "step":
+            group = frame.f_locals.get("group")
+            return group if isinstance(group, dict) and group.get("lr") is lr else None
+    return None
 
 
 class CpuAdamModule:
@@ -98,7 +109,7 @@ class CpuAdamModule:
         step, lr, beta1, beta2, eps, weight_decay, bias_correction, *tensors = arguments
         scale = tensors.pop(4) if count >= _SCALED else 1.0
         modes = {"decoupled": self._adamw[optimizer_id], "bias_correction": bool(bias_correction)}
-        group = hyperparameters.make_group(lr, (beta1, beta2), eps, weight_decay, **modes)
+        group = hyperparameters.make_group(lr, (beta1, beta2), eps, weight_decay, source=_group_of(lr), **modes)
         entry = "undo" if name == "adam_rollback" else "step"
         uniform_call.run(self._only_cpu, [tensors], group, where=name, step=step, entry=entry, scale=scale)
         return 0
@@ -163,6 +174,6 @@ class FusedAdamModule:
         if len({len(tensors) for tensors in tensor_lists}) != 1:
             raise ValueError(f"multi_tensor_adam got lists of {[len(tensors) for tensors in tensor_lists]} tensors")
         modes = {"decoupled": bool(mode), "bias_correction": bool(bias_correction)}
-        group = hyperparameters.make_group(lr, (beta1, beta2), eps, weight_decay, **modes)
+        group = hyperparameters.make_group(lr, (beta1, beta2), eps, weight_decay, source=_group_of(lr), **modes)
         rows = list(zip(params, grads, exp_avgs, exp_avg_sqs, strict=True))
         uniform_call.run(self._kernel, rows, group, where="multi_tensor_adam", step=step)

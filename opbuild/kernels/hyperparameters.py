@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from opbuild.ops import adam_abi as abi
 
 _LARGEST = 3.4e38  # of an fp32
+_ROUNDING = 1e-13  # how far below 0 a schedule that ends at 0 may land
 
 
 def switch(name: str, value: Any) -> bool:
@@ -16,13 +18,13 @@ def switch(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def number(name: str, value: Any, below: float = _LARGEST) -> float:
-    """`value` as a float from 0 up to `below`. One-element tensors count, as torch's schedulers allow them."""
+def number(name: str, value: Any, below: float = _LARGEST, *, slack: float = 0.0) -> float:
+    """`value` as a float from `-slack` up to `below`. One-element tensors count, as schedulers allow them."""
     try:
         result = math.nan if isinstance(value, (str, bytes)) else float(value)
     except (TypeError, ValueError, RuntimeError, OverflowError):
         result = math.nan
-    if not 0 <= result < below:
+    if not -slack <= result < below:
         valid = "finite and 0 or more" if below == _LARGEST else f"0 or more and below {below:g}"
         raise ValueError(f"{name} must be a number, {valid}; got {value!r}")
     return result
@@ -43,14 +45,32 @@ def checked_scale(value: Any) -> float:
 
 
 def make_group(
-    lr: Any, betas: Any, eps: Any, weight_decay: Any, *, decoupled: bool, bias_correction: bool, seed: int = 0
+    lr: Any,
+    betas: Any,
+    eps: Any,
+    weight_decay: Any,
+    *,
+    decoupled: bool,
+    bias_correction: bool,
+    maximize: bool = False,
+    seed: int = 0,
+    source: Mapping[str, Any] | None = None,
 ) -> abi.Group:
+    """`source` is the parameter group that the numbers come from, where a scheduler leaves its own keys."""
     try:
         beta1, beta2 = betas
     except (TypeError, ValueError):
         raise ValueError(f"betas must be two numbers; got {betas!r}") from None
-    rates = (number("lr", lr), number("betas[0]", beta1, 1), number("betas[1]", beta2, 1), number("eps", eps))
-    return abi.Group(*rates, number("weight_decay", weight_decay), seed, decoupled, bias_correction)
+    slack = _ROUNDING
+    if source and "max_lr" in source and "min_lr" in source:
+        # OneCycleLR's last values lie one step past its end. With linear annealing that is a rate below 0, and
+        # it can be a beta1 of 1 or more.
+        slack = max(slack, float(source["max_lr"]))
+        if "max_momentum" in source and number("betas[0]", beta1, 2) >= 1:
+            beta1 = source["max_momentum"]
+    rates = (number("lr", lr, slack=slack), number("betas[0]", beta1, 1), number("betas[1]", beta2, 1))
+    decay = number("weight_decay", weight_decay)
+    return abi.Group(*rates, number("eps", eps), decay, seed, decoupled, bias_correction, maximize)
 
 
 def check_reversible(group: abi.Group) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from ctypes import POINTER, c_int, c_int64, c_uint64, c_void_p, py_object
+from ctypes import POINTER, c_int, py_object
 
 import torch
 
@@ -15,7 +15,7 @@ from opbuild.jit.op import Op
 from opbuild.kernels import pool, python_api, threads
 from opbuild.ops import adam_abi as abi
 from opbuild.ops import known_values
-from opbuild.ops.adam_library import AdamLibrary, declare
+from opbuild.ops.adam_library import AdamLibrary, address_of, declare
 
 _NO_STREAM = contextlib.nullcontext(0)
 
@@ -25,18 +25,18 @@ def torch_device(device: int) -> torch.device:
 
 
 class Kernel:
-    """One library, made ready for one device. `collect`, `count_steps` and `apply` keep the GIL; `run` releases it."""
+    """One library, made ready for one device. The GIL is released only while an entry point runs."""
 
     def __init__(self, op: Op, device: int) -> None:
         self.info, self.device, self._op = op.info, device, op
         self._library = AdamLibrary(op._handle, f"{op._manifest.op} ({op.info.target})")
         self.sum_slots = self._library.sum_slots
-        self._entries = {"step": self._library.step, "sum_squares": self._library.sum_squares}
+        self._addresses = {"step": address_of(op._handle, "opbuild_step")}
         self._count_threads: Callable[[], int] | None = None
         python_api.bind(op._handle)
         holding = ctypes.PyDLL(op._handle._name, handle=op._handle._handle)
-        self.collect = declare(holding, "collect", c_uint64, POINTER(abi.Gathering))
-        self.count_steps = declare(holding, "count_steps", None, c_void_p, c_int64)
+        self.collect = declare(holding, "collect", None, POINTER(abi.Gathering))
+        self.commit = declare(holding, "commit", None, POINTER(abi.Commit))
         self.apply = declare(holding, "apply", c_int, py_object)
         if device not in op._sessions:
             op._sessions[device] = self._open_and_check()
@@ -53,18 +53,26 @@ class Kernel:
     def call_target(self, entry: str, stream: int = 0) -> bytes:
         """All that `apply` needs besides a call's own arguments. It is valid while this kernel lives."""
         count_threads = id(self._count_threads) if self._count_threads else None
-        address = ctypes.cast(self._entries[entry], c_void_p)
+        address = self._addresses[entry]
         return bytes(abi.CallTarget(address, stream, self._session, count_threads, self.device, entry == "undo"))
 
     def check(self, status: int) -> None:
         if status:
             self._library.check(status, self.device)
 
-    def run(self, entry: str, call: abi.Call, *more: int) -> None:
+    def _complete(self, call: abi.Call, stream: int) -> None:
         call.threads = self._count_threads() if self._count_threads else 1
+        call.stream, call.session = stream, self._session
+
+    def launch_of(self, entry: str, call: abi.Call, stream: int) -> abi.Launch:
+        """For `commit`. It is valid while `call` lives."""
+        self._complete(call, stream)
+        return abi.Launch(self._addresses[entry], ctypes.addressof(call))
+
+    def sum_squares(self, call: abi.Call, bucket: int, sums: torch.Tensor) -> None:
         with self.entered() as stream:
-            call.stream, call.session = stream, self._session
-            self.check(self._entries[entry](call, *more))
+            self._complete(call, stream)
+            self.check(self._library.sum_squares(call, bucket, sums.data_ptr()))
 
     def _open_device(self) -> int | None:
         return None
@@ -89,7 +97,7 @@ class CpuKernel(Kernel):
 
     def __init__(self, op: Op) -> None:
         super().__init__(op, abi.CPU)
-        self._entries["undo"] = declare(op._handle, "undo", c_int, POINTER(abi.Call))
+        self._addresses["undo"] = address_of(op._handle, "opbuild_undo")
         policy = threads.policy()
         self._count_threads = lambda: policy.count_for(torch.get_num_threads())
         pool.bind(op._handle)

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 
 import torch
 
+from opbuild.kernels import tensors
 from opbuild.ops.adam_library import address_of, fill_imports
 
+_NAMES = ("grad", "_local_tensor", "_spec", "mesh", "placements", "step", "exp_avg", "exp_avg_sq", "master_param")
+_MOST_IMPL_BYTES = 208  # the size limit that torch's headers set for a tensor's C++ part
 # The libraries borrow these for the life of the process.
 _OBJECTS = {
     "to_dlpack": torch._C._to_dlpack,
     "storage_offset": torch.Tensor.storage_offset,
     "is_neg": torch.Tensor.is_neg,
+    "kind_of_type": tensors.kind_of_type,
     "none": None,
     "tensor_type": torch.Tensor,
     "parameter_type": torch.nn.Parameter,
     "list_type": list,
+    "dict_type": dict,
     "int_type": int,
-    **{name: sys.intern(name) for name in ("grad", "step", "exp_avg", "exp_avg_sq", "master_param")},
+    **{name: sys.intern(name) for name in _NAMES},
 }
 
 
@@ -43,6 +49,19 @@ def _impl_word() -> int:
     return words.index(sample._cdata) if sample._cdata in words else 0
 
 
+@functools.cache
+def _negation_bit() -> int:
+    """Found by looking too: the one bit that changes when a tensor is lazily negated."""
+    sample = torch.empty(0, device="cpu")
+    for offset in range(0, _MOST_IMPL_BYTES, 8):
+        word = ctypes.c_uint64.from_address(sample._cdata + offset)
+        before = word.value
+        torch._C._set_neg(sample, not sample.is_neg())
+        if changed := before ^ word.value:
+            return 8 * offset + changed.bit_length() - 1 if changed.bit_count() == 1 else 0
+    return 0
+
+
 def _resolve(name: str) -> int:
     if name in _OBJECTS:
         return id(_OBJECTS[name])
@@ -50,6 +69,8 @@ def _resolve(name: str) -> int:
         return _describe_function()
     if name == "impl_word":
         return _impl_word()
+    if name == "negation_bit":
+        return _negation_bit()
     return address_of(ctypes.pythonapi, name)
 
 

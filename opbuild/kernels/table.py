@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,14 +30,14 @@ def _relaid(tensor: Tensor, strides: Sequence[int]) -> Tensor:
 class Table:
     """One row for each parameter, in the optimizer's order, whichever way the row was filled."""
 
-    def __init__(self, count: int, groups: Sequence[abi.Group]) -> None:
+    def __init__(self, count: int, groups: Sequence[abi.Group], *, tensor_counters: bool = False) -> None:
         self.rows = _array(abi.Row, count)()
         self.groups = _array(abi.Group, len(groups))(*groups)
         self.devices: set[int] = set()
-        self._finished: set[int] = set()
-        self._queued: Any = None
+        self.tensor_counters = tensor_counters
         self.held: list[object] = []  # keeps alive all that the rows point to
-        self._staged: dict[object, tuple[Tensor, Tensor]] = {}
+        self._stand_ins: dict[object, Tensor] = {}
+        self._write_backs: dict[int, list[Callable[[], object]]] = {}  # by row
 
     def put(
         self,
@@ -49,11 +50,15 @@ class Table:
         copy: Tensor | None = None,
         *,
         step: int,
+        counter: Tensor | dict[str, Any] | None = None,
         options: int = 0,
         group: int = 0,
         bucket: int = 0,
     ) -> None:
-        """Fill a row with tensors of any layout. With abi.MASTER, `param` is the master and `copy` the weight."""
+        """Fill a row with tensors of any layout. With abi.MASTER, `param` is the master and `copy` the weight.
+
+        `run` will write `step` to `counter`: a float32 CPU tensor with `tensor_counters`, and else a state.
+        """
         is_master = copy is not None and options & abi.MASTER
         named = {"master_param" if is_master else "param": param, "grad": grad}
         named |= {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
@@ -62,79 +67,76 @@ class Table:
         weight = named["param"]
         tensors.check_together(where, named, weight)
         self.devices.add(device := param.get_device())
+        row = self.rows[index]
+        row.step, row.group, row.device, row.bucket = step, group, device, bucket
+        if counter is not None:
+            self.held.append(counter)
+            row.counter = counter.data_ptr() if isinstance(counter, Tensor) else id(counter)
         if not param.numel():
-            self.rows[index].device = device
             return
 
         # A tensor whose strides differ from the weight's goes through a copy, which only it pays for.
         strides = tensors.dense_strides(weight)
         written = [tensor for role, tensor in named.items() if role != "grad"]
-        pointers = {}
         for field, (role, tensor) in zip(_ARRAYS, named.items(), strict=False):
             in_place = tensors.is_usable_in_place(tensor, strides)
             if role != "grad":
-                tensor = tensor if in_place else self._stand_in(tensor, strides)
+                tensor = tensor if in_place else self._stand_in(index, tensor, strides)
             elif not in_place or any(tensors.overlap(tensor, other) for other in written):
                 tensor = _relaid(tensor, strides)
             self.held.append(tensor)
-            pointers[field] = tensor.data_ptr()
+            setattr(row, field, tensor.data_ptr())
         if torch.bfloat16 not in (param.dtype, exp_avg.dtype):
             options &= ~abi.STOCHASTIC
         dtypes = (tensors.DTYPES[tensor.dtype] for tensor in (param, grad, exp_avg, copy) if tensor is not None)
-        form = abi.make_format(*dtypes) | options
-        self.rows[index] = abi.Row(
-            **pointers, numel=param.numel(), step=step, format=form, group=group, device=device, bucket=bucket
-        )
+        row.numel, row.format = param.numel(), abi.make_format(*dtypes) | options
 
-    def _stand_in(self, tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    def _stand_in(self, index: int, tensor: Tensor, strides: Sequence[int]) -> Tensor:
         """Parameters that are the same view share one, or the last written back would undo the others' updates."""
         view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), strides)
-        if view not in self._staged:
-            self._staged[view] = (tensor.detach(), _relaid(tensor, strides))
-        return self._staged[view][1]
+        if view not in self._stand_ins:
+            self._stand_ins[view] = _relaid(tensor, strides)
+        write_back = functools.partial(Tensor.copy_, tensor.detach(), self._stand_ins[view])
+        self._write_backs.setdefault(index, []).append(write_back)
+        return self._stand_ins[view]
 
     def call(self, device: int, scale: float = 1.0) -> abi.Call:
         rows, groups = ctypes.addressof(self.rows), ctypes.addressof(self.groups)
         return abi.Call(rows, groups, count=len(self.rows), scale=scale, device=device)
 
+    def only(self, index: int) -> Table:
+        """A table of that one row. It is valid while this one lives."""
+        part = Table(1, self.groups, tensor_counters=self.tensor_counters)
+        part.rows[0], part.devices = self.rows[index], {self.rows[index].device}
+        part._write_backs = {0: self._write_backs.get(index, [])}
+        return part
+
+    def _call_for_run(self, device: int, scale: float | Tensor) -> abi.Call:
+        call = self.call(device, 1.0 if isinstance(scale, Tensor) else scale)
+        if isinstance(scale, Tensor):
+            self.held.append(local := scale.to(torch_device(device), torch.float32))
+            call.scale_at = local.data_ptr()
+        if device != abi.CPU:  # a GPU takes several launches for many rows, and any of them may fail
+            self.held.append(queued := _array(ctypes.c_bool, len(self.rows))())
+            call.queued = ctypes.addressof(queued)
+        self.held.append(call)
+        return call
+
     def run(self, kernels: Mapping[int, Kernel], entry: str, scale: float | Tensor) -> None:
-        """A tensor `scale` is read by the kernel itself, so that a GPU's need not come to the host."""
-        try:
-            for device in self.devices:
-                call = self.call(device)
-                if isinstance(scale, Tensor):
-                    self.held.append(local := scale.to(torch_device(device), torch.float32))
-                    call.scale_at = local.data_ptr()
-                else:
-                    call.scale = scale
-                if device != abi.CPU:
-                    self._queued = self._queued or _array(ctypes.c_bool, len(self.rows))()
-                    call.queued = ctypes.addressof(self._queued)
-                kernels[device].run(entry, call)
-                self._finished.add(device)
-        finally:
-            self.write_back()
+        """Change the tensors and their counters in one native call, which no signal handler can enter.
 
-    def was_stepped(self, index: int) -> bool:
-        """After `run` has failed: whether it had reached this row. A GPU takes several launches for many rows."""
-        return self.rows[index].device in self._finished or bool(self._queued and self._queued[index])
-
-    def run_piece(self, kernel: Kernel, row: abi.Row, start: int, count: int, out: Tensor, scale: float) -> None:
-        """Step part of an fp32 row on the CPU, and write that part to `out` in bf16 too."""
-        fits = isinstance(out, Tensor) and out.is_cpu and out.dtype == torch.bfloat16 and out.numel() == count
-        if not fits or not tensors.is_usable_in_place(out, torch.empty(out.shape, device="meta").stride()):
-            raise RuntimeError(f"bf16_copy: a piece needs a contiguous bfloat16 CPU tensor of {count} elements")
-        piece = Table(1, self.groups)
-        part = abi.Row.from_buffer_copy(row)
-        grad_dtype = abi.dtypes_of(row.format)[1]
-        for name in ("param", "grad", "exp_avg", "exp_avg_sq"):
-            width = abi.width_of(grad_dtype if name == "grad" else abi.FLOAT32)
-            setattr(part, name, getattr(row, name) + start * width)
-        part.copy, part.numel = out.data_ptr(), count
-        part.format = abi.make_format(abi.FLOAT32, grad_dtype, abi.FLOAT32, abi.BFLOAT16)
-        piece.rows[0] = part
-        kernel.run("step", piece.call(abi.CPU, scale))
-
-    def write_back(self) -> None:
-        for tensor, stand_in in self._staged.values():
-            tensor.copy_(stand_in)
+        A tensor `scale` is read by the kernel itself, so that a GPU's need not come to the host.
+        """
+        if not (used := [kernels[device] for device in self.devices]):
+            return
+        launches = _array(abi.Launch, len(used))()
+        write_backs = [copy for copies in self._write_backs.values() for copy in copies]
+        commit = abi.Commit(ctypes.addressof(launches), write_backs, len(used), self.tensor_counters, entry == "undo")
+        with contextlib.ExitStack() as stack:
+            for number, kernel in enumerate(used):
+                call = self._call_for_run(kernel.device, scale)
+                launches[number] = kernel.launch_of(entry, call, stack.enter_context(kernel.entered()))
+            with torch._C.DisableTorchFunction():  # or a write-back could run Python code
+                used[0].commit(commit)
+        for kernel, launch in zip(used, launches, strict=True):
+            kernel.check(launch.status)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,10 +14,28 @@ from torch import Tensor
 from opbuild.ops import adam_abi as abi
 
 DTYPES = {torch.float32: abi.FLOAT32, torch.bfloat16: abi.BFLOAT16, torch.float16: abi.FLOAT16}
+_DESCRIPTION = ("__torch_dispatch__", "data_ptr", "device", "get_device", "dtype", "shape", "stride")
 
 
 def _is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+@functools.lru_cache(maxsize=256)
+def kind_of_type(kind: type) -> int:
+    """Whether the native code may read tensors of this type itself. It cannot see what a subclass overrides."""
+    if kind is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None):
+        return abi.SHARDED
+    if not issubclass(kind, Tensor) or any(getattr(kind, name) is not getattr(Tensor, name) for name in _DESCRIPTION):
+        return abi.UNKNOWN
+    return abi.ORDINARY
+
+
+@functools.lru_cache(maxsize=256)
+def has_own_torch_function(kind: type[Tensor]) -> bool:
+    """Such a subclass may answer for `.grad` itself. The inherited one only converts results, and slowly."""
+    function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    return function not in (Tensor.__torch_function__.__func__, torch.nn.Parameter.__torch_function__)  # type: ignore[attr-defined]
 
 
 def _extent(tensor: Tensor) -> tuple[int, bool]:
@@ -35,7 +55,7 @@ def _flaw(tensor: Any, like: Tensor, *, is_written: bool) -> str:
     if tensor.layout != torch.strided or tensor.is_nested:
         return f"is not dense ({tensor.layout}); for sparse gradients there is torch.optim.SparseAdam"
     if tensor.dtype not in DTYPES:
-        return f"is {tensor.dtype}; float32, bfloat16 and float16 are supported"
+        return f"is {tensor.dtype}; float32, bfloat16 and float16 are supported, and for others there is torch.optim"
     if not (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
         return f"is on {tensor.device}; the CPU and NVIDIA's CUDA devices are supported"
     if tensor.device != like.device:

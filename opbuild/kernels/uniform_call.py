@@ -22,6 +22,28 @@ def _shaped_like(tensor: Any, param: Any) -> Any:
     return tensor
 
 
+def table_of(
+    rows: Sequence[Sequence[Any]],
+    group: abi.Group,
+    *,
+    where: str,
+    step: Any,
+    entry: str,
+    state: dict[str, Any] | None = None,
+) -> Table:
+    """Each row is a parameter, its gradient, its two moments and perhaps a 16-bit copy. `state` gets the count."""
+    step = hyperparameters.whole_number("step", step, 1)
+    if entry == "undo":
+        hyperparameters.check_reversible(group)
+    table = Table(len(rows), [group])
+    for index, row in enumerate(rows):
+        name = f"{where}, tensor {index}" if len(rows) > 1 else where
+        if len(row) > 4:  # `put` would take None for "no copy"
+            check_tensor(name, "the copy", _shaped_like(row[4], row[0]), row[0])
+        table.put(index, name, *(_shaped_like(tensor, row[0]) for tensor in row), step=step, counter=state)
+    return table
+
+
 def run(
     kernel_for: Callable[[int], Kernel],
     rows: Sequence[Sequence[Any]],
@@ -32,14 +54,5 @@ def run(
     entry: str = "step",
     scale: Any = 1.0,
 ) -> None:
-    """Each row is a parameter, its gradient, its two moments and perhaps a 16-bit copy."""
-    step, scale = hyperparameters.whole_number("step", step, 1), hyperparameters.checked_scale(scale)
-    if entry == "undo":
-        hyperparameters.check_reversible(group)
-    table = Table(len(rows), [group])
-    for index, row in enumerate(rows):
-        name = f"{where}, tensor {index}" if len(rows) > 1 else where
-        if len(row) > 4:  # `put` would take None for "no copy"
-            check_tensor(name, "the copy", _shaped_like(row[4], row[0]), row[0])
-        table.put(index, name, *(_shaped_like(tensor, row[0]) for tensor in row), step=step)
-    table.run({device: kernel_for(device) for device in table.devices}, entry, scale)
+    table = table_of(rows, group, where=where, step=step, entry=entry)
+    table.run({device: kernel_for(device) for device in table.devices}, entry, hyperparameters.checked_scale(scale))

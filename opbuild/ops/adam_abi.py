@@ -10,6 +10,7 @@ OUT_OF_MEMORY, DECLINED = -1, -2
 FLOAT32, BFLOAT16, FLOAT16, ABSENT = range(4)
 STOCHASTIC, MASTER = 1 << 8, 1 << 9
 ANY_FORMAT = 0xFFFFFFFF
+ORDINARY, SHARDED, UNKNOWN = range(3)  # what the native code may assume of a type of tensor
 
 
 def make_format(param: int, grad: int, moments: int, copy: int = ABSENT) -> int:
@@ -29,7 +30,7 @@ class Row(ctypes.Structure):
     """One parameter's part in a step."""
 
     _fields_ = (
-        *((name, c_void_p) for name in ("param", "grad", "exp_avg", "exp_avg_sq", "copy", "state")),
+        *((name, c_void_p) for name in ("param", "grad", "exp_avg", "exp_avg_sq", "copy", "counter")),
         ("numel", c_int64),
         ("step", c_int64),
         ("format", c_uint32),
@@ -47,6 +48,7 @@ class Group(ctypes.Structure):
         ("seed", c_uint64),
         ("decoupled", c_int32),
         ("bias_correction", c_int32),
+        ("maximize", c_int32),
     )
 
 
@@ -73,14 +75,37 @@ class CallTarget(ctypes.Structure):
 
 
 class Gathering(ctypes.Structure):
-    """What the native gatherer gets for one parameter group."""
+    """What the native gatherer gets for one step, and what it finds. It is called once for each parameter group."""
 
     _fields_ = (
-        ("rows", c_void_p),
-        ("cursor", c_ssize_t),
-        *((name, py_object) for name in ("params", "states", "stepped", "declined", "held")),
-        ("group", c_int32),
+        *((name, py_object) for name in ("states", "bucket_of", "stepped", "declined", "held")),
         ("options", c_uint32),
+        ("tensor_counters", c_int32),
+        ("params", py_object),
+        ("rows", c_void_p),
+        ("first", c_int64),
+        ("group", c_int32),
+        ("rounds_moments", c_int32),
+        ("cursor", c_ssize_t),
+        ("devices", c_uint64),
+    )
+
+
+class Launch(ctypes.Structure):
+    """One call, with the entry point that it goes to and the status that comes back."""
+
+    _fields_ = (("entry", c_void_p), ("call", c_void_p), ("status", c_int32))
+
+
+class Commit(ctypes.Structure):
+    """All that a step changes."""
+
+    _fields_ = (
+        ("launches", c_void_p),
+        ("write_backs", py_object),
+        ("count", c_int32),
+        ("tensor_counters", c_int32),
+        ("undoes", c_int32),
     )
 
 

@@ -1,26 +1,31 @@
-"""What CPUAdam and FusedAdam share: options, the step, and checkpoints."""
+"""What all the optimizers share: options, the step, and checkpoints."""
 
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opbuild.errors import OpBuildError
 from opbuild.kernels import hyperparameters, library
 from opbuild.kernels.hyperparameters import switch, whole_number
 from opbuild.kernels.library import Kernel
 from opbuild.ops import adam_abi as abi
-from opbuild.optim import checkpoint, observers, sharding
-from opbuild.optim.step import State, Step
+from opbuild.optim import accelerate_swap, checkpoint, observers, sharding
+from opbuild.optim.step import State, Step, make_counter
 
-_UNSUPPORTED = ("amsgrad", "maximize", "capturable", "differentiable")
+_ELSEWHERE = {
+    "maximize": "opbuild.Adam and opbuild.AdamW do",
+    **dict.fromkeys(("amsgrad", "capturable", "differentiable"), "torch.optim.Adam and torch.optim.AdamW do"),
+}
 _WHOLE_OPTIMIZER = ("fp32_optimizer_states", "max_grad_norm", "master_weights", "stochastic_rounding", "amp_scaling")
 _NOT_IN_GROUPS = (*_WHOLE_OPTIMIZER, "adamw_mode", "adam_w_mode", "seed")
-_SUSPECT = frozenset((*_UNSUPPORTED, *_NOT_IN_GROUPS))
+_SUSPECT = frozenset((*_ELSEWHERE, *_NOT_IN_GROUPS))
+# Rounded to the nearest bf16, a number just above a power of two is unchanged by any factor above this.
+_LARGEST_BETA2_FOR_BF16 = 1 - 2**-8 / (1 + 2**-7)
 
 
 def closure_loss(closure: Callable[[], Any] | None) -> Any:
@@ -34,37 +39,39 @@ class AdamBase(torch.optim.Optimizer):
     """The base of opbuild's optimizers. A subclass supplies the constructor and `step` of one interface."""
 
     _PICKLED: tuple[str, ...] = _WHOLE_OPTIMIZER
+    _LIKE_TORCH = False  # whether `step` in a state is a tensor, and `maximize` works
+    _has_warned_of_bf16 = False
     profile_hook_step = staticmethod(observers.wrap)  # torch wraps `step` with this
+    defaults: Any = accelerate_swap.WatchedDefaults()
 
-    def __init__(
+    def _take_options(
         self,
-        params: Any,
-        defaults: dict[str, Any],
         *,
-        adamw: bool,
-        fp32_optimizer_states: bool,
+        fp32_optimizer_states: bool | None,
         max_grad_norm: float | None,
         master_weights: bool,
         stochastic_rounding: bool,
         seed: int | None,
         amp_scaling: bool,
     ) -> None:
+        """A constructor calls this first. With None for `fp32_optimizer_states`, `_moment_dtype` chooses."""
         self.master_weights = switch("master_weights", master_weights)
-        self.fp32_optimizer_states = switch("fp32_optimizer_states", fp32_optimizer_states)
+        self.fp32_optimizer_states: bool | None = self.master_weights or None
+        if fp32_optimizer_states is not None:
+            self.fp32_optimizer_states = switch("fp32_optimizer_states", fp32_optimizer_states)
         self.stochastic_rounding = switch("stochastic_rounding", stochastic_rounding)
         self.amp_scaling = switch("amp_scaling", amp_scaling)
         self.max_grad_norm = max_grad_norm
         self.grad_norm: Tensor | None = None
         self._kernels: dict[int, Kernel] = {}
         self._clip_at()
-        # Under torch's name, so that the mode survives a checkpoint in either direction.
-        defaults = {**defaults, "decoupled_weight_decay": switch("the AdamW mode", adamw)}
-        if stochastic_rounding:
-            defaults["rounding_seed"] = seed or 0
-        elif seed is not None:
+        if seed is not None and not stochastic_rounding:
             raise ValueError("seed has no effect without stochastic_rounding=True")
-        self._checked(defaults)
-        super().__init__(params, defaults)
+
+    def _load_kernels(self) -> None:
+        """A build that cannot succeed should fail now, and not after the first backward pass."""
+        for device in {p.get_device() for group in self.param_groups for p in group["params"] if p.is_cpu or p.is_cuda}:
+            self._kernel(device)
 
     @property
     def adam_w_mode(self) -> bool:
@@ -80,27 +87,36 @@ class AdamBase(torch.optim.Optimizer):
         """torch's GradScaler then leaves the unscaling and the skipping to `step`."""
         return self.amp_scaling
 
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        """torch's Adam sets this for `fused=True`. Here `amp_scaling` alone decides."""
+
     def _clip_at(self) -> float | None:
         limit = self.max_grad_norm
         if limit is not None and limit != math.inf and not hyperparameters.number("max_grad_norm", limit):
             raise ValueError("max_grad_norm must be above 0; None turns clipping off")
         return None if limit is None else float(limit)
 
+    def _refuse(self, name: str) -> NotImplementedError:
+        return NotImplementedError(f"{type(self).__name__} does not support {name}=True; {_ELSEWHERE[name]}")
+
     def _checked(self, group: dict[str, Any]) -> abi.Group:
         """Runs at every step as well, since schedulers and users write into groups."""
         for name in _SUSPECT.intersection(group):
             if name in _NOT_IN_GROUPS:
                 raise ValueError(f"{name} is an argument of the optimizer, and cannot be set for one group")
-            if group[name]:
-                raise NotImplementedError(f"{type(self).__name__} does not support {name}=True")
+            if group[name] and not (name == "maximize" and self._LIKE_TORCH):
+                raise self._refuse(name)
         return hyperparameters.make_group(
             group["lr"],
             group["betas"],
             group["eps"],
             group["weight_decay"],
             decoupled=switch("decoupled_weight_decay", group["decoupled_weight_decay"]),
-            bias_correction=switch("bias_correction", group["bias_correction"]),
+            bias_correction=switch("bias_correction", group.get("bias_correction", True)),
+            maximize=switch("maximize", group.get("maximize") or False),
             seed=whole_number("seed", group["rounding_seed"], 0) if "rounding_seed" in group else 0,
+            source=group,
         )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -118,19 +134,24 @@ class AdamBase(torch.optim.Optimizer):
         return self._kernels[device]
 
     def _moment_dtype(self, param: Tensor) -> torch.dtype:
+        if self.fp32_optimizer_states is None and param.dtype == torch.float16:
+            return torch.float32  # the square of a gradient of 1e-3 would already be lost, and the step explode
         return torch.float32 if self.fp32_optimizer_states else param.dtype
 
     def _new_state(self, param: Tensor) -> State:
         zeros = (torch.zeros_like(param, dtype=self._moment_dtype(param), requires_grad=False) for _ in range(2))
         return {"step": 0, **dict(zip(("exp_avg", "exp_avg_sq"), zeros, strict=True))}
 
-    def _launch(self, step: Step, scale: float | Tensor) -> None:
-        try:
-            step.table.run(self._kernels, "step", scale)
-        except (OpBuildError, MemoryError):
-            stepped = {id(param) for index, param in enumerate(step.by_row()) if step.table.was_stepped(index)}
-            step.uncount(param for param in step.params if id(param) not in stepped)
-            raise
+    def _warn_if_moments_cannot_decay(self, step: Step, groups: list[abi.Group]) -> None:
+        for beta2 in (groups[number].beta2 for number in step.groups_with_rounded_moments):
+            if beta2 > _LARGEST_BETA2_FOR_BF16 and not self._has_warned_of_bf16:
+                warnings.warn(
+                    f"exp_avg_sq cannot decay in bf16 at beta2={beta2:g}, as each decrease is rounded away, so the "
+                    "steps stay too small once the gradients shrink. Pass fp32_optimizer_states=True or "
+                    "stochastic_rounding=True, or use a beta2 of 0.99 or less.",
+                    stacklevel=2,
+                )
+                self._has_warned_of_bf16 = True
 
     @torch.compiler.disable
     def _update(self, scale: float = 1.0, launch: Callable[[Step, float | Tensor], None] | None = None) -> None:
@@ -138,9 +159,11 @@ class AdamBase(torch.optim.Optimizer):
         options = abi.MASTER * self.master_weights | abi.STOCHASTIC * self.stochastic_rounding
         groups = [self._checked(group) for group in self.param_groups]
         collector = next(iter(self._kernels.values()), None)
-        step = Step(self.param_groups, groups, self.state, options, self._new_state, collector)
+        step = Step(self.param_groups, groups, self.state, options, self._new_state, tensor_counters=self._LIKE_TORCH)
+        step.gather(collector)
         for device in step.table.devices:
             self._kernel(device).check_ready()
+        self._warn_if_moments_cannot_decay(step, groups)
 
         # GradScaler sets these two attributes around the call. Reading them waits for a GPU, as GradScaler itself
         # does with most optimizers, because the counters are kept on the host.
@@ -160,11 +183,12 @@ class AdamBase(torch.optim.Optimizer):
             if limit < math.inf:
                 factor = (limit / (norm + 1e-6)).clamp(max=1) * scale
 
-        # Counted first: Python runs a signal handler as soon as a long kernel returns, and the checkpoint that it
-        # may save must find the counters in step with the tensors.
         torch.autograd.graph.increment_version(step.params)
-        step.count()
-        (launch or self._launch)(step, factor)
+        step.keep_states()
+        if launch:
+            launch(step, factor)
+        else:
+            step.table.run(self._kernels, "step", factor)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **{name: getattr(self, name) for name in self._PICKLED}}
@@ -195,6 +219,7 @@ class AdamBase(torch.optim.Optimizer):
             for i, count in checkpoint.step_counts(old, found, params).items():
                 where, param = f"parameter {i} of group {number}", params[i]
                 master = self.master_weights and param.dtype != torch.float32
-                own = checkpoint.converted_state(where, found[i], count, param, self._moment_dtype(param), master)
+                counter = make_counter(count, as_tensor=self._LIKE_TORCH)
+                own = checkpoint.converted_state(where, found[i], counter, param, self._moment_dtype(param), master)
                 state[old["params"][i]] = checkpoint.Uncast(own)
         return {**saved, "state": state, "param_groups": groups}

@@ -14,8 +14,10 @@ from torch import Tensor
 from opbuild.errors import logger
 from opbuild.kernels.hyperparameters import whole_number
 
-# These choose among torch's implementations. They mean nothing here, and would mislead torch on the way back.
-_TORCH_SWITCHES = ("foreach", "fused", "capturable", "differentiable")
+# These choose among torch's implementations, and mean nothing here. opbuild.Adam's groups have them as torch's do.
+# In the other classes they would mislead torch on the way back.
+_IMPLEMENTATIONS = ("foreach", "fused")
+_NEVER_LOADED = ("capturable", "differentiable", "step")
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class Uncast:
 
 def converted_group(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
     """What the checkpoint does not say stays as constructed: DeepSpeed, for one, saves no AdamW mode."""
-    return {**current, **{name: value for name, value in saved.items() if name not in (*_TORCH_SWITCHES, "step")}}
+    left_out = (*_NEVER_LOADED, *(name for name in _IMPLEMENTATIONS if name not in current))
+    return {**current, **{name: value for name, value in saved.items() if name not in left_out}}
 
 
 def step_counts(saved: Mapping[str, Any], states: Mapping[int, Any], params: Mapping[int, Tensor]) -> dict[int, int]:
@@ -62,7 +65,7 @@ def step_counts(saved: Mapping[str, Any], states: Mapping[int, Any], params: Map
 
 
 def converted_state(
-    where: str, saved: Mapping[str, Any], step: int, param: Tensor, moments: torch.dtype, master: bool
+    where: str, saved: Mapping[str, Any], step: int | Tensor, param: Tensor, moments: torch.dtype, master: bool
 ) -> dict[str, Any]:
     state = {**saved, "step": step}
     wanted = {"exp_avg": moments, "exp_avg_sq": moments}

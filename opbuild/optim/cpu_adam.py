@@ -12,9 +12,11 @@ from torch import Tensor
 
 from opbuild.kernels import hyperparameters, uniform_call
 from opbuild.kernels.library import Kernel
+from opbuild.kernels.tensors import is_usable_in_place
 from opbuild.ops import adam_abi as abi
 from opbuild.optim import sharding
-from opbuild.optim.base import AdamBase, closure_loss
+from opbuild.optim.base import closure_loss
+from opbuild.optim.deepspeed_style import DeepSpeedStyleAdam
 from opbuild.optim.step import Step
 
 _SUBGROUP = "subgroup:"
@@ -22,7 +24,13 @@ _SUBGROUP = "subgroup:"
 Pieces = tuple[int, Callable[[Tensor, int, int], Tensor], Callable[[Tensor, int, int, Tensor], object]]
 
 
-class CPUAdam(AdamBase):
+def _check_piece(out: Any, count: int) -> None:
+    fits = isinstance(out, Tensor) and out.is_cpu and out.dtype == torch.bfloat16 and out.numel() == count
+    if not fits or not is_usable_in_place(out, torch.empty(out.shape, device="meta").stride()):
+        raise RuntimeError(f"bf16_copy: a piece needs a contiguous bfloat16 CPU tensor of {count} elements")
+
+
+class CPUAdam(DeepSpeedStyleAdam):
     """Adam and AdamW for CPU tensors. It has the arguments and the methods of DeepSpeedCPUAdam.
 
         optimizer = opbuild.CPUAdam(model.parameters(), lr=1e-4, weight_decay=0.01)
@@ -34,6 +42,7 @@ class CPUAdam(AdamBase):
     adamw_mode: True decays the weights as AdamW does, and False adds the decay to the gradient as Adam does.
     bias_correction: False leaves out Adam's correction of the first steps.
     amsgrad: must be False.
+    params: another name for `model_params`. torch's and apex's other arguments are taken where they ask for nothing.
     fp32_optimizer_states: keep the moments in fp32, or with False in the parameter's dtype.
 
     The other keyword-only options are all off by default, and apply to the whole optimizer:
@@ -51,7 +60,7 @@ class CPUAdam(AdamBase):
 
     def __init__(
         self,
-        model_params: Any,
+        model_params: Any = None,
         lr: float = 1e-3,
         bias_correction: bool = True,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -61,19 +70,24 @@ class CPUAdam(AdamBase):
         adamw_mode: bool = True,
         fp32_optimizer_states: bool = True,
         *,
+        params: Any = None,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
         stochastic_rounding: bool = False,
         seed: int | None = None,
         amp_scaling: bool = False,
+        **foreign: Any,
     ) -> None:
+        if (params is None) == (model_params is None):
+            raise TypeError("CPUAdam needs its parameters once, as `params` or as `model_params`")
         super().__init__(
-            model_params,
+            model_params if params is None else params,
             dict(
                 lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, bias_correction=bias_correction, amsgrad=amsgrad
             ),
+            foreign,
             adamw=adamw_mode,
-            fp32_optimizer_states=fp32_optimizer_states,
+            fp32_optimizer_states=hyperparameters.switch("fp32_optimizer_states", fp32_optimizer_states),
             max_grad_norm=max_grad_norm,
             master_weights=master_weights,
             stochastic_rounding=stochastic_rounding,
@@ -88,7 +102,11 @@ class CPUAdam(AdamBase):
         return super()._kernel(device)
 
     def step(
-        self, closure: Callable[[], Any] | None = None, grad_scale: float = 1.0, bf16_copy: Pieces | None = None
+        self,
+        closure: Callable[[], Any] | None = None,
+        grad_scale: float = 1.0,
+        bf16_copy: Pieces | None = None,
+        **foreign: Any,
     ) -> Any:
         """Update every parameter that has a gradient.
 
@@ -96,6 +114,7 @@ class CPUAdam(AdamBase):
         of a parameter is also written to the tensor `out = before(param, start, count)`, and then handed to
         `after(param, start, count, out)`.
         """
+        self._check_step_arguments(foreign)
         scale, loss = hyperparameters.checked_scale(grad_scale), closure_loss(closure)
         if bf16_copy is None:
             self._update(scale)
@@ -108,23 +127,22 @@ class CPUAdam(AdamBase):
         self._update(scale, launch)
         return loss
 
+    @torch.no_grad()
     def _launch_in_pieces(self, pieces: Pieces, step: Step, scale: float | Tensor) -> None:
+        """Each parameter is stepped whole before its first piece is copied, so no callback sees it half done."""
         size, before, after = pieces
-        untouched = set(step.params)
-        try:
-            for param, row in zip(step.by_row(), step.table.rows, strict=True):
-                for start in range(0, row.numel, size):
-                    count = min(size, row.numel - start)
-                    with torch.no_grad():
-                        out = before(param, start, count)
-                        step.table.run_piece(self._kernel(abi.CPU), row, start, count, out, float(scale))
-                        untouched.discard(param)
-                        after(param, start, count, out)
-        except BaseException:  # the callbacks can fail only once the step is under way
-            step.uncount(untouched)
-            raise
-        finally:
-            step.table.write_back()
+        for index, param in enumerate(step.by_row()):
+            row = step.table.rows[index]
+            if row.counter and not row.numel:
+                step.table.only(index).run(self._kernels, "step", scale)
+            for start in range(0, row.numel, size):
+                count = min(size, row.numel - start)
+                out = before(param, start, count)
+                _check_piece(out, count)
+                if start == 0:
+                    step.table.only(index).run(self._kernels, "step", scale)
+                out.view(-1).copy_(param.view(-1)[start : start + count])
+                after(param, start, count, out)
 
     def copy_supported(self) -> bool:
         """Whether `step` takes `bf16_copy`. Every target does."""
@@ -182,12 +200,12 @@ class CPUAdam(AdamBase):
             state = state or self._new_state(param)
             done, row = int(state["step"]), (param, param.grad, state["exp_avg"], state["exp_avg_sq"])
             step = done + 1 if entry == "step" else done
-            uniform_call.run(
-                self._kernel, [row], self._checked(group), where=f"subgroup {subgroup}", step=step, entry=entry
-            )
-            state["step"] = step if entry == "step" else done - 1
+            where = f"subgroup {subgroup}"
+            table = uniform_call.table_of([row], self._checked(group), where=where, step=step, entry=entry, state=state)
+            kernels = {device: self._kernel(device) for device in table.devices}
             states[subgroup] = state
             torch.autograd.graph.increment_version(param)
+            table.run(kernels, entry, 1.0)
 
 
 DeepSpeedCPUAdam = CPUAdam

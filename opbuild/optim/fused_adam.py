@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from opbuild.kernels.hyperparameters import switch
-from opbuild.optim.base import AdamBase, closure_loss
+from opbuild.optim.base import closure_loss
+from opbuild.optim.deepspeed_style import DeepSpeedStyleAdam
 
 
-class FusedAdam(AdamBase):
+class FusedAdam(DeepSpeedStyleAdam):
     """Adam and AdamW for CUDA and CPU tensors. It has the arguments of DeepSpeed's FusedAdam.
 
         optimizer = opbuild.FusedAdam(model.parameters(), lr=1e-4, weight_decay=0.01)
@@ -22,8 +23,10 @@ class FusedAdam(AdamBase):
     bias_correction: False leaves out Adam's correction of the first steps.
     amsgrad: must be False.
     set_grad_none: whether a bare `zero_grad()` sets the gradients to None.
-    fp32_optimizer_states: keep the moments in fp32. By default they have the parameter's dtype, or fp32 with
-        `master_weights`.
+    fp32_optimizer_states: keep the moments in fp32. By default they are fp32 for fp16 parameters and with
+        `master_weights`, and else have the parameter's dtype.
+
+    torch's and apex's other arguments are taken where they ask for nothing.
 
     The other keyword-only options are all off by default, and apply to the whole optimizer:
 
@@ -38,7 +41,7 @@ class FusedAdam(AdamBase):
     changes nothing. `load_state_dict` also takes the checkpoints of torch's and DeepSpeed's Adams.
     """
 
-    _PICKLED = (*AdamBase._PICKLED, "set_grad_none")
+    _PICKLED = (*DeepSpeedStyleAdam._PICKLED, "set_grad_none")
 
     def __init__(
         self,
@@ -58,6 +61,7 @@ class FusedAdam(AdamBase):
         stochastic_rounding: bool = False,
         seed: int | None = None,
         amp_scaling: bool = False,
+        **foreign: Any,
     ) -> None:
         self.set_grad_none = switch("set_grad_none", set_grad_none)
         super().__init__(
@@ -65,23 +69,23 @@ class FusedAdam(AdamBase):
             dict(
                 lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, bias_correction=bias_correction, amsgrad=amsgrad
             ),
+            foreign,
             adamw=adam_w_mode,
-            fp32_optimizer_states=master_weights if fp32_optimizer_states is None else fp32_optimizer_states,
+            fp32_optimizer_states=fp32_optimizer_states,
             max_grad_norm=max_grad_norm,
             master_weights=master_weights,
             stochastic_rounding=stochastic_rounding,
             seed=seed,
             amp_scaling=amp_scaling,
         )
-        # A build that cannot succeed should fail now, and not after the first backward pass.
-        for device in {p.get_device() for group in self.param_groups for p in group["params"] if p.is_cpu or p.is_cuda}:
-            self._kernel(device)
+        self._load_kernels()
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, *unused: None, **foreign: Any) -> Any:
         """Update every parameter that has a gradient, on torch's current stream of its device."""
+        self._check_step_arguments(foreign, unused)
         loss = closure_loss(closure)
         self._update()
         return loss

@@ -21,10 +21,27 @@ def is_sharded(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def sharded_dims_of(param: Any) -> ShardedDims:
-    if not is_sharded(param):
-        return None
-    return param.device_mesh, tuple(dim for dim, how in enumerate(param.placements) if not how.is_replicate())
+class Buckets:
+    """Numbers the sets of gradients whose squares are summed across the same ranks. Plain tensors are in bucket 0."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[ShardedDims, int] = {None: 0}
+        self._first_rows = {0: -1}
+
+    def number_of(self, param: Any, row: int) -> int:
+        """-1 for a partial sum, which cannot be a parameter."""
+        if not is_sharded(param):
+            return 0
+        if any(how.is_partial() for how in param.placements):
+            return -1
+        dims = tuple(dim for dim, how in enumerate(param.placements) if not how.is_replicate())
+        number = self._numbers.setdefault((param.device_mesh, dims), len(self._numbers))
+        self._first_rows[number] = min(row, self._first_rows.get(number, row))
+        return number
+
+    def in_order(self) -> list[tuple[ShardedDims, int]]:
+        """By their first parameters. All ranks must reduce in one order, whichever rows each gathered natively."""
+        return sorted(self._numbers.items(), key=lambda item: self._first_rows[item[1]])
 
 
 def local(where: str, role: str, tensor: Any, param: Any) -> Any:
@@ -43,17 +60,15 @@ def local(where: str, role: str, tensor: Any, param: Any) -> Any:
     return shard.to_local()
 
 
-def gradient_norm(
-    table: Table, kernels: Mapping[int, Kernel], buckets: Mapping[ShardedDims, int], scale: float
-) -> Tensor:
+def gradient_norm(table: Table, kernels: Mapping[int, Kernel], buckets: Buckets, scale: float) -> Tensor:
     """One read of the gradients. The float64 result stays on a GPU if any of them is on one."""
     home = torch_device(max(table.devices))
     total = torch.zeros((), dtype=torch.float64, device=home)
-    for sharded_dims, bucket in buckets.items():
+    for sharded_dims, bucket in buckets.in_order():
         part = torch.zeros_like(total)
         for device in sorted(table.devices):
             sums = torch.zeros(kernels[device].sum_slots, dtype=torch.float64, device=torch_device(device))
-            kernels[device].run("sum_squares", table.call(device, scale), bucket, sums.data_ptr())
+            kernels[device].sum_squares(table.call(device, scale), bucket, sums)
             part += sums.sum().to(home)
         if sharded_dims:
             mesh, dims = sharded_dims

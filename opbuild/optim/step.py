@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +14,21 @@ from torch import Tensor
 from opbuild.kernels.hyperparameters import whole_number
 from opbuild.kernels.library import Kernel
 from opbuild.kernels.table import Table
-from opbuild.kernels.tensors import check_tensor
+from opbuild.kernels.tensors import check_tensor, has_own_torch_function
 from opbuild.ops import adam_abi as abi
 from opbuild.optim import sharding
 
 State = dict[str, Any]
+_has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
+
+
+def make_counter(count: int, *, as_tensor: bool) -> int | Tensor:
+    """A state's `step`. As a tensor it stays on the CPU, so that reading it never waits for a GPU."""
+    return torch.tensor(count, dtype=torch.float32, device="cpu") if as_tensor else count
+
+
+def _is_tensor_counter(value: Any) -> bool:
+    return type(value) is Tensor and value.is_cpu and value.dtype == torch.float32 and not value.is_neg()
 
 
 class Step:
@@ -29,42 +41,53 @@ class Step:
         states: dict[Any, State],
         options: int,
         new_state: Callable[[Tensor], State],
-        collector: Kernel | None,
+        *,
+        tensor_counters: bool,
     ) -> None:
-        """`collector` is any library that is open; its native code gathers the ordinary parameters."""
-        self.table = Table(sum(len(group["params"]) for group in param_groups), groups)
-        self.params: list[Tensor] = []
-        self.buckets: dict[sharding.ShardedDims, int] = {None: 0}
-        self._states, self._options, self._new_state, self._collector = states, options, new_state, collector
         self._param_groups = param_groups
-        self._pending: list[tuple[Tensor, State, int]] = []
-        first = self._cursor = 0
-        for number, group in enumerate(param_groups):
-            params = list(group["params"])
-            for index in self._collect(first, number, params):
-                names = group.get("param_names")
+        self._params_by_group = [list(group["params"]) for group in param_groups]  # no other thread can change these
+        self._states, self._options, self._new_state = states, options, new_state
+        self._pending: list[tuple[Tensor, State, State]] = []
+        self.table = Table(sum(map(len, self._params_by_group)), groups, tensor_counters=tensor_counters)
+        self.params: list[Tensor] = []
+        self.buckets = sharding.Buckets()
+        self.groups_with_rounded_moments: set[int] = set()  # rounded to the nearest bf16
+
+    def gather(self, collector: Kernel | None) -> None:
+        """`collector` is any library that is open. Its native code takes what it can, and `_add` the rest."""
+        table, declined = self.table, list[int]()
+        # The native code walks through the states, which only the GIL makes safe against other threads.
+        states = self._states if _has_gil() else dict.copy(self._states)
+        lists = (self.params, declined, table.held)
+        gathering = abi.Gathering(states, self.buckets.number_of, *lists, self._options, table.tensor_counters)
+        gathering.rows = ctypes.addressof(table.rows)
+        for number, params in enumerate(self._params_by_group):
+            if collector:
+                self._collect(collector, gathering, number, params)
+            else:
+                declined += (index for index, param in enumerate(params) if param.grad is not None)
+            for index in declined:
+                names = self._param_groups[number].get("param_names")
                 where = f"parameter {names[index]!r}" if names else f"parameter {index} of group {number}"
                 with torch.no_grad():
-                    self._add(first + index, number, where, params[index])
-            first += len(params)
-
-    def _collect(self, first: int, number: int, params: list[Tensor]) -> list[int]:
-        """Returns the indices that are left for `_add`."""
-        if not self._collector:
-            return [index for index, param in enumerate(params) if param.grad is not None]
-        table, declined = self.table, list[int]()
-        rows = ctypes.addressof(table.rows) + first * ctypes.sizeof(abi.Row)
-        lists = (self.params, declined, table.held)
-        gathering = abi.Gathering(rows, self._cursor, params, self._states, *lists, number, self._options)
-        mask = self._collector.collect(gathering)
-        self._cursor = gathering.cursor
+                    self._add(gathering.first + index, number, where, params[index])
+            declined.clear()
+            gathering.first += len(params)
+        mask = gathering.devices
         table.devices.update(bit - 1 for bit in range(mask.bit_length()) if mask >> bit & 1)
-        return declined
+
+    def _collect(self, collector: Kernel, gathering: abi.Gathering, number: int, params: list[Tensor]) -> None:
+        gathering.params, gathering.group, gathering.rounds_moments = params, number, False
+        is_overridden = any(map(has_own_torch_function, set(map(type, params))))
+        with contextlib.nullcontext() if is_overridden else torch._C.DisableTorchFunction():
+            collector.collect(gathering)
+        if gathering.rounds_moments:
+            self.groups_with_rounded_moments.add(number)
 
     def _add(self, index: int, number: int, where: str, param: Tensor) -> None:
         weight = sharding.local(where, "param", param, param)
         additions: State = {}
-        if not (state := self._states.get(param) or {}):
+        if not (state := self._states.get(param, {})):
             check_tensor(where, "param", weight, weight)
             additions = self._new_state(param)
         options = self._options if param.dtype != torch.float32 else self._options & ~abi.MASTER
@@ -77,24 +100,25 @@ class Step:
         tensors = [weight, grad, *moments]
         if options & abi.MASTER:
             tensors = [sharding.local(where, "master_param", whole["master_param"], param), *tensors[1:], weight]
-        step = whole_number(f"{where}: step", whole.get("step"), 0) + 1
-        bucket = self.buckets.setdefault(sharding.sharded_dims_of(param), len(self.buckets))
-        self.table.put(index, where, *tensors, step=step, options=options, group=number, bucket=bucket)
+
+        done, as_tensor = whole_number(f"{where}: step", whole.get("step"), 0), self.table.tensor_counters
+        keeps_its_counter = as_tensor and _is_tensor_counter(whole["step"])
+        additions["step"] = whole["step"] if keeps_its_counter else make_counter(done, as_tensor=as_tensor)
+        counter, bucket = additions["step"] if as_tensor else state, self.buckets.number_of(param, index)
+        self.table.put(
+            index, where, *tensors, step=done + 1, counter=counter, options=options, group=number, bucket=bucket
+        )
+        if moments[0].dtype == torch.bfloat16 and not options & abi.STOCHASTIC:
+            self.groups_with_rounded_moments.add(number)
         self.params.append(param)
-        self._pending.append((param, additions, step))
+        self._pending.append((param, state, additions))
 
     def by_row(self) -> list[Tensor]:
         """The parameter of each row of the table, whether or not it takes part."""
-        return [param for group in self._param_groups for param in group["params"]]
+        return [param for params in self._params_by_group for param in params]
 
-    def count(self) -> None:
-        """Keep the new states and advance the counters."""
-        if self._collector:
-            self._collector.count_steps(self.table.rows, len(self.table.rows))
-        for param, additions, step in self._pending:
-            self._states[param].update(additions, step=step)
-
-    def uncount(self, params: Iterable[Tensor]) -> None:
-        """For parameters that a failed step never reached."""
-        for param in params:
-            self._states[param]["step"] -= 1
+    def keep_states(self) -> None:
+        """Give the optimizer the new states. Each is whole, and stands at the count before this step."""
+        for param, state, additions in self._pending:
+            state.update(additions)
+            self._states[param] = state

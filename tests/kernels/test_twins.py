@@ -14,7 +14,27 @@ from opbuild.optim.step import Step
 from tests import adam, support
 from tests.adam import assert_same_bits
 
-NUMBERS = (0, 0.0, -0.0, 1e-45, 0.5, 1 - 1e-16, 1, 2, 3.39e38, 3.4e38, 1e39, -1e-30, -1, math.inf, math.nan, None, "1")
+NUMBERS = (
+    0,
+    0.0,
+    -0.0,
+    1e-45,
+    0.5,
+    1 - 1e-16,
+    1,
+    2,
+    3.39e38,
+    3.4e38,
+    1e39,
+    -1e-30,
+    -1e-13,
+    -2e-13,
+    -1,
+    math.inf,
+    math.nan,
+    None,
+    "1",
+)
 
 
 def outcomes(make_call):
@@ -84,17 +104,20 @@ def test_tensors_that_the_native_path_takes_python_takes_too_with_the_same_bits(
 
 @pytest.mark.parametrize("options", [{}, {"master_weights": True}, {"stochastic_rounding": True}], ids=str)
 @pytest.mark.parametrize("dtype", adam.DTYPES)
-def test_ordinary_parameters_never_take_the_path_through_python_after_their_first_step(monkeypatch, dtype, options):
+@pytest.mark.parametrize("make", [opbuild.FusedAdam, opbuild.AdamW])
+def test_ordinary_parameters_never_take_the_path_through_python_after_their_first_step(
+    monkeypatch, dtype, options, make
+):
     image = adam.noise(0, 2, 3, 4, 5, dtype=dtype).contiguous(memory_format=torch.channels_last)
-    optimizer = opbuild.FusedAdam([*adam.simple(dtype=dtype), adam.parameter(image, image.clone())], **options)
+    optimizer = make([*adam.simple(sizes=(5, 0, 70), dtype=dtype), adam.parameter(image, image.clone())], **options)
     optimizer.step()
     monkeypatch.setattr(Step, "_add", lambda *_: pytest.fail("the native gatherer declined"))
     optimizer.step()
-    assert {state["step"] for state in optimizer.state.values()} == {2}
+    assert {int(state["step"]) for state in optimizer.state.values()} == {2}
 
 
 def test_deepspeeds_multi_tensor_call_takes_the_native_path(monkeypatch):
-    monkeypatch.setattr(library.Kernel, "run", lambda *_: pytest.fail("the native path declined"))
+    monkeypatch.setattr(library.Kernel, "launch_of", lambda *_: pytest.fail("the native path declined"))
     lists = [[torch.ones(5)] for _ in range(4)]
     opbuild.FusedAdamBuilder().load().multi_tensor_adam(1, None, lists, 0.1, 0.9, 0.99, 1e-8, 1, 1, 1, 0.0)
     assert (lists[1][0] < 1).all()

@@ -12,6 +12,7 @@ CONSTANTS = {
     **{"CPU": "kCpu", "OUT_OF_MEMORY": "kOutOfMemory", "DECLINED": "kDeclined", "ANY_FORMAT": "kAnyFormat"},
     **{"FLOAT32": "kFloat32", "BFLOAT16": "kBFloat16", "FLOAT16": "kFloat16", "ABSENT": "kAbsent"},
     **{"STOCHASTIC": "kStochastic", "MASTER": "kMaster"},
+    **{"ORDINARY": "kOrdinary", "SHARDED": "kSharded", "UNKNOWN": "kUnknown"},
 }
 
 
@@ -36,7 +37,7 @@ def test_every_field_has_the_same_place_and_type_in_c(tmp_path):
             claims.append(
                 f"std::is_same_v<{found}, {C_TYPES[kind._type_]}>" if is_number else f"std::is_pointer_v<{found}>"
             )
-    assert len(STRUCTURES) == 6
+    assert len(STRUCTURES) == 8
     assert compiles(tmp_path, [f"static_assert({claim});" for claim in claims])
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import opbuild
+from opbuild.kernels import python_api
 from tests import adam, support
 from tests.adam import BF16, after_steps, assert_same_bits, everything, parameter
 
@@ -257,10 +258,68 @@ def test_a_subgroups_state_survives_a_checkpoint():
     torch.testing.assert_close(dict(second.state), dict(first.state), rtol=0, atol=0)
 
 
-def test_a_lazily_negated_gradient_keeps_its_sign(make):
+def test_a_lazily_negated_number_keeps_its_sign(make):
     optimizer = make([p := parameter(torch.tensor(0.0), torch.tensor(1j).conj().imag)], lr=1.0)
     after_steps(optimizer)
     assert p.item() == pytest.approx(3)
+
+
+@pytest.mark.parametrize("can_peek", [True, False])
+@pytest.mark.parametrize("role", ["param", "grad", "exp_avg", "exp_avg_sq"])
+def test_any_dense_tensor_may_be_lazily_negated(make, role, can_peek, monkeypatch):
+    if not can_peek:
+        monkeypatch.setattr(python_api, "_negation_bit", lambda: 0)
+    results = []
+    for is_negated in (False, True):
+        tensors = {name: adam.noise(k, 70).abs() for k, name in enumerate(("param", "grad", "exp_avg", "exp_avg_sq"))}
+        if is_negated:
+            tensors[role] = torch._neg_view(-tensors[role])
+        optimizer = make([p := parameter(tensors.pop("param"), tensors.pop("grad"))], lr=0.1)
+        optimizer.state[p] = {"step": 0, **tensors}
+        results.append(after_steps(optimizer))
+    assert_same_bits(*results)
+
+
+FOR_NOTHING = {"fused": True, "foreach": None, "maximize": False, "capturable": False, "differentiable": False}
+FOR_NOTHING |= {"decoupled_weight_decay": True, "adam_w_mode": True, "set_grad_none": True}
+
+
+def test_torchs_and_apexs_arguments_that_ask_for_nothing_change_nothing(make):
+    plain, given = make(adam.simple(), weight_decay=0.1), make(params=adam.simple(), weight_decay=0.1, **FOR_NOTHING)
+    unused = dict.fromkeys(("grads", "output_params", "scale", "grad_norms", "grad_scaler"))
+    assert_same_bits(after_steps(given, **unused), after_steps(plain))
+    assert given.state_dict()["param_groups"] == plain.state_dict()["param_groups"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "advice"),
+    [
+        ({"maximize": True}, NotImplementedError, "opbuild.AdamW"),
+        ({"capturable": True}, NotImplementedError, "torch.optim.AdamW"),
+        ({"differentiable": True}, NotImplementedError, "torch.optim.AdamW"),
+        ({"decoupled_weight_decay": False}, ValueError, "adamw_mode"),
+        ({"fused": "no"}, ValueError, "True or False"),
+        ({"fuzed": True}, TypeError, "fuzed"),
+    ],
+)
+def test_those_that_ask_for_something_raise(make, arguments, error, advice):
+    with pytest.raises(error, match=advice):
+        make(adam.simple(), **arguments)
+
+
+@pytest.mark.parametrize(("name", "error"), [("grad_scaler", NotImplementedError), ("scal", TypeError)])
+def test_a_step_with_an_argument_that_it_would_ignore_is_refused(make, name, error):
+    optimizer = make(adam.simple())
+    with pytest.raises(error, match=name):
+        optimizer.step(**{name: 2.0})
+    assert not optimizer.state
+
+
+def test_cpu_adam_takes_its_parameters_under_either_name_but_once():
+    assert len(opbuild.CPUAdam(model_params=adam.simple()).param_groups[0]["params"]) == 2
+    for arguments in ({}, {"params": adam.simple(), "model_params": adam.simple()}):
+        with pytest.raises(TypeError, match="once"):
+            opbuild.CPUAdam(**arguments)
 
 
 def test_a_device_that_refuses_the_step_leaves_the_counters_alone(make, monkeypatch):

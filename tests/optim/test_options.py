@@ -7,7 +7,7 @@ import opbuild
 from tests import adam
 from tests.adam import BF16, F16, after_steps, assert_same_bits, everything, parameter
 
-pytestmark = pytest.mark.parametrize("make", [opbuild.CPUAdam, opbuild.FusedAdam])
+pytestmark = pytest.mark.parametrize("make", [opbuild.CPUAdam, opbuild.FusedAdam, opbuild.Adam])
 
 
 @pytest.mark.parametrize("limit", [0.5, 1e6, math.inf])

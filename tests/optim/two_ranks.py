@@ -43,7 +43,15 @@ def whole(network):
 reference = model()
 norm = train(reference, torch.optim.AdamW(reference.parameters(), **HYPER), range(6), (0, 1), clip=0.1)
 
-for make in (opbuild.CPUAdam, opbuild.FusedAdam):
+
+def save_and_load(folder, source, target):
+    """Each is a network and its optimizer."""
+    dcp.save(dict(zip("mo", get_state_dict(*source), strict=True)), checkpoint_id=f"{sys.argv[1]}/{folder}")
+    dcp.load(state := dict(zip("mo", get_state_dict(*target), strict=True)), checkpoint_id=f"{sys.argv[1]}/{folder}")
+    set_state_dict(*target, model_state_dict=state["m"], optim_state_dict=state["o"])
+
+
+for make in (opbuild.CPUAdam, opbuild.FusedAdam, opbuild.AdamW):
     for network in (fully_shard(model(), mesh=mesh), nn.parallel.DistributedDataParallel(model())):
         train(network, optimizer := make(network.parameters(), max_grad_norm=0.1, **HYPER), range(6))
         torch.testing.assert_close((whole(network), optimizer.grad_norm), (whole(reference), norm))
@@ -57,13 +65,22 @@ for make in (opbuild.CPUAdam, opbuild.FusedAdam):
         assert (first[2].weight.to_local().numel() == 0) == (rank == 1)
         unbroken, resumed = (make(network.parameters(), **HYPER, **options) for network in (first, second))
         train(first, unbroken, range(3))
-        folder = f"{sys.argv[1]}/{make.__name__}{list(options)}"
-        dcp.save(dict(zip("mo", get_state_dict(first, unbroken), strict=True)), checkpoint_id=folder)
-        dcp.load(state := dict(zip("mo", get_state_dict(second, resumed), strict=True)), checkpoint_id=folder)
-        set_state_dict(second, resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
+        save_and_load(f"{make.__name__}{list(options)}", (first, unbroken), (second, resumed))
         train(first, unbroken, range(3, 6))
         train(second, resumed, range(3, 6))
         adam.assert_same_bits(whole(first), whole(second))
+
+# A run moves from torch's class to ours and back, and ends where one that stayed with torch does.
+for theirs, ours in ((torch.optim.AdamW, opbuild.AdamW), (torch.optim.Adam, opbuild.Adam)):
+    networks = [fully_shard(model(), mesh=mesh) for _ in range(4)]
+    train(networks[3], theirs(networks[3].parameters(), **HYPER), range(6))
+    runs = [(networks[0], theirs(networks[0].parameters(), fused=True, **HYPER))]
+    runs += [(network, make(network.parameters())) for network, make in ((networks[1], ours), (networks[2], theirs))]
+    for leg, run in enumerate(runs):
+        if leg:
+            save_and_load(f"{ours.__name__}{leg}", runs[leg - 1], run)
+        train(*run, range(2 * leg, 2 * leg + 2))
+    torch.testing.assert_close(whole(networks[2]), whole(networks[3]))
 
 # Replicas stay identical under stochastic rounding.
 network = nn.parallel.DistributedDataParallel(model(adam.BF16))

@@ -1,0 +1,71 @@
+// Changes the weights, the moments and the counters of a step in one call from Python.
+//
+// Python runs a signal handler, and raises KeyboardInterrupt, only between its own instructions. None lies
+// inside this call, so either finds the step not begun or whole.
+#pragma once
+
+#include "../abi.h"
+#include "api.h"
+
+namespace opbuild {
+
+// One call, with the entry point that it goes to and the status that comes back.
+struct Launch {
+  int (*entry)(const Call*);
+  const Call* call;
+  int32_t status;
+};
+
+struct Commit {
+  Launch* launches;    // one for each device
+  Object write_backs;  // a list of torch's own copy functions, bound to their arguments
+  int32_t count;
+  int32_t tensor_counters;  // which kind each row's `counter` is
+  int32_t undoes;
+};
+
+// Sets the counter of each wanted row of a call to the row's step, or to the step before it.
+template <class Wanted>
+void set_counters(const Commit& commit, const Call& call, bool to_step_before, Wanted wanted) {
+  constexpr int kAhead = 8;
+  Object number = nullptr;  // neighbouring rows nearly always have the same count, and can share its object
+  int64_t value_of_number = -1;
+  for (int64_t i = 0; i < call.count; ++i) {
+    if (i + kAhead < call.count) __builtin_prefetch(call.rows[i + kAhead].counter);
+    const Row& row = call.rows[i];
+    if (!row.counter || row.device != call.device || !wanted(i)) continue;
+    const int64_t value = row.step - to_step_before;
+    if (commit.tensor_counters) {
+      *static_cast<float*>(row.counter) = float(value);
+      continue;
+    }
+    if (value != value_of_number) {
+      py.Py_DecRef(number);
+      number = py.PyLong_FromLongLong(value_of_number = value);
+    }
+    if (!number || py.PyObject_SetItem(Object(row.counter), py.step, number) != 0) break;
+  }
+  py.Py_DecRef(number);
+}
+
+// Counts first, while the states are still in the cache, and takes back what a failure did not reach.
+inline bool run(const Commit& commit, Launch& launch) {
+  const Call& call = *launch.call;
+  set_counters(commit, call, commit.undoes, [](int64_t) { return true; });
+  if (py.PyErr_Occurred()) return false;
+  _ts* thread = py.PyEval_SaveThread();
+  launch.status = launch.entry(&call);
+  py.PyEval_RestoreThread(thread);
+  if (launch.status == 0) return true;
+  set_counters(commit, call, !commit.undoes, [&](int64_t i) { return !call.queued || !call.queued[i]; });
+  return false;
+}
+
+inline void commit(const Commit& commit) {
+  for (int k = 0; k < commit.count && run(commit, commit.launches[k]);) ++k;
+  for (intptr_t k = 0; k < py.PyList_Size(commit.write_backs) && !py.PyErr_Occurred(); ++k) {
+    py.Py_DecRef(py.PyObject_CallFunctionObjArgs(py.PyList_GetItem(commit.write_backs, k), Object{}));
+  }
+}
+
+}  // namespace opbuild

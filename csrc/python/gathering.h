@@ -1,0 +1,45 @@
+// What opbuild/optim/step.py hands the native gatherer, and one parameter as the gatherer finds it.
+#pragma once
+
+#include "tensors.h"
+
+namespace opbuild {
+
+struct Gathering {
+  // These hold for the whole step.
+  Object states;
+  Object bucket_of;  // a function of a DTensor and its row. It gives -1 for one that cannot be a parameter.
+  Object stepped, declined;  // lists that receive each parameter with a gradient, or else its index
+  Object held;               // a list that keeps alive what the rows point to
+  uint32_t options;
+  int32_t tensor_counters;  // whether a state's "step" is a tensor, or else an int
+
+  // These are set anew for each parameter group.
+  Object params;
+  Row* rows;      // those of the whole step
+  int64_t first;  // the row of the first of `params`
+  int32_t group;
+  int32_t rounds_moments;  // comes back set if any row's moments are rounded to the nearest bf16
+
+  // These are carried from one group to the next.
+  intptr_t cursor;   // into `states`
+  uint64_t devices;  // bit 0 for the CPU, bit n + 1 for cuda:n
+};
+
+enum Role { kWeight, kGradient, kFirstMoment, kSecondMoment, kMasterWeight, kStepCount, kRoles };
+
+struct Parameter {
+  Object object;
+  Object parts[kRoles];  // null where there is none
+  Object state;
+  int32_t bucket;
+};
+
+// Takes over a new reference, and keeps it until the step is over. Another thread may drop an object
+// whenever Python code runs, while the kernel runs, and in free-threaded Python at any time.
+inline Object hold(const Gathering& g, Object made) {
+  const Owned object(made);
+  return object && py.PyList_Append(g.held, object) == 0 ? made : nullptr;
+}
+
+}  // namespace opbuild

@@ -1,0 +1,54 @@
+"""Says what is lost when Accelerate replaces one of our optimizers by DeepSpeed's, as it does for ZeRO offload.
+
+Accelerate builds the replacement from the old optimizer's `defaults` and `param_groups`, and calls none of its
+methods. The read of `defaults` is therefore the only moment at which we can tell.
+"""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Any
+
+import torch
+
+_SWAPPING_FUNCTION = "map_pytorch_optim_to_deepspeed"
+_IN_DEEPSPEED = {
+    "max_grad_norm": 'set "gradient_clipping" in the DeepSpeed config',
+    "master_weights": 'DeepSpeed keeps fp32 weights itself once "bf16" or "fp16" is enabled in its config',
+    "stochastic_rounding": 'enable "bf16" in the DeepSpeed config, which keeps fp32 weights and needs no noise',
+    "amp_scaling": 'enable "fp16" in the DeepSpeed config, which scales the loss itself',
+}
+_SWAP = "For ZeRO offload, Accelerate replaces opbuild's {} by DeepSpeed's DeepSpeedCPUAdam"
+
+
+def _report_swap(optimizer: Any) -> None:
+    swap, groups = _SWAP.format(type(optimizer).__name__), optimizer.param_groups
+    if any(group.get("maximize") for group in groups):
+        raise NotImplementedError(f"{swap}, which would ignore maximize=True. Negate the loss instead.")
+    lost = [f"{name} is dropped: {fix}" for name, fix in _IN_DEEPSPEED.items() if getattr(optimizer, name)]
+    becomes_adamw = isinstance(optimizer, torch.optim.AdamW)
+    if any(group["weight_decay"] and group["decoupled_weight_decay"] != becomes_adamw for group in groups):
+        kept_by = "opbuild.Adam" if becomes_adamw else "opbuild.AdamW"
+        lost.append(
+            f'the weight decay becomes {"AdamW" if becomes_adamw else "Adam"}\'s: use {kept_by}, or an "optimizer" '
+            "section in the DeepSpeed config"
+        )
+    if lost:
+        warnings.warn(f"{swap}. So {'; and '.join(lost)}.", stacklevel=3)
+
+
+class WatchedDefaults:
+    """An optimizer's `defaults`, kept in its __dict__ as torch keeps them."""
+
+    def __get__(self, optimizer: Any, owner: type) -> Any:
+        if optimizer is None:
+            return self
+        if "defaults" not in vars(optimizer):
+            raise AttributeError("defaults")  # Lightning's wrapper then forwards to the optimizer inside it
+        if sys._getframe(1).f_code.co_name == _SWAPPING_FUNCTION:
+            _report_swap(optimizer)
+        return vars(optimizer)["defaults"]
+
+    def __set__(self, optimizer: Any, defaults: dict[str, Any]) -> None:
+        vars(optimizer)["defaults"] = defaults

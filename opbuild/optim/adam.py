@@ -1,0 +1,148 @@
+"""Adam and AdamW: torch's interface, on the kernel of each parameter's device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opbuild.kernels.hyperparameters import whole_number
+from opbuild.optim.base import AdamBase, closure_loss
+
+
+# They derive from torch's classes too. torch's constructors then check the arguments and make the groups, and
+# libraries that tell AdamW from Adam by isinstance, as Accelerate does, get the right answer.
+class Adam(AdamBase, torch.optim.Adam):
+    """torch.optim.Adam with opbuild's kernels. It has torch's arguments, defaults, group keys and state.
+
+        optimizer = opbuild.Adam(model.parameters(), lr=1e-4)
+
+    Each parameter is stepped on its own device. Making the optimizer loads the kernels, and builds them on first use,
+    which needs a C++ compiler but no CUDA toolkit. If that fails it raises OpBuildError.
+
+    `foreach` and `fused` have no effect. `amsgrad`, `capturable` and `differentiable` must be False. Parameters may be
+    fp32, bf16 or fp16, in any layout, and may be DTensors. A step that is refused changes nothing.
+
+    opbuild's own options apply to the whole optimizer:
+
+    fp32_optimizer_states: keep the moments in fp32. By default they are fp32 for fp16 parameters and with
+        `master_weights`, and else have the parameter's dtype.
+    max_grad_norm: clip the gradients to this global L2 norm as they are read, leaving `.grad` as it is. After a step,
+        `grad_norm` holds the norm before clipping.
+    master_weights: keep an fp32 copy of each 16-bit parameter in its state, and update that.
+    stochastic_rounding: round bf16 parameters and moments at random, so that small steps are not lost. `seed` chooses
+        the noise, which is the same on every replica.
+    amp_scaling: take the unscaling, and the skipping of overflows, over from torch.amp.GradScaler.
+    """
+
+    _LIKE_TORCH = True
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        fp32_optimizer_states: bool | None = None,
+        max_grad_norm: float | None = None,
+        master_weights: bool = False,
+        stochastic_rounding: bool = False,
+        seed: int | None = None,
+        amp_scaling: bool = False,
+    ) -> None:
+        self._take_options(
+            fp32_optimizer_states=fp32_optimizer_states,
+            max_grad_norm=max_grad_norm,
+            master_weights=master_weights,
+            stochastic_rounding=stochastic_rounding,
+            seed=seed,
+            amp_scaling=amp_scaling,
+        )
+        torch.optim.Adam.__init__(
+            self,
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        if seed is not None:  # a key that torch lacks, so it is there only when asked for
+            for group in (self.defaults, *self.param_groups):
+                group.setdefault("rounding_seed", whole_number("seed", seed, 0))
+        self._load_kernels()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, on torch's current stream of its device."""
+        loss = closure_loss(closure)
+        self._update()
+        return loss
+
+
+class AdamW(Adam, torch.optim.AdamW):
+    """torch.optim.AdamW with opbuild's kernels. It has torch's arguments, defaults, group keys and state.
+
+        optimizer = opbuild.AdamW(model.parameters(), lr=1e-4)
+
+    Its weight decay is decoupled from the gradient, and 0.01 by default. All else is as in opbuild.Adam, whose help
+    describes opbuild's own options.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        fp32_optimizer_states: bool | None = None,
+        max_grad_norm: float | None = None,
+        master_weights: bool = False,
+        stochastic_rounding: bool = False,
+        seed: int | None = None,
+        amp_scaling: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            fp32_optimizer_states=fp32_optimizer_states,
+            max_grad_norm=max_grad_norm,
+            master_weights=master_weights,
+            stochastic_rounding=stochastic_rounding,
+            seed=seed,
+            amp_scaling=amp_scaling,
+        )

@@ -1,0 +1,59 @@
+"""What CPUAdam and FusedAdam share: DeepSpeed's group keys, and the arguments of others that ask for nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opbuild.kernels.hyperparameters import switch
+from opbuild.optim.base import AdamBase
+
+# They come by **, as torch's GradScaler changes its protocol for a `step` whose signature names `grad_scaler`.
+_APEX_STEP_ARGUMENTS = ("grads", "output_params", "scale", "grad_norms", "grad_scaler")
+
+
+class DeepSpeedStyleAdam(AdamBase):
+    """An optimizer whose groups have `bias_correction`, and whose step counts are ints."""
+
+    def __init__(
+        self, params: Any, defaults: dict[str, Any], foreign: Mapping[str, Any], *, adamw: bool, **options: Any
+    ) -> None:
+        """`foreign` holds the keyword arguments that the subclass does not name, and `options` opbuild's own."""
+        self._take_options(**options)
+        # Under torch's name, so that the mode survives a checkpoint in either direction.
+        defaults = {**defaults, "decoupled_weight_decay": switch("the AdamW mode", adamw)}
+        if self.stochastic_rounding:
+            defaults["rounding_seed"] = options["seed"] or 0
+        for name, value in foreign.items():
+            self._check_foreign(name, value, adamw=adamw)
+        self._checked(defaults)
+        super().__init__(params, defaults)
+
+    def _check_foreign(self, name: str, value: Any, *, adamw: bool) -> None:
+        kind = type(self).__name__
+        if name in ("foreach", "fused"):  # they only choose among torch's implementations
+            switch(name, value or False)
+        elif name in ("maximize", "capturable", "differentiable"):
+            if switch(name, value):
+                raise self._refuse(name)
+        elif name in ("decoupled_weight_decay", "adam_w_mode"):
+            if switch(name, value) != adamw:
+                fix = "set adamw_mode for CPUAdam, and adam_w_mode for FusedAdam"
+                raise ValueError(f"{name}={value} differs from the AdamW mode of this {kind}; {fix}")
+        elif name == "set_grad_none":
+            if not switch(name, value):
+                raise ValueError(f"{kind} does not support set_grad_none=False; call zero_grad(set_to_none=False)")
+        else:
+            raise TypeError(f"{kind}() has no argument {name!r}")
+
+    def _check_step_arguments(self, named: Mapping[str, Any], by_position: Sequence[Any] = ()) -> None:
+        if not named and not by_position:
+            return
+        if len(by_position) > len(_APEX_STEP_ARGUMENTS):
+            raise TypeError("step() got too many arguments")
+        for name, value in (*zip(_APEX_STEP_ARGUMENTS, by_position, strict=False), *named.items()):
+            if name not in _APEX_STEP_ARGUMENTS:
+                raise TypeError(f"step() has no argument {name!r}")
+            if value is not None:
+                fix = "step() reads each `.grad`; with a GradScaler, call scaler.step(optimizer)"
+                raise NotImplementedError(f"{type(self).__name__} takes only None for {name}: {fix}")
