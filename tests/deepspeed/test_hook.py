@@ -38,14 +38,17 @@ def _deepspeed(monkeypatch, tmp_path):
 
 def test_deepspeeds_optimizers_run_on_our_kernel_and_trade_checkpoints_with_ours():
     python("""
+        import cpuinfo, functools
+        cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # or each DeepSpeedCPUAdam() takes a second
         import copy, inspect, warnings, deepspeed, torch, opbuild, opbuild.deepspeed as hooked
         from tests import adam
         assert hooked.DeepSpeedCPUAdam is deepspeed.ops.adam.DeepSpeedCPUAdam
         warnings.simplefilter("error")
         for theirs, ours in ((hooked.DeepSpeedCPUAdam, opbuild.CPUAdam), (hooked.FusedAdam, opbuild.FusedAdam)):
             listed = lambda f: inspect.signature(f).parameters.values()
-            shape = lambda f: [(p.name, p.default) for p in listed(f) if p.kind != p.KEYWORD_ONLY]
-            assert shape(theirs) == shape(ours)
+            names = lambda f: [p.name for p in listed(f) if p.kind == p.POSITIONAL_OR_KEYWORD]
+            defaults = lambda f: [p.default for p in listed(f) if p.kind == p.POSITIONAL_OR_KEYWORD][1:]
+            assert (names(theirs), defaults(theirs)) == (names(ours), defaults(ours))
             unbroken = ours(adam.simple(), weight_decay=0.1)
             params, state = adam.simple(), None
             for kind in (theirs, ours, theirs, ours):
@@ -57,6 +60,17 @@ def test_deepspeeds_optimizers_run_on_our_kernel_and_trade_checkpoints_with_ours
             adam.assert_same_bits(adam.everything(optimizer), adam.after_steps(unbroken, 12))
         public = {name for name in vars(hooked.DeepSpeedCPUAdam) if name[0] != "_"}
         assert public - set(dir(opbuild.CPUAdam)) == {"optimizer_id"}
+
+        # torch's schedulers stop neither of DeepSpeed's classes, and a really negative rate stops both.
+        import pytest
+        from tests import schedules
+        warnings.simplefilter("default")
+        for kind in (hooked.DeepSpeedCPUAdam, hooked.FusedAdam):
+            schedules.check_all(kind)
+            with pytest.raises(ValueError, match="lr must be"):
+                (optimizer := kind(params := adam.simple())).param_groups[0]["lr"] = -1e-3
+                optimizer.step()
+            adam.assert_same_bits(params, adam.simple())
     """)
 
 

@@ -1,0 +1,51 @@
+"""With the real Accelerate and DeepSpeed, in a child process, since the hook cannot be taken off."""
+
+import pytest
+
+from tests import support
+
+pytestmark = [pytest.mark.deepspeed, pytest.mark.slow]
+
+PREPARE = """
+    import os, warnings, accelerate, pytest, torch, opbuild, opbuild.deepspeed
+    from accelerate.utils.deepspeed import map_pytorch_optim_to_deepspeed as swap
+
+    def warnings_of(call):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            result = call()
+        return result, " ".join(str(each.message) for each in caught if "opbuild" in str(each.message))
+
+    model = torch.nn.Linear(4, 4)
+    swapped, said = warnings_of(lambda: swap(opbuild.AdamW(model.parameters())))
+    assert swapped.adam_w_mode and swapped.param_groups[0]["weight_decay"] == 0.01 and not said
+    assert "use opbuild.AdamW" in warnings_of(lambda: swap(opbuild.FusedAdam(model.parameters(), weight_decay=0.1)))[1]
+    options = dict(master_weights=True, stochastic_rounding=True, amp_scaling=True)
+    said = warnings_of(lambda: swap(opbuild.Adam(model.parameters(), **options)))[1]
+    assert all(f"{name} is dropped" in said for name in options) and "max_grad_norm" not in said
+    with pytest.raises(NotImplementedError, match="maximize"):
+        swap(opbuild.AdamW(model.parameters(), maximize=True))
+
+    zero = {"stage": 2, "reduce_bucket_size": 4096, "offload_optimizer": {"device": "cpu", "pin_memory": False}}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+    accelerator = accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin(hf_ds_config=config))
+    optimizer = opbuild.CPUAdam(model.parameters(), max_grad_norm=1.0)
+    (engine, _), said = warnings_of(lambda: accelerator.prepare(model, optimizer))
+    assert type(engine.basic_optimizer) is opbuild.deepspeed.DeepSpeedCPUAdam
+    assert 'max_grad_norm is dropped: set "gradient_clipping"' in said
+    print("finished", flush=True)
+    os._exit(0)  # gloo's threads can abort a normal exit
+"""
+
+
+def test_what_accelerate_drops_for_zero_offload_is_said():
+    support.need_module("deepspeed")
+    support.need_module("accelerate")
+    alone = {
+        "RANK": 0,
+        "LOCAL_RANK": 0,
+        "WORLD_SIZE": 1,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": support.free_port(),
+    }
+    assert "finished" in support.python(PREPARE, DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", **alone).stdout
