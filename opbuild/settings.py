@@ -33,7 +33,6 @@ BORROWED = (
 )
 # Compilers read these themselves, so they belong to the build key.
 _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX", "LD_RUN_PATH")
-_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 MOST_STORES = 64
 MOST_THREADS = 4096
@@ -191,20 +190,6 @@ def environment() -> dict[str, str]:
 def snapshot() -> tuple[str | None, ...]:
     """Changes whenever a load might choose differently."""
     return tuple(map(os.environ.get, OWN + BORROWED))
-
-
-def local_ranks() -> int | None:
-    """How many processes a launcher started on this node, or None without a launcher."""
-    for name in _LOCAL_RANKS:
-        if re.fullmatch(r"[1-9][0-9]{0,5}", text(name)):
-            return int(text(name))
-    # Slurm's form is "4(x2),3", one count for each node of the step.
-    node = int(text("SLURM_NODEID")) if re.fullmatch(r"[0-9]{1,9}", text("SLURM_NODEID")) else 0
-    for tasks, repeats in re.findall(r"([1-9][0-9]{0,5})(?:\(x([0-9]{1,9})\))?", text("SLURM_STEP_TASKS_PER_NODE")):
-        node -= int(repeats or 1)
-        if node < 0:
-            return int(tasks)
-    return None
 
 
 def openmp_binds_threads() -> bool:

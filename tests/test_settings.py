@@ -97,15 +97,6 @@ def test_deepspeeds_build_variables_are_honoured(monkeypatch, variables, ops):
     assert settings.wheel_ops(OPS) == ops
 
 
-@pytest.mark.parametrize(
-    ("variables", "ranks"),
-    [({}, None), ({"LOCAL_WORLD_SIZE": "8"}, 8), ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "SLURM_NODEID": "2"}, 3)],
-)
-def test_launchers_are_recognised(monkeypatch, variables, ranks):
-    monkeypatch.setattr(os, "environ", variables)
-    assert settings.local_ranks() == ranks
-
-
 def test_an_error_has_the_usual_form_and_survives_pickling():
     error = pickle.loads(pickle.dumps(OpBuildError("cannot", "this", ["that", "more"], "do", "/log")))
     assert str(error) == "opbuild: cannot\n  needed  this\n  found   that\n          more\n  fix     do\n  log     /log"

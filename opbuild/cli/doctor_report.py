@@ -52,6 +52,16 @@ def _cpu() -> dict[str, Any]:
     return {"name": name or "unknown", **facts, "glibc": gpu.dotted(cpu.glibc)}
 
 
+def _threads(policy: threads.Policy | None, torch_threads: int | None) -> dict[str, Any]:
+    if policy is None:
+        return {"count": None, "reason": "OPBUILD_NUM_THREADS is not valid"}
+    if policy.fixed:
+        return {"count": policy.most, "reason": policy.reason}
+    if torch_threads is None:
+        return {"count": None, "reason": "it depends on torch, which cannot be imported"}
+    return {"count": policy.count_for(torch_threads), "reason": policy.reason_for(torch_threads)}
+
+
 def _compilers() -> list[dict[str, Any]]:
     chosen = compiler.find()
     found = {}
@@ -181,10 +191,7 @@ def gather(ops: Sequence[str]) -> dict[str, Any]:
         "toolkits": guarded(_toolkits, []),
         "torch": torch,
         "deepspeed": _deepspeed(),
-        "threads": {
-            "count": policy.count_for(imported["threads"]) if policy and "threads" in imported else None,
-            "reason": policy and policy.reason,
-        },
+        "threads": _threads(policy, imported.get("threads")),
         "settings": {name: settings.text(name) for name in settings.OWN + settings.BORROWED if settings.text(name)},
         "ops": {name: _named_op(name, gpus, torch) for name in ops or BUILT_IN},
         "deepspeed_ops": _deepspeed_ops() if _deepspeed() and not ops and not torch["error"] else {},

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import math
+import threading
 from typing import NamedTuple
 
 from opbuild import settings
+from opbuild.errors import announce
 from opbuild.probe import cores as cores_probe
+from opbuild.probe import launchers
 from opbuild.probe.cores import Cores
+
+LARGE_STEP = 1 << 22  # elements
+
+_notice_given = threading.Lock()  # taken, and never released, by the step that gives the notice
+_BIND_TO_MORE = "bind each rank to more cores (srun --cpus-per-task) or to none (mpirun --bind-to none)"
 
 
 class Policy(NamedTuple):
@@ -14,28 +23,81 @@ class Policy(NamedTuple):
 
     instead_of_one: int
     most: int
-    reason: str
+    reason: str  # for `most`; reason_for() explains any count
     fixed: bool = False
+    available: int = 1  # the cores that this process could have without taking another rank's or passing a quota
+    torchs_reason: str = "torch's thread count"
 
     def count_for(self, torch_threads: int) -> int:
         if torch_threads == 1 or self.fixed:
             return self.instead_of_one
         return min(torch_threads, self.most)
 
+    def reason_for(self, torch_threads: int) -> str:
+        """Why count_for() gives what it gives."""
+        return self.reason if self.count_for(torch_threads) == self.most else self.torchs_reason
 
-def decide(asked: int | None, omp_num_threads: str, ranks: int | None, cores: Cores) -> Policy:
+    def count_for_step(self, torch_threads: int, elements: int) -> int:
+        """The same as count_for(). The process's first large step that leaves cores idle on one thread says so."""
+        count = self.count_for(torch_threads)
+        if count == 1 and elements >= LARGE_STEP and self.available > 1 and _notice_given.acquire(blocking=False):
+            fix = _BIND_TO_MORE if self.most == 1 else f"set OPBUILD_NUM_THREADS={min(self.available, self.most)}"
+            announce(
+                f"a step of {elements:,} elements runs on one thread, though {self.available} cores are free for it. "
+                f"Reason: {self.reason_for(torch_threads)}. Fix: {fix}; OPBUILD_NUM_THREADS=1 hides this line."
+            )
+        return count
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _share(ranks: int, cores: Cores) -> tuple[int, str]:
+    """How many cores are this rank's, and why."""
+    sharers = cores.sharers or math.ceil(ranks * cores.own / cores.job)
+    share = max(1, cores.own // sharers)
+    among = f"among {_counted(ranks, 'rank')}"
+    if cores.quota and cores.quota // ranks < share:
+        return max(1, cores.quota // ranks), f"this rank's share of a quota of {_counted(cores.quota, 'CPU')} {among}"
+    if cores.own == cores.job and sharers == ranks:
+        return share, f"this rank's share of {_counted(cores.job, 'core')} {among}"
+    company = f", with {_counted(sharers - 1, 'other rank')}" if sharers > 1 else ""
+    return share, f"this rank is bound to {cores.own} of the job's {_counted(cores.job, 'core')}{company}"
+
+
+def decide(asked: int | None, omp_num_threads: str, ranks: int | None, cores: Cores, *, mpi: bool = False) -> Policy:
+    """`ranks` counts those of this node, and is None without a launcher."""
     if asked:
         return Policy(asked, asked, "OPBUILD_NUM_THREADS", fixed=True)
-    if omp_num_threads not in ("", "1"):
-        return Policy(1, settings.MOST_THREADS, "torch's thread count, from OMP_NUM_THREADS")
-    if ranks is None:
-        most = cores.quota or settings.MOST_THREADS
-        return Policy(1, most, "torch's thread count" + (f", within a quota of {most} CPUs" if cores.quota else ""))
+    torchs = "torch's thread count" + (f", with OMP_NUM_THREADS={omp_num_threads}" if omp_num_threads else "")
     usable = min(cores.job, cores.quota or cores.job)
-    share = max(1, min(cores.own, usable // ranks))
-    # torchrun sets OMP_NUM_THREADS=1 on its own account, which would leave most cores idle.
-    return Policy(share if omp_num_threads else 1, share, f"this rank's share of {usable} cores among {ranks} ranks")
+    if ranks is None:
+        share = available = usable
+        most = cores.quota or settings.MOST_THREADS
+        reason = f"a quota of {_counted(cores.quota, 'CPU')}" if cores.quota else torchs
+    else:
+        share, reason = _share(ranks, cores)
+        most = available = share
+        if share == 1 and cores.claimed < cores.job:
+            available = max(1, usable // ranks)
+    if omp_num_threads not in ("", "1"):
+        if share == 1:
+            available = 1  # more threads would not reach more cores
+        return Policy(1, settings.MOST_THREADS, torchs, available=available, torchs_reason=torchs)
+    # The user has not asked for the 1 that torchrun puts in OMP_NUM_THREADS, nor for the 1 that MKL gives torch when
+    # it finds MPI's variables.
+    one_is_unasked = ranks is not None and (mpi or omp_num_threads == "1")
+    return Policy(share if one_is_unasked else 1, most, reason, available=available, torchs_reason=torchs)
 
 
 def policy() -> Policy:
-    return decide(settings.num_threads(), settings.text("OMP_NUM_THREADS"), settings.local_ranks(), cores_probe.probe())
+    asked, omp_num_threads = settings.num_threads(), settings.text("OMP_NUM_THREADS")
+    started_by = launchers.probe()
+    if not started_by:
+        alone = decide(asked, omp_num_threads, None, cores_probe.probe())
+        return alone._replace(available=1) if launchers.is_one_of_many() else alone
+    from opbuild.probe import placement
+
+    ranks = math.prod(launcher.ranks for launcher in started_by)
+    return decide(asked, omp_num_threads, ranks, placement.probe(started_by), mpi=started_by[0].kind == "mpi")

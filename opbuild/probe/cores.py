@@ -1,66 +1,64 @@
-"""Counts the physical cores that this process, and the job that it belongs to, may use."""
+"""Counts the physical cores that this process may use."""
 
 from __future__ import annotations
 
-import contextlib
-import math
+import ctypes
 import os
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from opbuild import settings
+from opbuild.probe import cgroups, kernel_files
 
 
 class Cores(NamedTuple):
-    """Counts of physical cores."""
+    """Counts of physical cores, and of the ranks that compete for them."""
 
     own: int
-    job: int  # with the launcher's: more than `own` if each rank is bound to cores of its own
+    job: int  # of all this node's ranks: more than `own` if this rank is bound to a part of them
     quota: int | None  # a container's CPU limit
+    sharers: int | None = None  # the ranks that run on the `own` cores, with this one; None if spread evenly
+    claimed: int = 0  # how many of the job's cores some rank is known to be bound to
 
 
-def _read(path: str | Path) -> str:
-    with open(path, "rb", buffering=0) as file:  # every warm load comes here, and text files are slow to open
-        return file.read().decode()
+def physical(cpus: Iterable[int]) -> frozenset[int]:
+    """The cores of these CPUs, each named by its first CPU.
+
+    Two hardware threads of a core share its divider and its path to memory, so they count once.
+    """
+    core_of: dict[int, int] = {}
+    for cpu in cpus:
+        if cpu not in core_of:
+            listed = kernel_files.read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+            siblings = kernel_files.cpu_list(listed) | {cpu}
+            core_of.update(dict.fromkeys(siblings, min(siblings)))
+    return frozenset(core_of.values())
 
 
-def _physical(cpus: set[int]) -> int:
-    """Two hardware threads of a core share its divider and its path to memory, so they count once."""
+def _openmp_cpus() -> set[int]:
+    """The CPUs that torch's OpenMP spreads its threads over. Empty if torch has not been imported."""
     try:
-        return len({_read(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") for n in cpus})
-    except OSError:
-        return len(cpus)
+        openmp = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
+        places = openmp.omp_get_num_places()
+    except (OSError, AttributeError):
+        return set()
+    cpus: set[int] = set()
+    for place in range(places):
+        numbers = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+        openmp.omp_get_place_proc_ids(place, numbers)
+        cpus.update(numbers)
+    return cpus
 
 
-def _cgroup_files(name: str, root: Path, membership: Path) -> Iterator[str]:
-    """The file of this name in the process's group and in each group above it."""
-    with contextlib.suppress(OSError):
-        for line in _read(membership).splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers and name.partition(".")[0] not in controllers.split(","):
-                continue  # version 1 has a tree for each controller
-            parts = group.rstrip("/").split("/")
-            for depth in range(len(parts), 0, -1):
-                with contextlib.suppress(OSError):
-                    yield _read(f"{root}/{controllers}{'/'.join(parts[:depth])}/{name}")
-
-
-def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int | None:
-    version1 = (_cgroup_files(f"cpu.cfs_{part}_us", root, membership) for part in ("quota", "period"))
-    pairs = [*(text.split() for text in _cgroup_files("cpu.max", root, membership)), *zip(*version1, strict=False)]
-    return min((math.ceil(int(a) / int(b)) for a, b in pairs if a.strip().isdigit()), default=None)
+def own() -> frozenset[int]:
+    """The cores that this process's threads may run on."""
+    cpus = os.sched_getaffinity(0)
+    if settings.openmp_binds_threads():  # OpenMP pins the thread that loads it to the first of its places
+        cpus = cpus | _openmp_cpus()
+    return physical(cpus)
 
 
 def probe() -> Cores:
-    own = job = os.sched_getaffinity(0)
-    with contextlib.suppress(OSError):
-        job = own | os.sched_getaffinity(os.getppid())
-    # Slurm confines the tasks of a job to a cpuset that its own daemon, their parent, is outside of.
-    for text in _cgroup_files("cpuset.cpus.effective", Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")):
-        spans = [[int(end) for end in span.split("-")] for span in text.strip().split(",") if span]
-        job = own | (job & {n for span in spans for n in range(span[0], span[-1] + 1)}) if spans else job
-    if settings.openmp_binds_threads():  # OpenMP has then pinned this thread to one place
-        own = job
-    own_cores = _physical(own)
-    return Cores(own_cores, own_cores if job == own else _physical(job), quota())
+    """The counts for a process that no launcher started. Those for a rank come from `placement`."""
+    count = len(own())
+    return Cores(count, count, cgroups.quota())

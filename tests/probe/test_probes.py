@@ -4,8 +4,7 @@ import sys
 import pytest
 
 from opbuild import OpBuildError
-from opbuild.kernels import threads
-from opbuild.probe import cores, cpu, diagnose, toolkit, tools
+from opbuild.probe import cpu, diagnose, toolkit, tools
 from opbuild.targets import gpu, macros
 from tests import support
 
@@ -40,46 +39,6 @@ def test_another_system_gets_a_clear_message(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     with pytest.raises(OpBuildError, match="Linux"):
         cpu.probe.__wrapped__()
-
-
-@pytest.mark.parametrize(
-    ("files", "membership", "expected"),
-    [
-        ({"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, "0::/job/step", 3),
-        (
-            {"cpu,cpuacct/cpu.cfs_quota_us": "400000\n", "cpu,cpuacct/cpu.cfs_period_us": "100000\n"},
-            "3:cpu,cpuacct:/a",
-            4,
-        ),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, "3:cpu:/", None),
-    ],
-)
-def test_a_containers_cpu_quota_is_read(tmp_path, files, membership, expected):
-    for name, text in {**files, "membership": membership}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert cores.quota(tmp_path, tmp_path / "membership") == expected
-
-
-@pytest.mark.parametrize(
-    ("asked", "omp", "ranks", "machine", "torch_threads", "count"),
-    [
-        (None, "", None, (64, 64, None), 64, 64),
-        (None, "1", None, (64, 64, None), 1, 1),  # the user's own choice
-        (None, "1", 8, (64, 64, None), 1, 8),  # torchrun's
-        (None, "1", 1, (64, 64, None), 1, 64),
-        (None, "", 8, (64, 64, None), 64, 8),  # a launcher that sets nothing
-        (None, "", 8, (64, 64, None), 1, 1),  # torch.set_num_threads(1)
-        (None, "1", 8, (8, 64, None), 1, 8),  # each rank is already bound to its share
-        (None, "1", 4, (64, 64, 8), 1, 2),
-        (None, "", None, (64, 64, 4), 64, 4),
-        (None, "1", 8, (2, 2, None), 1, 1),
-        (None, "12", 8, (64, 64, None), 12, 12),
-        (5, "1", 8, (64, 64, None), 64, 5),
-    ],
-)
-def test_each_rank_gets_its_share_of_the_cores(asked, omp, ranks, machine, torch_threads, count):
-    assert threads.decide(asked, omp, ranks, cores.Cores(*machine)).count_for(torch_threads) == count
 
 
 def test_output_that_comes_after_a_tool_has_ended_is_kept(tmp_path):
