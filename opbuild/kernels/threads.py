@@ -15,7 +15,7 @@ from opbuild.probe.cores import Cores
 LARGE_STEP = 1 << 22  # elements
 
 _notice_given = threading.Lock()  # taken, and never released, by the step that gives the notice
-_BIND_TO_MORE = "bind each rank to more cores (srun --cpus-per-task) or to none (mpirun --bind-to none)"
+_WIDEN_THE_BINDING = "give each rank more cores (srun -c N, mpirun --bind-to none, torchrun without OMP_PROC_BIND)"
 
 
 class Policy(NamedTuple):
@@ -41,7 +41,7 @@ class Policy(NamedTuple):
         """The same as count_for(). The process's first large step that leaves cores idle on one thread says so."""
         count = self.count_for(torch_threads)
         if count == 1 and elements >= LARGE_STEP and self.available > 1 and _notice_given.acquire(blocking=False):
-            fix = _BIND_TO_MORE if self.most == 1 else f"set OPBUILD_NUM_THREADS={min(self.available, self.most)}"
+            fix = _WIDEN_THE_BINDING if self.most == 1 else f"set OPBUILD_NUM_THREADS={min(self.available, self.most)}"
             announce(
                 f"a step of {elements:,} elements runs on one thread, though {self.available} cores are free for it. "
                 f"Reason: {self.reason_for(torch_threads)}. Fix: {fix}; OPBUILD_NUM_THREADS=1 hides this line."
@@ -100,4 +100,4 @@ def policy() -> Policy:
     from opbuild.probe import placement
 
     ranks = math.prod(launcher.ranks for launcher in started_by)
-    return decide(asked, omp_num_threads, ranks, placement.probe(started_by), mpi=started_by[0].kind == "mpi")
+    return decide(asked, omp_num_threads, ranks, placement.probe(started_by), mpi=launchers.has_mpi_variables())

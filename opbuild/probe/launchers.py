@@ -39,6 +39,15 @@ def _mpi() -> Launcher | None:
     return next((Launcher("mpi", ranks, name) for name in _MPI_COUNTS if (ranks := _number(name))), None)
 
 
+def _outer() -> Launcher | None:
+    """mpirun comes before srun, which it uses in an allocation only to start its own daemons."""
+    mpi, slurm = _mpi(), _slurm()
+    if mpi and slurm and mpi.ranks == slurm.ranks and mpi.variable == "OMPI_COMM_WORLD_LOCAL_SIZE":
+        is_a_scripts_copy = not settings.text("OMPI_UNIVERSE_SIZE")  # mpirun sets both
+        return slurm if is_a_scripts_copy else mpi
+    return mpi or slurm
+
+
 def _torch(outer: Launcher | None) -> Launcher | None:
     counts = {name: ranks for name in _TORCH_COUNTS if (ranks := _number(name))}
     for name, ranks in counts.items():
@@ -61,7 +70,7 @@ def _in_sruns_terminal() -> bool:
 
 def probe() -> tuple[Launcher, ...]:
     """The launchers, outermost first. There are two where each task of srun or mpirun is a torchrun."""
-    outer = _mpi() or _slurm()  # in an allocation, mpirun uses srun only to start its own daemons
+    outer = _outer()
     inner = _torch(outer)
     if inner and outer and outer.kind == "slurm" and _in_sruns_terminal():
         outer = outer._replace(ranks=1)  # only the first task of `srun --pty bash` reads what is typed
@@ -71,6 +80,10 @@ def probe() -> tuple[Launcher, ...]:
 def is_one_of_many() -> bool:
     """Whether the job has other ranks, which a launcher that is not known here may have put on this node."""
     return any((_number(name) or 0) > 1 for name in ("WORLD_SIZE", "PMI_SIZE"))
+
+
+def has_mpi_variables() -> bool:
+    return _mpi() is not None
 
 
 def mpi_says_it_binds() -> bool:

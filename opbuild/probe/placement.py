@@ -46,6 +46,13 @@ def _launcher_cores(launcher: Launcher, lineage: list[Process], own: frozenset[i
     return len(own | cores.physical(line[-1].cpus() if line else ()))
 
 
+def _cores_before_pinning(launcher: Launcher, lineage: list[Process]) -> int:
+    """torchrun imports torch, so OMP_PROC_BIND pins it to one place, which is then all that its ranks inherit."""
+    line = _line_to(launcher, lineage)
+    above = lineage[len(line) :] if line else []
+    return len(cores.physical(above[0].cpus())) if above else 0
+
+
 def _slurm_cores(own: frozenset[int]) -> int:
     """The cores of the step. Slurm's daemon is outside its cpuset, and some sites set no cpuset at all."""
     allowed = len(own | cores.physical(cgroups.job_cpus()))
@@ -92,4 +99,6 @@ def probe(started_by: Sequence[Launcher]) -> Cores:
             sharers, bindings = _most_on_one_core(own, seen), seen
         elif len(seen) < ranks:  # with more than that, they are not all ranks
             sharers = max(sharers, _most_on_one_core(own, seen))
+    if outer.kind == "torch" and settings.openmp_binds_threads():
+        job = max(job, _cores_before_pinning(outer, lineage))
     return Cores(own_count, job, cgroups.quota(), max(1, sharers), claimed=len(frozenset().union(*bindings)))

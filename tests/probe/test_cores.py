@@ -4,6 +4,7 @@ The Slurm trees are written by hand from its documentation. test_launchers.py ru
 """
 
 import os
+import threading
 
 import pytest
 
@@ -166,7 +167,7 @@ def test_a_torchrun_typed_into_sruns_terminal_is_the_only_one(machine, terminal,
     assert machine.counts(*machine.ranks(agent, torchrun(4), [NODE])) == [count]
 
 
-@pytest.mark.parametrize("copy", ["LOCAL_WORLD_SIZE", "LOCAL_SIZE"])
+@pytest.mark.parametrize("copy", ["LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"])
 def test_a_scripts_copy_of_sruns_count_is_no_second_launcher(machine, copy):
     assert machine.counts(machine.start("python", "0-11", srun(8, blocks(8, 12))), **{copy: "8"}) == [12]
 
@@ -262,6 +263,7 @@ def test_bound_ranks_divide_a_quota(machine):
         ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "SLURM_NODEID": "2"}, 32),
         ({"SLURM_TASKS_PER_NODE": "8", "SLURM_NODEID": "0"}, 96),  # a batch script, which runs once
         (srun(1) | mpirun(8), 12),
+        (srun(2, [NODE, "96-191"]) | mpirun(2, OMPI_UNIVERSE_SIZE="2"), 48),  # both ranks are in the first task
         ({"MPI_LOCALNRANKS": "8"}, 12),
         ({"MV2_COMM_WORLD_LOCAL_SIZE": "8"}, 12),
         ({"PALS_LOCAL_SIZE": "8"}, 12),
@@ -325,7 +327,7 @@ def test_each_count_comes_with_its_own_reason(asked, omp, ranks, counts, torch_t
 @pytest.fixture
 def notices(monkeypatch, capsys):
     """What two steps on one thread say, in a process that has said nothing yet."""
-    monkeypatch.setattr(threads, "_notice_given", threads.threading.Lock())
+    monkeypatch.setattr(threads, "_notice_given", threading.Lock())
 
     def of(policy, elements=threads.LARGE_STEP):
         assert [policy.count_for_step(1, elements) for _ in range(2)] == [1, 1]
@@ -347,7 +349,14 @@ def test_the_first_large_step_on_one_thread_of_many_says_so(machine, notices):
 def test_a_rank_bound_to_one_core_of_an_idle_node_is_told_to_change_the_binding(machine, notices):
     ranks = machine.ranks(machine.start("mpirun", NODE), mpirun(2), ["0", "1"], ["wrapper.sh"])
     [line] = notices(machine.policy(ranks[0]))
-    assert "48 cores are free for it. Reason: this rank is bound to 1 of the job's 96 cores. Fix: bind" in line
+    assert "48 cores are free for it. Reason: this rank is bound to 1 of the job's 96 cores. Fix: give" in line
+
+
+def test_ranks_that_inherit_the_one_core_of_a_pinned_torchrun_are_told_so(machine, notices, monkeypatch):
+    monkeypatch.setattr(cores, "_openmp_cpus", set)  # this process's own OpenMP knows nothing of that machine
+    agent = machine.start("pt_elastic", "0", {"OMP_PROC_BIND": "true"}, machine.start("bash", NODE))
+    [line] = notices(machine.policy(machine.ranks(agent, torchrun(4), ["0"] * 4)[0]))
+    assert "bound to 1 of the job's 96 cores, with 3 other ranks" in line
 
 
 def test_a_large_step_on_several_threads_says_nothing(machine, notices, capsys):
