@@ -38,7 +38,7 @@ def _calls(package: Any, tensors: list[torch.Tensor]) -> dict[str, Callable[[], 
     }
 
 
-def main() -> None:
+def measure() -> dict[str, list[str]]:
     os.environ |= {"PATH": common.environment()["PATH"], "DS_ACCELERATOR": "cpu"}
     from deepspeed.ops import op_builder
 
@@ -57,11 +57,12 @@ def main() -> None:
             samples = common.interleave({"ours": ours[name], "theirs": theirs[name]}, 21, burst)
             own, stock = (common.summary(values)["median"] for values in samples.values())
             ratios.setdefault(name, []).append(f"{stock / own:.2f}x ({own * 1e6:,.1f})")
-    print(common.machine())
     common.print_table(
         ["Against stock (our µs), by elements", *(f"{n:,}" for n in SIZES)], [[k, *v] for k, v in ratios.items()]
     )
+    return ratios
 
 
 if __name__ == "__main__":
-    main()
+    print(common.machine())
+    measure()

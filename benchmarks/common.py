@@ -19,6 +19,8 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))  # so that they run from a checkout with nothing installed
 
 Samples = dict[str, list[float]]
+# With build_deepspeed_for_avx2, these make every contestant run as on a CPU that has no AVX-512.
+ON_AVX2 = {"OPBUILD_CPU_TARGET": "x86-64-v3", "ATEN_CPU_CAPABILITY": "avx2"}
 
 
 def interleave(
@@ -70,6 +72,20 @@ def environment(**more: object) -> dict[str, str]:
     inherited = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     return inherited | {"PYTHONPATH": str(ROOT), "PATH": path} | {name: str(value) for name, value in more.items()}
+
+
+def build_deepspeed_for_avx2() -> None:
+    """Under another name, so that it does not replace the build for this CPU."""
+    from deepspeed.ops.op_builder import CPUAdamBuilder
+
+    kind = type(CPUAdamBuilder())
+    kind.NAME = "cpu_adam_avx2"
+    kind.cpu_arch, kind.simd_width = lambda _: "-march=x86-64-v3", lambda _: "-D__AVX256__"
+
+
+def torchrun(ranks: int) -> list[object]:
+    """Python's arguments for starting a script on this many ranks."""
+    return ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1"]
 
 
 def results_of(command: Sequence[object], **variables: object) -> list[Any]:

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 
 import common
-import step
+import step_work
 import torch
 
 import opbuild
@@ -19,7 +19,7 @@ from opbuild.ops import adam_abi, adam_library
 
 
 def _stepper(count: int, size: int) -> Callable[[], object]:
-    return step.stepper(opbuild.CPUAdam, step.tensors([(size,)] * count, torch.float32, torch.float32))
+    return step_work.stepper(opbuild.CPUAdam, step_work.tensors([(size,)] * count, torch.float32, torch.float32))
 
 
 def prefetch(count: int, size: int) -> dict[str, Callable[[], object]]:

@@ -50,8 +50,9 @@ def measure() -> dict[str, Any]:
     large, cores = 64 << 20, len(os.sched_getaffinity(0))
     launchers = {}
     for ranks in (1, 2):
-        torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1"]
-        found = common.results_of([*torchrun, __file__, 1, large], OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
+        found = common.results_of(
+            [*common.torchrun(ranks), __file__, 1, large], OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo"
+        )
         launchers[f"{ranks} under torchrun, OMP_NUM_THREADS=1"] = {
             "threads": [rank["threads"] for rank in found],
             "busy": sum(rank["busy"] for rank in found),

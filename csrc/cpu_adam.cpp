@@ -1,70 +1,33 @@
 // The cpu_adam library: the shared update in SIMD loops, spread over threads.
 #include "adam/coefficients.h"
-#include "adam/update.h"
+#include "cpu/loop.h"
 #include "cpu/sweep.h"
+#include "simd/pair.h"
 #include "simd/scalar.h"
 #include "simd/target.h"
 
 namespace opbuild {
 namespace {
 
-constexpr int kPrefetchBytes = 2048;
-
-// The hardware's prefetcher stops at each page, and the arithmetic keeps a core from running far ahead
-// itself.
-OPBUILD_INLINE void prefetch(void* array, Dtype dtype, int64_t i) {
-  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(element(array, dtype, i)) + kPrefetchBytes));
+// Steps the whole vectors of a row that has this format, with the vector type that is fastest for it.
+template <uint32_t kFormat, bool kUndo>
+int64_t common_format(const Row& row, const Rates& r, const Schedule& s, int64_t begin, int64_t end) {
+#ifndef __SVE__  // its vectors have no fixed size, and cannot be members of a pair
+  if constexpr (rounding_of(kFormat).inputs_are_bf16) {
+    return whole_vectors<EvenAndOdd<Simd>, kFormat, kUndo>(row.arrays, kFormat, r, s, begin, end);
+  } else if constexpr (!kUndo) {
+    return whole_vectors<Pair<Simd>, kFormat, kUndo>(row.arrays, kFormat, r, s, begin, end);
+  } else
+#endif
+    return whole_vectors<Simd, kFormat, kUndo>(row.arrays, kFormat, r, s, begin, end);
 }
 
-// Arguments come by value, so the compiler knows that no store changes them and keeps them in registers.
-template <class V, uint32_t kFormat, bool kUndo>
-__attribute__((noinline)) int64_t whole_vectors(const Arrays a, uint32_t format, const Rates r,
-                                                const Schedule s, int64_t i, int64_t end) {
-  if (kFormat != kAnyFormat) format = kFormat;
-  const int64_t lanes = V::lanes(), first = i, last = end - (end - i) % lanes;
-  if constexpr (kUndo) {
-    for (; i < last; i += lanes) undo<V>(a, format, r, s, i);
-  } else if constexpr (V::kMaxLanes == 1) {
-    for (; i < last; ++i) update<V>(a, format, r, s, i);
-  } else if (first < last) {
-    // One vector's update is a chain of some 80 cycles, more than a core can look past. Here each stage works
-    // on a different vector, so that its inputs are ready when it is issued.
-    typename V::F m = V::splat(1), v = m, direction = m;
-    typename V::U noise = V::word(0), older_noise = noise;
-    for (; i < last + 2 * lanes; i += lanes) {
-      if (i >= first + 2 * lanes) update_weights<V>(a, format, r, s, i - 2 * lanes, direction, older_noise);
-      direction = direction_of<V>(m, v, s);
-      older_noise = noise;
-      if (i < last) update_moments<V>(a, format, r, s, i, m, v, noise);
-      // What lies past the end may be another thread's, which would then have to win each line back.
-      if ((last - i) * width_of(param_dtype(format)) <= kPrefetchBytes) continue;
-      prefetch(a.param, param_dtype(format), i);
-      prefetch(a.grad, grad_dtype(format), i);
-      prefetch(a.exp_avg, moment_dtype(format), i);
-      prefetch(a.exp_avg_sq, moment_dtype(format), i);
-      if (format & kMaster) prefetch(a.copy, copy_dtype(format), i);
-    }
-  }
-  return last;
-}
-
-template <uint32_t kFormat>
-struct Fixed {
-  static constexpr uint32_t value = kFormat;
-};
-
-// Calls visit(Fixed<format>{}) if `format` is among kCommon, and else visit(Fixed<kAnyFormat>{}).
-template <uint32_t... kCommon, class Visit>
-void with_one_of(uint32_t format, Visit visit) {
-  const bool is_common = ((format == kCommon && (visit(Fixed<kCommon>{}), true)) || ...);
-  if (!is_common) visit(Fixed<kAnyFormat>{});
-}
-
+// Each loop takes what the wider one before it has left.
 template <bool kUndo, uint32_t... kCommon>
 void run_piece(const Row& row, const Rates& r, const Schedule& s, int64_t begin, int64_t end) {
-  with_one_of<kCommon...>(row.format, [&](auto fixed) {
-    begin = whole_vectors<Simd, fixed.value, kUndo>(row.arrays, row.format, r, s, begin, end);
-  });
+  ((begin = row.format == kCommon ? common_format<kCommon, kUndo>(row, r, s, begin, end) : begin), ...);
+  if (end - begin >= Simd::lanes())
+    begin = whole_vectors<Simd, kAnyFormat, kUndo>(row.arrays, row.format, r, s, begin, end);
   if (begin < end) whole_vectors<Scalar, kAnyFormat, kUndo>(row.arrays, row.format, r, s, begin, end);
 }
 
@@ -78,9 +41,12 @@ int run_rows(const Call& call, RunPiece* run) {
     sweep.lay_out(first, last, [](const Row&) { return true; });
     sweep.run(Sweep::kAlignment, [&sweep, call, scale, run](int64_t from, int64_t to) {
       Scheduler scheduler(call);
+      Rates rates{};
+      int32_t group = -1;
       sweep.for_each_piece(from, to, [&](int64_t i, int64_t begin, int64_t end) {
         const Row& row = call.rows[i];
-        run(row, rates_of(call.groups[row.group], scale), scheduler.of(i), begin, end);
+        if (row.group != group) rates = rates_of(call.groups[group = row.group], scale);
+        run(row, rates, scheduler.of(i), begin, end);
       });
     });
     return 0;
@@ -96,7 +62,7 @@ double sum_squares(void* grad, float scale, int64_t i, int64_t end) {
     for (; i + kSums <= end; i += kSums) {
 #pragma GCC unroll 16
       for (int j = 0; j < kSums; j += Simd::lanes()) {
-        prefetch(grad, kDtype, i + j);
+        prefetch(grad, kDtype, i + j, Simd::lanes());
         const Simd::F g = times<Simd>(load<Simd>(grad, kDtype, i + j), scale);
         Simd::store(sums + j, Simd::add(Simd::load(sums + j), Simd::mul(g, g)));
       }

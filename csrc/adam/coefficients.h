@@ -9,12 +9,13 @@ inline float smaller(double a, double b) { return float(a < b ? a : b); }
 
 inline Rates rates_of(const Group& g, float grad_scale) {
   Rates r;
-  // A NaN gets no payload: see `store`.
+  // A NaN gets no payload: see `rounded_to_bf16`.
   r.grad_scale = grad_scale != grad_scale ? __builtin_nanf("") : g.maximize ? -grad_scale : grad_scale;
   r.beta1 = float(g.beta1), r.one_minus_beta1 = float(1 - g.beta1);
   r.beta2 = float(g.beta2), r.one_minus_beta2 = float(1 - g.beta2);
   r.decay = float(g.decoupled ? g.lr * g.weight_decay : g.weight_decay);
   r.mode = g.weight_decay == 0 ? kNoDecay : g.decoupled ? kDecoupled : kL2;
+  r.changes_grad = r.grad_scale != 1 || r.mode == kL2;
   // Moments become zero before they decay into subnormals, which cost some CPUs a hundred cycles an
   // operation. The hardware's flush-to-zero would not do: x86 and Arm draw its line differently. The first
   // moment stops early enough for its quotient and product to stay normal too. With a very small eps both
@@ -57,7 +58,7 @@ class Scheduler {
       last_.eps = float(g.eps * root);
     }
     // The noise depends on the seed, the parameter's place and its step alone, so replicas agree.
-    if (row.format & kStochastic) last_.noise_key = uint32_t(stir(stir(stir(~g.seed) + index) + step_));
+    if (row.format & kStochastic) last_.noise_key = 2 * uint32_t(stir(stir(stir(~g.seed) + index) + step_));
     return last_;
   }
 

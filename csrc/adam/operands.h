@@ -39,21 +39,22 @@ OPBUILD_INLINE constexpr Rounding rounding_of(uint32_t format) {
   return {(format & kStochastic) != 0, (format & ~kStochastic) == kAllBFloat16};
 }
 
-enum Decay : int32_t { kNoDecay, kL2, kDecoupled };
+enum Decay : uint8_t { kNoDecay, kL2, kDecoupled };
 
 // What a whole parameter group shares.
 struct Rates {
   float grad_scale, beta1, beta2, one_minus_beta1, one_minus_beta2;
   float decay;  // Adam's weight_decay, or AdamW's lr * weight_decay
   Decay mode;
+  bool changes_grad;                            // by a scale other than 1, or by Adam's decay
   float smallest_exp_avg, smallest_exp_avg_sq;  // moments below these become zero
 };
 
 // What depends on a parameter's own step count. Both bias corrections are folded in, to save a product.
 struct Schedule {
-  float step_size;  // lr * sqrt(1 - beta2^step) / (1 - beta1^step)
-  float eps;        // eps * sqrt(1 - beta2^step)
-  uint32_t noise_key;
+  float step_size;     // lr * sqrt(1 - beta2^step) / (1 - beta1^step)
+  float eps;           // eps * sqrt(1 - beta2^step)
+  uint32_t noise_key;  // even
 };
 
 }  // namespace opbuild

@@ -4,6 +4,7 @@
 // gives the same bits. A fused multiply-add would not: baseline x86-64 has none.
 #pragma once
 
+#include "../common/noise.h"
 #include "operands.h"
 
 namespace opbuild {
@@ -23,22 +24,25 @@ OPBUILD_INLINE typename V::F weight_at(const Arrays& a, uint32_t format, int64_t
 }
 
 // The update of the lanes at `i` has three stages, which a CPU overlaps across neighbouring vectors.
-// The first gives the new moments, unrounded, and 32 random bits a lane for the roundings.
+// The first gives the new moments, unrounded, and the noise for the roundings.
 template <class V>
 OPBUILD_INLINE void update_moments(const Arrays& a, uint32_t format, const Rates& r, const Schedule& s,
                                    int64_t i, typename V::F& m, typename V::F& v, typename V::U& noise) {
   const Dtype moments = moment_dtype(format);
-  typename V::F g = times<V>(load<V>(a.grad, grad_dtype(format), i), r.grad_scale);
-  if (r.mode == kL2) g = V::add(g, times<V>(weight_at<V>(a, format, i), r.decay));
+  typename V::F g = load<V>(a.grad, grad_dtype(format), i);
+  if (__builtin_expect(r.changes_grad, false)) {
+    g = times<V>(g, r.grad_scale);
+    if (r.mode == kL2) g = V::add(g, times<V>(weight_at<V>(a, format, i), r.decay));
+  }
   m = V::add(times<V>(load<V>(a.exp_avg, moments, i), r.beta1), times<V>(g, r.one_minus_beta1));
   v = V::add(times<V>(load<V>(a.exp_avg_sq, moments, i), r.beta2), V::mul(times<V>(g, r.one_minus_beta2), g));
-  m = V::zero_if_less(m, V::abs(m), V::splat(r.smallest_exp_avg));
-  v = V::zero_if_less(v, v, V::splat(r.smallest_exp_avg_sq));
-  // The three roundings take bytes 0-1, 1-2 and 2-3, so the leading byte of each is its own.
-  noise = format & kStochastic ? noise_at<V>(s.noise_key + uint32_t(i)) : V::word(0);
-  store<V>(a.exp_avg, moments, i, m, rounding_of(format), V::word_and(noise, V::word(0xffff)));
-  store<V>(a.exp_avg_sq, moments, i, v, rounding_of(format),
-           V::word_and(V::shift_right(noise, 8), V::word(0xffff)));
+  if (moments != kFloat16) {  // those round to zero long before fp32's subnormals
+    m = V::zero_if_less(m, V::abs(m), V::splat(r.smallest_exp_avg));
+    v = V::zero_if_less(v, v, V::splat(r.smallest_exp_avg_sq));
+  }
+  noise = format & kStochastic ? Noise<V>::at(s.noise_key + uint32_t(i)) : V::word(0);
+  store<V>(a.exp_avg, moments, i, m, rounding_of(format), noise);
+  store<V>(a.exp_avg_sq, moments, i, v, rounding_of(format), noise);
 }
 
 // The second stage: which way the weights move, before the step size is applied.
@@ -53,9 +57,9 @@ OPBUILD_INLINE void update_weights(const Arrays& a, uint32_t format, const Rates
                                    int64_t i, typename V::F direction, typename V::U noise) {
   typename V::F p = weight_at<V>(a, format, i);
   typename V::F change = times<V>(direction, s.step_size);
-  if (r.mode == kDecoupled) change = V::add(change, times<V>(p, r.decay));
+  if (__builtin_expect(r.mode == kDecoupled, true)) change = V::add(change, times<V>(p, r.decay));
   p = V::sub(p, change);
-  store<V>(a.param, param_dtype(format), i, p, rounding_of(format), V::shift_right(noise, 16));
+  store<V>(a.param, param_dtype(format), i, p, rounding_of(format), other_noise<V>(noise));
   if (copy_dtype(format) != kAbsent) store<V>(a.copy, copy_dtype(format), i, p);
 }
 

@@ -33,18 +33,22 @@ OPBUILD_INLINE typename V::F load(void* array, Dtype dtype, int64_t index) {
   return V::load_half(element(array, kFloat16, index));
 }
 
-// bf16 rounds by adding to the 16 bits that are cut off: just under or exactly a half for nearest-even, or
-// uniform `noise` below 2^16, which carries with a probability equal to the fraction lost.
+// Words whose upper halves are `x` in bf16. It rounds by adding to the 16 bits that are cut off: just under
+// or exactly a half for nearest-even, or uniform `noise` below 2^16, which carries with a probability equal
+// to the fraction lost.
+template <class V>
+OPBUILD_INLINE typename V::U rounded_to_bf16(typename V::F x, Rounding rounding, typename V::U noise) {
+  const typename V::U sum = rounding.stochastic ? V::word_add(V::bits(x), noise) : V::round_upper(V::bits(x));
+  // A carry out of a NaN's payload could turn it into a number, unless the payload's low half is empty.
+  return kPlainNans && rounding.inputs_are_bf16 ? sum : V::unless_nan(x, sum, V::word(~0u));
+}
+
 template <class V>
 OPBUILD_INLINE void store(void* array, Dtype dtype, int64_t index, typename V::F x, Rounding rounding,
                           typename V::U noise) {
   if (dtype == kFloat32) return V::store(element(array, kFloat32, index), x);
   if (dtype == kFloat16) return V::store_half(element(array, kFloat16, index), x);
-  const typename V::U bits = V::bits(x);
-  typename V::U sum = rounding.stochastic ? V::word_add(bits, noise) : V::round_upper(bits);
-  // A carry out of a NaN's payload could turn it into a number, unless the payload's low half is empty.
-  if (!(kPlainNans && rounding.inputs_are_bf16)) sum = V::unless_nan(x, sum, V::word(~0u));
-  V::store_upper(element(array, kBFloat16, index), sum);
+  V::store_upper(element(array, kBFloat16, index), rounded_to_bf16<V>(x, rounding, noise));
 }
 
 template <class V>
@@ -55,20 +59,11 @@ OPBUILD_INLINE void store(void* array, Dtype dtype, int64_t index, typename V::F
 // What `x` becomes in a 16-bit dtype.
 template <class V>
 OPBUILD_INLINE typename V::F narrowed(typename V::F x, Dtype dtype) {
+  if (dtype == kBFloat16)
+    return V::from_bits(V::word_and(rounded_to_bf16<V>(x, Rounding{}, V::word(0)), V::word(0xffff0000u)));
   alignas(16) uint16_t lanes[V::kMaxLanes];
-  dtype = dtype == kBFloat16 ? kBFloat16 : kFloat16;
-  store<V>(lanes, dtype, 0, x);
-  return load<V>(lanes, dtype, 0);
-}
-
-// 32 random bits a lane, from a counter: nothing is carried from one element, thread or step to the next.
-template <class V>
-OPBUILD_INLINE typename V::U noise_at(uint32_t counter) {
-  // With a single round of mixing, elements at certain distances from each other would be rounded alike.
-  constexpr uint32_t kStride = 0x9e3779b1u;
-  typename V::U x = V::word_add(V::word(counter * kStride), V::word_mul(V::lane_numbers(), V::word(kStride)));
-  x = V::word_mul(V::word_xor(x, V::shift_right(x, 16)), V::word(0x7feb352du));
-  return V::word_mul(V::word_xor(x, V::shift_right(x, 15)), V::word(0x846ca68bu));
+  V::store_half(lanes, x);
+  return V::load_half(lanes);
 }
 
 }  // namespace opbuild

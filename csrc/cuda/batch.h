@@ -53,9 +53,9 @@ constexpr int kSlots = OPBUILD_CUDA_MAJOR >= 13 ? 256 : 56;
 // Tensors of one format and one parameter group.
 struct Batch {
   Slot slots[kSlots];
-  Rates rates;
   const float* scale_at;
   double* sums;
+  Rates rates;
   uint32_t format, count, tiles;
 };
 static_assert(sizeof(Batch) <= (OPBUILD_CUDA_MAJOR >= 13 ? 32764 : 4096), "a batch must fit in a launch");

@@ -104,6 +104,7 @@ OPBUILD_DEVICE void step_tile(const Batch& batch) {
   const Slot& slot = slot_of(batch, blockIdx.x);
   const Tile tile = tile_of(slot, blockIdx.x);
   Rates rates = batch.rates;
+  rates.changes_grad = true;  // on a GPU a product costs less than a branch
   if (batch.scale_at) rates.grad_scale *= *batch.scale_at;
   OPBUILD_ROLLED for (int k = threadIdx.x * kPack; k < tile.size; k += kThreads * kPack) {
     step_elements<kPack>(slot, format, rates, tile.begin + k);

@@ -51,11 +51,12 @@ struct DlTensor {
   X(Object, PyObject_CallFunctionObjArgs, Object, ...)     \
   X(void*, PyCapsule_GetPointer, Object, const char*)
 
-// Four functions, None, five types, and the interned names of attributes and of state keys.
+// Five functions, None, five types, and the interned names of attributes and of state keys.
 #define OPBUILD_PYTHON_OBJECTS(X) \
   X(to_dlpack)                    \
   X(storage_offset)               \
   X(is_neg)                       \
+  X(get_num_threads)              \
   X(kind_of_type)                 \
   X(none)                         \
   X(tensor_type)                  \

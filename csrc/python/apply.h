@@ -43,7 +43,7 @@ struct CallTarget {
   int (*entry)(const Call*);
   void* stream;
   const void* session;
-  Object count_threads;  // a Python function that gives the thread count, or null for a GPU
+  Object count_threads;  // a function of torch's thread count and the elements, or null for a GPU
   int32_t device, undoes;
 };
 
@@ -64,6 +64,14 @@ enum Argument {
   kCopy,
   kMostArguments
 };
+
+// -1 if Python raised.
+inline int thread_count(const CallTarget& target, int64_t elements) {
+  if (!target.count_threads) return 1;
+  const Owned torchs(py.PyObject_CallFunctionObjArgs(py.get_num_threads, Object{}));
+  const Owned size(torchs ? py.PyLong_FromLongLong(elements) : nullptr);
+  return size ? int(ask(target.count_threads, torchs, size)) : -1;
+}
 
 // `request` is (target, decoupled, count, arguments): a CallTarget in bytes, the AdamW mode, and a tuple
 // that should hold the first `count` arguments. Returns what the target's entry returns, or kDeclined.
@@ -111,7 +119,7 @@ inline int apply(Object request) {
             nullptr,  count,  float(scale), target.device, 1};
   // Handing the GIL over and back takes longer than so small a step.
   if (target.device == kCpu && elements < kWorthThreads) return target.entry(&call);
-  call.threads = target.count_threads ? int(ask(target.count_threads)) : 1;
+  call.threads = thread_count(target, elements);
   if (call.threads < 0) return kDeclined;  // Python raised, as a signal handler may, and the exception stands
   _ts* thread = py.PyEval_SaveThread();
   const int result = target.entry(&call);

@@ -91,6 +91,7 @@ inline bool take_or_decline(Gathering& g, const Parameter& p, int64_t index) {
   Row& row = g.rows[g.first + index];
   if (fill(row, g, p)) {
     g.devices |= uint64_t{1} << (row.device + 1);
+    g.cpu_elements += row.device == kCpu ? row.numel : 0;
     g.rounds_moments |= moment_dtype(row.format) == kBFloat16 && !(row.format & kStochastic);
     return py.PyList_Append(g.stepped, p.object) == 0;
   }

@@ -24,6 +24,7 @@ struct Gathering {
   // These are carried from one group to the next.
   intptr_t cursor;   // into `states`
   uint64_t devices;  // bit 0 for the CPU, bit n + 1 for cuda:n
+  int64_t cpu_elements;
 };
 
 enum Role { kWeight, kGradient, kFirstMoment, kSecondMoment, kMasterWeight, kStepCount, kRoles };

@@ -24,6 +24,9 @@ struct Simd : Operators<Floats, Words> {
     const __m256i low = __m256i(x >> 16);
     store16(to, _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
   }
+  static OPBUILD_INLINE U upper_halves(U low, U high) {
+    return U(_mm256_blend_epi16(__m256i(low >> 16), __m256i(high), 0xaa));
+  }
   static OPBUILD_INLINE F load_half(const void* from) { return _mm256_cvtph_ps(load16(from)); }
   static OPBUILD_INLINE void store_half(void* to, F x) {
     store16(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

@@ -58,11 +58,13 @@ struct Operators {
 
   // Rounds the upper half to nearest, ties to even.
   static OPBUILD_INLINE U round_upper(U x) { return x + 0x7fff + (x >> 16 & 1); }
+  static OPBUILD_INLINE U upper_halves(U low, U high) { return low >> 16 | (high & 0xffff0000u); }
   static OPBUILD_INLINE U word_add(U a, U b) { return a + b; }
   static OPBUILD_INLINE U word_mul(U a, U b) { return a * b; }
   static OPBUILD_INLINE U word_and(U a, U b) { return a & b; }
   static OPBUILD_INLINE U word_xor(U a, U b) { return a ^ b; }
   static OPBUILD_INLINE U shift_right(U x, int count) { return x >> count; }
+  static OPBUILD_INLINE U shift_each_right(U x, U counts) { return x >> counts; }
 };
 
 }  // namespace opbuild

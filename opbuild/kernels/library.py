@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from ctypes import POINTER, c_int, py_object
@@ -32,7 +33,7 @@ class Kernel:
         self._library = AdamLibrary(op._handle, f"{op._manifest.op} ({op.info.target})")
         self.sum_slots = self._library.sum_slots
         self._addresses = {"step": address_of(op._handle, "opbuild_step")}
-        self._count_threads: Callable[[], int] | None = None
+        self._threads_for: Callable[[int, int], int] | None = None  # of torch's count and a step's elements
         python_api.bind(op._handle)
         holding = ctypes.PyDLL(op._handle._name, handle=op._handle._handle)
         self.collect = declare(holding, "collect", None, POINTER(abi.Gathering))
@@ -52,7 +53,7 @@ class Kernel:
 
     def call_target(self, entry: str, stream: int = 0) -> bytes:
         """All that `apply` needs besides a call's own arguments. It is valid while this kernel lives."""
-        count_threads = id(self._count_threads) if self._count_threads else None
+        count_threads = id(self._threads_for) if self._threads_for else None
         address = self._addresses[entry]
         return bytes(abi.CallTarget(address, stream, self._session, count_threads, self.device, entry == "undo"))
 
@@ -60,13 +61,16 @@ class Kernel:
         if status:
             self._library.check(status, self.device)
 
-    def _complete(self, call: abi.Call, stream: int) -> None:
-        call.threads = self._count_threads() if self._count_threads else 1
+    def _count_threads(self, elements: int = 0) -> int:
+        return self._threads_for(torch.get_num_threads(), elements) if self._threads_for else 1
+
+    def _complete(self, call: abi.Call, stream: int, elements: int = 0) -> None:
+        call.threads = self._count_threads(elements)
         call.stream, call.session = stream, self._session
 
-    def launch_of(self, entry: str, call: abi.Call, stream: int) -> abi.Launch:
+    def launch_of(self, entry: str, call: abi.Call, stream: int, elements: int) -> abi.Launch:
         """For `commit`. It is valid while `call` lives."""
-        self._complete(call, stream)
+        self._complete(call, stream, elements)
         return abi.Launch(self._addresses[entry], ctypes.addressof(call))
 
     def sum_squares(self, call: abi.Call, bucket: int, sums: torch.Tensor) -> None:
@@ -98,8 +102,8 @@ class CpuKernel(Kernel):
     def __init__(self, op: Op) -> None:
         super().__init__(op, abi.CPU)
         self._addresses["undo"] = address_of(op._handle, "opbuild_undo")
-        policy = threads.policy()
-        self._count_threads = lambda: policy.count_for(torch.get_num_threads())
+        # The cache answers the native code without a Python frame, which would show on small tensors.
+        self._threads_for = functools.lru_cache(maxsize=256)(threads.policy().count_for_step)
         pool.bind(op._handle)
 
 

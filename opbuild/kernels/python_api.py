@@ -18,6 +18,7 @@ _OBJECTS = {
     "to_dlpack": torch._C._to_dlpack,
     "storage_offset": torch.Tensor.storage_offset,
     "is_neg": torch.Tensor.is_neg,
+    "get_num_threads": torch.get_num_threads,
     "kind_of_type": tensors.kind_of_type,
     "none": None,
     "tensor_type": torch.Tensor,

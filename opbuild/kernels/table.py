@@ -34,6 +34,7 @@ class Table:
         self.rows = _array(abi.Row, count)()
         self.groups = _array(abi.Group, len(groups))(*groups)
         self.devices: set[int] = set()
+        self.cpu_elements = 0
         self.tensor_counters = tensor_counters
         self.held: list[object] = []  # keeps alive all that the rows point to
         self._stand_ins: dict[object, Tensor] = {}
@@ -90,6 +91,7 @@ class Table:
             options &= ~abi.STOCHASTIC
         dtypes = (tensors.DTYPES[tensor.dtype] for tensor in (param, grad, exp_avg, copy) if tensor is not None)
         row.numel, row.format = param.numel(), abi.make_format(*dtypes) | options
+        self.cpu_elements += row.numel if device == abi.CPU else 0
 
     def _stand_in(self, index: int, tensor: Tensor, strides: Sequence[int]) -> Tensor:
         """Parameters that are the same view share one, or the last written back would undo the others' updates."""
@@ -105,9 +107,10 @@ class Table:
         return abi.Call(rows, groups, count=len(self.rows), scale=scale, device=device)
 
     def only(self, index: int) -> Table:
-        """A table of that one row. It is valid while this one lives."""
+        """A table of that one row, which is on the CPU. It is valid while this one lives."""
         part = Table(1, self.groups, tensor_counters=self.tensor_counters)
         part.rows[0], part.devices = self.rows[index], {self.rows[index].device}
+        part.cpu_elements = part.rows[0].numel
         part._write_backs = {0: self._write_backs.get(index, [])}
         return part
 
@@ -135,7 +138,8 @@ class Table:
         with contextlib.ExitStack() as stack:
             for number, kernel in enumerate(used):
                 call = self._call_for_run(kernel.device, scale)
-                launches[number] = kernel.launch_of(entry, call, stack.enter_context(kernel.entered()))
+                stream = stack.enter_context(kernel.entered())
+                launches[number] = kernel.launch_of(entry, call, stream, self.cpu_elements)
             with torch._C.DisableTorchFunction():  # or a write-back could run Python code
                 used[0].commit(commit)
         for kernel, launch in zip(used, launches, strict=True):

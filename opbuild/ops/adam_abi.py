@@ -88,6 +88,7 @@ class Gathering(ctypes.Structure):
         ("rounds_moments", c_int32),
         ("cursor", c_ssize_t),
         ("devices", c_uint64),
+        ("cpu_elements", c_int64),
     )
 
 

@@ -73,6 +73,7 @@ class Step:
                     self._add(gathering.first + index, number, where, params[index])
             declined.clear()
             gathering.first += len(params)
+        table.cpu_elements += gathering.cpu_elements
         mask = gathering.devices
         table.devices.update(bit - 1 for bit in range(mask.bit_length()) if mask >> bit & 1)
 

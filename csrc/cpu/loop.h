@@ -1,0 +1,54 @@
+// The loop over the elements of one tensor, for any vector type and format.
+#pragma once
+
+#include "../adam/update.h"
+
+namespace opbuild {
+
+constexpr int kPrefetchBytes = 2048;
+
+// Fetches what lies some way ahead of `count` elements from `i`. The hardware's prefetcher stops at each
+// page, and the arithmetic keeps a core from running far ahead itself.
+OPBUILD_INLINE void prefetch(void* array, Dtype dtype, int64_t i, int count) {
+  constexpr int kLine = 64;
+  const uintptr_t ahead = uintptr_t(element(array, dtype, i)) + kPrefetchBytes;
+  __builtin_prefetch(reinterpret_cast<void*>(ahead));
+  if (count * width_of(dtype) > kLine) __builtin_prefetch(reinterpret_cast<void*>(ahead + kLine));
+}
+
+// Steps as many whole vectors as fit between `i` and `end`, and returns where they end. Arguments come by
+// value, so the compiler knows that no store changes them and keeps them in registers.
+template <class V, uint32_t kFormat, bool kUndo>
+__attribute__((noinline)) int64_t whole_vectors(const Arrays a, uint32_t format, const Rates r,
+                                                const Schedule s, int64_t i, int64_t end) {
+  if (kFormat != kAnyFormat) format = kFormat;
+  const int64_t lanes = V::lanes(), first = i, last = end - (end - i) % lanes;
+  if constexpr (kUndo) {
+    for (; i < last; i += lanes) undo<V>(a, format, r, s, i);
+  } else if constexpr (V::kMaxLanes == 1) {
+    for (; i < last; ++i) update<V>(a, format, r, s, i);
+  } else if (first < last) {
+    // What lies past the end may be another thread's, which would then have to win each line back.
+    const int64_t last_prefetch = last - kPrefetchBytes / width_of(param_dtype(format));
+    // One vector's update is a chain of some 80 cycles, more than a core can look past. So a vector's weights
+    // move only after the next one's moments, and by then its slow quotient is ready.
+    typename V::F m = V::splat(1), v = m, direction = m;
+    typename V::U noise = V::word(0), older_noise = noise;
+    for (;; i += lanes) {
+      if (i < last) update_moments<V>(a, format, r, s, i, m, v, noise);
+      if (i > first) update_weights<V>(a, format, r, s, i - lanes, direction, older_noise);
+      if (i == last) break;
+      direction = direction_of<V>(m, v, s);
+      older_noise = noise;
+      if (i >= last_prefetch) continue;
+      prefetch(a.param, param_dtype(format), i, lanes);
+      prefetch(a.grad, grad_dtype(format), i, lanes);
+      prefetch(a.exp_avg, moment_dtype(format), i, lanes);
+      prefetch(a.exp_avg_sq, moment_dtype(format), i, lanes);
+      if (format & kMaster) prefetch(a.copy, copy_dtype(format), i, lanes);
+    }
+  }
+  return last;
+}
+
+}  // namespace opbuild
