@@ -11,27 +11,29 @@ namespace {
 
 // Steps the whole vectors of a row that has this format, with the vector type that is fastest for it.
 template <uint32_t kFormat, bool kUndo>
-int64_t common_format(const Row& row, const Rates& r, const Schedule& s, int64_t begin, int64_t end) {
+int64_t common_format(const Row& row, const Rates& r, const Schedule& s, int64_t begin, int64_t end,
+                      const Arrays* next) {
 #ifndef __SVE__  // its vectors have no fixed size, and cannot be members of a pair
   if constexpr (rounding_of(kFormat).inputs_are_bf16) {
-    return whole_vectors<EvenAndOdd<Simd>, kFormat, kUndo>(row.arrays, kFormat, r, s, begin, end);
+    return whole_vectors<EvenAndOdd<Simd>, kFormat, kUndo>(row.arrays, kFormat, r, s, begin, end, next);
   } else if constexpr (!kUndo) {
-    return whole_vectors<Pair<Simd>, kFormat, kUndo>(row.arrays, kFormat, r, s, begin, end);
+    return whole_vectors<Pair<Simd>, kFormat, kUndo>(row.arrays, kFormat, r, s, begin, end, next);
   } else
 #endif
-    return whole_vectors<Simd, kFormat, kUndo>(row.arrays, kFormat, r, s, begin, end);
+    return whole_vectors<Simd, kFormat, kUndo>(row.arrays, kFormat, r, s, begin, end, next);
 }
 
 // Each loop takes what the wider one before it has left.
 template <bool kUndo, uint32_t... kCommon>
-void run_piece(const Row& row, const Rates& r, const Schedule& s, int64_t begin, int64_t end) {
-  ((begin = row.format == kCommon ? common_format<kCommon, kUndo>(row, r, s, begin, end) : begin), ...);
+void run_piece(const Row& row, const Rates& r, const Schedule& s, int64_t begin, int64_t end,
+               const Arrays* next) {
+  ((begin = row.format == kCommon ? common_format<kCommon, kUndo>(row, r, s, begin, end, next) : begin), ...);
   if (end - begin >= Simd::lanes())
     begin = whole_vectors<Simd, kAnyFormat, kUndo>(row.arrays, row.format, r, s, begin, end);
   if (begin < end) whole_vectors<Scalar, kAnyFormat, kUndo>(row.arrays, row.format, r, s, begin, end);
 }
 
-using RunPiece = void(const Row&, const Rates&, const Schedule&, int64_t, int64_t);
+using RunPiece = void(const Row&, const Rates&, const Schedule&, int64_t, int64_t, const Arrays*);
 
 int run_rows(const Call& call, RunPiece* run) {
   Sweep sweep(call);
@@ -46,7 +48,8 @@ int run_rows(const Call& call, RunPiece* run) {
       sweep.for_each_piece(from, to, [&](int64_t i, int64_t begin, int64_t end) {
         const Row& row = call.rows[i];
         if (row.group != group) rates = rates_of(call.groups[group = row.group], scale);
-        run(row, rates, scheduler.of(i), begin, end);
+        const bool has_next = sweep.starts_before(i + 1, to);
+        run(row, rates, scheduler.of(i), begin, end, has_next ? &call.rows[i + 1].arrays : nullptr);
       });
     });
     return 0;

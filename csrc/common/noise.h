@@ -2,12 +2,9 @@
 // thread or step to the next.
 #pragma once
 
-#include "basics.h"
+#include "storage.h"
 
 namespace opbuild {
-
-template <class V>
-struct EvenAndOdd;
 
 // With a single round of mixing, elements at certain distances from each other would be rounded alike.
 template <class V>

@@ -22,6 +22,14 @@ constexpr bool kPlainNans = true;
 constexpr bool kPlainNans = false;
 #endif
 
+// The vector type of simd/pair.h for which all arrays are bf16.
+template <class V>
+struct EvenAndOdd;
+template <class V>
+constexpr bool kIsEvenAndOdd = false;
+template <class V>
+constexpr bool kIsEvenAndOdd<EvenAndOdd<V>> = true;
+
 OPBUILD_INLINE void* element(void* array, Dtype dtype, int64_t index) {
   return static_cast<char*>(array) + index * width_of(dtype);
 }
@@ -48,6 +56,10 @@ OPBUILD_INLINE void store(void* array, Dtype dtype, int64_t index, typename V::F
                           typename V::U noise) {
   if (dtype == kFloat32) return V::store(element(array, kFloat32, index), x);
   if (dtype == kFloat16) return V::store_half(element(array, kFloat16, index), x);
+  if constexpr (kPlainNans && kIsEvenAndOdd<V>) {
+    if (!rounding.stochastic && rounding.inputs_are_bf16)
+      return V::store_nearest(element(array, kBFloat16, index), V::bits(x));
+  }
   V::store_upper(element(array, kBFloat16, index), rounded_to_bf16<V>(x, rounding, noise));
 }
 

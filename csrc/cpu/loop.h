@@ -7,20 +7,30 @@ namespace opbuild {
 
 constexpr int kPrefetchBytes = 2048;
 
-// Fetches what lies some way ahead of `count` elements from `i`. The hardware's prefetcher stops at each
+// Fetches `count` elements that lie `ahead` bytes past element `i`. The hardware's prefetcher stops at each
 // page, and the arithmetic keeps a core from running far ahead itself.
-OPBUILD_INLINE void prefetch(void* array, Dtype dtype, int64_t i, int count) {
+OPBUILD_INLINE void prefetch(void* array, Dtype dtype, int64_t i, int count, int ahead = kPrefetchBytes) {
   constexpr int kLine = 64;
-  const uintptr_t ahead = uintptr_t(element(array, dtype, i)) + kPrefetchBytes;
-  __builtin_prefetch(reinterpret_cast<void*>(ahead));
-  if (count * width_of(dtype) > kLine) __builtin_prefetch(reinterpret_cast<void*>(ahead + kLine));
+  const uintptr_t address = uintptr_t(array) + i * width_of(dtype) + ahead;
+  __builtin_prefetch(reinterpret_cast<void*>(address));
+  if (count * width_of(dtype) > kLine) __builtin_prefetch(reinterpret_cast<void*>(address + kLine));
 }
 
-// Steps as many whole vectors as fit between `i` and `end`, and returns where they end. Arguments come by
-// value, so the compiler knows that no store changes them and keeps them in registers.
+OPBUILD_INLINE void prefetch_all(const Arrays& a, uint32_t format, int64_t i, int count, int ahead) {
+  prefetch(a.param, param_dtype(format), i, count, ahead);
+  prefetch(a.grad, grad_dtype(format), i, count, ahead);
+  prefetch(a.exp_avg, moment_dtype(format), i, count, ahead);
+  prefetch(a.exp_avg_sq, moment_dtype(format), i, count, ahead);
+  if (format & kMaster) prefetch(a.copy, copy_dtype(format), i, count, ahead);
+}
+
+// Steps as many whole vectors as fit between `i` and `end`, and returns where they end. `next` is null, or
+// the tensor that this thread will step next. The other arguments come by value, so the compiler knows that
+// no store changes them and keeps them in registers.
 template <class V, uint32_t kFormat, bool kUndo>
 __attribute__((noinline)) int64_t whole_vectors(const Arrays a, uint32_t format, const Rates r,
-                                                const Schedule s, int64_t i, int64_t end) {
+                                                const Schedule s, int64_t i, int64_t end,
+                                                const Arrays* next = nullptr) {
   if (kFormat != kAnyFormat) format = kFormat;
   const int64_t lanes = V::lanes(), first = i, last = end - (end - i) % lanes;
   if constexpr (kUndo) {
@@ -29,7 +39,8 @@ __attribute__((noinline)) int64_t whole_vectors(const Arrays a, uint32_t format,
     for (; i < last; ++i) update<V>(a, format, r, s, i);
   } else if (first < last) {
     // What lies past the end may be another thread's, which would then have to win each line back.
-    const int64_t last_prefetch = last - kPrefetchBytes / width_of(param_dtype(format));
+    const int64_t reach = kPrefetchBytes / width_of(param_dtype(format));
+    const int64_t last_prefetch = last - first > reach ? last - reach : first;
     // One vector's update is a chain of some 80 cycles, more than a core can look past. So a vector's weights
     // move only after the next one's moments, and by then its slow quotient is ready.
     typename V::F m = V::splat(1), v = m, direction = m;
@@ -40,12 +51,11 @@ __attribute__((noinline)) int64_t whole_vectors(const Arrays a, uint32_t format,
       if (i == last) break;
       direction = direction_of<V>(m, v, s);
       older_noise = noise;
-      if (i >= last_prefetch) continue;
-      prefetch(a.param, param_dtype(format), i, lanes);
-      prefetch(a.grad, grad_dtype(format), i, lanes);
-      prefetch(a.exp_avg, moment_dtype(format), i, lanes);
-      prefetch(a.exp_avg_sq, moment_dtype(format), i, lanes);
-      if (format & kMaster) prefetch(a.copy, copy_dtype(format), i, lanes);
+      if (__builtin_expect(i < last_prefetch, true)) {
+        prefetch_all(a, format, i, lanes, kPrefetchBytes);
+      } else if (next) {
+        prefetch_all(*next, format, i - last_prefetch, lanes, 0);
+      }
     }
   }
   return last;

@@ -33,6 +33,11 @@ class Sweep {
   int64_t length() const { return starts_[last_]; }
   int64_t blocks(int64_t block_size) const { return (length() + block_size - 1) / block_size; }
 
+  // Whether this row has elements on the line, and begins before `to`.
+  bool starts_before(int64_t row, int64_t to) const {
+    return row < last_ && starts_[row] < to && starts_[row] < starts_[row + 1];
+  }
+
   // Calls visit(from, to) for stretches that cover the line once. Each starts at a multiple of `grain`.
   template <class Visit>
   void run(int64_t grain, Visit visit) {

@@ -37,7 +37,6 @@ struct DlTensor {
   X(int, PyObject_SetItem, Object, Object, Object)         \
   X(Object, PyObject_GetAttr, Object, Object)              \
   X(int, PyObject_RichCompareBool, Object, Object, int)    \
-  X(Object, PyObject_Type, Object)                         \
   X(int, PyType_IsSubtype, _typeobject*, _typeobject*)     \
   X(long long, PyLong_AsLongLong, Object)                  \
   X(long long, PyLong_AsLongLongAndOverflow, Object, int*) \
@@ -80,6 +79,7 @@ struct PythonApi {
   OPBUILD_PYTHON_FUNCTIONS(OPBUILD_FUNCTION_POINTER)
   OPBUILD_PYTHON_OBJECTS(OPBUILD_OBJECT_POINTER)
   int (*describe)(Object tensor, DlTensor* out);  // from torch's DLPack exchange table; null in older torch
+  intptr_t type_word;                             // which word of any object points to its type
   intptr_t impl_word;     // which word of a tensor object points to its C++ part, or 0 if none was found
   intptr_t negation_bit;  // which bit of that part says that the tensor is lazily negated, or 0 likewise
 };
@@ -102,10 +102,6 @@ inline long long ask(Object function, Object first = nullptr, Object second = nu
   return answer ? py.PyLong_AsLongLong(answer) : -1;
 }
 
-inline Object type_of(Object object) {
-  const Object type = py.PyObject_Type(object);
-  py.Py_DecRef(type);  // the object keeps its type alive
-  return type;
-}
+inline Object type_of(Object object) { return reinterpret_cast<const Object*>(object)[py.type_word]; }
 
 }  // namespace opbuild

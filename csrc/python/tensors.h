@@ -13,12 +13,19 @@ inline Kind kind_of(Object object) {
   if (!object) return kUnknown;
   const Object type = type_of(object);
   if (type == py.tensor_type || type == py.parameter_type) return kOrdinary;
+  // The last answer: a type's address plus its kind, in one word so that threads may share it.
+  static uintptr_t remembered;
+  const uintptr_t last = __atomic_load_n(&remembered, __ATOMIC_RELAXED);
+  if (last - uintptr_t(type) <= kUnknown) return Kind(last - uintptr_t(type));
   const long long kind = ask(py.kind_of_type, type);
-  return kind < 0 ? kUnknown : Kind(kind);
+  if (kind < 0) return kUnknown;
+  __atomic_store_n(&remembered, uintptr_t(type) + kind, __ATOMIC_RELAXED);
+  return Kind(kind);
 }
 
 inline bool is_tensor(Object object) {
-  return object && py.PyType_IsSubtype((_typeobject*)type_of(object), (_typeobject*)py.tensor_type);
+  const Object type = type_of(object);
+  return type == py.tensor_type || py.PyType_IsSubtype((_typeobject*)type, (_typeobject*)py.tensor_type);
 }
 
 // A tensor's C++ part.

@@ -27,6 +27,14 @@ struct Simd : Operators<Floats, Words> {
   static OPBUILD_INLINE U upper_halves(U low, U high) {
     return U(_mm256_blend_epi16(__m256i(low >> 16), __m256i(high), 0xaa));
   }
+  // Rounds all sixteen at once. A cut-off half carries if it is above 0x8000, or just that and the rest is
+  // odd.
+  static OPBUILD_INLINE U nearest_halves(U low, U high) {
+    const __m256i kept = _mm256_blend_epi16(_mm256_srli_si256(__m256i(low), 2), __m256i(high), 0xaa);
+    const __m256i cut = _mm256_blend_epi16(__m256i(low), _mm256_slli_si256(__m256i(high), 2), 0xaa);
+    const __m256i is_even = _mm256_andnot_si256(kept, _mm256_set1_epi16(1));
+    return U(_mm256_add_epi16(kept, _mm256_srli_epi16(_mm256_subs_epu16(cut, is_even), 15)));
+  }
   static OPBUILD_INLINE F load_half(const void* from) { return _mm256_cvtph_ps(load16(from)); }
   static OPBUILD_INLINE void store_half(void* to, F x) {
     store16(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

@@ -30,6 +30,9 @@ struct Simd : Operators<Floats, Words> {
     const __mmask16 odd = _mm512_test_epi32_mask(__m512i(x), __m512i(word(0x10000)));
     return U(_mm512_mask_add_epi32(__m512i(x + 0x7fff), odd, __m512i(x), __m512i(word(0x8000))));
   }
+  static OPBUILD_INLINE U nearest_halves(U low, U high) {
+    return upper_halves(round_upper(low), round_upper(high));
+  }
   static OPBUILD_INLINE F load_half(const void* from) { return _mm512_cvtph_ps(load16(from)); }
   static OPBUILD_INLINE void store_half(void* to, F x) {
     store16(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

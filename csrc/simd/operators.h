@@ -58,7 +58,11 @@ struct Operators {
 
   // Rounds the upper half to nearest, ties to even.
   static OPBUILD_INLINE U round_upper(U x) { return x + 0x7fff + (x >> 16 & 1); }
+  // The upper halves of two words in one, as they are or rounded so.
   static OPBUILD_INLINE U upper_halves(U low, U high) { return low >> 16 | (high & 0xffff0000u); }
+  static OPBUILD_INLINE U nearest_halves(U low, U high) {
+    return upper_halves(round_upper(low), round_upper(high));
+  }
   static OPBUILD_INLINE U word_add(U a, U b) { return a + b; }
   static OPBUILD_INLINE U word_mul(U a, U b) { return a * b; }
   static OPBUILD_INLINE U word_and(U a, U b) { return a & b; }

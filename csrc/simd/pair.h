@@ -73,6 +73,9 @@ struct EvenAndOdd : Pair<V> {
   static OPBUILD_INLINE void store_upper(void* to, U x) {
     V::store(to, V::from_bits(V::upper_halves(x.first, x.second)));
   }
+  static OPBUILD_INLINE void store_nearest(void* to, U x) {
+    V::store(to, V::from_bits(V::nearest_halves(x.first, x.second)));
+  }
 };
 
 }  // namespace opbuild

@@ -68,6 +68,8 @@ def _resolve(name: str) -> int:
         return id(_OBJECTS[name])
     if name == "describe":
         return _describe_function()
+    if name == "type_word":  # the last of an object's header, which is longer in free-threaded Python
+        return object.__basicsize__ // 8 - 1
     if name == "impl_word":
         return _impl_word()
     if name == "negation_bit":

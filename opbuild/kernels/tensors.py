@@ -21,7 +21,7 @@ def _is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-@functools.lru_cache(maxsize=256)
+@functools.cache  # the native code relies on this to keep each type alive
 def kind_of_type(kind: type) -> int:
     """Whether the native code may read tensors of this type itself. It cannot see what a subclass overrides."""
     if kind is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None):
@@ -31,7 +31,7 @@ def kind_of_type(kind: type) -> int:
     return abi.ORDINARY
 
 
-@functools.lru_cache(maxsize=256)
+@functools.cache
 def has_own_torch_function(kind: type[Tensor]) -> bool:
     """Such a subclass may answer for `.grad` itself. The inherited one only converts results, and slowly."""
     function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)

@@ -3,14 +3,17 @@
 import math
 import os
 import random
+import threading
 
 import pytest
 import torch
 
 import opbuild
-from opbuild.kernels import library
+from opbuild.compat.adam_modules import CpuAdamModule
+from opbuild.kernels import library, threads
 from opbuild.ops import adam_abi as abi
 from opbuild.optim.step import Step
+from opbuild.probe.cores import Cores
 from tests import adam, support
 from tests.adam import assert_same_bits
 
@@ -145,3 +148,21 @@ def test_a_large_step_runs_on_more_than_one_thread(call):
         print(sum(count - before.get(path, 0) >= 1000 for path, count in faults().items()))
     """
     assert support.python(code, OMP_NUM_THREADS=None).stdout == "2\n"
+
+
+@pytest.mark.parametrize("call", ["optimizer.step()", "module.adam_update(0, 1, 0.1, 0.9, 0.9, 1.0, 0.0, True, *four)"])
+def test_a_large_step_on_one_thread_says_so_once(call, monkeypatch, capsys):
+    monkeypatch.setattr(threads, "_notice_given", threading.Lock())
+    monkeypatch.setattr(threads, "policy", lambda: threads.decide(None, "1", None, Cores(2, 2, None)))
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        for size, notices in ((threads.LARGE_STEP - 1, 0), (threads.LARGE_STEP, 1), (threads.LARGE_STEP + 1, 0)):
+            four = [torch.zeros(size) for _ in range(4)]
+            module = CpuAdamModule(opbuild.load("cpu_adam"), {0: True})
+            optimizer = opbuild.CPUAdam([p := adam.parameter(*four[:2])])
+            optimizer.state[p] = {"step": 0, "exp_avg": four[2], "exp_avg_sq": four[3]}
+            exec(call, {"optimizer": optimizer, "module": module, "four": four})
+            assert capsys.readouterr().err.count("runs on one thread") == notices
+    finally:
+        torch.set_num_threads(before)

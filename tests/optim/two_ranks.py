@@ -97,6 +97,18 @@ optimizer = opbuild.CPUAdam([sharded, replicated, adam.parameter(torch.zeros(5),
 optimizer.step()
 assert optimizer.grad_norm == 5
 
+# Ranks reduce their buckets in one order, even if only one of them leaves a parameter to Python.
+grid = init_device_mesh("cpu", (2, 1))
+params = [nn.Parameter(distribute_tensor(torch.zeros(4), on, [Shard(0)] * on.ndim)) for on in (mesh, grid)]
+for param, value in zip(params, (1.5, 2.0), strict=True):
+    param.grad = torch.full_like(param, value)
+optimizer = opbuild.AdamW(params, max_grad_norm=99)
+optimizer.step()
+if rank == 1:
+    del optimizer.state[params[0]]
+optimizer.step()
+assert optimizer.grad_norm == 5
+
 assert optimizer._kernels[-1]._count_threads() == threads.policy().most <= max(1, len(os.sched_getaffinity(0)) // 2)
 dist.barrier()
 print("finished", flush=True)
