@@ -24,7 +24,7 @@ OPBUILD_INLINE typename V::F weight_at(const Arrays& a, uint32_t format, int64_t
 }
 
 // The update of the lanes at `i` has three stages, which a CPU overlaps across neighbouring vectors.
-// The first gives the new moments, unrounded, and the noise for the roundings.
+// The first gives the new moments, unrounded, and the noise for rounding the weights.
 template <class V>
 OPBUILD_INLINE void update_moments(const Arrays& a, uint32_t format, const Rates& r, const Schedule& s,
                                    int64_t i, typename V::F& m, typename V::F& v, typename V::U& noise) {
@@ -40,9 +40,10 @@ OPBUILD_INLINE void update_moments(const Arrays& a, uint32_t format, const Rates
     m = V::zero_if_less(m, V::abs(m), V::splat(r.smallest_exp_avg));
     v = V::zero_if_less(v, v, V::splat(r.smallest_exp_avg_sq));
   }
-  noise = format & kStochastic ? Noise<V>::at(s.noise_key + uint32_t(i)) : V::word(0);
-  store<V>(a.exp_avg, moments, i, m, rounding_of(format), noise);
-  store<V>(a.exp_avg_sq, moments, i, v, rounding_of(format), noise);
+  typename V::U own_noise = noise = V::word(0);
+  if (format & kStochastic) noise_at<V>(s.noise_key + uint32_t(i), own_noise, noise);
+  store<V>(a.exp_avg, moments, i, m, rounding_of(format), own_noise);
+  store<V>(a.exp_avg_sq, moments, i, v, rounding_of(format), own_noise);
 }
 
 // The second stage: which way the weights move, before the step size is applied.
@@ -59,7 +60,7 @@ OPBUILD_INLINE void update_weights(const Arrays& a, uint32_t format, const Rates
   typename V::F change = times<V>(direction, s.step_size);
   if (__builtin_expect(r.mode == kDecoupled, true)) change = V::add(change, times<V>(p, r.decay));
   p = V::sub(p, change);
-  store<V>(a.param, param_dtype(format), i, p, rounding_of(format), other_noise<V>(noise));
+  store<V>(a.param, param_dtype(format), i, p, rounding_of(format), noise);
   if (copy_dtype(format) != kAbsent) store<V>(a.copy, copy_dtype(format), i, p);
 }
 

@@ -8,39 +8,29 @@ namespace opbuild {
 
 // With a single round of mixing, elements at certain distances from each other would be rounded alike.
 template <class V>
-OPBUILD_INLINE typename V::U mixed(typename V::U x) {
+OPBUILD_INLINE typename V::U mixed(uint32_t counter, typename V::U offsets) {
+  constexpr uint32_t kStride = 0x9e3779b1u;
+  typename V::U x = V::word_add(V::word(counter * kStride), V::word_mul(offsets, V::word(kStride)));
   x = V::word_mul(V::word_xor(x, V::shift_right(x, 16)), V::word(0x7feb352du));
   return V::word_mul(V::word_xor(x, V::shift_right(x, 15)), V::word(0x846ca68bu));
 }
 
-constexpr uint32_t kNoiseStride = 0x9e3779b1u;
-
-// 16 random bits for each lane. An even element and the next one get the two halves of one mixed word.
-// `counter` is a key plus the first lane's element. For a vector, both are even.
+// Gives each lane 16 random bits twice. An even element and the next one share a mixed word: each takes its
+// `own` half and the `other`. `counter` is an even key plus the first lane's element, which in a vector is
+// even.
 template <class V>
-struct Noise {
-  static OPBUILD_INLINE typename V::U at(uint32_t counter) {
-    const typename V::U pairs =
-        V::word_mul(V::word_and(V::lane_numbers(), V::word(~1u)), V::word(kNoiseStride));
-    const typename V::U both = mixed<V>(V::word_add(V::word((counter & ~1u) * kNoiseStride), pairs));
+OPBUILD_INLINE void noise_at(uint32_t counter, typename V::U& own, typename V::U& other) {
+  if constexpr (kIsEvenAndOdd<V>) {  // the same bits, for half the mixing
+    const auto word = mixed<typename V::Half>(counter, V::Half::lane_numbers() * 2);
+    own = {word & 0xffff, word >> 16};
+    other = {own.second, own.first};
+  } else {
+    const typename V::U word = mixed<V>(counter & ~1u, V::word_and(V::lane_numbers(), V::word(~1u)));
     const typename V::U is_odd = V::word_and(V::word_add(V::lane_numbers(), V::word(counter)), V::word(1));
-    return V::word_and(V::shift_each_right(both, V::word_mul(is_odd, V::word(16))), V::word(0xffff));
+    const typename V::U shift = V::word_mul(is_odd, V::word(16));
+    own = V::word_and(V::shift_each_right(word, shift), V::word(0xffff));
+    other = V::word_and(V::shift_each_right(word, V::word_xor(shift, V::word(16))), V::word(0xffff));
   }
-};
-
-// The same bits, for half the mixing.
-template <class V>
-struct Noise<EvenAndOdd<V>> {
-  static OPBUILD_INLINE typename EvenAndOdd<V>::U at(uint32_t counter) {
-    const typename V::U both = mixed<V>(counter * kNoiseStride + V::lane_numbers() * (2 * kNoiseStride));
-    return {both & 0xffff, both >> 16};
-  }
-};
-
-// 16 more bits from the same, which are not correlated with them.
-template <class V>
-OPBUILD_INLINE typename V::U other_noise(typename V::U noise) {
-  return V::word_and(V::word_mul(noise, V::word(0x9e37)), V::word(0xffff));
 }
 
 }  // namespace opbuild

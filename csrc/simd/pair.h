@@ -64,6 +64,7 @@ struct Pair {
 // across lanes. Arrays of other dtypes are not loaded in that order, so this serves only where all are bf16.
 template <class V>
 struct EvenAndOdd : Pair<V> {
+  using Half = V;
   using U = typename Pair<V>::U;
 
   static OPBUILD_INLINE U load_upper(const void* from) {
