@@ -18,4 +18,9 @@ OPBUILD_EXPORT const Import* opbuild_python_imports() {
 
 OPBUILD_EXPORT void opbuild_collect(Gathering* gathering) { collect(*gathering); }
 OPBUILD_EXPORT void opbuild_commit(const Commit* changes) { commit(*changes); }
-OPBUILD_EXPORT int opbuild_apply(Object request) { return apply(request); }
+
+// Python calls this as one of its own built-in functions, since ctypes would show on small tensors.
+OPBUILD_EXPORT Object opbuild_apply(Object, Object request) {
+  const int status = apply(request);
+  return py.PyErr_Occurred() ? nullptr : py.PyLong_FromLongLong(status);
+}

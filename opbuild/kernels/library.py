@@ -7,7 +7,7 @@ import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from ctypes import POINTER, c_int, py_object
+from ctypes import POINTER
 
 import torch
 
@@ -38,7 +38,7 @@ class Kernel:
         holding = ctypes.PyDLL(op._handle._name, handle=op._handle._handle)
         self.collect = declare(holding, "collect", None, POINTER(abi.Gathering))
         self.commit = declare(holding, "commit", None, POINTER(abi.Commit))
-        self.apply = declare(holding, "apply", c_int, py_object)
+        self.apply = python_api.as_built_in(address_of(op._handle, "opbuild_apply"))
         if device not in op._sessions:
             op._sessions[device] = self._open_and_check()
         self._session = op._sessions[device]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+from collections.abc import Callable
 
 import torch
 
@@ -75,6 +76,27 @@ def _resolve(name: str) -> int:
     if name == "negation_bit":
         return _negation_bit()
     return address_of(ctypes.pythonapi, name)
+
+
+class _MethodDef(ctypes.Structure):
+    """CPython's PyMethodDef, which is part of its stable ABI."""
+
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+@functools.cache
+def _definition_of(address: int) -> _MethodDef:
+    """Cached, because it must outlive every function that is made from it."""
+    takes_one_object = 8  # METH_O
+    return _MethodDef(b"opbuild_apply", address, takes_one_object)
+
+
+def as_built_in(address: int) -> Callable[[object], int]:
+    """A Python function for the native `apply` at this address."""
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+    make = signature(("PyCFunction_NewEx", ctypes.pythonapi))
+    function: Callable[[object], int] = make(ctypes.addressof(_definition_of(address)), None, None)
+    return function
 
 
 def bind(library: ctypes.CDLL) -> None:

@@ -1,0 +1,58 @@
+// What AVX2 and AVX-512 share. Instructions that C++ has no operator for are written out, because reading
+// <immintrin.h> would take a quarter of the whole build.
+#pragma once
+
+#include "operators.h"
+
+// An operand that may come straight from memory. clang, given that choice, would always put it there.
+#ifdef __clang__
+#define OPBUILD_SOURCE "v"
+#else
+#define OPBUILD_SOURCE "vm"
+#endif
+
+namespace opbuild {
+
+// Halves has one 16-bit number for each lane, and Shorts has two.
+template <class Floats, class Words, class Halves, class Shorts>
+struct X86 : Operators<Floats, Words> {
+  using F = Floats;
+  using U = Words;
+
+  static OPBUILD_INLINE F sqrt(F x) {
+    __asm__("vsqrtps %1, %0" : "=v"(x) : "v"(x));
+    return x;
+  }
+
+  static OPBUILD_INLINE Halves load16(const void* from) {
+    typedef Halves Unaligned __attribute__((aligned(2), may_alias));
+    return *static_cast<const Unaligned*>(from);
+  }
+  static OPBUILD_INLINE void store16(void* to, Halves x) { OPBUILD_MEMCPY(to, &x, sizeof x); }
+
+  static OPBUILD_INLINE U load_upper(const void* from) {
+    U x;
+    __asm__("vpmovzxwd %1, %0" : "=v"(x) : OPBUILD_SOURCE(load16(from)));
+    return x << 16;
+  }
+  static OPBUILD_INLINE F load_half(const void* from) {
+    F x;
+    __asm__("vcvtph2ps %1, %0" : "=v"(x) : OPBUILD_SOURCE(load16(from)));
+    return x;
+  }
+  static OPBUILD_INLINE void store_half(void* to, F x) {
+    Halves nearest;
+    __asm__("vcvtps2ph $0, %1, %0" : "=v"(nearest) : "v"(x));
+    store16(to, nearest);
+  }
+
+  // Rounds twice as many values as there are lanes. A cut-off half carries if it is above 0x8000, or just
+  // that and what is kept is odd.
+  static OPBUILD_INLINE U with_carries(U kept, U cut) {
+    Shorts lowered;  // by one where `kept` is even, but not below zero
+    __asm__("vpsubusw %2, %1, %0" : "=v"(lowered) : "v"(cut), "v"(~kept & 0x00010001u));
+    return U(Shorts(kept) + (lowered >> 15));
+  }
+};
+
+}  // namespace opbuild
