@@ -43,7 +43,7 @@ CASES = (
     Case("bf16, fp32 moments", BF16, 22, WIDE),
     Case("bf16, fp32 moments, stochastic", BF16, 22, WIDE | STOCHASTIC),
     Case("bf16, master weights", BF16, 30, MASTER),
-    Case("fp16", F16, 14),
+    Case("fp16", F16, 14, {"fp32_optimizer_states": False}),
     Case("fp16, fp32 moments", F16, 22, WIDE),
     Case("fp16, master weights", F16, 30, MASTER),
     Case("fp32, clip and step", F32, 32, {"max_grad_norm": 1.0}),

@@ -42,7 +42,7 @@ def test_another_thread_may_replace_moments_during_a_step():
     assert support.python(REPLACING, MALLOC_PERTURB_=255).stdout.startswith("True")
 
 
-@pytest.mark.slow
+@pytest.mark.no_gil
 def test_so_it_may_in_free_threaded_python():
-    python = os.environ.get("FREE_THREADED_PYTHON") or pytest.skip("FREE_THREADED_PYTHON is not set")
+    python = os.environ.get("FREE_THREADED_PYTHON") or support.lacking("FREE_THREADED_PYTHON is not set")
     assert support.run(python, "-X", "gil=0", "-c", REPLACING, MALLOC_PERTURB_=255).stdout == "True False\n"
