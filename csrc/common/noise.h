@@ -27,9 +27,9 @@ OPBUILD_INLINE void noise_at(uint32_t counter, typename V::U& own, typename V::U
   } else {
     const typename V::U word = mixed<V>(counter & ~1u, V::word_and(V::lane_numbers(), V::word(~1u)));
     const typename V::U is_odd = V::word_and(V::word_add(V::lane_numbers(), V::word(counter)), V::word(1));
-    const typename V::U shift = V::word_mul(is_odd, V::word(16));
-    own = V::word_and(V::shift_each_right(word, shift), V::word(0xffff));
-    other = V::word_and(V::shift_each_right(word, V::word_xor(shift, V::word(16))), V::word(0xffff));
+    const typename V::U own_first = V::swap_halves_if(is_odd, word);
+    own = V::word_and(own_first, V::word(0xffff));
+    other = V::shift_right(own_first, 16);
   }
 }
 

@@ -68,7 +68,7 @@ struct Operators {
   static OPBUILD_INLINE U word_and(U a, U b) { return a & b; }
   static OPBUILD_INLINE U word_xor(U a, U b) { return a ^ b; }
   static OPBUILD_INLINE U shift_right(U x, int count) { return x >> count; }
-  static OPBUILD_INLINE U shift_each_right(U x, U counts) { return x >> counts; }
+  static OPBUILD_INLINE U swap_halves_if(U flag, U x) { return flag != 0 ? x << 16 | x >> 16 : x; }
 };
 
 }  // namespace opbuild

@@ -54,7 +54,7 @@ struct Pair {
   OPBUILD_ON_BOTH(U, word_add)
   OPBUILD_ON_BOTH(U, word_and)
   OPBUILD_ON_BOTH(U, word_xor)
-  OPBUILD_ON_BOTH(U, shift_each_right)
+  OPBUILD_ON_BOTH(U, swap_halves_if)
 #undef OPBUILD_ON_BOTH
 };
 

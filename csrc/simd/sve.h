@@ -59,7 +59,7 @@ struct Simd {
   static OPBUILD_INLINE U word_and(U a, U b) { return svand_x(all(), a, b); }
   static OPBUILD_INLINE U word_xor(U a, U b) { return sveor_x(all(), a, b); }
   static OPBUILD_INLINE U shift_right(U x, int count) { return svlsr_x(all(), x, uint32_t(count)); }
-  static OPBUILD_INLINE U shift_each_right(U x, U counts) { return svlsr_x(all(), x, counts); }
+  static OPBUILD_INLINE U swap_halves_if(U flag, U x) { return svrevh_m(x, svcmpne(all(), flag, 0), x); }
 };
 
 }  // namespace opbuild

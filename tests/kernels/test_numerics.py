@@ -122,6 +122,17 @@ def test_16_bit_values_convert_exactly_as_in_torch(target, dtype):
     assert_same_bits([copy], [wide.to(dtype)])
 
 
+@pytest.mark.parametrize("share", [0.5, 0.5 - 2**-16, 0.5 + 2**-16, 1.0, 2**-16])
+def test_an_all_bf16_step_rounds_every_tie_and_its_neighbours_as_torch_does(target, share):
+    # exp_avg moves this share of the way from each bf16 number to the next, whichever of the two is odd.
+    sizes = torch.arange(0x1000, 0x7F7F, dtype=torch.int16).repeat_interleave(2)
+    start, goal = (torch.cat([(sizes + k).view(BF16), -(sizes + k).view(BF16)]) for k in (0, 1))
+    optimizer = opbuild.CPUAdam([p := parameter(torch.ones_like(start), goal)], betas=(1 - share, 0.9))
+    optimizer.state[p] = {"step": 0, "exp_avg": start.clone(), "exp_avg_sq": torch.ones_like(start)}
+    optimizer.step()
+    assert_same_bits([optimizer.state[p]["exp_avg"]], [(start.float() * (1 - share) + goal.float() * share).to(BF16)])
+
+
 @pytest.mark.parametrize("dtype", adam.DTYPES)
 @pytest.mark.parametrize("stochastic", [False, True])
 def test_non_finite_gradients_poison_their_own_elements_only(target, dtype, stochastic):
