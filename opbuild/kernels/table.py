@@ -106,13 +106,18 @@ class Table:
         rows, groups = ctypes.addressof(self.rows), ctypes.addressof(self.groups)
         return abi.Call(rows, groups, count=len(self.rows), scale=scale, device=device)
 
-    def only(self, index: int) -> Table:
-        """A table of that one row, which is on the CPU. It is valid while this one lives."""
-        part = Table(1, self.groups, tensor_counters=self.tensor_counters)
-        part.rows[0], part.devices = self.rows[index], {self.rows[index].device}
-        part.cpu_elements = part.rows[0].numel
-        part._write_backs = {0: self._write_backs.get(index, [])}
-        return part
+    def piece(self, index: int, start: int, out: Tensor) -> Table:
+        """A table for part of an fp32 row on the CPU, which writes that part to `out` in bf16 too."""
+        piece = Table(1, self.groups, tensor_counters=self.tensor_counters)
+        piece.rows[0], piece.devices, piece.cpu_elements = self.rows[index], {abi.CPU}, out.numel()
+        piece._write_backs = {0: self._write_backs.get(index, [])}
+        row, grad_dtype = piece.rows[0], abi.dtypes_of(self.rows[index].format)[1]
+        for name in ("param", "grad", "exp_avg", "exp_avg_sq") if start else ():
+            width = abi.width_of(grad_dtype if name == "grad" else abi.FLOAT32)
+            setattr(row, name, getattr(row, name) + start * width)
+        row.copy, row.numel = out.data_ptr(), out.numel()
+        row.format = abi.make_format(abi.FLOAT32, grad_dtype, abi.FLOAT32, abi.BFLOAT16)
+        return piece
 
     def _call_for_run(self, device: int, scale: float | Tensor) -> abi.Call:
         call = self.call(device, 1.0 if isinstance(scale, Tensor) else scale)

@@ -214,10 +214,9 @@ class AdamBase(torch.optim.Optimizer):
         for number, (old, current) in enumerate(zip(saved["param_groups"], self.param_groups, strict=True)):
             groups.append(checkpoint.converted_group(old, current))
             self._checked(groups[-1])
-            params = dict(enumerate(current["params"]))
             found = {i: state[key] for i, key in enumerate(old["params"]) if state.get(key)}
-            for i, count in checkpoint.step_counts(old, found, params).items():
-                where, param = f"parameter {i} of group {number}", params[i]
+            for i, count in checkpoint.step_counts(old, current, found).items():
+                where, param = f"parameter {i} of group {number}", current["params"][i]
                 master = self.master_weights and param.dtype != torch.float32
                 counter = make_counter(count, as_tensor=self._LIKE_TORCH)
                 own = checkpoint.converted_state(where, found[i], counter, param, self._moment_dtype(param), master)

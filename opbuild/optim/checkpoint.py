@@ -13,11 +13,12 @@ from torch import Tensor
 
 from opbuild.errors import logger
 from opbuild.kernels.hyperparameters import whole_number
+from opbuild.optim.sharding import is_sharded
 
 # These choose among torch's implementations, and mean nothing here. opbuild.Adam's groups have them as torch's do.
 # In the other classes they would mislead torch on the way back.
 _IMPLEMENTATIONS = ("foreach", "fused")
-_NEVER_LOADED = ("capturable", "differentiable", "step")
+_NEVER_LOADED = ("capturable", "differentiable")
 
 
 @dataclass(frozen=True)
@@ -27,20 +28,28 @@ class Uncast:
     state: dict[str, Any]
 
 
+def _counts_in_group(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
+    """Whether the group's `step` is that of DeepSpeed's or apex's FusedAdam, and not a key of the user's own."""
+    is_torchs = "maximize" in saved and "bias_correction" not in saved
+    return "step" in saved and "step" not in current and not is_torchs
+
+
 def converted_group(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
     """What the checkpoint does not say stays as constructed: DeepSpeed, for one, saves no AdamW mode."""
-    left_out = (*_NEVER_LOADED, *(name for name in _IMPLEMENTATIONS if name not in current))
+    left_out = [*_NEVER_LOADED, *(name for name in _IMPLEMENTATIONS if name not in current)]
+    if _counts_in_group(saved, current):
+        left_out.append("step")
     return {**current, **{name: value for name, value in saved.items() if name not in left_out}}
 
 
-def step_counts(saved: Mapping[str, Any], states: Mapping[int, Any], params: Mapping[int, Tensor]) -> dict[int, int]:
+def step_counts(saved: Mapping[str, Any], current: Mapping[str, Any], states: Mapping[int, Any]) -> dict[int, int]:
     """The true count of each state in a group, by position.
 
     DeepSpeed's FusedAdam, known by the `step` in its groups, advances only the count of the last parameter with a
     gradient, once for each dtype present. Older releases and apex count in the group alone.
     """
     counts = {i: whole_number("step", state.get("step", saved.get("step")), 0) for i, state in states.items()}
-    if "step" not in saved or len(set(counts.values())) <= 1:
+    if not _counts_in_group(saved, current) or len(set(counts.values())) <= 1:
         return counts
     # If it had itself resumed from true counts, the untouched ones show where it began.
     resumed = "decoupled_weight_decay" in saved or "amsgrad" in saved
@@ -49,7 +58,7 @@ def step_counts(saved: Mapping[str, Any], states: Mapping[int, Any], params: Map
     else:
         start = min(whole_number("step", saved["step"], 0), *counts.values())
     advanced = {i: count - start for i, count in counts.items() if count > start}
-    kinds = len({params[i].dtype for i in counts})
+    kinds = len({current["params"][i].dtype for i in counts})
     if not advanced:
         return counts
     gained = max(1, round(sum(advanced.values()) / kinds))
@@ -62,6 +71,12 @@ def step_counts(saved: Mapping[str, Any], states: Mapping[int, Any], params: Map
         why = "the group mixes dtypes" if kinds > 1 else "gradients came and went"
         warnings.warn(f"{text}. That is a guess, because {why}; it affects the bias correction only.", stacklevel=2)
     return repaired
+
+
+def _has_underflowed(state: Mapping[str, Any]) -> bool:
+    """In this rank's shard, so that no rank waits for another."""
+    first, second = (t.to_local() if is_sharded(t) else t for t in (state["exp_avg"], state["exp_avg_sq"]))
+    return not first.is_meta and bool(((second == 0) & (first != 0)).any())
 
 
 def converted_state(
@@ -85,4 +100,10 @@ def converted_state(
         if type(tensor) is Tensor and tensor.stride() != param.stride():  # or every step would copy it
             tensor = torch.empty_like(param, dtype=dtype).copy_(tensor)
         state[name] = tensor
+    if saved["exp_avg_sq"].dtype == torch.float16 and _has_underflowed(state):
+        warnings.warn(
+            "The checkpoint's fp16 exp_avg_sq has underflowed to zero where exp_avg has not, so the next steps may be "
+            "far too large. Warm the learning rate up again, or resume without the optimizer's state.",
+            stacklevel=2,
+        )
     return state

@@ -14,7 +14,7 @@ from opbuild.kernels import hyperparameters, uniform_call
 from opbuild.kernels.library import Kernel
 from opbuild.kernels.tensors import is_usable_in_place
 from opbuild.ops import adam_abi as abi
-from opbuild.optim import sharding
+from opbuild.optim import sharding, signals
 from opbuild.optim.base import closure_loss
 from opbuild.optim.deepspeed_style import DeepSpeedStyleAdam
 from opbuild.optim.step import Step
@@ -127,22 +127,21 @@ class CPUAdam(DeepSpeedStyleAdam):
         self._update(scale, launch)
         return loss
 
-    @torch.no_grad()
     def _launch_in_pieces(self, pieces: Pieces, step: Step, scale: float | Tensor) -> None:
-        """Each parameter is stepped whole before its first piece is copied, so no callback sees it half done."""
         size, before, after = pieces
-        for index, param in enumerate(step.by_row()):
-            row = step.table.rows[index]
-            if row.counter and not row.numel:
-                step.table.only(index).run(self._kernels, "step", scale)
-            for start in range(0, row.numel, size):
-                count = min(size, row.numel - start)
-                out = before(param, start, count)
-                _check_piece(out, count)
-                if start == 0:
-                    step.table.only(index).run(self._kernels, "step", scale)
-                out.view(-1).copy_(param.view(-1)[start : start + count])
-                after(param, start, count, out)
+        with signals.held_back(), torch.no_grad():
+            for index, param in enumerate(step.by_row()):
+                row = step.table.rows[index]
+                if row.counter and not row.numel:
+                    step.table.piece(index, 0, torch.empty(0, dtype=torch.bfloat16, device="cpu")).run(
+                        self._kernels, "step", scale
+                    )
+                for start in range(0, row.numel, size):
+                    count = min(size, row.numel - start)
+                    out = before(param, start, count)
+                    _check_piece(out, count)
+                    step.table.piece(index, start, out).run(self._kernels, "step", scale)
+                    after(param, start, count, out)
 
     def copy_supported(self) -> bool:
         """Whether `step` takes `bf16_copy`. Every target does."""

@@ -66,11 +66,8 @@ class Step:
                 self._collect(collector, gathering, number, params)
             else:
                 declined += (index for index, param in enumerate(params) if param.grad is not None)
-            for index in declined:
-                names = self._param_groups[number].get("param_names")
-                where = f"parameter {names[index]!r}" if names else f"parameter {index} of group {number}"
-                with torch.no_grad():
-                    self._add(gathering.first + index, number, where, params[index])
+            if declined:
+                self._add_all(gathering.first, number, declined)
             declined.clear()
             gathering.first += len(params)
         table.cpu_elements += gathering.cpu_elements
@@ -84,6 +81,17 @@ class Step:
             collector.collect(gathering)
         if gathering.rounds_moments:
             self.groups_with_rounded_moments.add(number)
+
+    def _add_all(self, first_row: int, number: int, indices: list[int]) -> None:
+        params, names = self._params_by_group[number], self._param_groups[number].get("param_names")
+        was_enabled = torch.is_grad_enabled()
+        try:  # Ctrl-C inside torch.no_grad's own Python code would leave the gradients off for good
+            torch._C._set_grad_enabled(False)
+            for index in indices:
+                where = f"parameter {names[index]!r}" if names else f"parameter {index} of group {number}"
+                self._add(first_row + index, number, where, params[index])
+        finally:
+            torch._C._set_grad_enabled(was_enabled)
 
     def _add(self, index: int, number: int, where: str, param: Tensor) -> None:
         weight = sharding.local(where, "param", param, param)

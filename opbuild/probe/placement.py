@@ -31,9 +31,12 @@ def _line_to(launcher: Launcher, lineage: list[Process]) -> list[Process]:
             found = process.name.startswith("slurmstepd")  # it is root's, so its environment cannot be read
         else:
             found = process.started_without(launcher.variable)
+        if found and depth == 0:
+            # It set the variable for itself. Its parent is a launcher only if that is the same program, spawning.
+            is_spawned = len(lineage) > 1 and lineage[1].name == process.name
+            return lineage[:2] if is_spawned else []
         if found:
-            # A process that set the variable for itself tells nothing about its parent.
-            return lineage[: depth + 1] if depth else []
+            return lineage[: depth + 1]
     return []
 
 
@@ -95,6 +98,8 @@ def probe(started_by: Sequence[Launcher]) -> Cores:
 
     if any(own_count < pool.cores for pool in pools):
         seen, ranks = _seen_bindings(started_by, lineage), math.prod(launcher.ranks for launcher in started_by)
+        if own_count < job:  # then a rank that still has all the job's cores has yet to bind itself
+            seen = [binding for binding in seen if len(binding) < job]
         if len(seen) == ranks:
             sharers, bindings = _most_on_one_core(own, seen), seen
         elif len(seen) < ranks:  # with more than that, they are not all ranks

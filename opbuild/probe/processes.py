@@ -23,9 +23,12 @@ class Process(NamedTuple):
         return kernel_files.cpu_list(rest.partition("\n")[0])
 
     def started_without(self, variable: str) -> bool:
-        """Whether its first environment is known to have lacked this variable. Another user's cannot be read."""
+        """Whether its first environment is known to have lacked this variable.
+
+        Another user's cannot be read, and a process that sets its title wipes its own.
+        """
         environment = kernel_files.read(f"/proc/{self.pid}/environ")
-        return bool(environment) and f"\0{variable}=" not in f"\0{environment}"
+        return "=" in environment and f"\0{variable}=" not in f"\0{environment}"
 
 
 def _find(pid: int | str) -> Process | None:

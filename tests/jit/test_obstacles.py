@@ -26,7 +26,7 @@ except opbuild.OpBuildError as error:
     [
         ("NOFILE", 9, "ulimit -n"),
         ("FSIZE", 20_000, "ulimit -f"),
-        ("AS", 130 << 20, "ulimit -v"),
+        ("AS", 80 << 20, "ulimit -v"),
         ("CPU", 1, "ulimit -t"),
     ],
 )

@@ -27,7 +27,7 @@ def counts_in(param, state):
     return {round(count) for count in steps} | {int(state["step"])}
 
 
-def check(make, step, *, kind=torch.nn.Parameter, key=lambda param: param, params=3, is_one_call=True):
+def check(make, step, *, kind=torch.nn.Parameter, key=lambda param: param, params=3):
     params = [kind(torch.zeros(SHAPE)) for _ in range(params)]
     for param in params:
         param.grad = torch.ones(SHAPE)
@@ -40,7 +40,7 @@ def check(make, step, *, kind=torch.nn.Parameter, key=lambda param: param, param
 
     def look():
         counts = [counts_in(param, optimizer.state[key(param)]) for param in params]
-        seen.append(all(len(each) == 1 for each in ([set.union(*counts)] if is_one_call else counts)))
+        seen.append(len(set.union(*counts)) == 1)
 
     def interrupt(*_):
         look()
@@ -57,11 +57,12 @@ def check(make, step, *, kind=torch.nn.Parameter, key=lambda param: param, param
             look()
     assert seen == [True] * 200, f"{seen.count(False)} of {len(seen)} looks found a step half done"
     assert state["step"] > 5
+    assert torch.is_grad_enabled()
 
 
 pieces = (5000, lambda param, start, count: torch.empty(count, dtype=adam.BF16), lambda *_: None)
 check(opbuild.AdamW, lambda optimizer: optimizer.step())
 check(opbuild.FusedAdam, lambda optimizer: optimizer.step(), kind=OwnFunction, params=1)
-check(opbuild.CPUAdam, lambda optimizer: optimizer.step(bf16_copy=pieces), is_one_call=False)
+check(opbuild.CPUAdam, lambda optimizer: optimizer.step(bf16_copy=pieces))
 check(opbuild.CPUAdam, lambda optimizer: optimizer.step_subgroup(0), key=lambda _: 0, params=1)
 print("all agree")

@@ -1,6 +1,7 @@
 import copy
 import math
 import pickle
+import signal
 
 import pytest
 import torch
@@ -222,6 +223,19 @@ def test_bf16_copy_in_pieces_equals_one_whole_step():
     assert pieces.grad_scale_supported()
     assert_same_bits(after_steps(pieces, grad_scale=0.5, bf16_copy=arguments), after_steps(whole, grad_scale=0.5))
     assert_same_bits(copies.values(), [p.bfloat16() for p in copies])
+
+
+def test_each_piece_is_stepped_between_its_own_two_callbacks():
+    optimizer, seen = opbuild.CPUAdam([p := parameter(torch.ones(8), torch.zeros(8))], lr=0.5), []
+
+    def before(param, start, count):
+        param.grad[start : start + count] = 1  # as when a piece of the gradient arrives from a GPU
+        return torch.empty(count, dtype=BF16)
+
+    handler = signal.getsignal(signal.SIGINT)
+    optimizer.step(bf16_copy=(4, before, lambda *_: seen.append(p.sum().item())))
+    assert seen == pytest.approx([6, 4])
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_bad_first_piece_changes_nothing():

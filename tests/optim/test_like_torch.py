@@ -128,6 +128,16 @@ def test_a_checkpoint_moves_between_our_own_classes(other):
     assert_same_bits(after_steps(source), after_steps(unbroken, 9))
 
 
+def test_a_step_key_of_the_users_own_in_a_group_is_kept_and_changes_no_count(pair):
+    source = pair[0](params := adam.simple())
+    source.step()
+    params[0].grad, source.param_groups[0]["step"] = None, 4
+    before = after_steps(source)
+    (resumed := pair[0](params)).load_state_dict(saved(source))
+    assert resumed.param_groups[0]["step"] == 4
+    assert_same_bits(everything(resumed), before)
+
+
 def test_adamw_stays_adamw_whatever_it_loads():
     optimizer = opbuild.AdamW(adam.simple())
     optimizer.load_state_dict(saved(torch.optim.Adam(adam.simple(), weight_decay=0.1)))

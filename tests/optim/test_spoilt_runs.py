@@ -46,12 +46,24 @@ def test_fp16_parameters_get_fp32_moments_unless_asked_otherwise(make):
 
 
 def test_fp16_moments_load_whole(make):
-    (source := opbuild.FusedAdam(params := adam.simple(dtype=F16), fp32_optimizer_states=False)).step()
+    params = adam.simple(dtype=F16)
+    (source := opbuild.FusedAdam(params, betas=(0.9, 0.5), fp32_optimizer_states=False)).step()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         (optimizer := make(params)).load_state_dict(source.state_dict())
     for name in ("exp_avg", "exp_avg_sq"):
         assert_same_bits([optimizer.state[params[1]][name]], [source.state[params[1]][name].float()])
+
+
+def test_fp16_moments_that_have_already_underflowed_load_with_a_warning(make):
+    source = opbuild.FusedAdam([p := parameter(torch.ones(70, dtype=F16))], fp32_optimizer_states=False)
+    _after_gradients(source, [1e-3])
+    with pytest.warns(UserWarning, match="underflowed"):
+        make([p]).load_state_dict(source.state_dict())
+
+
+def test_the_smallest_eps_still_guards_a_gradient_of_zero(make):
+    assert not _after_gradients(make([parameter(torch.zeros(70))], eps=1e-44), [0]).any()
 
 
 @pytest.mark.parametrize(

@@ -167,6 +167,23 @@ def test_a_torchrun_typed_into_sruns_terminal_is_the_only_one(machine, terminal,
     assert machine.counts(*machine.ranks(agent, torchrun(4), [NODE])) == [count]
 
 
+def test_a_worker_that_sets_the_count_and_binds_itself_keeps_its_cores(machine):
+    workers = machine.ranks(machine.start("python", NODE), {}, blocks(8, 12))
+    assert machine.counts(workers[0], LOCAL_WORLD_SIZE="8") == [12]
+
+
+def test_a_rank_that_has_set_its_title_keeps_its_cores(machine):
+    ranks = machine.ranks(machine.start("pt_elastic", NODE), torchrun(8), blocks(8, 12))
+    machine.write(f"proc/{ranks[0]}/environ", "\0" * 500)
+    assert machine.counts(ranks[0]) == [12]
+
+
+@pytest.mark.parametrize("cpus", ["0-11", "0-47"])
+def test_the_first_rank_to_bind_itself_gets_what_the_others_will(machine, cpus):
+    ranks = machine.ranks(machine.start("pt_elastic", NODE), torchrun(8), [cpus] + [NODE] * 7)
+    assert machine.counts(ranks[0]) == [12]
+
+
 @pytest.mark.parametrize("copy", ["LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"])
 def test_a_scripts_copy_of_sruns_count_is_no_second_launcher(machine, copy):
     assert machine.counts(machine.start("python", "0-11", srun(8, blocks(8, 12))), **{copy: "8"}) == [12]
