@@ -65,7 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run only the work whose name holds this text")
     parser.add_argument("--table", choices=step_work.TABLES, help="run only this table")
-    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--rounds", type=int, default=17)
     parser.add_argument("--json", metavar="FILE")
     parser.add_argument("--chart", metavar="FILE")
     arguments = parser.parse_args()

@@ -43,12 +43,11 @@ __attribute__((noinline)) int64_t whole_vectors(const Arrays a, uint32_t format,
     const int64_t last_prefetch = last - first > reach ? last - reach : first;
     // One vector's update is a chain of some 80 cycles, more than a core can look past. So a vector's weights
     // move only after the next one's moments, and by then its slow quotient is ready.
-    typename V::F m = V::splat(1), v = m, direction = m;
-    typename V::U noise = V::word(0), older_noise = noise;
-    for (;; i += lanes) {
-      if (i < last) update_moments<V>(a, format, r, s, i, m, v, noise);
+    typename V::F m, v, direction = V::splat(0);
+    typename V::U noise, older_noise = V::word(0);
+    for (; i < last; i += lanes) {
+      update_moments<V>(a, format, r, s, i, m, v, noise);
       if (i > first) update_weights<V>(a, format, r, s, i - lanes, direction, older_noise);
-      if (i == last) break;
       direction = direction_of<V>(m, v, s);
       older_noise = noise;
       if (__builtin_expect(i < last_prefetch, true)) {
@@ -57,6 +56,7 @@ __attribute__((noinline)) int64_t whole_vectors(const Arrays a, uint32_t format,
         prefetch_all(*next, format, i - last_prefetch, lanes, 0);
       }
     }
+    update_weights<V>(a, format, r, s, last - lanes, direction, older_noise);
   }
   return last;
 }
