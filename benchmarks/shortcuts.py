@@ -22,8 +22,8 @@ def _stepper(count: int, size: int) -> Callable[[], object]:
     return step_work.stepper(opbuild.CPUAdam, step_work.tensors([(size,)] * count, torch.float32, torch.float32))
 
 
-def prefetch(count: int, size: int) -> dict[str, Callable[[], object]]:
-    """The gatherer prefetches each tensor's C++ part, if it has been told which word of the object points there."""
+def peek(count: int, size: int) -> dict[str, Callable[[], object]]:
+    """The gatherer looks into each tensor's C++ part, if it has been told which word of the object points there."""
     take_step, library = _stepper(count, size), opbuild.load("cpu_adam")._handle
     imports = adam_library.declare(library, "python_imports", ctypes.POINTER(adam_abi.Import))()
     slot = ctypes.c_ssize_t.from_address(next(each.slot for each in imports if each.name == b"impl_word"))
@@ -42,9 +42,9 @@ def skipped_wrapper(count: int, size: int) -> dict[str, Callable[[], object]]:
 
 
 WORK = (
-    ("prefetch, 448 of 8x768", prefetch, 448, 8 * 768, 10),
-    ("prefetch, 2,000 of 257", prefetch, 2000, 257, 10),
-    ("prefetch, 20,000 of 257", prefetch, 20_000, 257, 2),
+    ("peek, 448 of 8x768", peek, 448, 8 * 768, 10),
+    ("peek, 2,000 of 257", peek, 2000, 257, 10),
+    ("peek, 20,000 of 257", peek, 20_000, 257, 2),
     ("skipped wrapper, 1 of 65,536", skipped_wrapper, 1, 1 << 16, 100),
     ("skipped wrapper, 1 of 1M", skipped_wrapper, 1, 1 << 20, 20),
 )
