@@ -1,5 +1,6 @@
 """Seeded optimizer problems, and Adam from its paper in float64."""
 
+import io
 import random
 from dataclasses import dataclass
 
@@ -88,6 +89,11 @@ def everything(optimizer):
         state = optimizer.state.get(param, {})
         found += [torch.as_tensor(state[name]).cpu().clone() for name in sorted(state)]
     return found
+
+
+def saved(optimizer):
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def assert_same_bits(first, second):

@@ -109,12 +109,14 @@ class Table:
     def piece(self, index: int, start: int, out: Tensor) -> Table:
         """A table for part of an fp32 row on the CPU, which writes that part to `out` in bf16 too."""
         piece = Table(1, self.groups, tensor_counters=self.tensor_counters)
-        piece.rows[0], piece.devices, piece.cpu_elements = self.rows[index], {abi.CPU}, out.numel()
+        piece.rows[0] = self.rows[index]
+        piece.devices, piece.cpu_elements = {abi.CPU}, out.numel()
         piece._write_backs = {0: self._write_backs.get(index, [])}
         row, grad_dtype = piece.rows[0], abi.dtypes_of(self.rows[index].format)[1]
-        for name in ("param", "grad", "exp_avg", "exp_avg_sq") if start else ():
-            width = abi.width_of(grad_dtype if name == "grad" else abi.FLOAT32)
-            setattr(row, name, getattr(row, name) + start * width)
+        if start:  # an empty row has no addresses to move
+            for name in ("param", "grad", "exp_avg", "exp_avg_sq"):
+                width = abi.width_of(grad_dtype if name == "grad" else abi.FLOAT32)
+                setattr(row, name, getattr(row, name) + start * width)
         row.copy, row.numel = out.data_ptr(), out.numel()
         row.format = abi.make_format(abi.FLOAT32, grad_dtype, abi.FLOAT32, abi.BFLOAT16)
         return piece

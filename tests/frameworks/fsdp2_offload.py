@@ -6,11 +6,11 @@ import sys
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import opbuild
 from tests import adam
+from tests.distributed_checkpoint import save_and_load
 from tests.frameworks import recipes
 
 dist.init_process_group("gloo")
@@ -28,12 +28,6 @@ def train(network, optimizer, steps, *, clip=False):
             torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-
-
-def save_and_load(folder, source, target, **how):
-    dcp.save(dict(zip("mo", get_state_dict(*source), strict=True)), checkpoint_id=folder)
-    dcp.load(state := dict(zip("mo", get_state_dict(*target), strict=True)), checkpoint_id=folder, **how)
-    set_state_dict(*target, model_state_dict=state["m"], optim_state_dict=state["o"])
 
 
 reference = model()

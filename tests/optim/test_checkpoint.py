@@ -1,4 +1,3 @@
-import io
 import warnings
 
 import pytest
@@ -6,14 +5,9 @@ import torch
 
 import opbuild
 from tests import adam
-from tests.adam import BF16, after_steps, assert_same_bits, everything, parameter
+from tests.adam import BF16, after_steps, assert_same_bits, everything, parameter, saved
 
 pytestmark = pytest.mark.parametrize("make", [opbuild.CPUAdam, opbuild.FusedAdam])
-
-
-def saved(optimizer):
-    torch.save(optimizer.state_dict(), file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def twins(optimizer):

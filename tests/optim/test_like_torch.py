@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import io
 import pickle
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 
 import opbuild
 from tests import adam, support
-from tests.adam import BF16, F16, after_steps, assert_same_bits, everything, parameter
+from tests.adam import BF16, F16, after_steps, assert_same_bits, everything, parameter, saved
 
 REFUSED = ("amsgrad", "capturable", "differentiable")
 
@@ -31,11 +30,6 @@ def torchs_data():
 
 def info_on(data, kind):
     return next(info for info in data.optim_db if info.optim_cls is kind)
-
-
-def saved(optimizer):
-    torch.save(optimizer.state_dict(), file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def assert_alike(ours, theirs):

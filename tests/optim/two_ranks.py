@@ -5,9 +5,7 @@ import sys
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -15,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import opbuild
 from opbuild.kernels import threads
 from tests import adam
+from tests.distributed_checkpoint import save_and_load
 
 dist.init_process_group("gloo")
 rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
@@ -44,13 +43,6 @@ reference = model()
 norm = train(reference, torch.optim.AdamW(reference.parameters(), **HYPER), range(6), (0, 1), clip=0.1)
 
 
-def save_and_load(folder, source, target):
-    """Each is a network and its optimizer."""
-    dcp.save(dict(zip("mo", get_state_dict(*source), strict=True)), checkpoint_id=f"{sys.argv[1]}/{folder}")
-    dcp.load(state := dict(zip("mo", get_state_dict(*target), strict=True)), checkpoint_id=f"{sys.argv[1]}/{folder}")
-    set_state_dict(*target, model_state_dict=state["m"], optim_state_dict=state["o"])
-
-
 for make in (opbuild.CPUAdam, opbuild.FusedAdam, opbuild.AdamW):
     for network in (fully_shard(model(), mesh=mesh), nn.parallel.DistributedDataParallel(model())):
         train(network, optimizer := make(network.parameters(), max_grad_norm=0.1, **HYPER), range(6))
@@ -65,7 +57,7 @@ for make in (opbuild.CPUAdam, opbuild.FusedAdam, opbuild.AdamW):
         assert (first[2].weight.to_local().numel() == 0) == (rank == 1)
         unbroken, resumed = (make(network.parameters(), **HYPER, **options) for network in (first, second))
         train(first, unbroken, range(3))
-        save_and_load(f"{make.__name__}{list(options)}", (first, unbroken), (second, resumed))
+        save_and_load(f"{sys.argv[1]}/{make.__name__}{list(options)}", (first, unbroken), (second, resumed))
         train(first, unbroken, range(3, 6))
         train(second, resumed, range(3, 6))
         adam.assert_same_bits(whole(first), whole(second))
@@ -78,7 +70,7 @@ for theirs, ours in ((torch.optim.AdamW, opbuild.AdamW), (torch.optim.Adam, opbu
     runs += [(network, make(network.parameters())) for network, make in ((networks[1], ours), (networks[2], theirs))]
     for leg, run in enumerate(runs):
         if leg:
-            save_and_load(f"{ours.__name__}{leg}", runs[leg - 1], run)
+            save_and_load(f"{sys.argv[1]}/{ours.__name__}{leg}", runs[leg - 1], run)
         train(*run, range(2 * leg, 2 * leg + 2))
     torch.testing.assert_close(whole(networks[2]), whole(networks[3]))
 
