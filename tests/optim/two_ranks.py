@@ -2,11 +2,12 @@
 
 import os
 import sys
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -90,8 +91,9 @@ optimizer.step()
 assert optimizer.grad_norm == 5
 
 # Ranks reduce their buckets in one order, even if only one of them leaves a parameter to Python.
-grid = init_device_mesh("cpu", (2, 1))
-params = [nn.Parameter(distribute_tensor(torch.zeros(4), on, [Shard(0)] * on.ndim)) for on in (mesh, grid)]
+# In another order each would wait in a different process group.
+apart = DeviceMesh.from_group(dist.new_group(timeout=timedelta(seconds=30)), "cpu", mesh_dim_names=("apart",))
+params = [nn.Parameter(distribute_tensor(torch.zeros(4), on, [Shard(0)])) for on in (mesh, apart)]
 for param, value in zip(params, (1.5, 2.0), strict=True):
     param.grad = torch.full_like(param, value)
 optimizer = opbuild.AdamW(params, max_grad_norm=99)
