@@ -1,13 +1,15 @@
-"""What the first release wrote still opens. That release's own code writes it, straight from git's history."""
+"""Programs and data of each earlier release still work. That release's own code writes the data, from git's history."""
 
+import json
 import shutil
+from typing import NamedTuple
 
 import pytest
 
 from tests import support
 from tests.support import python
 
-RELEASE = "7173ef9"
+FIRST, SECOND = "7173ef9", "22b0e2e"
 OPTIMIZERS = """
 import sys, torch, opbuild
 import torch.distributed.checkpoint as dcp
@@ -19,6 +21,10 @@ CASES = {
     "stochastic": ("FusedAdam", torch.bfloat16, {"stochastic_rounding": True, "seed": 5}),
     "half": ("FusedAdam", torch.float16, {}),
 }
+folder, is_first = sys.argv[1], sys.argv[2] == "7173ef9"
+if not is_first:
+    CASES["torchs"] = ("Adam", torch.float32, {"maximize": True})
+    CASES["decoupled"] = ("AdamW", torch.bfloat16, {"stochastic_rounding": True, "seed": 3})
 
 def make(case, seed):
     name, dtype, options = CASES[case]
@@ -33,8 +39,6 @@ def train(model, optimizer):
         optimizer.step()
     optimizer.zero_grad()
     return model.state_dict(), optimizer.state_dict()["state"]
-
-folder = sys.argv[1]
 """
 WRITE = """
 for case in CASES:
@@ -65,14 +69,15 @@ def from_distributed_checkpoint(case):
 for case in CASES:
     for restore in (from_pickle, from_checkpoint, from_distributed_checkpoint):
         model, optimizer = restore(case)
-        # fp16 moments are widened, unless a pickle has kept the optimizer's choice of dtype.
-        is_widened = case == "half" and restore is not from_pickle
+        # The first release's fp16 moments are widened, unless a pickle has kept the optimizer's choice of dtype.
+        is_widened = is_first and case == "half" and restore is not from_pickle
         weights, saved = torch.load(f"{folder}/{case}.checkpoint")
         found = (model.state_dict(), optimizer.state_dict()["state"])
         torch.testing.assert_close(found, (weights, saved["state"]), rtol=0, atol=0, check_dtype=not is_widened)
         assert not is_widened or found[1][0]["exp_avg"].dtype == torch.float32
         # That release's rounding noise was correlated between elements, so today's is other noise.
-        slack = {"rtol": 0.03, "atol": 0.02} if is_widened or case == "stochastic" else {"rtol": 0, "atol": 0}
+        has_other_noise = is_first and case == "stochastic"
+        slack = {"rtol": 0.03, "atol": 0.02} if is_widened or has_other_noise else {"rtol": 0, "atol": 0}
         expected = torch.load(f"{folder}/{case}.expected")
         torch.testing.assert_close(train(model, optimizer), expected, check_dtype=not is_widened, **slack)
 assert torch.load(f"{folder}/error.pickle", weights_only=False).fix == "fix"
@@ -87,32 +92,97 @@ class Builder(opbuild.OpBuilder):
     def extra_ldflags(self): return ["-lm"]
 """
 MODULE = '#include "number.h"' + support.c_module("kept", "NUMBER")
+OPERATOR = """
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+static int registered = [] {
+  TorchLibraryHandle library;
+  aoti_torch_library_init_fragment("kept", __FILE__, __LINE__, &library);
+  return aoti_torch_library_def(library, "one() -> int");
+}();
+"""
+# Prints each public name, with the parameters of each function and method, each command's options and each setting.
+INTERFACE = """
+import argparse, importlib, inspect, json, opbuild
+from opbuild import build_backend, settings
+from opbuild.cli import main
+
+def parameters(function):
+    listed = inspect.signature(function).parameters.values()
+    return [[p.name, p.kind.name] for p in listed if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+def options(parser, prefix):
+    for action in parser._actions:
+        yield from (f"{prefix} {option}" for option in action.option_strings)
+        if isinstance(action, argparse._SubParsersAction):
+            for name, command in action.choices.items():
+                yield from options(command, f"{prefix} {name}")
+
+public = {name: getattr(opbuild, name) for name in opbuild.__all__}
+if importlib.util.find_spec("opbuild.cpp_extension"):
+    module = importlib.import_module("opbuild.cpp_extension")
+    public |= {f"cpp_extension.{name}": getattr(module, name) for name in module.__all__}
+    public["shipping"] = build_backend.shipping
+found = dict.fromkeys([*settings.OWN, *options(main._parser(), "opbuild")], [])
+for name, value in public.items():
+    found[name] = parameters(value)
+    for member, method in inspect.getmembers(value) if inspect.isclass(value) else ():
+        if not member.startswith("_"):
+            found[f"{name}.{member}"] = parameters(method) if inspect.isfunction(method) else []
+print(json.dumps(found))
+"""
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    """The options that make a new process run the release, with a cache of its own."""
-    folder = tmp_path_factory.mktemp("released")
-    archive = ("archive", "--output", folder / "release.tar", RELEASE, "opbuild", "csrc")
-    if support.run(support.need("git"), *archive, cwd=support.ROOT, ok=None).returncode:
-        support.lacking(f"this checkout's history does not reach {RELEASE}")
-    shutil.unpack_archive(folder / "release.tar", folder)
-    options = {"cwd": folder, "PYTHONPATH": folder, "OPBUILD_CACHE_DIR": folder / "cache"}
-    assert python(f"{support.LOAD}; print(opbuild.__file__)", **options).stdout.split()[-1].startswith(str(folder))
-    return options
+class Release(NamedTuple):
+    commit: str
+    folder: object
+
+    @property
+    def options(self):
+        """Those that make a new process run the release, with a cache of its own."""
+        return {"cwd": self.folder, "PYTHONPATH": self.folder, "OPBUILD_CACHE_DIR": self.folder / "cache"}
 
 
-def test_its_pickles_checkpoints_and_distributed_checkpoints_open_whole_and_go_on(released, tmp_path):
-    python(OPTIMIZERS + WRITE, tmp_path, **released)
-    python(OPTIMIZERS + READ, tmp_path)
+@pytest.fixture(params=[pytest.param(FIRST, marks=pytest.mark.slow), SECOND])
+def release(request, shared):
+    def unpack(folder):
+        archive = ("archive", "--output", folder / "release.tar", request.param, "opbuild", "csrc")
+        if support.run(support.need("git"), *archive, cwd=support.ROOT, ok=None).returncode:
+            support.lacking(f"this checkout's history does not reach {request.param}")
+        shutil.unpack_archive(folder / "release.tar", folder)
+        loaded = python(f"{support.LOAD}; print(opbuild.__file__)", **Release(request.param, folder).options)
+        assert loaded.stdout.split()[-1].startswith(str(folder))
+
+    return Release(request.param, support.made_once(shared / request.param, unpack))
 
 
-def test_its_store_serves_an_unchanged_op_and_says_why_it_passes_over_a_changed_one(released, cache, tmp_path):
-    (tmp_path / "include").mkdir()
-    for name, text in {"mine.py": BUILDER, "kept.cpp": MODULE, "include/number.h": "#define NUMBER 7"}.items():
-        (tmp_path / name).write_text(text)
-    support.cli("prebuild", "mine:Builder", "--output", tmp_path / "store", **released | {"cwd": tmp_path})
-    options = {"cwd": tmp_path, "OPBUILD_PATH": tmp_path / "store", "OPBUILD_NO_COMPILE": 1}
+@pytest.mark.slow
+def test_its_names_arguments_options_and_settings_are_all_still_there(release):
+    then, now = (json.loads(python(INTERFACE, **options).stdout) for options in (release.options, {}))
+    assert len(then) > 100
+    assert set(then) <= set(now)
+    for name, parameters in then.items():
+        by_position = [each for each in parameters if each[1] != "KEYWORD_ONLY"]
+        assert now[name][: len(by_position)] == by_position, name
+        assert {each[0] for each in parameters} <= {each[0] for each in now[name]}, name
+
+
+def test_its_pickles_checkpoints_and_distributed_checkpoints_open_whole_and_go_on(release, tmp_path):
+    python(OPTIMIZERS + WRITE, tmp_path, release.commit, **release.options)
+    python(OPTIMIZERS + READ, tmp_path, release.commit)
+
+
+def prebuilt_by(release, folder, source):
+    """The options for a process of today that may use only what the release has built from this source."""
+    (folder / "include").mkdir()
+    for name, text in {"mine.py": BUILDER, "kept.cpp": source, "include/number.h": "#define NUMBER 7"}.items():
+        (folder / name).write_text(text)
+    support.cli("prebuild", "mine:Builder", "--output", folder / "store", **release.options | {"cwd": folder})
+    return {"cwd": folder, "OPBUILD_PATH": folder / "store", "OPBUILD_NO_COMPILE": 1}
+
+
+@pytest.mark.slow
+def test_its_store_serves_an_unchanged_op_and_says_why_it_passes_over_a_changed_one(release, cache, tmp_path):
+    options = prebuilt_by(release, tmp_path, MODULE)
     code = "import mine; print(mine.Builder().load().number)"
     assert python(code, **options).stdout == "7\n"
     (tmp_path / "include/number.h").write_text("#define NUMBER 8")
@@ -120,12 +190,35 @@ def test_its_store_serves_an_unchanged_op_and_says_why_it_passes_over_a_changed_
     assert python(code, **options | {"OPBUILD_NO_COMPILE": None}).stdout == "8\n"
 
 
-def test_its_own_kernel_is_listed_and_passed_over_with_the_reason(released):
-    old_cache = {"OPBUILD_CACHE_DIR": released["OPBUILD_CACHE_DIR"]}
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [SECOND], indirect=True)
+def test_its_operators_load_beside_others_and_are_refused_if_registered_already(release, cache, tmp_path):
+    options = prebuilt_by(release, tmp_path, OPERATOR)
+    code = """
+        import mine, opbuild, pytest, torch
+        rival = torch.library.Library("kept", "FRAGMENT")
+        rival.define("one() -> int")
+        with pytest.raises(opbuild.OpBuildError, match="restart Python, or rename"):
+            mine.Builder().load()
+        rival._destroy()
+        torch.library.define("kept::two", "() -> int")
+        assert mine.Builder().load().one
+    """
+    python(code, **options)
+
+
+def test_its_own_kernel_is_listed_and_passed_over_with_the_reason(release):
+    old_cache = {"OPBUILD_CACHE_DIR": release.folder / "cache"}
     [entry] = support.cli_json("cache", "list", **old_cache)["entries"]
-    assert (entry["op"], entry["kind"], entry["reason"]) == (
-        "cpu_adam",
-        "entry",
-        "it is from another version of opbuild",
-    )
+    assert (entry["op"], entry["kind"]) == ("cpu_adam", "entry")
+    assert entry["reason"] == "it is from another version of opbuild"
     assert "built from other sources" in python(support.LOAD, ok=False, OPBUILD_NO_COMPILE=1, **old_cache).stderr
+
+
+@pytest.mark.parametrize("release", [SECOND], indirect=True)
+def test_its_own_kernel_still_loads_while_the_sources_are_the_same(release, tmp_path):
+    shutil.rmtree(support.copy_of_project(tmp_path) / "csrc")
+    shutil.copytree(release.folder / "csrc", tmp_path / "csrc")
+    options = release.options | {"cwd": tmp_path, "PYTHONPATH": tmp_path}
+    assert support.load(OPBUILD_NO_COMPILE=1, **options) == (support.BEST, "cache")
+    assert support.cli_json("cache", "list", **options)["entries"][0]["runs_here"]
