@@ -14,8 +14,7 @@ import step_work
 import torch
 
 import opbuild
-from opbuild.kernels import python_api
-from opbuild.ops import adam_abi, adam_library
+from opbuild.kernels import abi, c_interface, loading, python_api
 
 
 def _stepper(count: int, size: int) -> Callable[[], object]:
@@ -24,8 +23,8 @@ def _stepper(count: int, size: int) -> Callable[[], object]:
 
 def peek(count: int, size: int) -> dict[str, Callable[[], object]]:
     """The gatherer looks into each tensor's C++ part, if it has been told which word of the object points there."""
-    take_step, library = _stepper(count, size), opbuild.load("cpu_adam")._handle
-    imports = adam_library.declare(library, "python_imports", ctypes.POINTER(adam_abi.Import))()
+    take_step, library = _stepper(count, size), loading.loaded("cpu_adam").handle
+    imports = c_interface.declare(library, "python_imports", ctypes.POINTER(abi.Import))()
     slot = ctypes.c_ssize_t.from_address(next(each.slot for each in imports if each.name == b"impl_word"))
 
     def with_word(word: int) -> None:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import collections
-import dataclasses
 import fcntl
 import functools
 import os
@@ -23,9 +22,9 @@ from pathlib import Path
 
 import common
 
-import opbuild
-from opbuild.ops import built_in, digest, known_values
-from opbuild.ops.adam_library import AdamLibrary
+from opbuild.kernels import definitions, known_values, loading
+from opbuild.kernels.c_interface import AdamLibrary
+from opbuild.ops import digest
 from opbuild.store import layout, lookup, manifest, requirements
 
 PATIENCE = 120  # seconds before a process counts as hung
@@ -36,8 +35,8 @@ def _load_and_step(locks: str) -> None:
     """With no torch, so that starts are quick."""
     if locks == "useless":
         fcntl.flock = lambda *_: None  # as on NFS with nolock, seen from another node
-    op = opbuild.load("cpu_adam")
-    if known_values.check(AdamLibrary(op._handle, "cpu_adam")):
+    op = loading.loaded("cpu_adam")
+    if known_values.check(AdamLibrary(op.handle, "cpu_adam")):
         sys.exit(f"wrong library: {op.info}")
 
 
@@ -75,7 +74,9 @@ def faults_of(processes: list[subprocess.Popen[str]], allowed: tuple[int, ...] =
 def damage(cache: Cache, kind: str, chance: random.Random) -> None:
     if kind == "empty cache":
         shutil.rmtree(cache.root / layout.HOME / "ops", ignore_errors=True)
-    for folder in layout.Store(cache.root, "cache").folders():
+    if chance.random() < 0.5:  # or every later build would only link
+        shutil.rmtree(cache.root / layout.HOME / "objects", ignore_errors=True)
+    for folder in layout.Store(cache.root, layout.Origin.CACHE).folders():
         file = chance.choice(layout.children(folder))
         data = bytearray(file.read_bytes())
         if kind == "truncate":
@@ -109,18 +110,16 @@ def one_round(cache: Cache, chance: random.Random, tally: collections.Counter[st
 
 def lookup_ratio(cache: Cache, folder: Path) -> float:
     """A lookup among 1,000 entries against one among 10. The others are the same op from other sources."""
-    required = requirements.of(built_in.named("cpu_adam"))
-    real = next(lookup.usable([layout.Store(cache.root, "cache")], required))
+    required = requirements.of(definitions.named("cpu_adam"))
+    real = next(lookup.usable([layout.Store(cache.root, layout.Origin.CACHE)], required))
     contestants = {}
     for count in (10, 1000):
-        store = layout.Store(folder / str(count), "cache")
+        store = layout.Store(folder / str(count), layout.Origin.CACHE)
         for number in range(count):
             sources = digest.of_value(number) if number else real.manifest.source_digest
             entry = store.shelf(required.op, real.manifest.cpu_target, sources) / real.folder.name
             shutil.copytree(real.folder, entry)
-            (entry / manifest.FILE_NAME).write_text(
-                manifest.dumps(dataclasses.replace(real.manifest, source_digest=sources))
-            )
+            (entry / manifest.FILE_NAME).write_text(manifest.dumps(real.manifest._replace(source_digest=sources)))
         contestants[str(count)] = functools.partial(lambda store: next(lookup.usable([store], required)), store)
     few, many = (common.summary(samples)["median"] for samples in common.interleave(contestants, 31, 20).values())
     print(f"lookup: {few * 1e3:.2f} ms among 10, {many * 1e3:.2f} ms among 1,000: {many / few:.2f}x")

@@ -1,4 +1,4 @@
-// The plain-C interface of both kernel libraries. opbuild/ops/adam_abi.py mirrors it field by field.
+// The plain-C interface of both kernel libraries. opbuild/kernels/abi.py mirrors it field by field.
 #pragma once
 
 #include "adam/operands.h"

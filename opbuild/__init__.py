@@ -1,16 +1,17 @@
-"""Builds, caches and loads native training ops. Importing it imports no torch and touches nothing."""
+"""Builds, caches and loads native training ops. Importing it imports no torch and probes nothing."""
 
 from __future__ import annotations
 
 import importlib
 from typing import TYPE_CHECKING
 
+from opbuild import host as _host
 from opbuild.errors import OpBuildError
 
 if TYPE_CHECKING:
     from opbuild.compat.adam import CPUAdamBuilder, FusedAdamBuilder
     from opbuild.compat.base import CUDAOpBuilder, OpBuilder, TorchCPUOpBuilder, installed_cuda_version
-    from opbuild.jit.load import load
+    from opbuild.kernels.loading import load
     from opbuild.optim.adam import Adam, AdamW
     from opbuild.optim.cpu_adam import CPUAdam, DeepSpeedCPUAdam
     from opbuild.optim.fused_adam import FusedAdam
@@ -33,7 +34,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "load": "jit.load",
+    "load": "kernels.loading",
     "Adam": "optim.adam",
     "AdamW": "optim.adam",
     "CPUAdam": "optim.cpu_adam",
@@ -51,7 +52,8 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'opbuild' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"opbuild.{_HOMES[name]}"), name)
+    with _host.forks_postponed():
+        return getattr(importlib.import_module(f"opbuild.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,16 +17,24 @@ from setuptools.errors import CompileError
 
 from opbuild import settings
 from opbuild.errors import OpBuildError, announce
-from opbuild.ops import built_in
+from opbuild.kernels import definitions
 from opbuild.store import layout, places
 
-_BUILD_TOOLS = ["torch>=2.7", "ninja>=1.11", "filelock>=3.30", "packaging>=23", "py-cpuinfo>=9"]
+_BUILD_TOOLS = [
+    "torch>=2.7",
+    "ninja>=1.11",
+    "filelock>=3.30",
+    "packaging>=23",
+    "py-cpuinfo>=9",
+    "pyelftools>=0.29",
+    "psutil>=5.9",
+]
 
 
 def _requested() -> tuple[str, ...] | None:
     try:
         settings.refuse_misspelt_names()
-        return settings.wheel_ops(tuple(built_in.BUILT_IN))
+        return settings.wheel_ops(tuple(definitions.BUILT_IN))
     except OpBuildError as error:
         sys.exit(str(error))
 
@@ -62,7 +71,7 @@ class _BuildPy(build_py):
 
     def store(self) -> layout.Store:
         root = places.WHEEL.root if self.editable_mode else Path(self.build_lib, "opbuild", places.WHEEL.root.name)
-        return layout.Store(root.absolute(), "wheel")
+        return layout.Store(root.absolute(), layout.Origin.WHEEL)
 
     def run(self) -> None:
         # setuptools reuses its build folder, and would ship whatever an earlier build left there.
@@ -75,7 +84,8 @@ class _BuildPy(build_py):
         except ImportError as error:
             raise CompileError(f"opbuild: {error}; without build isolation, install {' '.join(_BUILD_TOOLS)}") from None
         try:
-            jobs, left_out = prebuild.make_jobs(prebuild.Request(tuple(map(built_in.named, ops or ())), portable=True))
+            wanted = tuple(map(definitions.named, ops or definitions.BUILT_IN))
+            jobs, left_out = prebuild.make_jobs(prebuild.Request(wanted, portable=True, are_named=bool(ops)))
             for name, reason in left_out.items():
                 announce(f"the wheel leaves out {name}:\n{reason}")
             for job in jobs:
@@ -90,7 +100,7 @@ class _BdistWheel(bdist_wheel):
 
     def get_tag(self) -> tuple[str, str, str]:
         builder: Any = self.get_finalized_command("build_py")
-        manifests = [layout.read_entry(folder, "wheel").manifest for folder in builder.store().folders()]
+        manifests = [layout.read_entry(folder, layout.Origin.WHEEL).manifest for folder in builder.store().folders()]
         if _requested() == () or not manifests:
             return super().get_tag()
         # The libraries use no Python ABI.
@@ -131,15 +141,32 @@ def shipping(*builders: str, cuda_archs: str = "") -> dict[str, Any]:
 
 def _prebuild_into(build_lib: Path, builders: tuple[str, ...], cuda_archs: str) -> None:
     """From the package as the wheel will hold it, so that a source that is not shipped fails the build."""
+    from opbuild import children  # it needs Linux, and a plain wheel can be made anywhere
+
     for package in dict.fromkeys(name.partition(":")[0].partition(".")[0] for name in builders):
         if not (build_lib / package).is_dir():
             raise CompileError(f"opbuild: {package} is not a package in this wheel, so it cannot hold prebuilt ops")
         store = build_lib / package / "prebuilt"
         shutil.rmtree(store / layout.HOME, ignore_errors=True)  # setuptools reuses its build folder
         names = [name for name in builders if name.partition(":")[0].partition(".")[0] == package]
-        command = [sys.executable, "-m", "opbuild"]
         variables = settings.environment() | {"PYTHONDONTWRITEBYTECODE": "1"}
         variables |= {"TORCH_CUDA_ARCH_LIST": cuda_archs} if cuda_archs else {}
-        arguments = ["prebuild", *names, "--portable", "--output", str(store)]
-        if subprocess.run([*command, *arguments], cwd=build_lib, env=variables).returncode:
+        try:
+            with children.Python(variables) as child:
+                child.watch(_pass_on)
+                status = child.call(_prebuild_from, build_lib, [*names, "--portable", "--output", str(store)])
+        except children.ChildFailed as failure:
+            raise CompileError(f"opbuild: the ops of {package} could not be prebuilt: {failure}") from None
+        if status:
             raise CompileError(f"opbuild: the ops of {package} could not be prebuilt; the cause is above")
+
+
+def _pass_on(output: bytes) -> None:
+    sys.stderr.write(output.decode(errors="replace"))
+
+
+def _prebuild_from(build_lib: Path, arguments: list[str]) -> int:
+    """It runs in a child process, which has not imported the package from its source folder."""
+    os.chdir(build_lib)
+    sys.path.insert(0, str(build_lib))
+    return int(importlib.import_module("opbuild.cli.main").main(["prebuild", *arguments]))

@@ -14,7 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from opbuild.compat import definition, inline
+from opbuild import host
+from opbuild.compat import definition, inline, packages
 from opbuild.compat.after_import import AfterImport
 from opbuild.errors import OpBuildError
 from opbuild.ops import flags
@@ -73,6 +74,7 @@ def _refuse(name: str, **arguments: object) -> None:
             raise OpBuildError(f"cannot build {name}: {argument} is not supported", fix=fix)
 
 
+@host.forks_postponed()
 def _load(arguments: _Arguments, *, with_cuda: bool | None, is_python_module: bool, verbose: bool) -> Any:
     name, folder = arguments.name, arguments.build_directory
     if folder and not os.path.isdir(folder):
@@ -82,9 +84,9 @@ def _load(arguments: _Arguments, *, with_cuda: bool | None, is_python_module: bo
     defined = definition.of_builder(arguments, cuda=bool(with_cuda), deepspeeds_bf16=False)
     if with_cuda is False and defined.cuda:
         raise OpBuildError(f"cannot build {name}", "no CUDA source with with_cuda=False", fix="leave with_cuda out")
-    caller = sys._getframe(2).f_globals.get("__name__", "")
+    first_source = defined.inputs_for(definition.current_target()).sources[0]
     result = Result.MODULE if is_python_module else Result.LIBRARY
-    defined = replace(defined, result=result, package_store=definition.package_store_of(caller))
+    defined = replace(defined, result=result, package_store=packages.store_for(name, first_source))
     database = Path(folder, "compile_commands.json") if folder and os.access(folder, os.W_OK) else None
     op = definition.load_op(defined, verbose=verbose, compile_commands=database)
     if not is_python_module:
@@ -93,9 +95,11 @@ def _load(arguments: _Arguments, *, with_cuda: bool | None, is_python_module: bo
         torch.ops.loaded_libraries.add(str(op.info.path))
         return str(op.info.path)
     # Some callers drop the result and import the module by its name. One that has that name already keeps it.
-    if (known := sys.modules.get(name)) is None or getattr(known, "_built_by_opbuild", False) or known is op._handle:
-        sys.modules[name], op._handle._built_by_opbuild = op._handle, True
-    return op._handle
+    known = sys.modules.get(name)
+    if known is None or known is op.handle or getattr(known, "_built_by_opbuild", False):
+        op.handle._built_by_opbuild = True
+        sys.modules[name] = op.handle
+    return op.handle
 
 
 def load(
@@ -151,16 +155,19 @@ def load_inline(
     keep_intermediates: bool = True,
     use_pch: bool = False,
     no_implicit_headers: bool = False,
+    gil_not_used: bool = False,
 ) -> Any:
     """As `load`, for sources that are given as strings.
 
     `functions` names those to bind, or maps each name to its docstring. torch's headers are included first, unless
-    `no_implicit_headers` is set. `use_pch` only chooses how torch compiles, so it is accepted and changes nothing.
+    `no_implicit_headers` is set. `gil_not_used` declares the functions safe in free-threaded Python. `use_pch` only
+    chooses how torch compiles, so it is accepted and changes nothing.
     """
     _refuse(name, with_sycl=with_sycl, sycl_sources=sycl_sources, extra_sycl_cflags=any(extra_sycl_cflags or ()))
     definition.require_valid_name(name)
-    options = {"translate_errors": with_pytorch_error_handling, "implicit_headers": not no_implicit_headers}
-    files = inline.sources(name, cpp_sources, cuda_sources, functions, **options)
+    module = inline.bindings(name, functions, translate_errors=with_pytorch_error_handling, gil_not_used=gil_not_used)
+    with host.forks_postponed():
+        files = inline.sources(name, cpp_sources, cuda_sources, module, implicit_headers=not no_implicit_headers)
     # torch writes the sources into the build directory, so they can include the caller's own files from there.
     folders = [*([build_directory] if build_directory else []), *definition.listed(name, extra_include_paths or [])]
     arguments = _Arguments(name, files, extra_cflags, extra_cuda_cflags, extra_ldflags, folders, build_directory)

@@ -24,6 +24,10 @@ class Kind(enum.Enum):
 
     # The tools cannot do it, and will not until they change.
     NO_PROGRAM = "the program {}", "install it, or correct the setting that names it"
+    NO_PYTHON = (
+        "the program {}, to run a build in",
+        "install it beside this embedded Python, set sys.executable to it, or prebuild the op",
+    )
     OWN_FLAGS = (
         "flags within one of the CPU targets",
         "drop that flag, and mark the functions that need it with __attribute__((target(...)))",
@@ -81,7 +85,7 @@ class Kind(enum.Enum):
     )
     CHANGED_TORCH = "a cpp_extension that has {}", "upgrade opbuild, or use a torch that its manual names"
     WRONG_VALUES = (
-        "the known results of one small step",
+        "the results that the op's own check expects",
         "build without a compiler wrapper that adds maths flags; `opbuild cache clear` removes a stored entry",
     )
 

@@ -35,25 +35,43 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def portable(shared):
-    """A cache with every CPU target. Tests only read it."""
-    command = ("prebuild", "cpu_adam", "--portable")
-    return support.made_once(shared / "portable", lambda folder: support.cli(*command, OPBUILD_CACHE_DIR=folder))
+    """Gives a cache that holds an op for every CPU target. Tests only read it."""
+
+    def cache_with(op):
+        def prebuild(folder):
+            support.cli("prebuild", support.TINY if op == "tiny" else op, "--portable", OPBUILD_CACHE_DIR=folder)
+
+        # cpu_adam goes into the run's own cache, where the tests of the optimizers find it too.
+        return support.made_once(shared / ("cache" if op == "cpu_adam" else op), prebuild)
+
+    return cache_with
 
 
 @pytest.fixture
 def fill(portable, cache):
-    """Copies the named targets into the empty cache, and returns their libraries."""
+    """Copies an op's entries for the named targets into the empty cache, and returns their libraries."""
 
-    def copy(*targets):
+    def copy(*targets, op="tiny"):
         for target in targets:
-            shutil.copytree(*(root / "opbuild-v1/ops/cpu_adam" / target for root in (portable, cache)))
+            shutil.copytree(*(root / "opbuild-v1/ops" / op / target for root in (portable(op), cache)))
         return support.libraries(cache)
 
     return copy
 
 
+@pytest.fixture
+def unbound():
+    """Makes the next optimizer bind its kernel anew, for a test that changes how that is done."""
+    from opbuild.kernels import library
+
+    library.kernel_of.cache_clear()
+    yield
+    library.kernel_of.cache_clear()
+
+
 @pytest.fixture(params=[*support.RUNNABLE, "generic"])
-def target(request, monkeypatch):
+def target(request, monkeypatch, portable):
+    portable("cpu_adam")
     monkeypatch.setenv("OPBUILD_CPU_TARGET", request.param)
     return request.param
 

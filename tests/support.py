@@ -23,7 +23,10 @@ ROOT = Path(__file__).resolve().parent.parent
 NATIVE = ROOT / "tests" / "native"
 RUNNABLE = [target.name for target in selection.runnable_targets(cpu_probe.probe())[0]]
 BEST = RUNNABLE[0]
-LOAD = "import opbuild; i = opbuild.load('cpu_adam').info; print(i.target, i.origin)"
+TINY = "tests.tiny:Builder"  # its name for the commands
+# Each prints the target and the origin.
+LOAD = "from tests import tiny; i = tiny.load().info; print(i.target, i.origin)"
+LOAD_ADAM = "import opbuild; i = opbuild.load('cpu_adam').info; print(i.target, i.origin)"
 # Prints the target, the origin and a sum of the result's bits. An optimizer would import torch._dynamo, slow in qemu.
 STEP = """
 import torch, opbuild
@@ -79,9 +82,9 @@ def cli_json(*arguments, **options):
     return json.loads(cli(*arguments, "--json", **options).stdout)
 
 
-def load(**options):
-    """The target and the origin of cpu_adam in a new process."""
-    return tuple(python(LOAD, **options).stdout.split())
+def load(code=LOAD, **options):
+    """The target and the origin of an op in a new process."""
+    return tuple(python(code, **options).stdout.split())
 
 
 def start(code=LOAD, **variables):
@@ -128,7 +131,7 @@ PyMODINIT_FUNC PyInit_{name}() {{
 
 def when_compiling(action):
     """Shell text for a wrapper that acts on the real build, and lets the probes pass."""
-    return f'case "$*" in *unit0.cpp*) {action};; esac'
+    return f'case "$*" in *"-o unit0.o"*) {action};; esac'
 
 
 def free_port():
@@ -160,8 +163,8 @@ def made_once(folder, make):
     return folder
 
 
-def libraries(root):
-    return sorted(Path(root).glob("opbuild-v1/ops/*/*/*/*/*.so"))
+def libraries(root, op="*"):
+    return sorted(Path(root).glob(f"opbuild-v1/ops/{op}/*/*/*/*.so"))
 
 
 def registers(library):

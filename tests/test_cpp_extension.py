@@ -41,6 +41,42 @@ def test_other_flags_give_other_code_in_one_process_even_in_inline_statics(sourc
     assert again is small is importlib.import_module("heads")
 
 
+def test_a_new_module_names_a_library_that_exists_and_leaves_no_folder_behind(source, cache, tmp_path):
+    (tmp_path / "tmp").mkdir()
+    code = f"""
+        import os
+        from opbuild.cpp_extension import load
+        module = load("named", {str(source("named", 1))!r})
+        assert module.__spec__.origin == module.__file__ and module.__file__ in repr(module)
+        print(module.__file__)
+    """
+    assert python(code, TMPDIR=tmp_path / "tmp").stdout.strip() == str(*support.libraries(cache))
+    assert not os.listdir(tmp_path / "tmp")
+
+
+@pytest.mark.parametrize("function", ["load", "load_inline"])
+def test_a_packages_store_is_found_when_another_package_makes_the_call(cache, tmp_path, function):
+    (tmp_path / "shipped/csrc").mkdir(parents=True)
+    (tmp_path / "shipped/csrc/k.cpp").write_text(c_module("k", 6))
+    (tmp_path / "wrapper.py").write_text(
+        "from opbuild import cpp_extension\n"
+        "load = lambda path: cpp_extension.load('k', path)\n"
+        "load_inline = lambda path: cpp_extension.load_inline('k', open(path).read(), no_implicit_headers=True)"
+    )
+    (tmp_path / "shipped/__init__.py").write_text(
+        f"import wrapper; k = wrapper.{function}(__path__[0] + '/csrc/k.cpp')"
+    )
+    code = "import shipped; print(shipped.k.__file__)"
+    python(code, cwd=tmp_path, OPBUILD_CACHE_DIR=tmp_path / "shipped/prebuilt")
+    assert python(code, cwd=tmp_path, OPBUILD_NO_COMPILE=1).stdout.startswith(f"{tmp_path}/shipped/prebuilt/")
+
+
+def test_a_store_in_a_folder_above_the_sources_that_is_no_package_is_not_trusted(source, tmp_path):
+    code = f"from opbuild.cpp_extension import load; load('planted', {str(source('planted', 1))!r})"
+    python(code, OPBUILD_CACHE_DIR=tmp_path / "prebuilt")
+    assert "no stored planted fits" in python(code, ok=False, OPBUILD_NO_COMPILE=1).stderr
+
+
 def test_flags_are_split_as_by_a_shell_with_nothing_expanded(source, tmp_path):
     (built := tmp_path / "build").mkdir()
     (built / "own.h").write_text("#define OWN 1000")
@@ -152,6 +188,9 @@ def test_code_that_we_cannot_edit_gets_our_functions(source, cache, tmp_path, wa
     assert not (tmp_path / "torchs").exists()
 
 
+WARM_LOADS = """
+        assert (loaded("first", "one", 1), loaded("second", "two", 2)) == (1, 2)
+"""
 OPERATORS = """
 #include <torch/library.h>
 KIND(counted, library) { library.def(NAME, []() -> int64_t { return NUMBER; }); }
@@ -169,7 +208,7 @@ def test_operators_that_are_registered_already_raise_and_never_abort(cache, tmp_
             load(op, "k.cpp", flags, extra_ldflags=link, is_python_module=False)
             return getattr(torch.ops.counted, name)()
         claim = torch.library.Library("counted", "DEF")
-        with pytest.raises(opbuild.OpBuildError, match="Only a single TORCH_LIBRARY"):
+        with pytest.raises(opbuild.OpBuildError, match="the namespace counted is registered already"):
             loaded("whole", "one", 1, kind="TORCH_LIBRARY")
         claim._destroy()
         assert loaded("first", "one", 1) == loaded("first", "one", 1) == 1
@@ -180,6 +219,13 @@ def test_operators_that_are_registered_already_raise_and_never_abort(cache, tmp_
         assert torch.ops.counted.one() == 1
     """
     python(code, cwd=tmp_path)
+    # The manifests now hold all that those verdicts need.
+    warm = """
+        import sys
+        def watch(event, arguments):
+            assert event not in ("os.fork", "os.posix_spawn") and (event != "import" or arguments[0] != "elftools")
+        sys.addaudithook(watch)"""
+    python(warm + code[: code.index("        claim =")] + WARM_LOADS, cwd=tmp_path)
 
 
 @pytest.mark.slow

@@ -152,7 +152,7 @@ def test_a_users_wheel_ships_its_op_for_every_cpu_and_runs_with_no_compiler(cach
         import shipped_op, torch
         from opbuild.jit import load
         assert shipped_op.cube(torch.arange(40.0))[-1] == 39**3
-        [op] = load.loaded()
+        [[op]] = load._versions.values()
         print(op.info.target, op.info.origin)
     """
     assert support.python(code, **bare).stdout.split() == [BEST, "wheel"]

@@ -149,7 +149,7 @@ def release(request, shared):
         if support.run(support.need("git"), *archive, cwd=support.ROOT, ok=None).returncode:
             support.lacking(f"this checkout's history does not reach {request.param}")
         shutil.unpack_archive(folder / "release.tar", folder)
-        loaded = python(f"{support.LOAD}; print(opbuild.__file__)", **Release(request.param, folder).options)
+        loaded = python(f"{support.LOAD_ADAM}; print(opbuild.__file__)", **Release(request.param, folder).options)
         assert loaded.stdout.split()[-1].startswith(str(folder))
 
     return Release(request.param, support.made_once(shared / request.param, unpack))
@@ -212,7 +212,7 @@ def test_its_own_kernel_is_listed_and_passed_over_with_the_reason(release):
     [entry] = support.cli_json("cache", "list", **old_cache)["entries"]
     assert (entry["op"], entry["kind"]) == ("cpu_adam", "entry")
     assert entry["reason"] == "it is from another version of opbuild"
-    assert "built from other sources" in python(support.LOAD, ok=False, OPBUILD_NO_COMPILE=1, **old_cache).stderr
+    assert "built from other sources" in python(support.LOAD_ADAM, ok=False, OPBUILD_NO_COMPILE=1, **old_cache).stderr
 
 
 @pytest.mark.parametrize("release", [SECOND], indirect=True)
@@ -220,5 +220,5 @@ def test_its_own_kernel_still_loads_while_the_sources_are_the_same(release, tmp_
     shutil.rmtree(support.copy_of_project(tmp_path) / "csrc")
     shutil.copytree(release.folder / "csrc", tmp_path / "csrc")
     options = release.options | {"cwd": tmp_path, "PYTHONPATH": tmp_path}
-    assert support.load(OPBUILD_NO_COMPILE=1, **options) == (support.BEST, "cache")
+    assert support.load(support.LOAD_ADAM, OPBUILD_NO_COMPILE=1, **options) == (support.BEST, "cache")
     assert support.cli_json("cache", "list", **options)["entries"][0]["runs_here"]

@@ -12,9 +12,10 @@ constexpr int kDeclined = -2;
 inline bool valid(const Group& g, int64_t step, double scale) {
   const auto finite = [](double x) { return x >= 0 && x < 3.4e38; };
   const auto fraction = [](double x) { return x >= 0 && x < 1; };
-  const bool rate = g.lr >= -1e-13 && g.lr < 3.4e38;
-  return rate && finite(g.eps) && finite(g.weight_decay) && fraction(g.beta1) && fraction(g.beta2) &&
-         step >= 1 && scale == scale;
+  const bool rate = g.lr >= -3.4e38 && g.lr < 3.4e38;
+  const bool momentum = fraction(g.beta1) || (g.beta1 >= 1 + 0x1p-23 && g.beta1 < 2);
+  return rate && momentum && fraction(g.beta2) && finite(g.eps) && finite(g.weight_decay) && step >= 1 &&
+         scale == scale;
 }
 
 inline bool reversible(const Group& g) {

@@ -9,13 +9,13 @@ from typing import Any
 from opbuild import settings
 from opbuild.cli import op_names, output
 from opbuild.errors import OpBuildError, announce, shorten
-from opbuild.ops import digest
-from opbuild.ops.built_in import BUILT_IN
+from opbuild.kernels.definitions import BUILT_IN
+from opbuild.ops.sources import Sources
 from opbuild.probe import cpu as cpu_probe
 from opbuild.probe import gpu as gpu_probe
 from opbuild.probe import torch_build
 from opbuild.store import places, prune, selection
-from opbuild.store.layout import Store
+from opbuild.store.layout import Origin, Store
 from opbuild.store.manifest import Manifest
 from opbuild.targets import cpu
 from opbuild.targets.gpu import Gpus
@@ -43,7 +43,7 @@ def _age_text(seconds: float) -> str:
     return f"{seconds // _SECONDS[unit]:.0f} {unit}"
 
 
-def _why_not(manifest: Manifest, gpus: Gpus | None, own_digests: dict[str, str]) -> str:
+def _why_not(manifest: Manifest, store: Store, gpus: Gpus | None) -> str:
     if reason := selection.why_not_here(manifest, cpu_probe.probe(), gpus):
         return reason
     if manifest.cuda_archs and gpus and not gpus.devices:
@@ -53,7 +53,11 @@ def _why_not(manifest: Manifest, gpus: Gpus | None, own_digests: dict[str, str])
             return "" if manifest.abi == torch_build.probe().abi else f"it is for {manifest.abi}"
         except OpBuildError as error:
             return error.summary
-    return "" if manifest.source_digest == own_digests.get(manifest.op) else "it is from another version of opbuild"
+    if ours := BUILT_IN.get(manifest.op):
+        sources = Sources(ours, ours.inputs_for(cpu.TABLE[0]))  # they are the same for every target
+        if selection.why_stale(manifest, sources, is_shipped=store.origin.is_shipped):
+            return "it is from another version of opbuild"
+    return ""
 
 
 def _fields(item: prune.Item) -> dict[str, Any]:
@@ -61,7 +65,7 @@ def _fields(item: prune.Item) -> dict[str, Any]:
         "op": item.manifest.op if item.manifest else None,
         "target": item.manifest.target if item.manifest else None,
         "kind": item.kind,
-        "origin": item.store.origin,
+        "origin": item.store.origin.value,
         "bytes": item.size,
         "age_seconds": round(item.age),
         "path": str(item.path),
@@ -71,13 +75,14 @@ def _fields(item: prune.Item) -> dict[str, Any]:
 def _list(stores: list[Store], as_json: bool) -> int:
     items = [item for store in stores for item in prune.entries(store)]
     gpus = gpu_probe.probe() if any(item.manifest and item.manifest.cuda_archs for item in items) else None
-    own = {name: digest.of_op(op, op.inputs_for(cpu.TABLE[0])) for name, op in BUILT_IN.items()}
     rows: list[dict[str, Any]] = []
     for item in items:
-        reason = _why_not(item.manifest, gpus, own) if item.manifest else item.problem
+        reason = _why_not(item.manifest, item.store, gpus) if item.manifest else item.problem
         rows.append(_fields(item) | {"runs_here": not reason, "reason": reason})
     if as_json:
-        output.print_json({"caches": [str(store.root) for store in stores if store.origin == "cache"], "entries": rows})
+        output.print_json(
+            {"caches": [str(store.root) for store in stores if store.origin is Origin.CACHE], "entries": rows}
+        )
         return 0
     table = [("OP", "TARGET", "SIZE", "AGE", "STORE", "RUNS HERE")] if rows else []
     for row in rows:
@@ -85,7 +90,9 @@ def _list(stores: list[Store], as_json: bool) -> int:
         size, age = output.size_text(row["bytes"]), _age_text(row["age_seconds"])
         table.append((row["op"] or "?", row["target"] or "?", size, age, row["origin"], verdict))
     output.print_table(table)
-    used = dict.fromkeys(item.store for item in items) or [store for store in stores if store.origin == "cache"][:1]
+    used = (
+        dict.fromkeys(item.store for item in items) or [store for store in stores if store.origin is Origin.CACHE][:1]
+    )
     total = output.size_text(sum(item.size for item in items))
     print(f"{len(items)} in {', '.join(str(store.root) for store in used) or 'no usable cache'}, {total}")
     return 0

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
-import json
 import os
 import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import opbuild
-from opbuild import settings
+from opbuild import children, settings
 from opbuild.cli import doctor_trial, output
+from opbuild.compile.adapter import runner
 from opbuild.errors import OpBuildError, announce
 from opbuild.jit import prebuild
-from opbuild.kernels import threads
-from opbuild.ops.built_in import BUILT_IN
+from opbuild.kernels.definitions import BUILT_IN
 from opbuild.probe import compiler, nvrtc, toolkit, tools, torch_build
 from opbuild.probe import cpu as cpu_probe
 from opbuild.probe import gpu as gpu_probe
 from opbuild.store import places
+from opbuild.store.layout import Origin
 from opbuild.targets import gpu, macros
+from opbuild.threads import policy as thread_policy
 
 OK, BUILT, NOT_APPLICABLE, FAILED = "OK", "built, not run", "not applicable", "FAILED"
 OPENED = "opened, not run"
@@ -28,16 +30,16 @@ _OP_FIELDS = ("status", "target", "origin", "path", "error", "plan", "plan_error
 _PATIENCE, _PATIENCE_WITH_ANY_OP = 900, 6 * 3600
 
 
-def _trial(*arguments: str, patience: float = _PATIENCE) -> dict[str, Any]:
-    """A crash or an illegal instruction ends only the child."""
-    command = tools.python_command(doctor_trial.__name__, *arguments)
-    answer = tools.ask(command, variables=settings.environment(), patience=patience)
-    _, marker, rest = answer.output.rpartition(doctor_trial.MARKER)
-    if marker and not answer.problem:
-        return dict(json.loads(rest.splitlines()[0]))
-    subject = arguments[1] if len(arguments) > 1 else "torch"
-    found = [f"the process {answer.problem or 'gave no result'}", *answer.output.strip().splitlines()[-1:]]
-    return {"error": output.error_fields(OpBuildError(f"the trial of {subject} crashed", found=found))}
+def _trial(subject: str, trial: Callable[[], dict[str, Any]], patience: float = _PATIENCE) -> dict[str, Any]:
+    """The trial's findings, or an "error". A crash or an illegal instruction ends only the child that runs it."""
+    try:
+        with children.Python(settings.environment(), patience=patience) as child:
+            return child.call(doctor_trial.attempt, subject, trial)
+    except OpBuildError as error:
+        return {"error": output.error_fields(error)}
+    except children.ChildFailed as failure:
+        found = [f"the process {failure.problem}", *failure.output.strip().splitlines()[-1:]]
+        return {"error": output.error_fields(OpBuildError(f"the trial of {subject} crashed", found=found))}
 
 
 def _cpu() -> dict[str, Any]:
@@ -52,7 +54,7 @@ def _cpu() -> dict[str, Any]:
     return {"name": name or "unknown", **facts, "glibc": gpu.dotted(cpu.glibc)}
 
 
-def _threads(policy: threads.Policy | None, torch_threads: int | None) -> dict[str, Any]:
+def _threads(policy: thread_policy.Policy | None, torch_threads: int | None) -> dict[str, Any]:
     if policy is None:
         return {"count": None, "reason": "OPBUILD_NUM_THREADS is not valid"}
     if policy.fixed:
@@ -99,16 +101,16 @@ def _nvrtc() -> dict[str, Any]:
 
 def _stores() -> list[dict[str, Any]]:
     stores = places.readable()
-    first_cache = next((store for store in stores if store.origin == "cache"), None)
+    first_cache = next((store for store in stores if store.origin is Origin.CACHE), None)
     return [
         {
-            "origin": store.origin,
+            "origin": store.origin.value,
             "path": str(store.root),
             "entries": len(list(store.folders())),
-            "problem": places.why_not_a_store(store) if store.origin == "prebuilt" else "",
+            "problem": places.why_not_a_store(store) if store.origin is Origin.PREBUILT else "",
         }
         for store in stores
-        if store.origin == "prebuilt" or store is first_cache or os.path.isdir(store.home)
+        if store.origin is Origin.PREBUILT or store is first_cache or os.path.isdir(store.home)
     ]
 
 
@@ -123,21 +125,23 @@ def _op(name: str, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any]:
     report: dict[str, Any] = dict.fromkeys(_OP_FIELDS)
     definition = BUILT_IN[name]
     try:
-        report["plan"] = output.job_fields(prebuild.jobs_for(definition, prebuild.Request())[0])
+        [job] = prebuild.jobs_for(definition, prebuild.Request((definition,)))
+        report["plan"] = output.job_fields(job, runner.commands_for(job.plan))
     except OpBuildError as error:
         report["plan_error"] = output.error_fields(error)
     if not definition.cuda:
-        action, success = ["run", name, "cpu"], OK
+        trial, success = functools.partial(doctor_trial.load_and_step, name, ["cpu"]), OK
     elif gpus.devices and torch["cuda"]:
         # A display card that is too old for this torch is no fault of the op's.
         usable = gpu.within_reach(gpus, torch_build.probe().cuda or (0, 0)).devices
-        action, success = ["run", name, *(f"cuda:{i}" for i, each in enumerate(gpus.devices) if each in usable)], OK
+        devices = [f"cuda:{ordinal}" for ordinal, device in enumerate(gpus.devices) if device in usable]
+        trial, success = functools.partial(doctor_trial.load_and_step, name, devices), OK
     elif report["plan"] and not torch["error"]:
-        action, success = ["build", name], BUILT
+        trial, success = functools.partial(doctor_trial.build_or_open, name, may_open=False), BUILT
     else:
         return report | {"status": NOT_APPLICABLE}
     announce(f"trying {name}")
-    result = _trial(*action)
+    result = _trial(name, trial)
     return report | result | {"status": FAILED if "error" in result else success}
 
 
@@ -145,14 +149,14 @@ def _named_op(name: str, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any
     if name in BUILT_IN:
         return _op(name, gpus, torch)
     announce(f"trying {name}")
-    result = _trial("open", name, patience=_PATIENCE_WITH_ANY_OP)
+    result = _trial(name, functools.partial(doctor_trial.build_or_open, name, may_open=True), _PATIENCE_WITH_ANY_OP)
     return dict.fromkeys(_OP_FIELDS) | result | {"status": FAILED if "error" in result else OPENED}
 
 
 def _deepspeed_ops() -> dict[str, str]:
     """What each of DeepSpeed's other ops lacks. Empty text means nothing."""
     announce("asking DeepSpeed's builders")
-    result = _trial("survey")
+    result = _trial("DeepSpeed's builders", doctor_trial.survey_deepspeed)
     return dict(result.get("lacks") or {"all": " ".join(result["error"]["found"])})
 
 
@@ -172,14 +176,14 @@ def gather(ops: Sequence[str]) -> dict[str, Any]:
     for setting in (settings.refuse_misspelt_names, *readers):
         guarded(setting, None)
     build = guarded(torch_build.probe, None)
-    imported = _trial("torch")
+    imported = _trial("torch", doctor_trial.import_torch)
     torch = {
         "version": build and build.version,
         "cuda": build and build.cuda and gpu.dotted(build.cuda),
         "nvrtc": _nvrtc() if build and build.cuda else None,
         "error": imported.get("error"),
     }
-    policy, gpus = guarded(threads.policy, None), gpu_probe.probe()
+    policy, gpus = guarded(thread_policy.current, None), gpu_probe.probe()
     report: dict[str, Any] = {
         "report_format": 1,
         "opbuild": opbuild.__version__,

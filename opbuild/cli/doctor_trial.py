@@ -1,9 +1,8 @@
-"""The doctor's child process: really imports torch, or loads and steps one op, and prints what came of it."""
+"""The doctor's child process: really imports torch, or loads and steps one op, and says what came of it."""
 
 from __future__ import annotations
 
 import functools
-import json
 import sys
 import tempfile
 from collections.abc import Callable
@@ -13,19 +12,16 @@ from typing import Any
 
 import opbuild
 from opbuild import settings
-from opbuild.cli import op_names, output
+from opbuild.cli import op_names
 from opbuild.compat.definition import load_op
 from opbuild.errors import OpBuildError
 from opbuild.jit import prebuild
-from opbuild.ops import built_in
 from opbuild.ops.definition import OpDefinition
 from opbuild.probe import gpu as gpu_probe
 from opbuild.targets.gpu import CudaArch
 
-MARKER = "\nopbuild-trial "
 
-
-def _torch() -> dict[str, Any]:
+def import_torch() -> dict[str, Any]:
     import torch
 
     return {"threads": torch.get_num_threads()}
@@ -51,7 +47,7 @@ def _step(device: str) -> None:
         raise OpBuildError(f"a step on {device} is wrong", "torch's result within 1e-5", f"an error of {error:.3g}")
 
 
-def _run(op: str, devices: list[str]) -> dict[str, Any]:
+def load_and_step(op: str, devices: list[str]) -> dict[str, Any]:
     info = opbuild.load(op).info
     for device in devices:
         _step(device)
@@ -67,10 +63,10 @@ def _build_only(definition: OpDefinition) -> dict[str, Any]:
     return {"target": built.info.target, "origin": "built"}
 
 
-def _open(name: str) -> dict[str, Any]:
-    """Any op but ours. A CUDA op is loaded if there is a GPU, and otherwise built for one and opened in a child."""
+def build_or_open(name: str, *, may_open: bool) -> dict[str, Any]:
+    """A CUDA op is loaded only if there is a GPU. Otherwise it is built for one, and opened in a further child."""
     definition = op_names.definition_named(name)
-    if definition.cuda and not gpu_probe.probe().devices:
+    if not may_open or (definition.cuda and not gpu_probe.probe().devices):
         return _build_only(definition)
     if definition.own_load:
         definition.own_load()
@@ -78,7 +74,7 @@ def _open(name: str) -> dict[str, Any]:
     return {"target": info.target, "origin": info.origin, "path": str(info.path)}
 
 
-def _survey() -> dict[str, Any]:
+def survey_deepspeed() -> dict[str, Any]:
     """Asks each of DeepSpeed's builders, and the tools once for each kind of op, without building anything."""
     from opbuild.deepspeed import builders
 
@@ -95,7 +91,7 @@ def _survey() -> dict[str, Any]:
         definition = builders.definition_of(kind())
         if definition.cuda not in of_tools:
             only_tools = replace(definition, check_buildable=lambda: None)
-            of_tools[definition.cuda] = lack_of(lambda: prebuild.jobs_for(only_tools, prebuild.Request()))
+            of_tools[definition.cuda] = lack_of(lambda: prebuild.jobs_for(only_tools, prebuild.Request((only_tools,))))
         if of_tools[definition.cuda]:
             raise OpBuildError(definition.name, found=of_tools[definition.cuda])
         definition.check_buildable()
@@ -105,21 +101,15 @@ def _survey() -> dict[str, Any]:
     return {"lacks": lacks}
 
 
-def main(action: str, op: str = "", *devices: str) -> None:
-    actions: dict[str, Callable[[], dict[str, Any]]] = {
-        "torch": _torch,
-        "run": lambda: _run(op, list(devices)),
-        "build": lambda: _build_only(built_in.named(op)),
-        "open": lambda: _open(op),
-        "survey": _survey,
-    }
+def attempt(subject: str, trial: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Run one of the trials above. Whatever it raises becomes an OpBuildError."""
     try:
-        result = actions[action]()
-    except OpBuildError as error:
-        result = {"error": output.error_fields(error)}
+        return trial()
+    except OpBuildError:
+        raise
     except Exception as error:
-        found = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"
-        summary = "torch cannot be imported" if "torch" not in sys.modules else f"the trial of {op} raised an error"
-        fix = "reinstall torch" if "torch" not in sys.modules else ""
-        result = {"error": output.error_fields(OpBuildError(summary, found=found, fix=fix))}
-    print(MARKER + json.dumps(result))
+        first_line = str(error).strip().partition("\n")[0]
+        found = f"{type(error).__name__}: {first_line}"
+        if subject == "torch" or "torch" not in sys.modules:
+            raise OpBuildError("torch cannot be imported", found=found, fix="reinstall torch") from None
+        raise OpBuildError(f"the trial of {subject} raised an error", found=found) from None

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import opbuild
+from opbuild import host
 from opbuild.cli import output
 from opbuild.errors import OpBuildError
-from opbuild.probe import system
 
 
 def _command(commands: Any, name: str, summary: str, *examples: str, reports: bool = True) -> argparse.ArgumentParser:
@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     prebuild.add_argument("--cuda-arch", metavar="LIST", action="append", help="build exactly these GPU architectures")
     prebuild.add_argument("--portable", action="store_true", help="every CPU target, and GPUs in general")
     prebuild.add_argument("--output", metavar="DIR", help="a store for OPBUILD_PATH, instead of the cache")
-    prebuild.add_argument("--dry-run", action="store_true", help="print the target, the reasons and the flags only")
+    prebuild.add_argument("--dry-run", action="store_true", help="print the target, the reasons and the commands only")
     prebuild.add_argument("--compile-commands", metavar="FILE", help="write a compile_commands.json for clangd")
 
     summary = "show each decision, then really build, load and step"
@@ -92,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         try:
-            system.require_supported()
+            host.require_supported()
             status: int = importlib.import_module(f"opbuild.cli.{arguments.command}").main(arguments)
         except OpBuildError as error:
             print(error, file=sys.stderr)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from opbuild.compat.base import OpBuilder
 from opbuild.compat.definition import blamed_on
 from opbuild.errors import OpBuildError
-from opbuild.ops.built_in import BUILT_IN
+from opbuild.kernels.definitions import BUILT_IN
 from opbuild.ops.definition import OpDefinition
 
 

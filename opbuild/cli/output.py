@@ -14,6 +14,7 @@ from opbuild.errors import OpBuildError
 from opbuild.targets import gpu
 
 if TYPE_CHECKING:
+    from opbuild.compile.commands import Commands
     from opbuild.jit.prebuild import Job
 
 
@@ -39,7 +40,7 @@ def error_fields(error: OpBuildError) -> dict[str, Any]:
     return dict(zip(("summary", "needed", "found", "fix", "log"), error.args, strict=True))
 
 
-def job_fields(job: Job) -> dict[str, Any]:
+def job_fields(job: Job, commands: Commands | None) -> dict[str, Any]:
     plan = job.plan
     return {
         "op": plan.op,
@@ -50,13 +51,15 @@ def job_fields(job: Job) -> dict[str, Any]:
         "nvcc_flags": plan.nvcc_flags,
         "nvrtc_flags": [*plan.nvrtc_flags, *map(gpu.nvrtc_option, plan.archs)] if plan.nvrtc else [],
         "link_flags": plan.link_flags,
+        "commands": commands.in_order if commands else [],
         "key": plan.key,
     }
 
 
 def job_rows(fields: dict[str, Any]) -> list[tuple[str, str]]:
-    flags = [(kind, shlex.join(fields[f"{kind}_flags"])) for kind in ("cxx", "nvcc", "nvrtc", "link")]
-    return [*(("why", reason) for reason in fields["reasons"]), ("tools", fields["tools"]), *flags]
+    reasons = [("why", reason) for reason in fields["reasons"]]
+    commands = [("run", shlex.join(command)) for command in fields["commands"]]
+    return [*reasons, ("tools", fields["tools"]), ("nvrtc", shlex.join(fields["nvrtc_flags"])), *commands]
 
 
 def print_rows(rows: Sequence[tuple[str, str]], indent: int = 2, width: int = 8) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
+from opbuild import host
 from opbuild.compat import definition
 from opbuild.compat.base import CUDAOpBuilder, OpBuilder
 from opbuild.errors import OpBuildError, announce
-from opbuild.jit.load import load
-from opbuild.jit.op import Op
-from opbuild.ops import built_in
+from opbuild.jit.op import LoadedOp
+from opbuild.kernels import definitions, loading
 from opbuild.ops.definition import BuildInputs, OpDefinition
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _adamw_modes: dict[int, bool] = {}
 
 
 @functools.cache
-def _cpu_module(op: Op) -> CpuAdamModule:
+def _cpu_module(op: LoadedOp) -> CpuAdamModule:
     from opbuild.compat.adam_modules import CpuAdamModule
 
     return CpuAdamModule(op, _adamw_modes)
@@ -31,7 +31,7 @@ class _AdamBuilder(OpBuilder):
     """A builder that describes one of opbuild's own ops. Overriding its lists does not change what is built."""
 
     def _definition(self) -> OpDefinition:
-        return built_in.named(self.NAME)
+        return definitions.named(self.NAME)
 
     def _inputs(self) -> BuildInputs:
         return self._definition().inputs_for(definition.current_target())
@@ -47,7 +47,7 @@ class _AdamBuilder(OpBuilder):
         return list(map(str, self._inputs().sources))
 
     def include_paths(self) -> list[str]:
-        return [str(built_in.CSRC)]
+        return [str(definitions.CSRC)]
 
     def cxx_args(self) -> list[str]:
         tuning = [self.cpu_arch(), self.simd_width()] if self._definition().tuned else []
@@ -59,10 +59,11 @@ class _AdamBuilder(OpBuilder):
     def extra_ldflags(self) -> list[str]:
         return list(self._inputs().link_flags)
 
+    @host.forks_postponed()
     def is_compatible(self, verbose: bool = False) -> bool:
         """Whether the op loads. The only sure way to know is to load it. If not, `error_log` says why."""
         try:
-            load(self._op_to_load())
+            loading.loaded(self._op_to_load())
         except OpBuildError as error:
             self.error_log = str(error)
             if verbose:
@@ -92,9 +93,10 @@ class CPUAdamBuilder(_AdamBuilder):
 
     BUILD_VAR, NAME = "DS_BUILD_CPU_ADAM", "cpu_adam"
 
+    @host.forks_postponed()
     def load(self, verbose: bool = False) -> CpuAdamModule:
         """The module, after building its library if no stored one serves. All such modules share their ids."""
-        module = _cpu_module(load(self.NAME))
+        module = _cpu_module(loading.loaded(self.NAME))
         if verbose:
             announce(f"loaded {module.info}")
         return module
@@ -113,10 +115,12 @@ class FusedAdamBuilder(_AdamBuilder, CUDAOpBuilder):
     BUILD_VAR, NAME = "DS_BUILD_FUSED_ADAM", "fused_adam"
 
     def _op_to_load(self) -> str:
+        host.require_supported()
         from opbuild.probe import gpu, torch_build
 
         return "fused_adam" if torch_build.probe().cuda and gpu.probe().devices else "cpu_adam"
 
+    @host.forks_postponed()
     def load(self, verbose: bool = False) -> FusedAdamModule:
         """Loads the CUDA kernel where there is a GPU. The module takes CPU tensors everywhere."""
         from opbuild.compat.adam_modules import FusedAdamModule

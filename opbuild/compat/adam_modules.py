@@ -6,39 +6,27 @@ which handles it or says what is wrong.
 
 from __future__ import annotations
 
-import sys
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from opbuild.jit.load import load
-from opbuild.jit.op import Op
-from opbuild.kernels import hyperparameters, library
+from opbuild.jit.op import LoadedOp
+from opbuild.kernels import hyperparameters, library, loading
+from opbuild.kernels.abi import CPU, DECLINED
 from opbuild.kernels.library import Kernel
-from opbuild.ops.adam_abi import CPU, DECLINED
 
 # How many arguments follow optimizer_id: those of a plain update, then grad_scale, then the 16-bit copy.
 _PLAIN, _SCALED, _WITH_COPY = 11, 12, 13
 
 
-def _group_of(lr: Any) -> dict[str, Any] | None:
-    """The parameter group that DeepSpeed's optimizer took `lr` from. It hands over the numbers alone."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "step":
-            group = frame.f_locals.get("group")
-            return group if isinstance(group, dict) and group.get("lr") is lr else None
-    return None
-
-
 class CpuAdamModule:
     """What DeepSpeed's native cpu_adam module offers. `info` says which library runs it."""
 
-    def __init__(self, op: Op, adamw_modes: dict[int, bool]) -> None:
+    def __init__(self, op: LoadedOp, adamw_modes: dict[int, bool]) -> None:
         """Every call brings its own step and hyper-parameters, so an optimizer's id stands only for its mode."""
         self._adamw = adamw_modes
-        self._kernel = library.CpuKernel(op)
+        self._kernel = library.kernel_of(op, CPU)
         self.info = self._kernel.info
         self._apply = self._kernel.apply
         self._step, self._undo = self._kernel.call_target("step"), self._kernel.call_target("undo")
@@ -54,7 +42,7 @@ class CpuAdamModule:
         adamw_mode: bool = True,
         should_log: bool = False,
     ) -> int:
-        hyperparameters.make_group(lr, (beta1, beta2), eps, weight_decay, decoupled=True, bias_correction=True)
+        hyperparameters.native_group(lr, beta1, beta2, eps, weight_decay, decoupled=True, bias_correction=True)
         self._adamw[optimizer_id] = bool(adamw_mode)
         if should_log:
             print(f"opbuild: Adam optimizer {optimizer_id} runs on {self.info.target} ({self.info.origin})")
@@ -109,7 +97,7 @@ class CpuAdamModule:
         step, lr, beta1, beta2, eps, weight_decay, bias_correction, *tensors = arguments
         scale = tensors.pop(4) if count >= _SCALED else 1.0
         modes = {"decoupled": self._adamw[optimizer_id], "bias_correction": bool(bias_correction)}
-        group = hyperparameters.make_group(lr, (beta1, beta2), eps, weight_decay, source=_group_of(lr), **modes)
+        group = hyperparameters.native_group(lr, beta1, beta2, eps, weight_decay, **modes)
         entry = "undo" if name == "adam_rollback" else "step"
         uniform_call.run(self._only_cpu, [tensors], group, where=name, step=step, entry=entry, scale=scale)
         return 0
@@ -124,7 +112,7 @@ class FusedAdamModule:
     """What DeepSpeed's native fused_adam module offers, for CUDA and CPU tensors. `info` says which library runs it."""
 
     def __init__(self, *, cuda: bool) -> None:
-        self.info = load("fused_adam" if cuda else "cpu_adam").info
+        self.info = loading.loaded("fused_adam" if cuda else "cpu_adam").info
         self._kernels: dict[int, Kernel] = {}
         self._cpu_target = b""
 
@@ -174,6 +162,6 @@ class FusedAdamModule:
         if len({len(tensors) for tensors in tensor_lists}) != 1:
             raise ValueError(f"multi_tensor_adam got lists of {[len(tensors) for tensors in tensor_lists]} tensors")
         modes = {"decoupled": bool(mode), "bias_correction": bool(bias_correction)}
-        group = hyperparameters.make_group(lr, (beta1, beta2), eps, weight_decay, source=_group_of(lr), **modes)
+        group = hyperparameters.native_group(lr, beta1, beta2, eps, weight_decay, **modes)
         rows = list(zip(params, grads, exp_avgs, exp_avg_sqs, strict=True))
         uniform_call.run(self._kernel, rows, group, where="multi_tensor_adam", step=step)

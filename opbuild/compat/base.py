@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from opbuild import settings
+from opbuild import host, settings
 from opbuild.compat import definition
 from opbuild.errors import OpBuildError, announce, logger
 from opbuild.ops.definition import OpDefinition
@@ -91,11 +91,13 @@ class OpBuilder(abc.ABC):
         Otherwise it starts at the working directory, at a package that holds that file, or beside the outermost one.
         """
         module = type(self).__module__
-        beside = Path(os.path.abspath(getattr(sys.modules.get(module), "__file__", None) or "none")).parent
-        folders = [beside, Path(), *list(beside.parents)[: module.count(".") + 1]]
-        return str(
-            next((folder / code_path for folder in folders if (folder / code_path).exists()), beside / code_path)
-        )
+        file = getattr(sys.modules.get(module), "__file__", None)
+        beside = Path(os.path.abspath(file)).parent if file else Path.cwd()
+        enclosing = list(beside.parents)[: module.count(".") + 1]
+        for folder in (beside, Path(), *enclosing):
+            if (folder / code_path).exists():
+                return str(folder / code_path)
+        return str(beside / code_path)
 
     def strip_empty_entries(self, args: Iterable[str]) -> list[str]:
         return [arg for arg in args if arg]
@@ -142,19 +144,21 @@ class OpBuilder(abc.ABC):
         """
         return self.jit_load(verbose)
 
+    @host.forks_postponed()
     def jit_load(self, verbose: bool = False) -> Any:
         """The same as `load`."""
-        return definition.load_op(self._definition(), verbose=verbose)._handle
+        return definition.load_op(self._definition(), verbose=verbose).handle
 
     def builder(self) -> Any:
         """A setuptools Extension with the planned flags. It is tied to one CPU target and to this torch."""
-        from opbuild.compile import extension, planning
+        from opbuild.compile import planning
+        from opbuild.compile.adapter import setuptools_extension
 
         own = self._definition()
         archs = settings.cuda_archs() if own.cuda else ()
         plan = planning.make(own, requirements.targets_for(own)[0], archs=archs)
         announce(f"the extension {self.absolute_name()} is for {plan.label}")
-        return extension.for_setuptools(plan, self.absolute_name())
+        return setuptools_extension.for_setuptools(plan, self.absolute_name())
 
 
 class CUDAOpBuilder(OpBuilder):
@@ -215,5 +219,8 @@ def installed_cuda_version(name: str = "") -> tuple[int, int]:
 
     if not (of_torch := torch_build.probe().cuda):
         raise OpBuildError(f"cannot build {name or 'a CUDA op'}", "a CUDA build of torch", fix="install one")
-    versions = filter(None, map(toolkit.version_of, toolkit.candidates()))
-    return next((version for version in versions if version[0] == of_torch[0]), of_torch)
+    for candidate in toolkit.candidates():
+        version = toolkit.version_of(candidate)
+        if version and version[0] == of_torch[0]:
+            return version
+    return of_torch

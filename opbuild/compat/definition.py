@@ -7,19 +7,19 @@ import contextvars
 import functools
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from opbuild import settings
+from opbuild import host, settings
+from opbuild.compat import packages
 from opbuild.errors import OpBuildError, announce
 from opbuild.jit import load
-from opbuild.jit.op import Op, Wishes
+from opbuild.jit.op import BuildOptions, LoadedOp
 from opbuild.ops import flags
 from opbuild.ops.definition import BuildInputs, OpDefinition
 from opbuild.probe import cpu as cpu_probe
-from opbuild.probe import system, torch_build
+from opbuild.probe import torch_build
 from opbuild.store import requirements, selection
 from opbuild.targets.cpu import CpuTarget
 from opbuild.targets.gpu import Version, dotted
@@ -31,8 +31,12 @@ _BF16_FLAGS = tuple(f"-U__CUDA_NO_BFLOAT{part}__" for part in ("16_OPERATORS", "
 
 
 def current_target() -> CpuTarget:
+    """The target that a builder is being asked about, or else the best that this machine runs."""
+    if target := considered.get():
+        return target
     cpu = cpu_probe.probe()
-    return considered.get() or selection.runnable_targets(cpu, settings.cpu_target(cpu.machine))[0][0]
+    runnable, _ = selection.runnable_targets(cpu, settings.cpu_target(cpu.machine))
+    return runnable[0]
 
 
 def cpu_arch() -> str:
@@ -60,8 +64,14 @@ def require_valid_name(name: object) -> None:
         raise OpBuildError("the op has no valid name", "letters, digits and underscores", repr(name), fix)
 
 
-def _inputs(builder: Any, target: CpuTarget, *, cuda: bool, bf16: bool) -> tuple[BuildInputs, bool]:
-    """Also says whether the op's flags concern the CPU at all."""
+class _Answers(NamedTuple):
+    """What a builder's methods say for one CPU target."""
+
+    inputs: BuildInputs
+    concern_the_cpu: bool
+
+
+def _ask(builder: Any, target: CpuTarget, *, cuda: bool, bf16: bool) -> _Answers:
     name, standard = builder.name, torch_build.probe().cxx_standard
     token = considered.set(target)
     try:
@@ -85,10 +95,10 @@ def _inputs(builder: Any, target: CpuTarget, *, cuda: bool, bf16: bool) -> tuple
         features=cxx.features | nvcc.features,
         notes=(*cxx.notes, *nvcc.notes),
     )
-    return inputs, cxx.tuned or nvcc.tuned
+    return _Answers(inputs, concern_the_cpu=cxx.tuned or nvcc.tuned)
 
 
-def _has_bf16(oldest: tuple[int, int], before_ampere_too: bool) -> bool:
+def _has_bf16(oldest: Version, *, before_ampere_too: bool) -> bool:
     """DeepSpeed's rule: with sm_80 or later throughout, and in its newer releases also from CUDA 12.2 on."""
     from opbuild.probe import gpu
 
@@ -96,14 +106,21 @@ def _has_bf16(oldest: tuple[int, int], before_ampere_too: bool) -> bool:
         return True
     gpus = gpu.probe()
     capabilities = [*gpus.capabilities, *(arch.capability for arch in requirements.listed_archs(gpus))]
-    return max(min(capabilities, default=(0, 0)), oldest) >= (8, 0)
+    oldest_built = max(min(capabilities, default=(0, 0)), oldest)
+    return oldest_built >= (8, 0)
 
 
+def _overrides_load(builder: Any) -> bool:
+    classes_with_load = [kind for kind in type(builder).__mro__ if "load" in vars(kind)]
+    return len(classes_with_load) > 1
+
+
+@host.forks_postponed()
 def of_builder(
     builder: Any, *, cuda: bool, deepspeeds_bf16: bool = True, bf16_before_ampere: bool = True
 ) -> OpDefinition:
     """`deepspeeds_bf16` adds the macros by which DeepSpeed's builders turn bf16 on."""
-    system.require_supported()
+    host.require_supported()
     name = builder.name
     require_valid_name(name)
     sources = _paths(builder, "sources")
@@ -111,8 +128,8 @@ def of_builder(
         raise OpBuildError(f"cannot build {name}", "at least one source file", fix="return them from sources()")
     cuda = cuda or any(source.suffix in (".cu", ".cuh") for source in sources)
     oldest = (getattr(builder, "MIN_COMPUTE_CAPABILITY", None) or 0, 0)
-    bf16 = cuda and deepspeeds_bf16 and _has_bf16(oldest, bf16_before_ampere)
-    ask_builder = functools.cache(functools.partial(_inputs, builder, cuda=cuda, bf16=bf16))
+    bf16 = cuda and deepspeeds_bf16 and _has_bf16(oldest, before_ampere_too=bf16_before_ampere)
+    ask_builder = functools.cache(functools.partial(_ask, builder, cuda=cuda, bf16=bf16))
 
     def check_buildable() -> None:
         with blamed_on(builder):
@@ -125,13 +142,13 @@ def of_builder(
 
     return OpDefinition(
         name,
-        inputs_for=lambda target: ask_builder(target)[0],
-        tuned=ask_builder(current_target())[1],
+        inputs_for=lambda target: ask_builder(target).inputs,
+        tuned=ask_builder(current_target()).concern_the_cpu,
         cuda=cuda,
         oldest_gpu=oldest,
-        package_store=package_store_of(type(builder).__module__),
+        package_store=packages.store_of_module(type(builder).__module__),
         check_buildable=check_buildable,
-        own_load=builder.load if sum("load" in vars(kind) for kind in type(builder).__mro__) > 1 else None,
+        own_load=builder.load if _overrides_load(builder) else None,
     )
 
 
@@ -146,13 +163,6 @@ def blamed_on(builder: Any) -> Iterator[None]:
         found = f"{type(builder).__name__} raised {type(error).__name__}: {error}"
         fix = "install what it asks for, or correct the builder"
         raise OpBuildError(f"cannot build {builder.name}", found=found, fix=fix) from error
-
-
-def package_store_of(module_name: str) -> Path | None:
-    """The folder `prebuilt` in the module's top-level package, if it is in a package."""
-    folders = getattr(sys.modules.get(module_name.partition(".")[0]), "__path__", ())
-    stores = [Path(os.path.abspath(folder), "prebuilt") for folder in folders]  # a namespace package has several
-    return next((store for store in stores if store.is_dir()), None)
 
 
 class _ComputeCapability(str):
@@ -173,8 +183,8 @@ def accepted_by(filter_ccs: Callable[[list[Any]], list[Any]]) -> Callable[[Versi
     return accepts
 
 
-def load_op(definition: OpDefinition, *, verbose: bool, compile_commands: Path | None = None) -> Op:
-    op = load.load_current(definition, Wishes(verbose, compile_commands))
+def load_op(definition: OpDefinition, *, verbose: bool, compile_commands: Path | None = None) -> LoadedOp:
+    op = load.load_current(definition, BuildOptions(verbose, compile_commands))
     if verbose:
         announce(f"loaded {definition.name} for {op.info.target} from {op.info.path}")
     return op

@@ -8,8 +8,8 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from opbuild import diagnose
 from opbuild.errors import OpBuildError
-from opbuild.probe import diagnose
 from opbuild.store import places, publish
 from opbuild.store.layout import SHORT
 
@@ -24,7 +24,8 @@ def _listed(op: str, texts: Texts) -> list[str]:
     return list(listed)
 
 
-def _bindings(op: str, functions: Functions, *, translate_errors: bool) -> list[str]:
+def bindings(op: str, functions: Functions, *, translate_errors: bool, gil_not_used: bool) -> list[str]:
+    """The lines of a pybind11 module that offers these functions."""
     if functions is None:
         return []
     docstrings = functions if isinstance(functions, Mapping) else {name: name for name in _listed(op, functions)}
@@ -32,7 +33,8 @@ def _bindings(op: str, functions: Functions, *, translate_errors: bool) -> list[
     for name, docstring in docstrings.items():
         function = f"torch::wrap_pybind_function({name})" if translate_errors else name
         lines.append(f'  module.def("{name}", {function}, {json.dumps(docstring, ensure_ascii=False)});')
-    return ["PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {", *lines, "}"]
+    option = ", pybind11::mod_gil_not_used()" if gil_not_used else ""
+    return [f"PYBIND11_MODULE(TORCH_EXTENSION_NAME, module{option}) {{", *lines, "}"]
 
 
 def _as_file(op: str, name: str, lines: Sequence[str]) -> Path:
@@ -56,18 +58,13 @@ def _as_file(op: str, name: str, lines: Sequence[str]) -> Path:
     return path
 
 
-def sources(
-    op: str, cpp: Texts, cuda: Texts, functions: Functions, *, translate_errors: bool, implicit_headers: bool
-) -> list[Path]:
+def sources(op: str, cpp: Texts, cuda: Texts, module: Sequence[str], *, implicit_headers: bool) -> list[Path]:
+    """The C++ file, which ends with the lines of `module`, and a CUDA file if there is any such text."""
+
     def including(*headers: str) -> list[str]:
         return [f"#include <{header}>" for header in headers if implicit_headers]
 
-    main = [
-        *including("torch/extension.h"),
-        *_listed(op, cpp),
-        *_bindings(op, functions, translate_errors=translate_errors),
-    ]
-    files = [_as_file(op, "main.cpp", main)]
+    files = [_as_file(op, "main.cpp", [*including("torch/extension.h"), *_listed(op, cpp), *module])]
     if device := _listed(op, cuda or None):
         files.append(_as_file(op, "cuda.cu", [*including("torch/types.h", "cuda.h", "cuda_runtime.h"), *device]))
     return files

@@ -1,1 +1,1 @@
-"""From a definition and probes to a plan, and from a plan to a library. The only user of cpp_extension."""
+"""From a definition and probes to a plan, from a plan to its commands, and from those to a library."""

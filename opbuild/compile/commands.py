@@ -1,95 +1,197 @@
-"""A build's commands with real paths: as they ran, for a log, and as clangd wants them."""
+"""The commands of a build. Each is one list of words, which the build runs and the log, --dry-run and clangd show."""
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shlex
-import sysconfig
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-from opbuild.compile import workspace
+from opbuild import settings
 from opbuild.compile.plan import Plan
-from opbuild.compile.workspace import Workspace
-from opbuild.probe import diagnose, torch_build
+from opbuild.errors import OpBuildError
+from opbuild.ops import flags
+from opbuild.probe import toolkit, tools
+from opbuild.probe.toolkit import Toolkit
 
-_COMMAND = re.compile(r"(?:\[[0-9]+/[0-9]+\] )?(bin/opbuild-\S+ .*)")
-_NOISE = re.compile(r"FAILED: |ninja: |Using envvar MAX_JOBS|Emitting ninja|Building extension|Loading extension")
-# What only serves opbuild's own records, with the number of words that follow each.
-_BOOKKEEPING = {"-MD": 0, "-MMD": 0, "-MF": 1, "-Wl,-t,-t": 0, f">{workspace.LINKED}": 0}
-_BOOKKEEPING |= {"--generate-dependencies-with-compile": 0, "--dependency-output": 1}
+IMAGES_SOURCE = "images.cpp"  # NVRTC's results, which the build writes into its folder
+# Two habits of gcc would let one version of an op depend on another. With unique symbols, an edited op uses the inline
+# statics of the version loaded before it. With canonical paths, a header that is reached through `..` is listed by a
+# path that a copy of the project does not share.
+GCC_ONLY_FLAGS = ("-fno-gnu-unique", "-fno-canonical-system-headers")
+_HOST_SCRIPT = "host-c++"
+
+Words = tuple[str, ...]
 
 
-def _pasteable(layout: Workspace, words: list[str]) -> Iterator[str]:
-    """The same command with the real compiler, the real sources and the real folders."""
-    plan, folder, remaining = layout.plan, layout.folder, iter(words)
-    host = [*plan.command, *(plan.isolation_flags if plan.definition.links_torch else ())]
-    sources = {f"{folder}/{unit}": str(source) for unit, source in zip(layout.units, plan.sources, strict=True)}
-    for word in remaining:
-        option, path = (word[:2], word[2:]) if word.startswith(("-I", "-L")) else ("", word)
-        if word in _BOOKKEEPING:
-            for _ in range(_BOOKKEEPING[word]):
-                next(remaining)
-        elif word == "bin/opbuild-c++":
-            yield from host
-        elif word == "bin/opbuild-nvcc" and plan.toolkit:
-            yield plan.toolkit.nvcc
-        elif word == f"{folder}/bin/opbuild-c++":  # nvcc takes one word, and a launcher comes before its compiler
-            yield [part for part in plan.command if not part.startswith("-")][-1]
-        elif path == "cuda/lib64" and plan.toolkit:
-            yield from (f"-L{each}" for each in plan.toolkit.library_dirs)
-        elif re.fullmatch(r"(?:dir|system)[0-9]+", path):
-            yield option + os.readlink(folder / path)
-        elif (library := folder / "cuda" / "lib64" / f"lib{word[2:]}.so").is_symlink() and word.startswith("-l"):
-            yield os.readlink(library)  # NVIDIA's wheels have only libx.so.N, which -lx does not find
+class BaseFlags(NamedTuple):
+    """What each tool gets besides the op's own flags. For an op that uses torch, cpp_extension says what that is."""
+
+    cxx: Words = ("-fPIC",)
+    nvcc: Words = ("-Xcompiler=-fPIC",)
+    link: Words = ()
+
+
+class Unit(NamedTuple):
+    """One source, and the command that compiles it in the build folder."""
+
+    name: str
+    source: Path
+    command: Words
+
+    @property
+    def output(self) -> str:
+        return f"{self.name}.o"
+
+    @property
+    def depfile(self) -> str:
+        return f"{self.name}.d"
+
+
+def job_count() -> int:
+    return settings.max_jobs() or len(os.sched_getaffinity(0))
+
+
+def is_cuda(source: Path) -> bool:
+    return source.suffix in (".cu", ".cuh")
+
+
+def _is_safe_for_nvcc(path: str | Path) -> bool:
+    """nvcc pastes paths into shell lines of its own, and splits them at commas."""
+    return bool(re.fullmatch(r"[\w./+@% -]+", str(path)))
+
+
+def _as_system_folders(folders: Iterable[str]) -> list[str]:
+    return [word for folder in folders for word in ("-isystem", folder)]
+
+
+class Commands:
+    """All the commands of one plan, and the few files that they need in the folder where they run."""
+
+    def __init__(self, plan: Plan, base: BaseFlags) -> None:
+        self._plan, self._base = plan, base
+        self.links: dict[str, str] = {}  # plain names for the folders whose paths nvcc cannot take
+        self.files: dict[str, str] = {}  # the text of each
+        self.library = f"{plan.op}.so"
+        sources = [*plan.sources, *([Path(IMAGES_SOURCE)] if plan.nvrtc else [])]
+        self.units = [self._unit(f"unit{number}", source) for number, source in enumerate(sources)]
+        self.link = self._link_command()
+
+    @property
+    def in_order(self) -> list[Words]:
+        return [*(unit.command for unit in self.units), self.link]
+
+    @property
+    def supplied_folders(self) -> list[str]:
+        """Those of torch, Python and CUDA, which the op did not name itself."""
+        of_torch = flags.header_folders(self._base.cxx, ()) + flags.library_folders(self._base.link)
+        kit = self._plan.toolkit
+        return [*of_torch, *self._cuda_header_folders(), *(self._cuda_library_folders(kit) if kit else ())]
+
+    def real_paths(self, text: str) -> str:
+        """A tool's output, with each link replaced by the folder that it stands for."""
+        for name, folder in self.links.items():
+            text = f"{folder}/".join(re.split(rf"(?<![\w/.])(?:\./)?{name}/", text))
+        return text
+
+    def _unit(self, name: str, source: Path) -> Unit:
+        if re.search(r"[\n\r]", str(source)) or (is_cuda(source) and '"' in source.name):
+            needed = "paths without line breaks, and CUDA file names without quotes"
+            raise OpBuildError(f"cannot build {self._plan.op}", needed, str(source), "rename the file")
+        unit = Unit(name, source, ())
+        kit = self._plan.toolkit
+        if kit and is_cuda(source):
+            start, path = self._nvcc_and_flags(kit), self._source_for_nvcc(name, source)
         else:
-            yield sources.get(word, word)
+            start, path = self._cxx_and_flags(), str(source)
+        return unit._replace(command=(*start, "-MD", "-MF", unit.depfile, "-c", path, "-o", unit.output))
 
+    def _host_compiler(self) -> Words:
+        is_clang = "__clang__" in self._plan.trial.macros
+        return (*self._plan.command, *(() if is_clang else GCC_ONLY_FLAGS))
 
-def transcript(layout: Workspace, printed: str, reused: Collection[str]) -> str:
-    """What ninja printed, with each command as it could be pasted into a shell, in any one folder."""
-    lines, last_command = [], None
-    for line in printed.splitlines():
-        if not (command := _COMMAND.fullmatch(line)):
-            lines += [layout.real_paths(line)] if line.strip() and not _NOISE.match(line) else []
-        elif command[1] != last_command:  # ninja repeats one that fails
-            words, last_command = shlex.split(command[1]), command[1]
-            is_reused = any(f"{layout.folder}/{unit}" in words for unit in reused)
-            lines.append(
-                shlex.join(_pasteable(layout, words)) + ("  # reused from an earlier build" if is_reused else "")
-            )
-    return "".join(f"{line}\n" for line in lines)
+    def _cuda_header_folders(self) -> list[str]:
+        if not (kit := self._plan.toolkit):
+            return []
+        folders = list(kit.include_dirs)
+        if self._plan.definition.torch_headers:
+            # torch's headers include cuBLAS's and cuSPARSE's. A slim toolkit lacks them; torch's wheels bring them.
+            folders += [f"{wheel}/include" for wheel in toolkit.wheel_folders()]
+        # Naming /usr/include would break the #include_next of the C++ library.
+        return [folder for folder in dict.fromkeys(folders) if folder != "/usr/include" and os.path.isdir(folder)]
 
+    def _cxx_and_flags(self) -> list[str]:
+        plan = self._plan
+        own_folders = [f"-I{folder}" for folder in plan.inputs.include_dirs]
+        headers = [*own_folders, *_as_system_folders(self._cuda_header_folders())]
+        return [*self._host_compiler(), *self._base.cxx, *headers, *plan.cxx_flags, "-x", "c++"]
 
-def _for_clangd(plan: Plan, source: Path) -> list[str]:
-    """The host compiler's flags even for a .cu file, as clangd does not take nvcc's."""
-    words = [*plan.command, *(f"-I{folder}" for folder in plan.inputs.include_dirs)]
-    system = workspace.cuda_header_folders(plan, plan.toolkit) if plan.toolkit else []
-    if plan.definition.links_torch:
-        torch = torch_build.probe()
-        words += [
-            f"-DTORCH_EXTENSION_NAME={plan.op}",
-            "-DTORCH_API_INCLUDE_EXTENSION_H",
-            f"-std=c++{torch.cxx_standard}",
-        ]
-        system += [f"{torch.folder}/include", f"{torch.folder}/include/torch/csrc/api/include"]
-        system.append(sysconfig.get_path("include", scheme="posix_prefix"))
-    words += [word for folder in system for word in ("-isystem", folder)]
-    if workspace.is_cuda(source):
-        words += ["-xcuda", *(flag for flag in plan.nvcc_flags if flag.startswith(("-D", "-U")))]
-    return [*words, "-fPIC", *plan.cxx_flags, "-c", str(source)]
+    def _for_nvcc(self, folder: str | Path) -> str:
+        """The folder's path, or the name of a link to it."""
+        if _is_safe_for_nvcc(folder):
+            return str(folder)
+        known = {target: name for name, target in self.links.items()}
+        name = known.get(str(folder), f"dir{len(self.links)}")
+        self.links[name] = str(folder)
+        return name
 
+    def _source_for_nvcc(self, name: str, source: Path) -> str:
+        if _is_safe_for_nvcc(source):
+            return str(source)
+        self.files[f"{name}.cu"] = f'#include "{self._for_nvcc(source.parent)}/{source.name}"\n'
+        return f"{name}.cu"
 
-def write_database(plans: Iterable[Plan], path: Path) -> None:
-    """A compile_commands.json. It needs only a plan, so it is there even when the sources do not compile."""
-    commands: dict[Path, object] = {}
-    for plan in plans:
-        for source in plan.sources:
-            entry = {"directory": str(source.parent), "file": str(source), "arguments": _for_clangd(plan, source)}
-            commands.setdefault(source, entry)
-    try:
-        path.write_text(json.dumps(list(commands.values()), indent=1) + "\n")
-    except OSError as error:
-        raise diagnose.of_os_error(error, path.parent).error(f"cannot write {path}") from None
+    def _host_for_nvcc(self) -> list[str]:
+        """-ccbin takes one plain word, so a compiler with a launcher or flags of its own becomes a script."""
+        program, *rest = self._host_compiler()
+        if len(self._plan.command) == 1 and _is_safe_for_nvcc(program) and " " not in program:
+            return ["-ccbin", program, *(f"-Xcompiler={flag}" for flag in rest)]
+        self.files[_HOST_SCRIPT] = tools.script_for(self._host_compiler())
+        return ["-ccbin", f"./{_HOST_SCRIPT}"]
+
+    def _nvcc_and_flags(self, kit: Toolkit) -> list[str]:
+        plan = self._plan
+        base = [self._for_nvcc(word) if os.path.isabs(word) else word for word in self._base.nvcc]
+        if any(flag.startswith("-std=") for flag in plan.nvcc_flags):  # nvcc complains of a second one
+            base = [flag for flag in base if not flag.startswith("-std=")]
+        headers = [f"-I{self._for_nvcc(folder)}" for folder in plan.inputs.include_dirs]
+        headers += _as_system_folders(map(self._for_nvcc, self._cuda_header_folders()))
+        manner = ["-Wno-deprecated-gpu-targets"]
+        if len(plan.archs) > 1 and kit.version >= (11, 2):
+            cuda_sources = sum(map(is_cuda, plan.sources))
+            manner.append(f"--threads={max(1, job_count() // cuda_sources)}")
+        return [kit.nvcc, *self._host_for_nvcc(), *base, *headers, *manner, *plan.nvcc_flags, "-x", "cu"]
+
+    @staticmethod
+    def _cuda_library_folders(kit: Toolkit) -> list[str]:
+        return [*kit.library_dirs, *(f"{wheel}/lib" for wheel in toolkit.wheel_folders())]
+
+    def _cuda_library(self, kit: Toolkit, name: str) -> str:
+        """The path of one of CUDA's libraries, or else the -l flag. -lx would miss a wheel's libx.so.N."""
+        is_static = name == "cudart" and self._plan.definition.static_cuda_runtime
+        pattern = "libcudart_static.a" if is_static else f"lib{name}.so*"
+        if name.startswith(("cu", "nv", "nccl")):
+            for folder in self._cuda_library_folders(kit):
+                for library in sorted(Path(folder).glob(pattern)):
+                    if library.exists():
+                        return str(library)
+        return f"-l{name}"
+
+    def _link_command(self) -> Words:
+        words = [*self._plan.link_flags, *self._base.link]
+        if kit := self._plan.toolkit:
+            by_name = re.compile(r"(?<![^,])-l(\w+)(?![^,])")  # a whole word, or a part of a -Wl list
+            words = [by_name.sub(lambda flag: self._cuda_library(kit, flag[1]), word) for word in words]
+            words += [f"-L{folder}" for folder in kit.library_dirs if not flags.is_system_folder(folder)]
+        objects = [unit.output for unit in self.units]
+        # The linker lists each file that it reads, and with the flag twice the members of archives too.
+        return (*self._plan.command, *objects, "-shared", *words, "-Wl,--trace,--trace", "-o", self.library)
+
+    def shell_lines(self) -> list[str]:
+        """Shell commands that make the links and the files, so that the rest can be pasted in any empty folder."""
+        lines = [shlex.join(["ln", "-s", folder, name]) for name, folder in self.links.items()]
+        for name, text in self.files.items():
+            lines.append(f"{shlex.join(['printf', '%s', text])} >{name} && chmod +x {name}")
+        return lines

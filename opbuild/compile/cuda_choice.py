@@ -21,6 +21,7 @@ _SUFFIX_SINCE = {"": (11, 0), "a": (12, 0), "f": (12, 9)}
 # Only for the advice in a message. What a compiler builds is asked of the compiler.
 _KNOWN_SINCE = {(8, 6): (11, 1), (8, 7): (11, 4), (8, 8): (13, 0), (8, 9): (11, 8), (9, 0): (11, 8), (10, 0): (12, 8)}
 _KNOWN_SINCE |= {(10, 1): (12, 8), (10, 3): (12, 9), (11, 0): (13, 0), (12, 0): (12, 8), (12, 1): (12, 9)}
+_NEEDS_ANOTHER_TOOLKIT = (Kind.UNSUITED_TOOLKIT, Kind.NO_PROGRAM, Kind.UNEXPLAINED)
 
 
 @dataclass(frozen=True)
@@ -171,8 +172,11 @@ def _preference(choice: CudaChoice, request: CudaRequest) -> tuple[object, ...]:
 
 def choose(compilers: Sequence[CudaCompiler], request: CudaRequest) -> tuple[list[CudaChoice], list[Problem]]:
     """The compilers that suit, best first, and the reasons against the others. Raises if none suits."""
-    devices = request.gpus.capabilities
-    if not any(map(request.runs_on, devices)) if devices else request.listed and not request.wanted:
+    if devices := request.gpus.capabilities:
+        is_for_no_gpu = not any(map(request.runs_on, devices))
+    else:
+        is_for_no_gpu = bool(request.listed) and not request.wanted
+    if is_for_no_gpu:
         raise OpBuildError(request.summary, request.gpus_needed, fix="build it for another GPU")
     verdicts = [(compiler, consider(compiler, request)) for compiler in compilers]
     rejections = [verdict.about(compiler) for compiler, verdict in verdicts if isinstance(verdict, Problem)]
@@ -193,31 +197,54 @@ def choose(compilers: Sequence[CudaCompiler], request: CudaRequest) -> tuple[lis
     return [replace(choice, notes=(*notes, *choice.notes)) for choice in choices], rejections
 
 
-def _refusal(request: CudaRequest, rejections: Sequence[Problem], fix: str) -> OpBuildError:
-    """Names the versions of CUDA that would do, and a way to get one that leaves torch as it is."""
-    archs, gpus = request.indispensable, request.gpus
-    wanted = [*gpus.capabilities, *(arch.capability for arch in archs)]
-    floors = [_SUFFIX_SINCE[arch.suffix] for arch in archs] + [_KNOWN_SINCE.get(each, (0, 0)) for each in wanted]
-    ceilings = [(12, "the last for these GPUs")] if wanted and max(gpus.capabilities or [min(wanted)]) < (7, 5) else []
+def _oldest_cuda(request: CudaRequest) -> Version:
+    """The first version of CUDA that could serve the request."""
+    archs = request.indispensable
+    floors = [_SUFFIX_SINCE[""], *(_SUFFIX_SINCE[arch.suffix] for arch in archs)]
+    for capability in (*request.gpus.capabilities, *(arch.capability for arch in archs)):
+        floors.append(_KNOWN_SINCE.get(capability, (0, 0)))
+    if request.must_match_torch:
+        floors.append((request.torch_cuda[0], 0))
+    return max(floors)
+
+
+def _newest_cuda(request: CudaRequest) -> tuple[int, str] | None:
+    """The last major version of CUDA that could serve the request, and why. None if there is no such limit."""
+    gpus, ceilings = request.gpus, []
+    listed = [arch.capability for arch in request.indispensable]
+    # One new GPU is enough, as older ones beside it are left out. Of a list, every entry must be built.
+    decisive = max(gpus.capabilities) if gpus.devices else min(listed, default=None)
+    if decisive and decisive < (7, 5):
+        ceilings.append((12, "the last for these GPUs"))
     if gpus.devices and gpus.driver:
         ceilings.append((gpus.driver[0], "for this driver"))
     if request.must_match_torch:
-        floors.append((request.torch_cuda[0], 0))
         ceilings.append((request.torch_cuda[0], "like torch's"))
-    first = max([_SUFFIX_SINCE[""], *floors])
-    major = min([max(request.torch_cuda[0], first[0]), *(ceiling for ceiling, _ in ceilings)])
-    found = [problem.text for problem in rejections] or ["no nvcc"]
-    if major < first[0]:
-        needed = f"CUDA {dotted(first)} or later, and also {major}.x or earlier ({min(ceilings)[1]})"
-        return OpBuildError(request.summary, needed, found, fix or "use a torch and a driver for one CUDA that suits")
-    needed = f"a CUDA toolkit of {dotted(first)} or later"
-    needed += ", up to {}.x ({})".format(*min(ceilings)) if ceilings else ""
+    return min(ceilings, default=None)
+
+
+def _what_to_install(major: int, oldest: Version, torch_cuda: Version) -> str:
     # The extra pins CUDA 13, so beside any other torch pip would replace torch to satisfy it.
-    extra_suits = major == request.torch_cuda[0] == 13 and first <= (13, 0)
-    install = "opbuild's [cuda] extra" if extra_suits else f"conda-forge's cuda-nvcc={major}" if major >= 12 else "one"
-    explained = next((each for each in rejections if each.kind not in _NEEDS_ANOTHER_TOOLKIT), None)
-    usual = f"set CUDA_HOME to such a toolkit, install {install}, or load a prebuilt wheel"
-    return OpBuildError(request.summary, needed, found, fix or (explained.fix if explained else usual))
+    if major == torch_cuda[0] == 13 and oldest <= (13, 0):
+        return "opbuild's [cuda] extra"
+    return f"conda-forge's cuda-nvcc={major}" if major >= 12 else "one"
 
 
-_NEEDS_ANOTHER_TOOLKIT = (Kind.UNSUITED_TOOLKIT, Kind.NO_PROGRAM, Kind.UNEXPLAINED)
+def _refusal(request: CudaRequest, rejections: Sequence[Problem], fix: str) -> OpBuildError:
+    """An error that names the versions of CUDA that would do, and a way to get one that leaves torch as it is."""
+    oldest, ceiling = _oldest_cuda(request), _newest_cuda(request)
+    found = [problem.text for problem in rejections] or ["no nvcc"]
+    major = max(request.torch_cuda[0], oldest[0])
+    needed = f"a CUDA toolkit of {dotted(oldest)} or later"
+    if ceiling:
+        newest, why = ceiling
+        if newest < oldest[0]:
+            needed = f"CUDA {dotted(oldest)} or later, and also {newest}.x or earlier ({why})"
+            fix = fix or "use a torch and a driver for one CUDA that suits"
+            return OpBuildError(request.summary, needed, found, fix)
+        major = min(major, newest)
+        needed += f", up to {newest}.x ({why})"
+    install = _what_to_install(major, oldest, request.torch_cuda)
+    fixes = [problem.fix for problem in rejections if problem.kind not in _NEEDS_ANOTHER_TOOLKIT]
+    fixes.append(f"set CUDA_HOME to such a toolkit, install {install}, or load a prebuilt wheel")
+    return OpBuildError(request.summary, needed, found, fix or fixes[0])

@@ -2,16 +2,38 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
-from opbuild.probe.nvrtc_library import NvrtcLibrary
+from opbuild.probe.nvrtc_library import NvrtcError, NvrtcLibrary
+from opbuild.targets import gpu
+
+if TYPE_CHECKING:
+    from opbuild.compile.plan import Plan
 
 DONE = "[nvrtc] "  # starts the line that reports each architecture
 _BYTES_IN_A_LINE = 2048
 _ESCAPES = [f"\\{byte:o}" for byte in range(256)]
+
+
+class Job(NamedTuple):
+    """What the worker needs to be told."""
+
+    library: str
+    source: Path
+    flags: tuple[str, ...]
+    archs: tuple[gpu.CudaArch, ...]
+    output: str
+    workers: int
+
+
+def job_for(plan: Plan, output: str, *, workers: int) -> Job | None:
+    """None if the plan does not use NVRTC."""
+    if not (plan.nvrtc and plan.nvrtc_inputs):
+        return None
+    return Job(plan.nvrtc.path, plan.nvrtc_inputs.device_source, plan.nvrtc_flags, plan.archs, output, workers)
 
 
 def _as_source(images: dict[str, bytes]) -> str:
@@ -27,15 +49,30 @@ def _as_source(images: dict[str, bytes]) -> str:
     return "\n".join([*lines, "  return nullptr;", "}", ""])
 
 
-def build(job: dict[str, Any], workers: int) -> None:
-    library, source = NvrtcLibrary(job["library"]), Path(job["source"]).read_bytes()
+def build(job: Job) -> bool:
+    """Write the source, or print NVRTC's complaint and return False. It runs in the worker."""
+    from concurrent.futures import ThreadPoolExecutor
 
-    def images_of(arch: dict[str, Any]) -> dict[str, bytes]:
-        cubin, ptx = library.compile(source, arch["options"])
-        sys.stdout.write(f"{DONE}{' '.join(arch['options'])}\n")
+    library = NvrtcLibrary(job.library)
+    # Through a link, so that no path of this machine can get into the code.
+    Path("device").unlink(missing_ok=True)
+    Path("device").symlink_to(job.source.parent)
+    source = os.fsencode(f'#include "device/{job.source.name}"\n')
+
+    def images_of(arch: gpu.CudaArch) -> dict[str, bytes]:
+        options = [*job.flags, "-I.", gpu.nvrtc_option(arch)]
+        cubin, ptx = library.compile(source, options)
+        sys.stdout.write(f"{DONE}{' '.join(options)}\n")
         sys.stdout.flush()
-        return {f"sm_{arch['number']}": cubin} | ({f"compute_{arch['number']}": ptx} if arch["ptx"] else {})
+        return {f"sm_{arch.number}": cubin} | ({f"compute_{arch.number}": ptx} if arch.ptx else {})
 
-    with ThreadPoolExecutor(workers) as pool:
-        images = {name: image for each in pool.map(images_of, job["archs"]) for name, image in each.items()}
-    Path(job["output"]).write_text(_as_source(images))
+    images: dict[str, bytes] = {}
+    try:
+        with ThreadPoolExecutor(job.workers) as pool:
+            for of_one_arch in pool.map(images_of, job.archs):
+                images |= of_one_arch
+    except NvrtcError as error:
+        print(str(error).replace("./device/", f"{job.source.parent}/"))
+        return False
+    Path(job.output).write_text(_as_source(images))
+    return True

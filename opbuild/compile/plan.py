@@ -27,7 +27,7 @@ class Plan:
     definition: OpDefinition
     inputs: BuildInputs
     source_digest: str
-    abi: str  # empty for a plain C library
+    abi: str  # empty if the op is not tied to one torch and one Python
     command: Command  # the host compiler
     trial: Trial
     cuda: CudaChoice | None
@@ -89,15 +89,6 @@ class Plan:
     @property
     def _site_headers(self) -> list[str]:
         return [word for folder in self.inputs.site_include_dirs for word in ("-isystem", folder)]
-
-    @property
-    def isolation_flags(self) -> tuple[str, ...]:
-        """Two habits of gcc would let one version of an op depend on another.
-
-        With unique symbols, an edited op uses the inline statics of the version loaded before it. With canonical
-        paths, a header that is reached through `..` is listed by a path that a copy of the project does not share.
-        """
-        return () if "__clang__" in self.trial.macros else ("-fno-gnu-unique", "-fno-canonical-system-headers")
 
     @property
     def nvcc_flags(self) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from opbuild.compile import cuda_choice
 from opbuild.compile.cuda_choice import CudaChoice, CudaCompiler, CudaRequest
 from opbuild.compile.plan import Plan, choose_target
 from opbuild.errors import OpBuildError
-from opbuild.ops import digest, flags
+from opbuild.ops import flags, sources
 from opbuild.ops.definition import OpDefinition
 from opbuild.probe import compiler, nvrtc, toolkit, torch_build
 from opbuild.probe.compiler import Command, Trial
@@ -34,7 +34,7 @@ def make(
     With `gpus` None, the build is for other machines, and an empty `archs` means the default list.
     """
     if definition.cuda:
-        _require_cuda_torch(definition.name)
+        _require_cuda_torch(definition)
     command = compiler.require(definition.name)
     definition.check_buildable()
     cuda, passed_over = None, list[Problem]()
@@ -49,7 +49,7 @@ def make(
     return Plan(
         definition=definition,
         inputs=inputs,
-        source_digest=digest.of_op(definition, inputs),
+        source_digest=sources.source_digest(definition, inputs),
         abi=requirements.abi_of(definition),
         command=command,
         trial=trial,
@@ -59,14 +59,13 @@ def make(
     )
 
 
-def _require_cuda_torch(op: str) -> None:
-    torch = torch_build.probe()
+def _require_cuda_torch(definition: OpDefinition) -> None:
+    torch, summary, needed = torch_build.probe(), f"cannot build {definition.name}", "a CUDA build of torch"
     if torch.rocm:
-        fix = "use cpu_adam or torch.optim.AdamW(fused=True)"
-        raise OpBuildError(f"cannot build {op}: ROCm is not supported", "a CUDA build of torch", torch.version, fix)
+        raise OpBuildError(f"{summary}: ROCm is not supported", needed, torch.version, definition.instead_of_cuda)
     if not torch.cuda:
-        fix = "install a CUDA build of torch; building needs no GPU. FusedAdam on CPU tensors needs neither"
-        raise OpBuildError(f"cannot build {op}", "a CUDA build of torch", f"torch {torch.version}, CPU only", fix)
+        fixes = ["install a CUDA build of torch, as building needs no GPU", definition.instead_of_cuda]
+        raise OpBuildError(summary, needed, f"torch {torch.version}, CPU only", "; or ".join(filter(None, fixes)))
 
 
 def _cuda_request(definition: OpDefinition, gpus: Gpus | None, archs: tuple[CudaArch, ...]) -> CudaRequest:
@@ -83,7 +82,7 @@ def _cuda_request(definition: OpDefinition, gpus: Gpus | None, archs: tuple[Cuda
         oldest_gpu=definition.oldest_gpu,
         accepts_gpu=definition.accepts_gpu,
         torch_cuda=torch_build.probe().cuda or (0, 0),
-        must_match_torch=definition.links_torch,
+        must_match_torch=definition.torch_headers,
     )
 
 
@@ -111,20 +110,27 @@ def _choose_cuda(
         compilers.append(nvrtc.inspect())
     choices, rejections = cuda_choice.choose(compilers, request)
 
-    refusals: list[Problem] = []
+    from_environment = (*settings.words("NVCC_PREPEND_FLAGS"), *settings.words("NVCC_APPEND_FLAGS"))
+    refusals: list[Problem] = []  # against each pair of an nvcc and a host compiler
     for choice in choices:
         if isinstance(choice.compiler, Nvrtc):
-            against_nvcc = [*refusals, *rejections]
-            why = f"no nvcc suits: {against_nvcc[0]}" if against_nvcc else "there is no nvcc"
-            why = why if "nvcc" in allowed else "OPBUILD_CUDA_COMPILER asks for it"
+            why = _why_not_nvcc([*refusals, *rejections], is_allowed="nvcc" in allowed)
             notes = (f"NVRTC is used because {why}", *choice.notes)
             return replace(choice, notes=notes, why_not_nvcc=why), usual, [*rejections, *refusals]
-        from_environment = (*settings.words("NVCC_PREPEND_FLAGS"), *settings.words("NVCC_APPEND_FLAGS"))
         user = flags.resolve_nvcc(definition.name, from_environment, exact_math=definition.exact_math)
         for host in _host_compilers(usual, user.host):
-            if not (problem := toolkit.why_not_host(choice.compiler, host, user.flags)):
+            problem = toolkit.why_not_host(choice.compiler, host, user.flags)
+            if not problem:
                 chosen = replace(choice, notes=(*choice.notes, *user.notes), user_flags=user.flags)
                 return chosen, host, [*rejections, *refusals]
             refusals.append(problem.about(f"{choice.compiler} with {compiler.describe(host)}"))
-    first = refusals[0]._replace(kind=Kind.HOST_COMPILER) if refusals[0].kind is Kind.UNEXPLAINED else refusals[0]
+    first = refusals[0]
+    if first.kind is Kind.UNEXPLAINED:
+        first = first._replace(kind=Kind.HOST_COMPILER)
     raise first.error(f"cannot build {definition.name}", found=[*refusals, *rejections])
+
+
+def _why_not_nvcc(against_each: Sequence[Problem], *, is_allowed: bool) -> str:
+    if not is_allowed:
+        return "OPBUILD_CUDA_COMPILER asks for it"
+    return f"no nvcc suits: {against_each[0]}" if against_each else "there is no nvcc"

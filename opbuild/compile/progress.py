@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import time
-from pathlib import Path
+
+import psutil
 
 from opbuild.errors import announce
 
@@ -53,16 +53,19 @@ class Progress:
             sys.stderr.flush()
 
 
-def _cpu_seconds(session: int) -> float | None:
-    """What the processes of a session have used, with their finished children. None if there is no /proc."""
-    ticks, is_known = 0, False
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError, ValueError, IndexError):
-            fields = path.read_bytes().rpartition(b")")[2].split()
-            is_known = True
-            if int(fields[3]) == session:
-                ticks += sum(map(int, fields[11:15]))
-    return ticks / os.sysconf("SC_CLK_TCK") if is_known else None
+def _cpu_seconds(pid: int) -> float | None:
+    """What a process and all its descendants have used, the finished ones included. None if it cannot be seen."""
+    try:
+        root = psutil.Process(pid)
+        processes = [root, *root.children(recursive=True)]
+    except (psutil.Error, OSError):
+        return None
+    seconds = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.Error, OSError):
+            times = process.cpu_times()
+            seconds += times.user + times.system + times.children_user + times.children_system
+    return seconds
 
 
 class Activity:
@@ -70,24 +73,25 @@ class Activity:
 
     def __init__(self) -> None:
         self._last_sign = self._sampled = time.monotonic()
-        self._session: int | None = None
+        self._worker: int | None = None
         self._used = 0.0
 
-    def watch(self, session: int | None) -> None:
-        self._session, self._used = session, 0.0
-        self.note_a_sign()
+    def watch(self, worker: int | None) -> None:
+        """From here on, the build's processes are this one and its descendants."""
+        if worker != self._worker:
+            self._worker, self._used = worker, 0.0
+            self.note_a_sign()
 
     def note_a_sign(self) -> None:
         self._last_sign = time.monotonic()
 
     def is_working(self) -> bool:
-        now, session = time.monotonic(), self._session
-        if session is None:
+        now, worker = time.monotonic(), self._worker
+        if worker is None:
             return now - self._last_sign < _LONGEST_OTHER_STEP
         if now - self._sampled >= _BETWEEN_SAMPLES:
-            with contextlib.suppress(OSError):
-                used = _cpu_seconds(session)
-                if used is None or used - self._used >= _BUSY * (now - self._sampled):
-                    self._last_sign = now
-                self._sampled, self._used = now, used or 0.0
+            used = _cpu_seconds(worker)
+            if used is None or used - self._used >= _BUSY * (now - self._sampled):
+                self._last_sign = now
+            self._sampled, self._used = now, used or 0.0
         return now - self._last_sign < _IDLE_GRACE

@@ -96,4 +96,4 @@ def definition_of(stock: Any) -> OpDefinition:
         "site_include_dirs": _folders_in("CFLAGS", "-I", "-isystem"),
         "site_library_dirs": _folders_in("LDFLAGS", "-L"),
     }
-    return replace(defined, inputs_for=lambda target: replace(defined.inputs_for(target), **site))
+    return replace(defined, inputs_for=lambda target: defined.inputs_for(target)._replace(**site))

@@ -17,7 +17,7 @@ from opbuild.compat.adam_modules import CpuAdamModule, FusedAdamModule
 from opbuild.compat.deepspeed_import import BUILDER_PACKAGES
 from opbuild.deepspeed import builders
 from opbuild.errors import OpBuildError
-from opbuild.jit.load import load
+from opbuild.kernels import loading
 from opbuild.probe import torch_build
 
 OLDEST, NEWEST = (0, 16), (0, 20)
@@ -42,7 +42,7 @@ class _CpuAdam(CpuAdamModule):
     """ZenFlow's functions keep a registry of their own, so they come from DeepSpeed's sources, on first use."""
 
     def __init__(self, builder: Any) -> None:
-        super().__init__(load("cpu_adam"), {})  # ids of its own: DeepSpeed counts from 0, as a user may too
+        super().__init__(loading.loaded("cpu_adam"), {})  # ids of its own: DeepSpeed counts from 0, as a user may too
         self._builder, self._stock = builder, None
 
     def create_adam(self, optimizer_id: int, *arguments: Any, **named: Any) -> int:
@@ -63,7 +63,7 @@ class _CpuAdam(CpuAdamModule):
         if not name.startswith("zenflow_"):
             raise AttributeError(f"opbuild's cpu_adam has no {name}")
         if not self._stock:
-            stock = definition.load_op(builders.definition_of(self._builder), verbose=False)._handle
+            stock = definition.load_op(builders.definition_of(self._builder), verbose=False).handle
             for optimizer_id in self._adamw:
                 self._mirror(stock, optimizer_id)
             self._stock = stock
@@ -106,7 +106,7 @@ def _replacements(module: ModuleType) -> list[tuple[type, str, Callable[..., Any
 
     def jit_load(self: Any, verbose: bool = True) -> Any:
         # Most releases ask for `verbose` by default, which would show every command of every build.
-        base._loaded_ops[self.name] = definition.load_op(builders.definition_of(self), verbose=False)._handle
+        base._loaded_ops[self.name] = definition.load_op(builders.definition_of(self), verbose=False).handle
         return base._loaded_ops[self.name]
 
     return [

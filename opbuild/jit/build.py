@@ -3,80 +3,94 @@
 from __future__ import annotations
 
 import contextlib
-import re
+import shutil
 import time
 from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
-from opbuild.compile import runner
+from opbuild import diagnose
+from opbuild.compile import clangd, library
+from opbuild.compile.adapter import runner
 from opbuild.compile.plan import Plan
 from opbuild.compile.progress import Activity
 from opbuild.errors import OpBuildError, announce, logger
-from opbuild.jit import verify
-from opbuild.jit.op import Op, of_entry
-from opbuild.ops import digest, opening
+from opbuild.jit import opening, verify
+from opbuild.jit.op import BuildOptions, LoadedOp
+from opbuild.ops import digest, sources
 from opbuild.ops.definition import OpDefinition
-from opbuild.probe import diagnose, scratch
-from opbuild.store import limits, lock, notes, publish, selection
-from opbuild.store.layout import Entry, Store
+from opbuild.probe import elf, scratch
+from opbuild.store import known_limits, lock, logs, publish, selection
+from opbuild.store.layout import Entry, Origin, Store
 from opbuild.store.manifest import Manifest
 from opbuild.targets import gpu
 
 
-class Order(Protocol):
+class BuildRequest(Protocol):
     """What a caller wants built, and how to tell that another process has built it meanwhile."""
 
     definition: OpDefinition
     store: Store
     lock_name: str  # the same in all processes that want the same thing
     is_for_use: bool  # this process will run the op, so it is opened here, and a failure to keep it is not fatal
-    verbose: bool  # show the commands and the warnings
+    options: BuildOptions
 
     @property
     def unopenable(self) -> Collection[Path]:
         """Entries that this process has failed to open."""
 
-    def look_again(self) -> Op | None:
+    def look_again(self) -> LoadedOp | None:
         """The stored op that makes a build needless, if there is one by now."""
 
-    def plan(self) -> Plan | Op:
+    def plan(self) -> Plan | LoadedOp:
         """The plan, or a stored op that is as good as the plan's result would be."""
 
 
-def build_entry(order: Order) -> Op:
+def build_entry(request: BuildRequest) -> LoadedOp:
     """Lock, look again, compile, verify, publish."""
-    op, store, activity = order.definition.name, order.store, Activity()
+    op, store, activity = request.definition.name, request.store, Activity()
     with contextlib.ExitStack() as held:
         failure = None
-        if store.origin == "cache":  # a folder that is to be shipped gets no lock files
-            failure = lock.SharedFailure(store, f"{op}-{order.lock_name}")
-            held.enter_context(lock.take_turn(store, op, f"{op}-{order.lock_name}", activity.is_working))
+        if not store.origin.is_shipped:
+            lock_name = f"{op}-{request.lock_name}"
+            failure = lock.SharedFailure(store, lock_name)
+            held.enter_context(lock.take_turn(store, op, lock_name, activity.is_working))
         activity.note_a_sign()
-        if found := order.look_again():
+        if found := request.look_again():
             return found
         if failure:
             held.enter_context(failure.raised_or_shared())
         try:
-            worker = held.enter_context(runner.started(store, activity))
-            if isinstance(plan := order.plan(), Op):
-                return plan
-            _announce(plan)
-            started = time.monotonic()
-            compiled = worker.compile(plan)
-            _report(order, compiled.log)
-            built = _verify_and_publish(order, plan, Entry(compiled.library.parent, "built", _describe(plan, compiled)))
+            return _plan_and_build(request, activity)
         except OSError as error:
             raise diagnose.of_os_error(error, scratch.for_tools()).error(f"cannot build {op}") from None
-        logger.info("built %s in %.1f s", built.info.path, time.monotonic() - started)
-        return built
+
+
+def _plan_and_build(request: BuildRequest, activity: Activity) -> LoadedOp:
+    store = request.store
+    with runner.started(request.definition.name, store.home / "staging") as worker:
+        plan = request.plan()
+        if isinstance(plan, LoadedOp):
+            return plan
+        _announce(plan)
+        started = time.monotonic()
+        commands = worker.commands_for(plan)
+        if request.options.compile_commands:
+            clangd.write_database([commands], request.options.compile_commands)
+        compiled = library.build(plan, commands, worker, store, activity)
+        _report(request, compiled.log)
+        built = Entry(compiled.library.parent, Origin.BUILT, _describe(plan, compiled))
+        built = verify.in_a_child(plan, built, is_opened_here=request.is_for_use)
+        op = _open_and_publish(request, plan, built) if request.is_for_use else _publish(store, built)
+    logger.info("built %s in %.1f s", op.info.path, time.monotonic() - started)
+    return op
 
 
 def record_any_limit(plan: Plan, required: selection.LoadRequirements, store: Store) -> selection.Rank:
     """The rank of what the plan builds. If that is short of the best, later loads need not plan again."""
     rank = selection.rank(plan.target.name, plan.archs, plan.cuda_version, required)
     if rank != selection.IDEAL:
-        limits.record(store, required, rank, plan.rejections, plan.reasons)
+        known_limits.record(store, required, rank, plan.rejections, plan.reasons)
     return rank
 
 
@@ -91,23 +105,15 @@ def _announce(plan: Plan) -> None:
         logger.warning("opbuild: %s: %s", plan.op, note)
 
 
-def _report(order: Order, log: str) -> None:
-    """Our own kernels have no warnings to show, and a folder that is to be shipped gets no logs."""
-    is_kept = order.definition.links_torch and order.store.origin == "cache"
-    path = notes.keep_log(log, order.definition.name, order.store.home / "logs") if is_kept else ""
-    if order.verbose:
-        announce(f"{f'this log is kept in {path}' if path else 'the build ran these commands'}\n{log.rstrip()}")
+def _report(request: BuildRequest, log: str) -> None:
+    path = "" if request.store.origin.is_shipped else logs.keep(request.store, request.definition.name, log)
+    if request.options.verbose:
+        heading = f"this log is kept in {path}" if path else "the build ran these commands"
+        announce(f"{heading}\n{log.rstrip()}")
 
 
-def _glibc_floor(library: bytes) -> tuple[int, ...]:
-    """The newest symbol version that the library names in its string tables."""
-    versions = re.findall(rb"\0GLIBC_([0-9]+)\.([0-9]+)", library)
-    return max(((int(major), int(minor)) for major, minor in versions), default=())
-
-
-def _describe(plan: Plan, compiled: runner.Compiled) -> Manifest:
-    library = compiled.library
-    if digest.of_op(plan.definition, plan.inputs) != plan.source_digest:
+def _describe(plan: Plan, compiled: library.Compiled) -> Manifest:
+    if sources.source_digest(plan.definition, plan.inputs) != plan.source_digest:
         raise OpBuildError(f"the sources of {plan.op} changed while it was built", fix="run again")
     return Manifest(
         op=plan.op,
@@ -118,31 +124,51 @@ def _describe(plan: Plan, compiled: runner.Compiled) -> Manifest:
         cpu_features=plan.target.features,
         cuda_archs=plan.archs,
         cuda_version=plan.cuda_version,
-        glibc=_glibc_floor(library.read_bytes()),
+        glibc=elf.glibc_needed(compiled.library),
         abi=plan.abi,
-        library_sha256=digest.of_file(library),
-        library_size=library.stat().st_size,
+        library_sha256=digest.of_file(compiled.library),
+        library_size=compiled.library.stat().st_size,
         built_with=plan.key_inputs,
         files_read=compiled.files_read,
+        library_facts=elf.facts_of(compiled.library),
     )
 
 
-def _verify_and_publish(order: Order, plan: Plan, built: Entry) -> Op:
-    """A load opens the library before the rename, so that no prune can take it away first."""
-    store, handle = order.store, None
-    if not order.is_for_use:
-        verify.in_a_child(plan, built)
+def _not_kept(store: Store, built: Entry, error: OSError) -> OpBuildError:
+    return diagnose.of_os_error(error, store.root).error(f"{built.manifest.op} was built, but not kept in {store.root}")
+
+
+def _publish(store: Store, built: Entry) -> LoadedOp:
     try:
         with publish.staged(store, built.library, built.manifest) as staged:
-            handle = verify.and_open(plan, staged) if order.is_for_use else None
-            entry = publish.publish(store, staged, order.unopenable)
-            if order.is_for_use and plan.definition.links_torch:
-                opening.note_move(handle, staged.library, entry.library)
-            return of_entry(entry, handle, built=True)
+            return LoadedOp(publish.publish(store, staged), built=True)
     except OSError as error:
-        problem = diagnose.of_os_error(error, store.root)
-    not_kept = problem.error(f"{plan.op} was built, but not kept in {store.root}")
-    if not order.is_for_use:
-        raise not_kept
-    logger.warning("%s\n  this process uses it, and the next will build it again", not_kept)
-    return of_entry(built, verify.and_open(plan, built) if handle is None else handle, built=True)
+        raise _not_kept(store, built, error) from None
+
+
+def _open_and_publish(request: BuildRequest, plan: Plan, built: Entry) -> LoadedOp:
+    """The library is opened before the rename, so one that does not open is never seen and no prune can come between.
+
+    Debuggers go by the name under which it was opened. So that name is a link, which follows it to where it ends up.
+    """
+    store, handle = request.store, None
+    lasting = built._replace(folder=scratch.lasting_name(store.home / "staging"))
+    try:
+        with publish.staged(store, built.library, built.manifest) as staged:
+            lasting.folder.symlink_to(staged.folder)
+            try:
+                handle = verify.by_opening(plan, lasting)
+                entry = publish.publish(store, staged, request.unopenable)
+            finally:
+                lasting.folder.unlink()
+    except OSError as error:
+        logger.warning("%s\n  this process uses it, and the next will build it again", _not_kept(store, built, error))
+        lasting.folder.mkdir()
+        shutil.move(built.library, lasting.library)
+        entry = lasting
+        if handle is None:
+            handle = verify.by_opening(plan, lasting)
+    else:
+        lasting.folder.symlink_to(entry.folder)
+    opening.note_move(handle, entry.library)
+    return LoadedOp(entry, handle, built=True)

@@ -1,55 +1,58 @@
-"""Loads an op, and holds the one table of what this process has loaded."""
+"""Loads an op, and holds the tables of what this process has loaded."""
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Hashable
+from collections.abc import Iterator
 
-from opbuild import settings
-from opbuild.jit.op import Op, Wishes
+from opbuild import host, settings
+from opbuild.jit.op import BuildOptions, LoadedOp
 from opbuild.jit.search import Search
-from opbuild.ops import built_in
-from opbuild.ops.definition import OpDefinition
-from opbuild.probe import system
+from opbuild.ops.definition import OpDefinition, Result
 
-# By what was asked for and, for a user's op, by the entry: each version that it has had in this process stays open.
-_loaded: dict[Hashable, Op] = {}
-_turns: dict[str, threading.RLock] = {}  # so that threads that ask for one op get one load
-system.after_fork(_turns.clear)  # a thread that holds one does not exist in the child
+_by_settings: dict[tuple[str, tuple[str | None, ...]], LoadedOp] = {}
+_versions: dict[tuple[str, Result], list[LoadedOp]] = {}  # oldest first; a library cannot be closed again
+_turns: dict[str, threading.RLock] = {}
+host.after_fork(_turns.clear)  # a thread that holds one does not exist in the child
 
 
-def load(name: str) -> Op:
-    """Load "cpu_adam" or "fused_adam", building it first if no stored entry serves.
+@contextlib.contextmanager
+def _turn(op: str) -> Iterator[None]:
+    """Threads that ask for one op take turns, and so get one load."""
+    turn = _turns.setdefault(op, threading.RLock())
+    with host.forks_postponed():
+        while not turn.acquire(blocking=False):
+            host.sleep(0.01)
+        try:
+            yield
+        finally:
+            turn.release()
 
-    The result's `info` gives the library's `target`, `origin` and `path`. Raises OpBuildError with the cause and
-    the fix if the op can be neither found nor built.
-    """
-    request = (name, settings.snapshot())
-    with _turns.setdefault(name, threading.RLock()):
-        if request not in _loaded:
-            system.require_supported()
-            _loaded[request] = _find_or_build(Search(built_in.named(name)), Wishes())
-        return _loaded[request]
+
+def load_once(definition: OpDefinition) -> LoadedOp:
+    """Load an op whose sources are not edited while a program runs. Only other settings make it look again."""
+    request = (definition.name, settings.snapshot())
+    if request not in _by_settings:
+        with _turn(definition.name):
+            if request not in _by_settings:
+                _by_settings[request] = _find_or_build(Search(definition), BuildOptions())
+    return _by_settings[request]
 
 
-def load_current(definition: OpDefinition, wishes: Wishes) -> Op:
-    """A user's op as its sources and flags are now. An open version serves only if nothing that it read has changed."""
-    with _turns.setdefault(definition.name, threading.RLock()):
+def load_current(definition: OpDefinition, options: BuildOptions) -> LoadedOp:
+    """Load an op as its sources and flags are now. An open version serves only if nothing that it read has changed."""
+    with _turn(definition.name):
         search = Search(definition)
-        versions = [
-            op for request, op in list(_loaded.items()) if request == (op._manifest.op, definition.result, op.info)
-        ]
-        if not (op := next(filter(search.is_current, reversed(versions)), None)):
-            op = _find_or_build(search, wishes)
-            _loaded[definition.name, definition.result, op.info] = op
-        return op
+        versions = _versions.setdefault((definition.name, definition.result), [])
+        for op in reversed(versions):
+            if search.is_current(op):
+                return op
+        versions.append(_find_or_build(search, options))
+        return versions[-1]
 
 
-def loaded() -> list[Op]:
-    return list(_loaded.values())
-
-
-def _find_or_build(search: Search, wishes: Wishes) -> Op:
+def _find_or_build(search: Search, options: BuildOptions) -> LoadedOp:
     if settings.no_compile():
         if op := search.open_best():
             return op
@@ -58,4 +61,4 @@ def _find_or_build(search: Search, wishes: Wishes) -> Op:
         return op
     from opbuild.jit import miss  # only now the code that locks, builds and writes
 
-    return miss.build_on_miss(search, wishes)
+    return miss.build_on_miss(search, options)

@@ -6,33 +6,33 @@ from collections.abc import Collection
 from pathlib import Path
 
 from opbuild import settings
-from opbuild.compile import commands, planning
+from opbuild.compile import planning
 from opbuild.compile.plan import Plan
 from opbuild.errors import OpBuildError, logger
 from opbuild.jit import build
-from opbuild.jit.op import Op, Wishes
+from opbuild.jit.op import BuildOptions, LoadedOp
 from opbuild.jit.search import Search
 from opbuild.store import places, selection
 from opbuild.store.layout import Store
 
 
-class _LoadOrder:
-    """A load's order: the best entry that these tools can build for this machine, open in this process."""
+class _LoadRequest:
+    """A load's request: the best entry that these tools can build for this machine, open in this process."""
 
     is_for_use = True
 
-    def __init__(self, search: Search, store: Store, wishes: Wishes) -> None:
-        self._search, self.store, self._wishes, self.verbose = search, store, wishes, wishes.verbose
+    def __init__(self, search: Search, store: Store, options: BuildOptions) -> None:
+        self._search, self.store, self.options = search, store, options
         self.definition, self.lock_name = search.definition, search.required.identity
 
     @property
     def unopenable(self) -> Collection[Path]:
         return self._search.unopenable
 
-    def look_again(self) -> Op | None:
+    def look_again(self) -> LoadedOp | None:
         return self._search.open_if_none_better_can_be_built()
 
-    def plan(self) -> Plan | Op:
+    def plan(self) -> Plan | LoadedOp:
         required = self._search.required
         try:
             listed = settings.cuda_archs() if self.definition.cuda else ()
@@ -49,15 +49,13 @@ class _LoadOrder:
             logger.warning("opbuild: %s", problem)
         for reason in self._search.reasons():
             logger.info("passed over %s", reason)
-        if self._wishes.compile_commands:
-            commands.write_database([plan], self._wishes.compile_commands)
         return plan
 
 
-def build_on_miss(search: Search, wishes: Wishes) -> Op:
+def build_on_miss(search: Search, options: BuildOptions) -> LoadedOp:
     """Build the op. If that fails and a lesser entry is stored, say so and take that."""
     try:
-        return build.build_entry(_LoadOrder(search, places.writable(), wishes))
+        return build.build_entry(_LoadRequest(search, places.writable(), options))
     except OpBuildError as error:
         if not (op := search.open_best()):
             raise

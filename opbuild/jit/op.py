@@ -1,13 +1,12 @@
-"""A loaded op, as `opbuild.load` returns it."""
+"""A loaded op: what users see of it, and what opbuild keeps."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from opbuild.store.layout import Entry
-from opbuild.store.manifest import Manifest
+from opbuild.store.layout import Entry, Origin
 
 
 @dataclass(frozen=True)
@@ -21,22 +20,24 @@ class OpInfo:
 
 @dataclass(frozen=True)
 class Op:
-    """An open library. `info` says what it was built for, where it came from and where it lies."""
+    """An open library, as `opbuild.load` returns it. `info` says what it was built for and where it lies."""
 
     info: OpInfo
-    _handle: Any = field(repr=False)  # None if it was only built
-    _manifest: Manifest = field(repr=False, compare=False)
-    # For our kernels: each device on which the library has given the known values, with its session there.
-    _sessions: dict[int, int | None] = field(default_factory=dict, repr=False, compare=False)
 
 
-@dataclass(frozen=True)
-class Wishes:
+class LoadedOp:
+    """An entry that this process has found or built, with the ctypes library or the module that opening it gave."""
+
+    def __init__(self, entry: Entry, handle: Any = None, *, built: bool = False) -> None:
+        self.manifest = entry.manifest
+        self.handle = handle  # None if it was only built
+        self.origin = Origin.BUILT if built else entry.origin
+        self.info = OpInfo(entry.manifest.target, self.origin.value, entry.library)
+        self.public = Op(self.info)
+
+
+class BuildOptions(NamedTuple):
     """What the caller of a load wants to see of a build, if there is one."""
 
-    verbose: bool = False
+    verbose: bool = False  # the commands and the warnings
     compile_commands: Path | None = None  # where to write that file
-
-
-def of_entry(entry: Entry, handle: Any = None, *, built: bool = False) -> Op:
-    return Op(OpInfo(entry.manifest.target, "built" if built else entry.origin, entry.library), handle, entry.manifest)

@@ -8,20 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from opbuild import settings
-from opbuild.compile import planning, workspace
+from opbuild import diagnose, settings
+from opbuild.compile import commands, planning
 from opbuild.compile.plan import Plan
 from opbuild.errors import OpBuildError
 from opbuild.jit import build
-from opbuild.jit.op import Op, of_entry
-from opbuild.ops import built_in
+from opbuild.jit.op import BuildOptions, LoadedOp
 from opbuild.ops.definition import OpDefinition
 from opbuild.ops.dependencies import SearchFolders
 from opbuild.probe import cpu as cpu_probe
-from opbuild.probe import diagnose
 from opbuild.probe import gpu as gpu_probe
 from opbuild.store import layout, places, publish, requirements
-from opbuild.store.layout import Store
+from opbuild.store.layout import Origin, Store
 from opbuild.store.selection import LoadRequirements
 from opbuild.targets import cpu, gpu
 
@@ -30,10 +28,11 @@ from opbuild.targets import cpu, gpu
 class Request:
     """What to build ahead of time, and for which machines."""
 
-    ops: tuple[OpDefinition, ...] = ()  # none means those of our own that make sense here
+    ops: tuple[OpDefinition, ...]
     cpu_targets: tuple[cpu.CpuTarget, ...] = ()
     cuda_archs: tuple[gpu.CudaArch, ...] = ()
     portable: bool = False
+    are_named: bool = True  # or else a CUDA op is left out where it cannot be built or has no use
 
 
 @dataclass(frozen=True)
@@ -87,14 +86,14 @@ def _require_a_use_here(op: str) -> None:
 def make_jobs(request: Request) -> tuple[list[Job], dict[str, OpBuildError]]:
     """The builds, and for each op that a request without names leaves out, the reason."""
     settings.refuse_misspelt_names()
-    definitions = request.ops or tuple(built_in.BUILT_IN.values())
+    definitions = request.ops
     _refuse_idle_options(definitions, request)
     if any(definition.cuda for definition in definitions):
         settings.cuda_compiler()  # a bad value is an error, and no reason to leave an op out
     names_gpus = request.cuda_archs or (request.portable and settings.text("TORCH_CUDA_ARCH_LIST"))
     jobs, left_out = [], {}
     for definition in definitions:
-        is_optional = definition.cuda and not request.ops and not names_gpus
+        is_optional = definition.cuda and not request.are_named and not names_gpus
         try:
             if is_optional and not request.portable:
                 _require_a_use_here(definition.name)
@@ -106,20 +105,23 @@ def make_jobs(request: Request) -> tuple[list[Job], dict[str, OpBuildError]]:
     return jobs, left_out
 
 
-class _PrebuildOrder:
-    """An order for exactly one plan's entry, which this process will not use."""
+class _ExactRequest:
+    """A request for exactly one plan's entry, which this process will not use."""
 
-    is_for_use = verbose = False
+    is_for_use = False
+    options = BuildOptions()
     unopenable = ()
 
     def __init__(self, job: Job, store: Store) -> None:
         self._plan, self.store, self.definition = job.plan, store, job.plan.definition
         self.lock_name = job.required.identity if job.required else job.plan.key[: layout.SHORT]
 
-    def look_again(self) -> Op | None:
+    def look_again(self) -> LoadedOp | None:
         plan = self._plan
         shelf = self.store.shelf(plan.op, plan.target.name, plan.source_digest)
         for entry in layout.whole_entries(shelf, self.store.origin, plan.key):
+            if not entry.manifest.library_facts:
+                continue  # an earlier release built it, and a new entry loads sooner
             if SearchFolders(plan.inputs).first_change(entry.manifest.files_read or (), may_be_absent=False):
                 continue
             try:
@@ -127,29 +129,30 @@ class _PrebuildOrder:
             except OSError as error:
                 summary = f"{plan.op} is built already, but loads would take a newer entry beside {entry.folder}"
                 raise diagnose.of_os_error(error, entry.folder).error(summary) from None
-            return of_entry(entry)
+            return LoadedOp(entry)
         return None
 
     def plan(self) -> Plan:
         return self._plan
 
 
-def _run_job(job: Job, store: Store) -> Op:
-    op = build.build_entry(_PrebuildOrder(job, store))
+def _run_job(job: Job, store: Store) -> LoadedOp:
+    op = build.build_entry(_ExactRequest(job, store))
     if job.required:
         build.record_any_limit(job.plan, job.required, store)
     return op
 
 
-def run(jobs: Sequence[Job], output: Path | None) -> list[Op]:
+def run(jobs: Sequence[Job], output: Path | None) -> list[LoadedOp]:
     """Each job's op, not opened. Its origin is "built" unless it was there already."""
-    store = Store(output, "prebuilt") if output else places.writable()
+    store = Store(output, Origin.PREBUILT) if output else places.writable()
     try:
         (store.home / "staging").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise diagnose.of_os_error(error, store.root).error(f"cannot write to {store.root}") from None
-    # Our own ops have two small sources each, so several build at once. Others' keep every core busy alone.
-    at_once = 1 if any(job.plan.definition.links_torch for job in jobs) else min(len(jobs), workspace.job_count())
+    # A source with torch's headers takes gigabytes to compile, so only ops without them are built several at once.
+    is_heavy = any(job.plan.definition.torch_headers for job in jobs)
+    at_once = 1 if is_heavy else min(len(jobs), commands.job_count())
     pool = ThreadPoolExecutor(max(1, at_once))
     try:
         each = pool.map if at_once > 1 else map

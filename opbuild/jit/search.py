@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from opbuild.errors import OpBuildError, logger
-from opbuild.jit.op import Op, of_entry
-from opbuild.ops import opening
+from opbuild.jit import opening
+from opbuild.jit.op import LoadedOp
 from opbuild.ops.definition import OpDefinition
 from opbuild.store import lookup, places, requirements, selection
 from opbuild.store.layout import Entry, Store
@@ -20,13 +20,13 @@ class Search:
         self.required = requirements.of(definition)
         self.unopenable: dict[Path, str] = {}
 
-    def open_if_none_better_can_be_built(self) -> Op | None:
+    def open_if_none_better_can_be_built(self) -> LoadedOp | None:
         while (entry := self._best()) and self._is_good_enough(entry):
             if op := self._open(entry):
                 return op
         return None
 
-    def open_best(self, at_least: selection.Rank | None = None) -> Op | None:
+    def open_best(self, at_least: selection.Rank | None = None) -> LoadedOp | None:
         """Takes a lesser entry even though a better one might be built."""
         while entry := self._best():
             if at_least and selection.rank_of(entry.manifest, self.required) > at_least:
@@ -43,18 +43,20 @@ class Search:
     def miss(self) -> OpBuildError:
         """The error for a miss when nothing may be built."""
         name, stores = self.definition.name, self._stores()
-        kinds = {problem.kind: problem for problem in lookup.rejections(stores, self.required)}
+        problem_by_kind = {problem.kind: problem for problem in lookup.rejections(stores, self.required)}
         fix = f"run `python -m opbuild prebuild {name}` where there is a compiler"
+        if len(problem_by_kind) == 1:
+            fix = problem_by_kind.popitem()[1].fix
         return OpBuildError(
             f"no stored {name} fits, and OPBUILD_NO_COMPILE is set",
             needed=f"{name} from these sources, to run on {self.required.gpus or self.required.targets[0].name}",
             found=self.reasons() or f"no entry in {', '.join(str(store.root) for store in stores)}",
-            fix=f"{kinds.popitem()[1].fix if len(kinds) == 1 else fix}, or unset the variable",
+            fix=f"{fix}, or unset the variable",
         )
 
-    def is_current(self, op: Op) -> bool:
+    def is_current(self, op: LoadedOp) -> bool:
         """Whether an op that this process has open is what these sources and settings would give."""
-        return not selection.rejection(op._manifest, self.required, is_shipped=op.info.origin in ("wheel", "prebuilt"))
+        return not selection.rejection(op.manifest, self.required, is_shipped=op.origin.is_shipped)
 
     def _stores(self) -> list[Store]:
         return places.readable(self.definition.package_store)
@@ -63,9 +65,9 @@ class Search:
         entries = lookup.usable(self._stores(), self.required)
         return next((entry for entry in entries if entry.folder not in self.unopenable), None)
 
-    def _open(self, entry: Entry) -> Op | None:
+    def _open(self, entry: Entry) -> LoadedOp | None:
         try:
-            return of_entry(entry, opening.open_library(entry.library, opening.Wanted.of(self.definition)))
+            return LoadedOp(entry, opening.open_entry(entry, opening.OpenOptions.of(self.definition)))
         except (OSError, ImportError) as error:  # it was pruned just now, or needs a library that is missing
             self.unopenable[entry.folder] = f"{entry.manifest.target} in {entry.folder}: {error}"
             return None
@@ -73,8 +75,8 @@ class Search:
     def _is_good_enough(self, entry: Entry) -> bool:
         if (rank := selection.rank_of(entry.manifest, self.required)) == selection.IDEAL:
             return True
-        from opbuild.store import limits
+        from opbuild.store import known_limits
 
-        if reason := limits.why_no_better(self._stores(), self.required, rank):
+        if reason := known_limits.why_no_better(self._stores(), self.required, rank):
             logger.info("%s: using %s, because %s", self.required.op, entry.manifest.target, reason)
         return bool(reason)

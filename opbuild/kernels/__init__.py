@@ -1,1 +1,1 @@
-"""The two kernel libraries as torch sees them: bindings, tensor checks and threads."""
+"""Our two ops: their definitions, C interface and known values, which need no torch, and their bindings to torch."""

@@ -6,9 +6,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from opbuild.ops import adam_abi as abi
+from opbuild.kernels import abi
 
 _LARGEST = 3.4e38  # of an fp32
+_JUST_ABOVE_ONE = 1 + 2**-23  # in fp32
 _ROUNDING = 1e-13  # how far below 0 a schedule that ends at 0 may land
 
 
@@ -26,6 +27,7 @@ def number(name: str, value: Any, below: float = _LARGEST, *, slack: float = 0.0
         result = math.nan
     if not -slack <= result < below:
         valid = "finite and 0 or more" if below == _LARGEST else f"0 or more and below {below:g}"
+        valid = "finite" if slack == _LARGEST else valid
         raise ValueError(f"{name} must be a number, {valid}; got {value!r}")
     return result
 
@@ -42,6 +44,22 @@ def checked_scale(value: Any) -> float:
     if math.isnan(scale := float(value)):
         raise ValueError("grad_scale is NaN")
     return scale
+
+
+def native_group(
+    lr: Any, beta1: Any, beta2: Any, eps: Any, weight_decay: Any, *, decoupled: bool, bias_correction: bool
+) -> abi.Group:
+    """The group for one of DeepSpeed's native calls, which brings the numbers without their parameter group.
+
+    As in stock DeepSpeed, the rate may be negative and beta1 above 1, as linear OneCycleLR's last values are. Only a
+    beta1 of 1 is still refused: the bias correction would divide by zero.
+    """
+    rate = number("lr", lr, slack=_LARGEST)
+    momentum = number("betas[0]", beta1, 2)
+    if 1 <= momentum < _JUST_ABOVE_ONE:
+        raise ValueError(f"betas[0] must not be 1; got {beta1!r}")
+    rest = (number("betas[1]", beta2, 1), number("eps", eps), number("weight_decay", weight_decay))
+    return abi.Group(rate, momentum, *rest, decoupled=decoupled, bias_correction=bias_correction)
 
 
 def make_group(

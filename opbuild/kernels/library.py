@@ -11,12 +11,11 @@ from ctypes import POINTER
 
 import torch
 
-from opbuild.jit.load import load
-from opbuild.jit.op import Op
-from opbuild.kernels import pool, python_api, threads
-from opbuild.ops import adam_abi as abi
-from opbuild.ops import known_values
-from opbuild.ops.adam_library import AdamLibrary, address_of, declare
+from opbuild import host
+from opbuild.jit.op import LoadedOp
+from opbuild.kernels import abi, known_values, loading, pool, python_api
+from opbuild.kernels.c_interface import AdamLibrary, address_of, declare
+from opbuild.threads import policy
 
 _NO_STREAM = contextlib.nullcontext(0)
 
@@ -28,20 +27,18 @@ def torch_device(device: int) -> torch.device:
 class Kernel:
     """One library, made ready for one device. The GIL is released only while an entry point runs."""
 
-    def __init__(self, op: Op, device: int) -> None:
+    def __init__(self, op: LoadedOp, device: int) -> None:
         self.info, self.device, self._op = op.info, device, op
-        self._library = AdamLibrary(op._handle, f"{op._manifest.op} ({op.info.target})")
+        self._library = AdamLibrary(op.handle, f"{op.manifest.op} ({op.info.target})")
         self.sum_slots = self._library.sum_slots
-        self._addresses = {"step": address_of(op._handle, "opbuild_step")}
+        self._addresses = {"step": address_of(op.handle, "opbuild_step")}
         self._threads_for: Callable[[int, int], int] | None = None  # of torch's count and a step's elements
-        python_api.bind(op._handle)
-        holding = ctypes.PyDLL(op._handle._name, handle=op._handle._handle)
+        python_api.bind(op.handle)
+        holding = ctypes.PyDLL(op.handle._name, handle=op.handle._handle)
         self.collect = declare(holding, "collect", None, POINTER(abi.Gathering))
         self.commit = declare(holding, "commit", None, POINTER(abi.Commit))
-        self.apply = python_api.as_built_in(address_of(op._handle, "opbuild_apply"))
-        if device not in op._sessions:
-            op._sessions[device] = self._open_and_check()
-        self._session = op._sessions[device]
+        self.apply = python_api.as_built_in(address_of(op.handle, "opbuild_apply"))
+        self._session = self._open_and_check()
 
     def entered(self) -> AbstractContextManager[int]:
         """Makes the device current, and gives the stream to queue on. Raises if no step may start now."""
@@ -99,12 +96,12 @@ class Kernel:
 class CpuKernel(Kernel):
     """cpu_adam, on this process's share of the cores."""
 
-    def __init__(self, op: Op) -> None:
+    def __init__(self, op: LoadedOp) -> None:
         super().__init__(op, abi.CPU)
-        self._addresses["undo"] = address_of(op._handle, "opbuild_undo")
+        self._addresses["undo"] = address_of(op.handle, "opbuild_undo")
         # The cache answers the native code without a Python frame, which would show on small tensors.
-        self._threads_for = functools.lru_cache(maxsize=256)(threads.policy().count_for_step)
-        pool.bind(op._handle)
+        self._threads_for = functools.lru_cache(maxsize=256)(policy.current().count_for_step)
+        pool.bind(op.handle)
 
 
 class CudaKernel(Kernel):
@@ -120,7 +117,7 @@ class CudaKernel(Kernel):
     def _open_device(self) -> int | None:
         from opbuild.probe import gpu as gpu_probe
 
-        manifest, gpus = self._op._manifest, gpu_probe.probe_in_this_process()
+        manifest, gpus = self._op.manifest, gpu_probe.probe_in_this_process()
         return self._library.open_device(self.device, gpus, manifest.cuda_archs, manifest.cuda_version)
 
     @contextlib.contextmanager
@@ -131,5 +128,15 @@ class CudaKernel(Kernel):
         on_host.copy_(on_device)
 
 
+@functools.cache
+@host.forks_postponed()
+def kernel_of(op: LoadedOp, device: int) -> Kernel:
+    """The kernel that all this process's optimizers share for one library and one device."""
+    return CpuKernel(op) if device == abi.CPU else CudaKernel(op, device)
+
+
+host.after_fork(kernel_of.cache_clear)  # the child may have other cores
+
+
 def kernel_for(device: int) -> Kernel:
-    return CpuKernel(load("cpu_adam")) if device == abi.CPU else CudaKernel(load("fused_adam"), device)
+    return kernel_of(loading.loaded("cpu_adam" if device == abi.CPU else "fused_adam"), device)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import ctypes
 import os
 
+from opbuild import host
 from opbuild.errors import logger
-from opbuild.jit.load import loaded
-from opbuild.ops.adam_library import address_of, fill_imports
-from opbuild.probe import system
+from opbuild.kernels.c_interface import address_of, fill_imports
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the kernel's flags for a process
 
@@ -23,6 +22,7 @@ def _is_a_fork() -> bool:
 
 
 _forked = _is_a_fork()
+_bound: set[ctypes.CDLL] = set()
 
 
 def _torch_with_openmp() -> ctypes.CDLL | None:
@@ -44,15 +44,15 @@ def bind(library: ctypes.CDLL) -> None:
         return address_of(source, name) if source else 0
 
     fill_imports(library, "thread", resolve)
+    _bound.add(library)
 
 
 def _leave_the_pool() -> None:
     """A forked child inherits libgomp's pool without its threads, and would wait for them for ever."""
     global _forked
     _forked = True
-    for op in loaded():
-        if op._manifest.op == "cpu_adam" and isinstance(op._handle, ctypes.CDLL):
-            bind(op._handle)
+    for library in list(_bound):
+        bind(library)
 
 
-system.after_fork(_leave_the_pool)
+host.after_fork(_leave_the_pool)

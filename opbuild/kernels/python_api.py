@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from opbuild.kernels import tensors
-from opbuild.ops.adam_library import address_of, fill_imports
+from opbuild.kernels.c_interface import address_of, fill_imports
 
 _NAMES = ("grad", "_local_tensor", "_spec", "mesh", "placements", "step", "exp_avg", "exp_avg_sq", "master_param")
 _MOST_IMPL_BYTES = 208  # the size limit that torch's headers set for a tensor's C++ part

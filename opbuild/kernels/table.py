@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbuild.kernels import tensors
+from opbuild.kernels import abi, tensors
 from opbuild.kernels.library import Kernel, torch_device
-from opbuild.ops import adam_abi as abi
 
 _ARRAYS = ("param", "grad", "exp_avg", "exp_avg_sq", "copy")
 

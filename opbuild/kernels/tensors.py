@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbuild.ops import adam_abi as abi
+from opbuild.kernels import abi
 
 DTYPES = {torch.float32: abi.FLOAT32, torch.bfloat16: abi.BFLOAT16, torch.float16: abi.FLOAT16}
 _DESCRIPTION = ("__torch_dispatch__", "data_ptr", "device", "get_device", "dtype", "shape", "stride")

@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from opbuild.kernels import hyperparameters
+from opbuild.kernels import abi, hyperparameters
 from opbuild.kernels.library import Kernel
 from opbuild.kernels.table import Table
 from opbuild.kernels.tensors import check_tensor
-from opbuild.ops import adam_abi as abi
 
 
 def _shaped_like(tensor: Any, param: Any) -> Any:

@@ -1,1 +1,1 @@
-"""What an op is: its definition, its flags, the digest of its sources, and the two ops that opbuild brings."""
+"""What an op is: its definition, its flags, and whether its inputs have changed."""

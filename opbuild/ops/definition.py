@@ -6,13 +6,21 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from opbuild.targets.cpu import CpuTarget
-from opbuild.targets.gpu import Version
+from opbuild.targets.gpu import CudaArch, Version
+
+if TYPE_CHECKING:
+    import ctypes
+
+    from opbuild.problems import Problem
+
+    # It gets the open library, its GPU architectures and the version of CUDA that built it.
+    Verifier = Callable[[ctypes.CDLL, tuple[CudaArch, ...], Version], Problem | None]
 
 
-@dataclass(frozen=True)
-class NvrtcInputs:
+class NvrtcInputs(NamedTuple):
     """How a CUDA op is built with no nvcc: NVRTC compiles the device code, and C++ launches it."""
 
     device_source: Path
@@ -20,9 +28,12 @@ class NvrtcInputs:
     host_sources: tuple[Path, ...]
     link_flags: tuple[str, ...]
 
+    @property
+    def sources(self) -> tuple[Path, ...]:
+        return (self.device_source, *self.host_sources)
 
-@dataclass(frozen=True)
-class BuildInputs:
+
+class BuildInputs(NamedTuple):
     """An op's sources and flags for one CPU target. They hold no -march and no -gencode: the plan adds those."""
 
     sources: tuple[Path, ...]
@@ -56,20 +67,29 @@ class OpDefinition:
     tuned: bool  # built for each CPU target, or else for the baseline alone
     cuda: bool = False
     oldest_gpu: Version = (0, 0)
-    # It is built against torch's and Python's headers and libraries, and so serves only this pair of them.
-    links_torch: bool = True
+    # It is compiled with torch's and Python's headers and torch's flags, so its nvcc must be of torch's CUDA version.
+    torch_headers: bool = True
+    # It is linked to torch's libraries, which may therefore have to be in the process before it is opened.
+    torch_libraries: bool = True
+    static_cuda_runtime: bool = False  # or else it shares the libcudart that torch has loaded
     # Its source may need the instructions of one exact GPU, which only an architecture such as 9.0a gives.
     may_need_exact_gpu: bool = True
     # Its results must not change with the compiler, so fast-math is refused.
     exact_math: bool = False
-    # It has the interface of csrc/abi.h, through which its results can be compared with known values.
-    has_known_values: bool = False
+    # Checks a new library's results before it is published. It is called in a child process, so it must pickle.
+    verify: Verifier | None = None
+    instead_of_cuda: str = ""  # advice for a user whose torch cannot build it
     result: Result = Result.MODULE_OR_OPERATORS
     package_store: Path | None = None  # the folder `prebuilt` in the package that the op belongs to
     accepts_gpu: Callable[[Version], bool] = lambda _: True  # beyond `oldest_gpu`
     check_buildable: Callable[[], None] = lambda: None
     # A builder's `load`, if it overrides that. It may first open a library whose symbols this one needs.
     own_load: Callable[[], object] | None = None
+
+    @property
+    def is_tied_to_torch(self) -> bool:
+        """Whether an entry serves only the torch and the Python that built it."""
+        return self.torch_headers or self.torch_libraries
 
     def runs_on(self, gpu: Version) -> bool:
         return gpu >= self.oldest_gpu and self.accepts_gpu(gpu)

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbuild.kernels import hyperparameters, library
+from opbuild.kernels import abi, hyperparameters, library
 from opbuild.kernels.hyperparameters import switch, whole_number
 from opbuild.kernels.library import Kernel
-from opbuild.ops import adam_abi as abi
 from opbuild.optim import accelerate_swap, checkpoint, observers, sharding
 from opbuild.optim.step import State, Step, make_counter
 

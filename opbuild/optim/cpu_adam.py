@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbuild.kernels import hyperparameters, uniform_call
+from opbuild.kernels import abi, hyperparameters, uniform_call
 from opbuild.kernels.library import Kernel
 from opbuild.kernels.tensors import is_usable_in_place
-from opbuild.ops import adam_abi as abi
 from opbuild.optim import sharding, signals
 from opbuild.optim.base import closure_loss
 from opbuild.optim.deepspeed_style import DeepSpeedStyleAdam

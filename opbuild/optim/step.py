@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opbuild.kernels import abi
 from opbuild.kernels.hyperparameters import whole_number
 from opbuild.kernels.library import Kernel
 from opbuild.kernels.table import Table
 from opbuild.kernels.tensors import check_tensor, has_own_torch_function
-from opbuild.ops import adam_abi as abi
 from opbuild.optim import sharding
 
 State = dict[str, Any]

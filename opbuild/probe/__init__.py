@@ -1,1 +1,1 @@
-"""Thin probes of the machine and its tools. They return frozen values and decide nothing."""
+"""Questions to the machine and its tools. Some run a small trial compile; none chooses a target."""

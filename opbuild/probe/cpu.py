@@ -12,8 +12,8 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from opbuild import host
 from opbuild.errors import logger
-from opbuild.probe import system
 
 # void f(uint32_t leaf, uint32_t out[4]), twice. Bytes, because no compiler may be present.
 _CPUID = bytes.fromhex(
@@ -111,7 +111,7 @@ def _glibc() -> tuple[int, ...]:
 
 @functools.cache
 def probe() -> Cpu:
-    system.require_supported()
+    host.require_supported()
     machine = os.uname().machine
     direct = {"x86_64": ("cpuid", _ask_x86), "aarch64": ("hwcap", _ask_arm)}
     ways = [direct[machine], ("py-cpuinfo", _ask_py_cpuinfo)] if machine in direct else []

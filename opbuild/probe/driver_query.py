@@ -1,10 +1,8 @@
-"""Asks the CUDA driver for its devices. Also runs as a script, so it imports nothing of opbuild's."""
+"""Asks the CUDA driver for its devices. It runs in a child process, which starts sooner the less this imports."""
 
 from __future__ import annotations
 
 import ctypes
-import json
-from typing import Any
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _KNOWN = {
@@ -14,11 +12,15 @@ _KNOWN = {
 }
 
 
-def query() -> dict[str, Any]:
+_Version = tuple[int, int]
+
+
+def query() -> tuple[tuple[tuple[str, _Version], ...], _Version | None, str]:
+    """The fields of a `Gpus`: the devices, the driver's version, and why there is no device."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return {"devices": [], "driver": 0, "problem": "no NVIDIA driver is installed"}
+        return (), None, "no NVIDIA driver is installed"
 
     def call(name: str, *arguments: object) -> None:
         if code := getattr(driver, name)(*arguments):
@@ -29,19 +31,17 @@ def query() -> dict[str, Any]:
         call(name, ctypes.byref(out), *arguments)
         return out.value
 
-    devices, version = [], 0
+    devices, version = [], None
     try:
-        version = number("cuDriverGetVersion")
+        if encoded := number("cuDriverGetVersion"):
+            version = (encoded // 1000, encoded % 1000 // 10)
         call("cuInit", 0)
         for ordinal in range(number("cuDeviceGetCount")):
             device, name = number("cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
             call("cuDeviceGetName", name, len(name), device)
-            capability = [number("cuDeviceGetAttribute", key, device) for key in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)]
-            devices.append([name.value.decode(errors="replace"), capability])
+            major = number("cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
+            minor = number("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
+            devices.append((name.value.decode(errors="replace"), (major, minor)))
     except (RuntimeError, AttributeError) as error:
-        return {"devices": [], "driver": version, "problem": str(error)}
-    return {"devices": devices, "driver": version, "problem": "" if devices else _KNOWN[100]}
-
-
-if __name__ == "__main__":
-    print("\nGPUS", json.dumps(query()))
+        return (), version, str(error)
+    return tuple(devices), version, "" if devices else _KNOWN[100]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import sys
-from typing import Any
 
-from opbuild.probe import driver_query, tools
+from opbuild import children, settings
+from opbuild.probe import driver_query
 from opbuild.targets.gpu import Gpus
 
 
@@ -14,19 +13,13 @@ def probe() -> Gpus:
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         return probe_in_this_process()
-    answer = tools.ask([sys.executable, "-I", "-S", driver_query.__file__])
-    _, marker, rest = answer.output.rpartition("\nGPUS ")
-    if answer.problem or not marker:
-        return Gpus(problem=f"the driver query {answer.problem or 'printed nothing'}")
-    return _from_report(json.loads(rest.splitlines()[0]))
+    try:
+        with children.Python(settings.environment(), patience=children.PATIENCE, with_site=False) as child:
+            return Gpus(*child.call(driver_query.query))
+    except children.ChildFailed as failure:
+        return Gpus(problem=f"the driver query {failure.problem}")
 
 
 def probe_in_this_process() -> Gpus:
-    """Starts CUDA here, so it is for a process that uses a GPU anyway."""
-    return _from_report(driver_query.query())
-
-
-def _from_report(found: dict[str, Any]) -> Gpus:
-    devices = tuple((name, (major, minor)) for name, (major, minor) in found["devices"])
-    version = found["driver"]
-    return Gpus(devices, (version // 1000, version % 1000 // 10) if version else None, found["problem"])
+    """The same, for a process that uses a GPU anyway: it starts CUDA here."""
+    return Gpus(*driver_query.query())

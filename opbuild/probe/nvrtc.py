@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from dataclasses import dataclass
 
-from opbuild import settings
-from opbuild.probe import nvrtc_library, toolkit, tools, torch_build
+from opbuild import children, diagnose, settings
+from opbuild.probe import nvrtc_library, toolkit, torch_build
 from opbuild.problems import Kind, Problem
 from opbuild.targets.gpu import Version, dotted
 
@@ -41,10 +40,14 @@ def find() -> str | None:
 def inspect() -> Nvrtc:
     if not (path := find()):
         return Nvrtc("libnvrtc", problem=Problem(Kind.UNSUITED_TOOLKIT, "torch is a CPU build"))
-    answer = tools.ask([sys.executable, "-I", "-S", nvrtc_library.__file__, path])
-    if answer.problem and answer.problem.kind is Kind.SHARED_LIBRARY:
-        return Nvrtc(path, problem=answer.problem._replace(kind=Kind.UNSUITED_TOOLKIT))
-    if answer.problem:
-        return Nvrtc(path, problem=answer.problem)
-    (major, minor), numbers = json.loads(answer.output.rpartition("\nNVRTC ")[2].splitlines()[0])
-    return Nvrtc(path, (major, minor), tuple(sorted(divmod(number, 10) for number in numbers)))
+    try:
+        with children.Python(settings.environment(), patience=children.PATIENCE, with_site=False) as child:
+            answer = child.call(nvrtc_library.describe, path)
+    except children.ChildFailed as failure:
+        return Nvrtc(path, problem=failure.problem)
+    if isinstance(answer, str):
+        problem = diagnose.of_output(answer, os.path.dirname(path))
+        is_missing = problem.kind is Kind.SHARED_LIBRARY
+        return Nvrtc(path, problem=problem._replace(kind=Kind.UNSUITED_TOOLKIT) if is_missing else problem)
+    version, numbers = answer
+    return Nvrtc(path, version, tuple(sorted(divmod(number, 10) for number in numbers)))

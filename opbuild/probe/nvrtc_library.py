@@ -1,12 +1,10 @@
-"""Calls NVRTC. It may start the CUDA driver, so only children import this. It also runs as a script."""
+"""Calls NVRTC. It may start the CUDA driver, so only child processes use this."""
 
 from __future__ import annotations
 
 import ctypes
 import glob
-import json
 import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,9 +62,10 @@ class NvrtcLibrary:
             self._call("DestroyProgram", ctypes.byref(program))
 
 
-if __name__ == "__main__":
+def describe(path: str) -> tuple[tuple[int, int], list[int]] | str:
+    """The library's version and its architectures, or why it cannot be used."""
     try:
-        opened = NvrtcLibrary(sys.argv[1])
-        print("\nNVRTC", json.dumps([opened.version, opened.architectures()]))
+        library = NvrtcLibrary(path)
+        return library.version, library.architectures()
     except (OSError, AttributeError, NvrtcError) as failure:
-        sys.exit(f"error: {failure}")
+        return str(failure)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import hashlib
 import os
@@ -11,9 +12,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from opbuild import settings
+from opbuild import diagnose, settings
 from opbuild.errors import OpBuildError, logger
-from opbuild.probe import diagnose
 from opbuild.problems import Kind, Problem
 
 _PREFIX = "opbuild-build-"
@@ -21,6 +21,8 @@ _USUAL = ("/tmp", "/var/tmp", "/dev/shm")
 _UNIQUE_NAME = re.compile(rf"(?:{_PREFIX})?([0-9a-f]{{8}})-([0-9]{{1,9}})-[0-9a-f]{{8}}")
 _LONGEST_BUILD = 24 * 3600
 _AMPLE_ROOM = 256 << 20  # bytes; a source that includes torch's headers can leave 100 MB of assembly
+
+_lasting_folders: dict[int, Path] = {}  # by pid, so that a forked child leaves its parent's alone
 
 
 def _process_space() -> str:
@@ -41,10 +43,9 @@ def is_abandoned(folder: Path) -> bool:
     if not (match := _UNIQUE_NAME.fullmatch(folder.name)):
         return False
     try:
-        if time.time() - folder.lstat().st_mtime > _LONGEST_BUILD:
-            return True
-        if match[1] == _process_space():
-            os.kill(int(match[2]), 0)
+        if match[1] != _process_space():
+            return time.time() - folder.lstat().st_mtime > _LONGEST_BUILD
+        os.kill(int(match[2]), 0)
     except ProcessLookupError:
         return True
     except OSError:
@@ -98,22 +99,41 @@ def _remove_abandoned(parent: Path) -> None:
                 shutil.rmtree(folder)
 
 
-@contextlib.contextmanager
-def private_folder(*last_resorts: Path) -> Iterator[Path]:
-    """A new folder with a plain, ordinary path. It is never reused: a killed build's compilers may still write."""
+def _new_folder(last_resorts: Sequence[Path]) -> Path:
     problems = []
     # On a hardened host every temporary folder is noexec, and only the cache or the home folder will do.
     for parent in _parents([*last_resorts, settings.chosen_cache(), settings.path("HOME")]):
         folder = parent / f"{_PREFIX}{unique_name()}"
-        try:
-            if problem := _try_to_make(folder):
-                problems.append(problem)
-                logger.info("not building in %s", problem)
-                continue
+        problem = _try_to_make(folder)
+        if not problem:
             _remove_abandoned(parent)
-            yield folder
-            return
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            return folder
+        shutil.rmtree(folder, ignore_errors=True)
+        problems.append(problem)
+        logger.info("not building in %s", problem)
     found = [problem.text for problem in problems]
     raise OpBuildError("there is no temporary folder to build in", problems[0].needed, found, problems[0].fix)
+
+
+@contextlib.contextmanager
+def private_folder(*last_resorts: Path) -> Iterator[Path]:
+    """A new folder with a plain, ordinary path. It is never reused: a killed build's compilers may still write."""
+    folder = _new_folder(last_resorts)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def lasting_name(*last_resorts: Path) -> Path:
+    """An unused name in a private folder that stays until this process exits."""
+    folder = _lasting_folders.get(os.getpid())
+    if not folder or not folder.is_dir():
+        folder = _lasting_folders[os.getpid()] = _new_folder(last_resorts)
+    return folder / os.urandom(8).hex()
+
+
+@atexit.register
+def _remove_lasting_folder() -> None:
+    if folder := _lasting_folders.get(os.getpid()):
+        shutil.rmtree(folder, ignore_errors=True)

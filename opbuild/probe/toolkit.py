@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opbuild import settings
+from opbuild.children import Answer
 from opbuild.probe import scratch, tools
 from opbuild.probe.compiler import Command
 from opbuild.problems import Kind, Problem
@@ -139,13 +140,13 @@ def _flaw(toolkit: Toolkit) -> str:
     return "" if toolkit.capabilities else "lists no architectures"
 
 
-def _compile(nvcc: str, host: Command, flags: Command) -> tools.Answer:
+def _compile(nvcc: str, host: Command, flags: Command) -> Answer:
     with scratch.private_folder() as folder:
         (folder / "trial.cu").write_text(_TRIAL)
         ccbin = host[0]
         if len(host) > 1 or shlex.quote(ccbin) != ccbin:  # -ccbin takes one plain word
             ccbin = "./host"
-            tools.write_script(folder / ccbin, host)
+            tools.write_program(folder / ccbin, tools.script_for(host))
         return tools.ask([nvcc, "-ccbin", ccbin, *flags, "-std=c++17", "-cubin", "trial.cu"], cwd=folder)
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from opbuild.ops import digest
 from opbuild.store import manifest
@@ -26,12 +27,25 @@ def children(folder: Path) -> list[Path]:
         return []
 
 
-@dataclass(frozen=True)
-class Store:
+class Origin(enum.Enum):
+    """Where an entry comes from. Users see the values."""
+
+    WHEEL = "wheel"  # the store inside a package
+    PREBUILT = "prebuilt"  # a store in OPBUILD_PATH, or one that is being made for it
+    CACHE = "cache"
+    BUILT = "built"  # this process has just built it
+
+    @property
+    def is_shipped(self) -> bool:
+        """Whether the store travels to other machines. It then holds entries alone: no locks, logs or objects."""
+        return self in (Origin.WHEEL, Origin.PREBUILT)
+
+
+class Store(NamedTuple):
     """A folder of entries: the package's own, one in OPBUILD_PATH, or a cache."""
 
     root: Path
-    origin: str  # "wheel", "prebuilt" or "cache"
+    origin: Origin
 
     @property
     def home(self) -> Path:
@@ -53,12 +67,11 @@ class Store:
         return [p for p in children(self.root) if re.fullmatch(r"opbuild-v[0-9]+", p.name) and p.name != HOME]
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """One built library with its manifest."""
 
     folder: Path
-    origin: str
+    origin: Origin
     manifest: Manifest
 
     @property
@@ -81,11 +94,11 @@ class Entry:
         return 0.0
 
 
-def read_entry(folder: Path, origin: str) -> Entry:
+def read_entry(folder: Path, origin: Origin) -> Entry:
     return Entry(folder, origin, manifest.read(folder))
 
 
-def whole_entries(shelf: Path, origin: str, key: str) -> Iterator[Entry]:
+def whole_entries(shelf: Path, origin: Origin, key: str) -> Iterator[Entry]:
     """The undamaged entries that were built with exactly this key."""
     for folder in children(shelf):
         with contextlib.suppress(Unreadable):

@@ -17,14 +17,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
-from packaging.version import Version
 
-from opbuild import settings
+from opbuild import host, settings
 from opbuild.errors import OpBuildError, announce, logger
-from opbuild.store import notes
+from opbuild.store import records
 from opbuild.store.layout import Store
 
-_HEARTBEAT = 0.5  # seconds
+_HEARTBEAT, _BETWEEN_TRIES = 0.5, 0.05  # seconds
 _LEAST_PATIENCE = 6 * _HEARTBEAT  # so that a late beat is not taken for none
 
 
@@ -34,19 +33,21 @@ class SharedFailure:
     def __init__(self, store: Store, name: str) -> None:
         """Make this before the wait: only a failure that is newer counts."""
         self._path = store.home / "locks" / f"{name}.failed"
-        self._earlier = notes.read(self._path)
+        self._earlier = records.read(self._path)
 
     @contextlib.contextmanager
     def raised_or_shared(self) -> Iterator[None]:
         """Raises the failure that this process waited for, if there was one. Else shares that of the block."""
-        note = notes.read(self._path)
+        note = records.read(self._path)
         if note != self._earlier and note.get("settings") == self._settings():
             with contextlib.suppress(TypeError, KeyError):
                 raise OpBuildError(*note["error"])
         try:
             yield
         except OpBuildError as error:
-            notes.write(self._path, {"attempt": os.urandom(8).hex(), "settings": self._settings(), "error": error.args})
+            records.write(
+                self._path, {"attempt": os.urandom(8).hex(), "settings": self._settings(), "error": error.args}
+            )
             raise
 
     @staticmethod
@@ -56,23 +57,26 @@ class SharedFailure:
 
 
 def _acquired(lock: filelock.BaseFileLock, seconds: float) -> bool:
-    try:
-        lock.acquire(timeout=seconds)
-    except filelock.Timeout:
-        return False
-    return True
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(timeout=0)
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        host.sleep(_BETWEEN_TRIES)
 
 
 def _wait(lock: filelock.BaseFileLock, heartbeat: Path, op: str, timeout: float) -> bool:
     """True once the lock is ours, and False if its holder has stopped working."""
     if _acquired(lock, min(timeout, 0.1)):
         return True
-    note, last_sign = notes.read(heartbeat), time.monotonic()
+    note, last_sign = records.read(heartbeat), time.monotonic()
     announce(f"waiting for {note.get('holder', 'another process')} to build {op}")
     while timeout and time.monotonic() - last_sign < max(timeout, _LEAST_PATIENCE):
         if _acquired(lock, _HEARTBEAT):
             return True
-        if (newer := notes.read(heartbeat)) and newer != note:
+        if (newer := records.read(heartbeat)) and newer != note:
             note, last_sign = newer, time.monotonic()
     holder = note.get("holder", "the other process")
     announce(f"stopped waiting after {timeout:g} s (OPBUILD_LOCK_TIMEOUT) with no sign of work on {op} from {holder}")
@@ -82,8 +86,6 @@ def _wait(lock: filelock.BaseFileLock, heartbeat: Path, op: str, timeout: float)
 def _acquire(base: Path, op: str) -> filelock.BaseFileLock | None:
     timeout = settings.lock_timeout()
     try:
-        if Version(filelock.__version__) < Version("3.30"):
-            raise OSError(f"filelock {filelock.__version__} is not fork-safe; install 3.30 or later")
         for takeovers in itertools.count():
             path = Path(f"{base}-{takeovers}.lock" if takeovers else f"{base}.lock")
             # A soft lock that a dead holder leaves on another host would never clear. The file is never unlinked.
@@ -102,9 +104,9 @@ def _beating(heartbeat: Path, is_working: Callable[[], bool]) -> Iterator[None]:
     def beat() -> None:
         while not finished.wait(_HEARTBEAT):
             if is_working():
-                notes.write(heartbeat, {"holder": holder, "beat": time.time()})
+                records.write(heartbeat, {"holder": holder, "beat": time.time()})
 
-    notes.write(heartbeat, {"holder": holder, "beat": time.time()})
+    records.write(heartbeat, {"holder": holder, "beat": time.time()})
     with contextlib.suppress(RuntimeError):  # at the limit on processes, which the build is about to report
         threading.Thread(target=beat, name="opbuild-heartbeat", daemon=True).start()
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from opbuild.errors import logger
 from opbuild.problems import Kind, Problem
 from opbuild.store import selection
-from opbuild.store.layout import Entry, Store, children, read_entry
+from opbuild.store.layout import Entry, Origin, Store, children, read_entry
 from opbuild.store.manifest import Unreadable
 from opbuild.store.selection import LoadRequirements
 
@@ -19,7 +19,7 @@ def _judge(folder: Path, store: Store, required: LoadRequirements) -> Entry | Pr
         entry = read_entry(folder, store.origin)
     except Unreadable as damage:
         return Problem(Kind.DAMAGED, str(damage), required.op).about(f"{folder.parent.parent.name} in {store.root}")
-    problem = selection.rejection(entry.manifest, required, is_shipped=store.origin != "cache")
+    problem = selection.rejection(entry.manifest, required, is_shipped=store.origin.is_shipped)
     return problem.about(f"{entry.manifest.target} in {store.root}") if problem else entry
 
 
@@ -33,21 +33,32 @@ def _flaw(entry: Entry) -> Problem | None:
 
 def _abi_of(folder: Path) -> str | None:
     try:
-        return read_entry(folder, "cache").manifest.abi
+        return read_entry(folder, Origin.CACHE).manifest.abi
     except Unreadable:
         return None
 
 
-def _folders(stores: Sequence[Store], required: LoadRequirements, target: str) -> list[tuple[Store, Path]]:
-    def under(source_digest: str | None) -> list[tuple[Store, Path]]:
-        shelves = [(store, store.shelf(required.op, target, source_digest)) for store in stores if source_digest]
-        return [(store, folder) for store, shelf in shelves for folder in children(shelf)]
+def _on_shelves(stores: Sequence[Store], op: str, target: str, source_digest: str) -> list[tuple[Store, Path]]:
+    return [(store, folder) for store in stores for folder in children(store.shelf(op, target, source_digest))]
 
-    # An entry of the first release cannot tell when a file that it read has changed. Once a later one has been built
-    # from these sources for this torch and Python, for any target, only such entries are trusted.
-    shelves = (store.shelf(required.op, *each) for store in stores for each in required.digests.items())
-    has_later = not required.abi or any(_abi_of(each) == required.abi for shelf in shelves for each in children(shelf))
-    return under(required.digests[target] if has_later else required.first_release_digest(target))
+
+def _has_a_tracked_entry(stores: Sequence[Store], required: LoadRequirements) -> bool:
+    """Whether these sources have an entry that lists what it read, for this torch and Python and any target."""
+    for target, sources in required.sources.items():
+        for _, folder in _on_shelves(stores, required.op, target, sources.digest):
+            if _abi_of(folder) == required.abi:
+                return True
+    return False
+
+
+def _folders(stores: Sequence[Store], required: LoadRequirements, target: str) -> list[tuple[Store, Path]]:
+    sources = required.sources[target]
+    folders = _on_shelves(stores, required.op, target, sources.digest)
+    # An entry with no such list cannot always tell when a header has changed. So it serves only until one with a
+    # list exists. Without torch's headers that one is simply on this shelf, which saves reading its manifest twice.
+    if (folders and not required.abi) or _has_a_tracked_entry(stores, required):
+        return folders
+    return _on_shelves(stores, required.op, target, sources.earlier_digest) if sources.earlier_digest else []
 
 
 def usable(stores: Sequence[Store], required: LoadRequirements) -> Iterator[Entry]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import os
 import stat
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from opbuild.errors import OpBuildError
 from opbuild.ops import digest
 from opbuild.ops.dependencies import Dependency
+from opbuild.probe.elf import LibraryFacts
 from opbuild.targets import gpu
 
 FORMAT = 1
@@ -27,8 +27,7 @@ class Foreign(Unreadable):
     """A manifest has a format that this release does not know. Its entry must be left alone."""
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(NamedTuple):
     """The fields of manifest.json. Their names are part of the store's format."""
 
     op: str
@@ -44,8 +43,11 @@ class Manifest:
     library_sha256: str
     library_size: int
     built_with: dict[str, Any]  # the inputs of `key`, so that a person can see why two keys differ
-    # What the build read besides its sources. None for our own kernels, and in entries from the first release.
-    files_read: tuple[Dependency, ...] | None = None
+    # Entries of earlier releases may lack the rest.
+    files_read: tuple[Dependency, ...] | None = None  # all that the build read
+    library_facts: LibraryFacts | None = None
+    # What opening the library registers with torch. Also None if the machine that built it could not open it.
+    registrations: tuple[str, ...] | None = None
 
     @property
     def target(self) -> str:
@@ -57,13 +59,13 @@ class Manifest:
 
 
 def dumps(manifest: Manifest) -> str:
-    fields = asdict(manifest) | {
+    fields = manifest._asdict() | {
         "format": FORMAT,
         "cpu_features": sorted(manifest.cpu_features),
         "cuda_archs": " ".join(map(str, manifest.cuda_archs)),
+        "library_facts": manifest.library_facts and manifest.library_facts._asdict(),
     }
-    if manifest.files_read is None:
-        del fields["files_read"]
+    fields = {name: value for name, value in fields.items() if value is not None}
     text = json.dumps(fields | {"checksum": digest.of_value(fields)}, indent=1, sort_keys=True) + "\n"
     if len(text) > LARGEST:
         raise OpBuildError(f"cannot record all that {manifest.op} read", f"a manifest of at most {LARGEST} bytes")
@@ -82,6 +84,26 @@ def _dependency(row: Any) -> Dependency:
         return Dependency.from_json(row)
     except (TypeError, ValueError):
         raise Unreadable("its manifest has no valid files_read") from None
+
+
+def _library_facts(fields: dict[str, Any]) -> LibraryFacts:
+    return LibraryFacts(
+        modules=tuple(_field(fields, "modules", list, str)),
+        stands_alone=_field(fields, "stands_alone", bool),
+        registers=_field(fields, "registers", bool),
+        blocks=tuple(_field(fields, "blocks", list, str)),
+    )
+
+
+def _optional_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if "files_read" in fields:
+        found["files_read"] = tuple(map(_dependency, _field(fields, "files_read", list)))
+    if "library_facts" in fields:
+        found["library_facts"] = _library_facts(_field(fields, "library_facts", dict))
+    if "registrations" in fields:
+        found["registrations"] = tuple(_field(fields, "registrations", list, str))
+    return found
 
 
 def loads(data: bytes) -> Manifest:
@@ -111,7 +133,7 @@ def loads(data: bytes) -> Manifest:
         glibc=tuple(_field(fields, "glibc", list, int)),
         library_size=_field(fields, "library_size", int),
         built_with=_field(fields, "built_with", dict),
-        files_read=tuple(map(_dependency, _field(fields, "files_read", list))) if "files_read" in fields else None,
+        **_optional_fields(fields),
     )
 
 

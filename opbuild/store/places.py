@@ -8,9 +8,9 @@ from pathlib import Path
 
 from opbuild import settings
 from opbuild.errors import OpBuildError, logger
-from opbuild.store.layout import HOME, Store
+from opbuild.store.layout import HOME, Origin, Store
 
-WHEEL = Store(Path(__file__).parent.parent / "prebuilt", "wheel")
+WHEEL = Store(Path(__file__).parent.parent / "prebuilt", Origin.WHEEL)
 
 _own_temporary: list[Path] = []  # this process's last resort, once made
 
@@ -69,15 +69,15 @@ def caches() -> tuple[list[Store], list[str]]:
         if base and (reason := why_unsafe(base, root)):
             refusals.append(f"{root} is not used: {reason}")
         else:
-            stores.append(Store(root, "cache"))
+            stores.append(Store(root, Origin.CACHE))
     return stores, refusals
 
 
 def readable(package_store: Path | None = None) -> list[Store]:
     """`package_store` is that of the package that a user's op belongs to."""
     return [
-        Store(package_store, "wheel") if package_store else WHEEL,
-        *(Store(root, "prebuilt") for root in settings.read_only_stores()),
+        Store(package_store, Origin.WHEEL) if package_store else WHEEL,
+        *(Store(root, Origin.PREBUILT) for root in settings.read_only_stores()),
         *caches()[0],
     ]
 
@@ -90,7 +90,7 @@ def why_not_a_store(store: Store) -> str:
 
 def problems() -> list[str]:
     """What is wrong with the stores that the settings name, and with the caches."""
-    named = (Store(root, "prebuilt") for root in settings.read_only_stores())
+    named = (Store(root, Origin.PREBUILT) for root in settings.read_only_stores())
     absent = [(store.root, reason) for store in named if (reason := why_not_a_store(store))]
     return [*(f"OPBUILD_PATH names {root}, which is not a store: {reason}" for root, reason in absent), *caches()[1]]
 
@@ -112,7 +112,7 @@ def _prepared(root: Path, base: Path | None) -> Store:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if reason := why_unsafe(base, root):
             raise PermissionError(0, reason)
-    prepare(store := Store(root, "cache"))
+    prepare(store := Store(root, Origin.CACHE))
     return store
 
 

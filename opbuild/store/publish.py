@@ -10,7 +10,6 @@ import errno
 import os
 import shutil
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from opbuild.ops import digest
@@ -53,7 +52,7 @@ def withdraw(store: Store, folder: Path) -> None:
 
 def _is_same_build(first: Manifest, second: Manifest) -> bool:
     """The bytes of two equal builds may differ: with -g they hold the name of the build folder."""
-    return replace(first, library_sha256=second.library_sha256, library_size=second.library_size) == second
+    return first._replace(library_sha256=second.library_sha256, library_size=second.library_size) == second
 
 
 def publish(store: Store, built: Entry, unopenable: Collection[Path] = ()) -> Entry:
@@ -66,7 +65,7 @@ def publish(store: Store, built: Entry, unopenable: Collection[Path] = ()) -> En
         try:
             shelf.mkdir(parents=True, exist_ok=True)
             built.folder.rename(folder)
-            return replace(built, folder=folder)
+            return built._replace(folder=folder)
         except (FileNotFoundError, FileExistsError) as error:
             if not error.filename2:
                 continue  # a prune took the empty shelf

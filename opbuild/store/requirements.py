@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 
 from opbuild import settings
 from opbuild.errors import OpBuildError, logger
-from opbuild.ops import digest
 from opbuild.ops.definition import OpDefinition
-from opbuild.ops.dependencies import SearchFolders
+from opbuild.ops.sources import Sources
 from opbuild.probe import cpu as cpu_probe
 from opbuild.store import selection
 from opbuild.store.selection import LoadRequirements
@@ -25,7 +23,7 @@ def targets_for(definition: OpDefinition) -> tuple[tuple[cpu.CpuTarget, ...], tu
 
 
 def abi_of(definition: OpDefinition) -> str:
-    if not definition.links_torch:
+    if not definition.is_tied_to_torch:
         return ""
     from opbuild.probe import torch_build
 
@@ -74,25 +72,15 @@ def of(definition: OpDefinition) -> LoadRequirements:
     targets, reasons = targets_for(definition)
     for reason in reasons:
         logger.info("%s: %s", definition.name, reason)
-    inputs = {target.name: definition.inputs_for(target) for target in targets}
-    digest_of, folders_of = functools.cache(functools.partial(digest.of_op, definition)), functools.cache(SearchFolders)
-
-    @functools.cache
-    def first_release_digest(target: str) -> str | None:
-        with contextlib.suppress(OpBuildError):  # it needed files that are now allowed to be absent
-            return digest.with_included_headers(definition.name, inputs[target]) if definition.links_torch else None
-        return None
-
+    sources_of = functools.cache(functools.partial(Sources, definition))  # targets often have the same inputs
     gpus = visible_gpus(definition) if definition.cuda else None
     return LoadRequirements(
         op=definition.name,
         cpu=cpu_probe.probe(),
         targets=targets,
-        digests={name: digest_of(each) for name, each in inputs.items()},
+        sources={target.name: sources_of(definition.inputs_for(target)) for target in targets},
         abi=abi_of(definition),
         gpus=gpus,
         archs=archs_required(definition, gpus, listed_archs(gpus)) if gpus else (),
         cuda_compilers=cuda_compilers_for(definition),
-        search_folders={name: folders_of(each) for name, each in inputs.items() if definition.links_torch},
-        first_release_digest=first_release_digest,
     )

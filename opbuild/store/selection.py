@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from opbuild.errors import OpBuildError
 from opbuild.ops import digest
-from opbuild.ops.dependencies import SearchFolders
+from opbuild.ops.sources import Sources
 from opbuild.probe.cpu import Cpu
 from opbuild.problems import Kind, Problem
 from opbuild.store.manifest import Manifest
@@ -28,27 +27,24 @@ class Rank(NamedTuple):
 IDEAL = Rank()
 
 
-@dataclass(frozen=True)
-class LoadRequirements:
+class LoadRequirements(NamedTuple):
     """What one process requires of an entry for one op."""
 
     op: str
     cpu: Cpu
     targets: tuple[CpuTarget, ...]  # acceptable, best first
-    digests: Mapping[str, str]  # of the op's sources, by target name
+    sources: Mapping[str, Sources]  # by target name
     abi: str = ""
     gpus: gpu.Gpus | None = None
     archs: tuple[gpu.CudaArch, ...] = ()  # must be present, beyond what the GPUs need
     cuda_compilers: tuple[str, ...] = ("nvcc",)  # those that may have built it
-    # For a user's op, by target name: where its files are today, and the digest that the first release would give it.
-    search_folders: Mapping[str, SearchFolders] = field(default_factory=dict)
-    first_release_digest: Callable[[str], str | None] = lambda _: None
 
     @property
     def identity(self) -> str:
         """The same in all processes that would build the same thing."""
         gpus = (self.gpus.capabilities, self.gpus.driver, self.cuda_compilers) if self.gpus else None
-        return digest.of_value([self.op, dict(self.digests), self.abi, gpus, gpu.label(self.archs)])[:16]
+        digests = {target: sources.digest for target, sources in self.sources.items()}
+        return digest.of_value([self.op, digests, self.abi, gpus, gpu.label(self.archs)])[:16]
 
 
 def runnable_targets(cpu: Cpu, pinned: CpuTarget | None = None) -> tuple[tuple[CpuTarget, ...], tuple[str, ...]]:
@@ -78,20 +74,25 @@ def why_not_here(manifest: Manifest, cpu: Cpu, gpus: gpu.Gpus | None) -> str:
     return ""
 
 
+def why_stale(manifest: Manifest, sources: Sources, *, is_shipped: bool) -> str:
+    """Empty if the entry was built from these sources. A shipped one may lack the files that only its build needed."""
+    expected = sources.earlier_digest if manifest.files_read is None else sources.digest
+    if manifest.source_digest != expected:
+        return "it was built from other sources or flags"
+    if change := sources.folders.first_change(manifest.files_read or (), may_be_absent=is_shipped):
+        return f"it was built from other sources: {change}"
+    return ""
+
+
 def rejection(manifest: Manifest, required: LoadRequirements, *, is_shipped: bool = False) -> Problem | None:
-    """None if the entry may be opened. A shipped entry may have come without the files that only its build needed."""
+    """None if the entry may be opened."""
     op = required.op
     if manifest.op != op:
         return Problem(Kind.DAMAGED, f"it is {manifest.op}", op)
     if reason := why_not_here(manifest, required.cpu, required.gpus):
         return Problem(Kind.OTHER_MACHINE, reason, op)
-    if manifest.cpu_target not in required.digests:
-        return Problem(Kind.OTHER_TARGET, f"{' or '.join(required.digests)} is asked for", op)
-    target = manifest.cpu_target
-    if manifest.source_digest != required.digests[target] and (
-        manifest.files_read is not None or manifest.source_digest != required.first_release_digest(target)
-    ):
-        return Problem(Kind.OTHER_SOURCES, "it was built from other sources or flags", op)
+    if manifest.cpu_target not in required.sources:
+        return Problem(Kind.OTHER_TARGET, f"{' or '.join(required.sources)} is asked for", op)
     if manifest.abi != required.abi:
         return Problem(Kind.OTHER_ABI, f"it is for {manifest.abi}, and this is {required.abi}", op)
     if gpu.merged((*manifest.cuda_archs, *required.archs)) != manifest.cuda_archs:
@@ -99,10 +100,8 @@ def rejection(manifest: Manifest, required: LoadRequirements, *, is_shipped: boo
     if manifest.cuda_archs and manifest.cuda_compiler not in required.cuda_compilers:
         text = f"{manifest.cuda_compiler} built it, and OPBUILD_CUDA_COMPILER asks for {required.cuda_compilers[0]}"
         return Problem(Kind.OTHER_TARGET, text, op)
-    if manifest.files_read and (
-        change := required.search_folders[target].first_change(manifest.files_read, may_be_absent=is_shipped)
-    ):
-        return Problem(Kind.OTHER_SOURCES, f"it was built from other sources: {change}", op)
+    if reason := why_stale(manifest, required.sources[manifest.cpu_target], is_shipped=is_shipped):
+        return Problem(Kind.OTHER_SOURCES, reason, op)
     return None
 
 

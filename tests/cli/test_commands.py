@@ -16,7 +16,7 @@ CPU_TORCH = not torch.version.cuda
 
 def test_a_dry_run_prints_the_target_the_reasons_and_the_flags_and_writes_nothing(cache):
     text = cli("prebuild", "cpu_adam", "--dry-run").stdout
-    assert re.search(rf"(?s)cpu_adam for {re.escape(BEST)}: planned\n  why .*-march={re.escape(BEST)} -D__", text)
+    assert re.search(rf"(?s)cpu_adam for {re.escape(BEST)}: planned\n  why .*run .*-march={re.escape(BEST)} -D__", text)
     assert not cache.exists()
 
 
@@ -24,7 +24,7 @@ def test_a_bare_prebuild_builds_once_and_says_what_it_left_out(cache, driver):
     first, second = (cli_json("prebuild", **driver("")) for _ in range(2))
     assert [op["status"] for op in first["ops"] + second["ops"]] == ["built", "already built"]
     assert "no GPU" in first["left_out"]["fused_adam"]["found"][0]
-    assert support.load(OPBUILD_NO_COMPILE=1) == (BEST, "cache")
+    assert support.load(support.LOAD_ADAM, OPBUILD_NO_COMPILE=1) == (BEST, "cache")
 
 
 def test_the_key_follows_the_compiler_and_its_environment_but_not_its_path(tmp_path):
@@ -65,12 +65,13 @@ def test_a_mistake_gets_a_message_and_no_traceback(arguments, message):
 
 
 @support.on_x86
+@pytest.mark.slow
 def test_list_says_what_runs_here(fill):
     fill("x86-64", "x86-64-v4")
     code = "import sys; from opbuild.cli.main import main; main(['cache', 'list'])"
     text = support.emulated("Haswell", code).stdout
     assert re.search(
-        r"cpu_adam +x86-64 +\d+ kB +\d+ \w+ +cache +yes\ncpu_adam +x86-64-v4 .* no: this CPU or its OS lacks avx512",
+        r"tiny +x86-64 +\d+ kB +\d+ \w+ +cache +yes\ntiny +x86-64-v4 .* no: this CPU or its OS lacks avx512",
         text,
     )
 
@@ -85,7 +86,7 @@ def test_prune_goes_by_age_and_then_by_size(fill, cache):
     assert not cli_json("cache", "prune")["removed"]
     cli("cache", "prune", "--older-than", "30 D")
     assert support.libraries(cache) == libraries[1:]
-    cli("cache", "prune", "--max-size", str(libraries[2].stat().st_size + 9000))
+    cli("cache", "prune", "--max-size", str(libraries[2].stat().st_size + 4000))
     assert support.libraries(cache) == libraries[2:]
 
 

@@ -34,6 +34,15 @@ def test_steps_may_repeat_jump_and_go_back(module, adamw):
         torch.testing.assert_close([tensors[0], *tensors[2:]], [tensor.float() for tensor in expected])
 
 
+@pytest.mark.parametrize(("lr", "beta1"), [(-0.1, 0.9), (-1e-5, 1.005)])
+@pytest.mark.parametrize("kind", [int, torch.tensor], ids=["natively", "through Python"])
+def test_any_finite_rate_is_taken_as_stock_takes_it(module, lr, beta1, kind):
+    tensors = four()
+    expected = adam.reference(*tensors, 5, 1, **OPTIONS | {"lr": lr, "betas": (beta1, 0.99)})
+    module.adam_update(1, kind(5.0), lr, beta1, 0.99, 1e-8, 0.2, True, *tensors)
+    torch.testing.assert_close([tensors[0], *tensors[2:]], [tensor.float() for tensor in expected])
+
+
 def test_scaled_pieces_equal_one_call_on_scaled_gradients(module):
     whole, pieces, copy = four(), four(), torch.zeros(1003, dtype=adam.BF16)
     module.adam_update(1, 3, *RATES, 0.2, True, whole[0], whole[1] * 0.3, *whole[2:])
@@ -79,6 +88,7 @@ def test_strided_and_differently_shaped_tensors_are_updated_in_place(module):
         ("no optimizer 9", lambda m, t: m.adam_update(9, 1, *RATES, 0.0, True, *t)),
         ("step must be", lambda m, t: m.adam_update(1, 0, *RATES, 0.0, True, *t)),
         ("lr must be", lambda m, t: m.adam_update(1, 1, float("nan"), *RATES[1:], 0.0, True, *t)),
+        ("must not be 1", lambda m, t: m.adam_update(1, 1, 0.1, 1.0, *RATES[2:], 0.0, True, *t)),
         ("grad has shape", lambda m, t: m.adam_update(1, 1, *RATES, 0.0, True, t[0], t[1][1:], *t[2:])),
         ("not a tensor", lambda m, t: m.adam_update(1, 1, *RATES, 0.0, True, *t[:3], None)),
         ("not a tensor", lambda m, t: m.adam_update_scaled_copy(1, 1, *RATES, 0.0, True, *t, 1.0, None)),

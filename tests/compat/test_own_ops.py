@@ -220,7 +220,7 @@ def test_a_builder_written_for_deepspeed_works_from_its_package_and_in_every_com
     assert f"{name}: opened, not run ({BEST}, built)" in command("doctor", name)
     command("prebuild", name, "--output", "store")
     assert re.search("(?s)own .* prebuilt +yes.*own .* cache +yes", command("cache", "list"))
-    command("prebuild", "cpu_adam")
+    command("prebuild", support.TINY)
     command("cache", "clear", name)
-    assert [library.stem for library in support.libraries(cache)] == ["cpu_adam"]
-    assert "the cache holds cpu_adam" in support.cli("cache", "clear", "no.such:Builder", ok=False).stderr
+    assert [library.stem for library in support.libraries(cache)] == ["tiny"]
+    assert "the cache holds tiny" in support.cli("cache", "clear", "no.such:Builder", ok=False).stderr

@@ -113,7 +113,7 @@ class Project:
 
 @pytest.fixture
 def project(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(load, "_loaded", {})  # each test starts as a new process would
+    monkeypatch.setattr(load, "_versions", {})  # each test starts as a new process would
     return Project(tmp_path / "project", monkeypatch)
 
 
@@ -168,7 +168,7 @@ def test_a_header_that_is_deleted_from_a_folder_that_remains_is_an_edit(project)
 @pytest.fixture
 def number(tmp_path, cache, monkeypatch):
     """Writes some files, and gives the value of V in an op with this opening text and these arguments."""
-    monkeypatch.setattr(load, "_loaded", {})
+    monkeypatch.setattr(load, "_versions", {})
     monkeypatch.chdir(tmp_path)
 
     def loaded(opening, files=None, source="src/ops/k.cpp", **arguments):
@@ -233,7 +233,7 @@ def compiled(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(support.wrapper(tmp_path, first=f'echo "$*" >> {log}')))
 
     def since_last_call():
-        units = sorted(re.findall(r"-c (unit\d)", log.read_text()))
+        units = sorted(re.findall(r"-o (unit\d)\.o", log.read_text()))
         log.write_text("")
         return units
 

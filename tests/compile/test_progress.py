@@ -28,11 +28,11 @@ def test_a_log_gets_a_whole_line_when_there_is_news_and_at_least_each_minute(clo
 
 
 def test_a_terminal_gets_one_line_that_changes_and_is_then_cleared(cache, tmp_path):
-    slow = support.wrapper(tmp_path, first=support.when_compiling("sleep 5"))
+    slow = support.wrapper(tmp_path, first=support.when_compiling("sleep 3.5"))
     ours, theirs = pty.openpty()
     subprocess.run([sys.executable, "-c", support.LOAD], env=support.environment(CXX=slow), stderr=theirs, check=True)
     _, *redrawn, last = os.read(ours, 1 << 16).decode().split("\r\x1b[K")
-    assert any(line.startswith("opbuild: cpu_adam: 1 of 2 files compiled, ") for line in redrawn)
+    assert any(line.startswith("opbuild: tiny: 0 of 1 files compiled, ") for line in redrawn)
     assert "\n" not in "".join(redrawn)
     assert last == ""
 

@@ -8,18 +8,18 @@ import pytest
 import torch
 
 import opbuild
-from tests import support
-from tests.support import BEST, load, need, on_x86, python, when_compiling, wrapper
+from tests import support, tiny
+from tests.support import BEST, LOAD_ADAM, load, need, on_x86, python, when_compiling, wrapper
 
 
 def planned(compiler, *options, **more):
     return support.cli_json("prebuild", "cpu_adam", "--dry-run", *options, CXX=compiler, **more)
 
 
-def failure(cache, monkeypatch, compiler):
+def failure(cache, monkeypatch, compiler, load_op=tiny.load):
     monkeypatch.setenv("CXX", str(compiler))
     with pytest.raises(opbuild.OpBuildError) as caught:
-        opbuild.load("cpu_adam")
+        load_op()
     assert not support.libraries(cache)
     assert not list(cache.glob("*/staging/*"))
     assert len(str(caught.value).splitlines()) <= 8
@@ -29,7 +29,7 @@ def failure(cache, monkeypatch, compiler):
 @on_x86
 def test_a_compiler_that_predates_the_level_names_and_cxx20_still_builds_them(cache, tmp_path):
     old = wrapper(tmp_path, first='case "$*" in *x86-64-v*|*c++20*) echo "error: bad value" >&2; exit 1;; esac')
-    assert load(CXX=old) == (BEST, "built")
+    assert load(LOAD_ADAM, CXX=old) == (BEST, "built")
 
 
 @pytest.mark.skipif(BEST != "x86-64-v4", reason="needs AVX-512")
@@ -44,7 +44,7 @@ def test_an_assembler_that_is_too_old_means_the_next_target_with_the_reason(tmp_
 def test_a_forced_higher_target_is_overridden(tmp_path, flags):
     support.cli("prebuild", "cpu_adam", "--cpu-target", "x86-64", "--output", tmp_path, CXX=wrapper(tmp_path, **flags))
     assert support.registers(*support.libraries(tmp_path)) == "xmm"
-    step = "import torch, opbuild; opbuild.CPUAdam([torch.ones(1)]); assert torch.tensor(1e-40) * 2 > 0"
+    step = "import opbuild; opbuild.load('cpu_adam'); assert float('1e-310') * 2 > 0"  # nothing flushes subnormals
     python(step, OPBUILD_PATH=tmp_path, OPBUILD_CPU_TARGET="x86-64", OPBUILD_NO_COMPILE=1)
 
 
@@ -65,13 +65,14 @@ def spoiling(tmp_path):
 
 
 def test_a_library_that_computes_wrong_values_is_not_published(cache, monkeypatch, spoiling):
-    assert "computes wrong values" in failure(cache, monkeypatch, spoiling).summary
+    assert "computes wrong values" in failure(cache, monkeypatch, spoiling, lambda: opbuild.load("cpu_adam")).summary
     assert "computes wrong values" in support.cli("prebuild", "cpu_adam", ok=False).stderr
     assert not support.libraries(cache)
 
 
 @on_x86
 @pytest.mark.skipif(BEST == "x86-64", reason="needs a CPU above the baseline")
+@pytest.mark.slow
 def test_one_that_its_builder_could_not_run_is_caught_before_any_weight(cache, spoiling):
     prebuild = f"from opbuild.cli.main import main; assert not main('prebuild cpu_adam --cpu-target {BEST}'.split())"
     support.emulated("Nehalem", prebuild, CXX=spoiling)
@@ -81,7 +82,7 @@ def test_one_that_its_builder_could_not_run_is_caught_before_any_weight(cache, s
 def test_cxx_may_be_several_words_and_no_python_header_is_read(cache, tmp_path):
     compiler = f"{need('ccache')} g++ -H"
     listing = support.script(tmp_path / "listing", f'exec "$@" 2>>{tmp_path}/headers')
-    assert load(CXX=f"{listing} {compiler}", CCACHE_DIR=tmp_path / "ccache") == (BEST, "built")
+    assert load(LOAD_ADAM, CXX=f"{listing} {compiler}", CCACHE_DIR=tmp_path / "ccache") == (BEST, "built")
     headers = (tmp_path / "headers").read_text()
     assert "stdlib.h" in headers
     assert not re.search(r"Python\.h|omp\.h|/torch/", headers)
@@ -92,7 +93,7 @@ def test_odd_characters_in_every_path_stay_text(tmp_path):
     support.copy_of_project(odd)
     (odd / "torch").symlink_to(Path(torch.__file__).parent)
     places = {"OPBUILD_CACHE_DIR": odd / "x:y", "TMPDIR": odd, "CXX": wrapper(odd), "PYTHONPATH": odd}
-    assert load(cwd=tmp_path, **places) == (BEST, "built")
+    assert load(LOAD_ADAM, cwd=tmp_path, **places) == (BEST, "built")
     assert not list(tmp_path.rglob("hit"))
 
 
@@ -108,15 +109,15 @@ def test_something_that_is_no_compiler_is_named(cache, monkeypatch, compiler, fo
 def test_a_killed_compiler_gives_the_cause_and_a_retry_in_the_same_process_works(cache, monkeypatch, tmp_path):
     error = failure(cache, monkeypatch, wrapper(tmp_path, first=when_compiling("kill -9 $$")))
     assert "memory" in error.fix
-    assert "cpu_adam.cpp" in Path(error.log).read_text()
+    assert "tiny.c" in Path(error.log).read_text()
     wrapper(tmp_path)
-    assert opbuild.load("cpu_adam").info.origin == "built"
+    assert tiny.load().info.origin == "built"
 
 
 def test_a_compiler_error_is_quoted_with_the_real_path(cache, monkeypatch, tmp_path):
-    error = failure(cache, monkeypatch, wrapper(tmp_path, after="-Dsum_squares=1"))
+    error = failure(cache, monkeypatch, wrapper(tmp_path, after="-Danswer=1"))
     assert re.search(r"error: expected", error.found[0])
-    assert f"{support.ROOT}/csrc/cpu_adam.cpp:" in Path(error.log).read_text()
+    assert f"{support.ROOT}/tests/native/tiny.c:" in Path(error.log).read_text()
 
 
 def test_sccache_builds_and_then_hits_from_another_build_folder(tmp_path):
@@ -126,7 +127,7 @@ def test_sccache_builds_and_then_hits_from_another_build_folder(tmp_path):
             assert load(CXX=f"{need('sccache')} g++", OPBUILD_CACHE_DIR=tmp_path / cache, **server) == (BEST, "built")
     finally:
         statistics = support.run(need("sccache"), "--stop-server", **server).stdout
-    assert re.search(r"Cache hits +2\n", statistics)
+    assert re.search(r"Cache hits +1\n", statistics)
 
 
 def test_an_isolated_python_gets_an_isolated_build(cache, tmp_path):
@@ -138,45 +139,14 @@ def test_an_isolated_python_gets_an_isolated_build(cache, tmp_path):
 def test_a_program_that_ignores_sigchld_still_sees_tools_fail(cache, tmp_path):
     code = """
         import os, signal, sys, pytest, opbuild
+        from tests import tiny
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         assert opbuild.CPUAdamBuilder().has_function("cos", ["m"])
         assert not opbuild.CPUAdamBuilder().has_function("cos", ["none"])
         os.environ["CXX"] = sys.argv[1]
         with pytest.raises(opbuild.OpBuildError, match="error: expected"):
-            opbuild.load("cpu_adam")
+            tiny.load()
         del os.environ["CXX"]
-        assert opbuild.load("cpu_adam").info.origin == "built"
+        assert tiny.load().info.origin == "built"
     """
-    python(code, wrapper(tmp_path, after="-Dsum_squares=1"))
-
-
-def torch_with_edited_cpp_extension(folder, edit):
-    """The variables for a torch that is the real one in every other file."""
-    real = Path(torch.__file__).parent
-    for part in (Path(), Path("utils")):
-        (folder / "torch" / part).mkdir()
-        for child in (real / part).iterdir():
-            if child.name not in ("utils", "cpp_extension.py", "__pycache__"):
-                (folder / "torch" / part / child.name).symlink_to(child)
-    (folder / "torch/utils/cpp_extension.py").write_text(edit((real / "utils/cpp_extension.py").read_text()))
-    return {"PYTHONPATH": f"{folder}:{support.ROOT}"}
-
-
-@pytest.mark.parametrize(
-    "name", ["include_paths", "TORCH_LIB_PATH", "CUDNN_HOME", "_get_cuda_arch_flags", "_import_module_from_library"]
-)
-def test_a_name_that_torch_has_changed_fails_loudly(cache, tmp_path, name):
-    variables = torch_with_edited_cpp_extension(tmp_path, lambda text: re.sub(rf"\b{name}\b", f"{name}_2", text))
-    assert f"needed  a cpp_extension that has {name}\n" in python(support.LOAD, ok=False, **variables).stderr
-
-
-def test_our_kernels_build_without_importing_the_rest_of_torch(cache, tmp_path):
-    variables = torch_with_edited_cpp_extension(tmp_path, lambda text: text)
-    (tmp_path / "torch/__init__.py").unlink()
-    (tmp_path / "torch/__init__.py").write_text("raise ImportError('all of torch was imported')")
-    assert load(**variables) == (BEST, "built")
-
-
-@pytest.mark.parametrize("addition", ["torch.nn.Module", "real = load\nload = lambda **k: torch.nn and real(**k)"])
-def test_a_cpp_extension_that_needs_the_rest_of_torch_gets_it(cache, tmp_path, addition):
-    assert load(**torch_with_edited_cpp_extension(tmp_path, lambda text: f"{text}\n{addition}")) == (BEST, "built")
+    python(code, wrapper(tmp_path, after="-Danswer=1"))

@@ -61,14 +61,14 @@ def test_deepspeeds_optimizers_run_on_our_kernel_and_trade_checkpoints_with_ours
         public = {name for name in vars(hooked.DeepSpeedCPUAdam) if name[0] != "_"}
         assert public - set(dir(opbuild.CPUAdam)) == {"optimizer_id"}
 
-        # torch's schedulers stop neither of DeepSpeed's classes, and a really negative rate stops both.
+        # torch's schedulers stop neither of DeepSpeed's classes, and a rate of NaN stops both.
         import pytest
         from tests import schedules
         warnings.simplefilter("default")
         for kind in (hooked.DeepSpeedCPUAdam, hooked.FusedAdam):
             schedules.check_all(kind)
             with pytest.raises(ValueError, match="lr must be"):
-                (optimizer := kind(params := adam.simple())).param_groups[0]["lr"] = -1e-3
+                (optimizer := kind(params := adam.simple())).param_groups[0]["lr"] = float("nan")
                 optimizer.step()
             adam.assert_same_bits(params, adam.simple())
     """)

@@ -5,55 +5,59 @@ import os
 import pytest
 
 from tests import support
-from tests.support import BEST, LOAD, STEP, load, need, on_x86, python, wrapper
+from tests.support import BEST, LOAD, LOAD_ADAM, STEP, TINY, load, need, on_x86, python, wrapper
 
 pytestmark = [on_x86, pytest.mark.skipif(BEST == "x86-64", reason="needs a CPU with a choice of targets")]
 SECOND = support.RUNNABLE[min(1, len(support.RUNNABLE) - 1)]
 REGISTERS = {"x86-64-v4": "zmm", "x86-64-v3": "ymm", "x86-64": "xmm"}
-WARM = f"""
+ONLY_READS = """
 import sys
 def watch(event, arguments):
     writes = event == "open" and arguments[2] & 3
-    assert not (writes or event in ("subprocess.Popen", "os.mkdir", "os.rename", "fcntl.flock")), (event, arguments)
+    acts = event in ("subprocess.Popen", "os.posix_spawn", "os.fork", "os.mkdir", "os.rename", "fcntl.flock")
+    assert not (writes or acts), (event, arguments)
 sys.dont_write_bytecode = True
 sys.addaudithook(watch)
-{LOAD}
-assert not {{"torch", "ninja", "filelock", "opbuild.compile"}} & set(sys.modules)
+{}
+assert not {{"torch", "ninja", "filelock", "elftools", "psutil", "opbuild.compile"}} & set(sys.modules)
 """
+WARM = ONLY_READS.format(LOAD)
 
 
 def test_a_cold_load_builds_with_no_venv_on_path_and_a_warm_one_only_reads(cache, tmp_path):
     (tools := tmp_path / "bin").mkdir()
     for name in ("g++", "as", "ld"):  # no ninja, no nvcc
         (tools / name).symlink_to(need(name))
-    cold = python(LOAD, PATH=tools, CUDA_HOME="/nowhere", TORCH_CUDA_ARCH_LIST="nonsense")
+    cold = python(LOAD_ADAM, PATH=tools, CUDA_HOME="/nowhere", TORCH_CUDA_ARCH_LIST="nonsense")
     assert cold.stdout.split() == [BEST, "built"]
     assert len([line for line in cold.stderr.splitlines() if "files compiled" not in line]) == 1
     before = support.tree(cache)
-    warm = python(WARM, PATH="")
+    warm = python(ONLY_READS.format(LOAD_ADAM), PATH="")
     assert (warm.stdout.split(), warm.stderr, support.tree(cache)) == ([BEST, "cache"], "", before)
 
 
 def test_libraries_need_only_libc_and_hold_their_own_target(portable):
-    for library in support.libraries(portable):
+    for library in support.libraries(portable("cpu_adam"), "cpu_adam"):
         dynamic = support.run(need("readelf"), "-d", library).stdout
         assert [line.split()[-1] for line in dynamic.splitlines() if "NEEDED" in line or "PATH" in line] == [
             "[libc.so.6]"
         ]
-        assert support.registers(library) == REGISTERS[library.parts[-4]]
+        assert support.registers(library) == REGISTERS.get(library.parts[-4], "xmm")
 
 
+@pytest.mark.slow
 def test_nodes_that_share_a_cache_each_build_and_run_their_own_best(fill):
-    fill(BEST)
-    assert support.emulated("Nehalem", LOAD).stdout.split() == ["x86-64", "built"]
-    assert support.emulated("Haswell", LOAD).stdout.split()[0] == "x86-64-v3"
-    assert support.emulated("Haswell,-fma", LOAD).stdout.split() == ["x86-64", "cache"]
+    fill(BEST, op="cpu_adam")
+    assert support.emulated("Nehalem", LOAD_ADAM).stdout.split() == ["x86-64", "built"]
+    assert support.emulated("Haswell", LOAD_ADAM).stdout.split()[0] == "x86-64-v3"
+    assert support.emulated("Haswell,-fma", LOAD_ADAM).stdout.split() == ["x86-64", "cache"]
     native = python(STEP).stdout.split()
     assert native[:2] == [BEST, "cache"]
     assert support.emulated("Haswell", STEP).stdout.split() == ["x86-64-v3", "cache", native[2]]
     assert support.emulated("Nehalem", STEP).stdout.split() == ["x86-64", "cache", native[2]]
 
 
+@pytest.mark.slow
 def test_a_target_that_the_cpu_lacks_is_refused():
     assert "lacks avx512bw" in support.emulated("Haswell", LOAD, ok=False, OPBUILD_CPU_TARGET="avx512").stderr
 
@@ -90,7 +94,7 @@ def test_a_miss_without_compiling_lists_each_variants_reason(fill, cache):
 
 def test_a_portable_store_can_be_added_to_moved_and_read_in_place(cache, tmp_path):
     for target in ("x86-64", BEST):
-        support.cli("prebuild", "cpu_adam", "--cpu-target", target, "--output", tmp_path / "made")
+        support.cli("prebuild", TINY, "--cpu-target", target, "--output", tmp_path / "made")
     moved = (tmp_path / "made").rename(tmp_path / "moved here")
     assert os.listdir(moved / "opbuild-v1") == ["ops"]
     assert python(WARM, OPBUILD_PATH=f"{moved}:").stdout.split() == [BEST, "prebuilt"]
@@ -98,12 +102,12 @@ def test_a_portable_store_can_be_added_to_moved_and_read_in_place(cache, tmp_pat
 
 
 def test_a_copy_of_the_sources_hits_and_an_edited_header_misses(fill, tmp_path):
-    fill(BEST)
+    fill(BEST, op="cpu_adam")
     there = {"cwd": support.copy_of_project(tmp_path / "copy"), "PYTHONPATH": None, "OPBUILD_NO_COMPILE": 1}
-    assert load(**there) == (BEST, "cache")
+    assert load(LOAD_ADAM, **there) == (BEST, "cache")
     with (tmp_path / "copy/csrc/simd/operators.h").open("a") as header:
         header.write("\n")
-    assert "built from other sources" in python(LOAD, ok=False, **there).stderr
+    assert "built from other sources" in python(LOAD_ADAM, ok=False, **there).stderr
 
 
 @pytest.mark.parametrize("failure", ["kill -9 $$", "echo 'cc1plus: error: Input/output error'; exit 1", "exit 1"])
@@ -125,10 +129,8 @@ def test_an_old_assembler_is_a_limit_until_it_is_replaced(fill, tmp_path):
 
 
 def test_loads_take_what_prebuild_was_last_asked_for(cache):
-    first, second, third = (support.cli_json("prebuild", "cpu_adam", CXX=f"g++ -D{x}")["ops"][0] for x in "ABA")
+    first, second, third = (support.cli_json("prebuild", TINY, CXX=f"g++ -D{x}")["ops"][0] for x in "ABA")
     assert (third["status"], third["path"]) == ("already built", first["path"])
     assert (
-        python("import opbuild; print(opbuild.load('cpu_adam').info.path)").stdout.strip()
-        == first["path"]
-        != second["path"]
+        python("from tests import tiny; print(tiny.load().info.path)").stdout.strip() == first["path"] != second["path"]
     )

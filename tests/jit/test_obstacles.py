@@ -13,9 +13,10 @@ BUILT = [BEST, "built"]
 # What becomes of a load, for a process that has imported all that a build needs and then runs the setup in argv.
 AFTER_SETUP = """
 import ninja, os, resource, sys, opbuild, opbuild.jit.miss
+from tests import tiny
 exec(sys.argv[1])
 try:
-    print(opbuild.load("cpu_adam").info.origin)
+    print(tiny.load().info.origin)
 except opbuild.OpBuildError as error:
     print(error)
 """
@@ -25,7 +26,7 @@ except opbuild.OpBuildError as error:
     ("limit", "value", "named"),
     [
         ("NOFILE", 9, "ulimit -n"),
-        ("FSIZE", 20_000, "ulimit -f"),
+        ("FSIZE", 10_000, "ulimit -f"),
         ("AS", 80 << 20, "ulimit -v"),
         ("CPU", 1, "ulimit -t"),
     ],
@@ -72,7 +73,7 @@ def test_where_every_temporary_folder_is_noexec_the_store_itself_is_built_in(tmp
             facts = {{name: getattr(real(path), name) for name in dir(os.statvfs_result) if name.startswith("f_")}}
             return types.SimpleNamespace(**facts | {{"f_flag": 0 if "jo@corp" in str(path) else os.ST_NOEXEC}})
         os.statvfs = statvfs
-        assert main(["prebuild", "cpu_adam", "--output", {str(store)!r}]) == 0
+        assert main(["prebuild", {support.TINY!r}, "--output", {str(store)!r}]) == 0
     """
     python(code)
     assert os.listdir(store / "opbuild-v1") == ["ops"]
@@ -94,14 +95,14 @@ sys.addaudithook(refuse)
     assert load() == (BEST, "cache")
 
 
-@pytest.mark.parametrize("size", ["12k", "32k"])
+@pytest.mark.parametrize("size", ["8k", "20k"])
 def test_with_a_full_cache_a_load_uses_its_build_and_prebuild_fails(cache, size):
     cache.mkdir()
     shell = """
-        mount -t tmpfs -o size=$2 none "$1" && "$0" -c "$3" && ! "$0" -m opbuild prebuild cpu_adam &&
+        mount -t tmpfs -o size=$2 none "$1" && "$0" -c "$3" && ! "$0" -m opbuild prebuild "$4" &&
         mount -o remount,size=9m "$1" && "$0" -c "$3" && "$0" -c "$3"
     """
-    done = with_own_mounts(shell, cache, size, LOAD)
+    done = with_own_mounts(shell, cache, size, LOAD, support.TINY)
     assert len(re.findall("(?s)built, but not kept.*?No space left on device.*?free some space", done.stderr)) == 2
     assert done.stdout.split() == [*BUILT, *BUILT, BEST, "cache"]
 
@@ -111,7 +112,7 @@ def test_an_op_that_a_teams_cache_refuses_is_opened_once_and_used(cache, tmp_pat
         '#include <stdio.h>\nstatic int opened = puts("opened") + fflush(stdout);' + support.c_module("own", 7)
     )
     code = """
-        import sys, opbuild
+        import os, sys, opbuild
         def refuse(event, arguments):
             if event == "os.mkdir" and "/ops/own" in str(arguments[0]):
                 raise PermissionError(13, "Permission denied", str(arguments[0]))
@@ -120,6 +121,8 @@ def test_an_op_that_a_teams_cache_refuses_is_opened_once_and_used(cache, tmp_pat
             NAME = "own"
             def sources(self): return ["k.cpp"]
         print(Builder().load().number, Builder().load().number)
+        module = Builder().load()
+        assert os.path.isfile(module.__file__) and module.__spec__.origin == module.__file__
     """
     done = python(code, cwd=tmp_path)
     assert done.stdout == "opened\n7 7\n"

@@ -1,14 +1,15 @@
 """Run by test_cuda_emulated.py under ASan: FusedAdam's own binding code, on nvcc's source compiled for the host."""
 
 import ctypes
-import dataclasses
 import sys
 
 import pytest
 import torch
 
 import opbuild
-from opbuild.kernels import library
+from opbuild.jit.op import LoadedOp
+from opbuild.kernels import library, loading
+from opbuild.store.layout import Entry
 from opbuild.targets import gpu
 from tests import adam
 from tests.kernels import on_any_launcher, pretend_gpus
@@ -18,10 +19,10 @@ launches, stream, error, fails_from, wide_bytes = (
     ctypes.c_int64.in_dll(handle, f"emulator_{name}")
     for name in ("launches", "stream", "error", "fails_from", "wide_bytes")
 )
-on_cpu = opbuild.load("cpu_adam")
-manifest = dataclasses.replace(on_cpu._manifest, cuda_archs=gpu.parse_list("9.0", ""), cuda_version=(13, 0))
-emulated = dataclasses.replace(on_cpu, _handle=handle, _manifest=manifest, _sessions={})
-library.load = lambda name: emulated if name == "fused_adam" else on_cpu
+on_cpu = loading.loaded("cpu_adam")
+manifest = on_cpu.manifest._replace(cuda_archs=gpu.parse_list("9.0", ""), cuda_version=(13, 0))
+emulated = LoadedOp(Entry(on_cpu.info.path.parent, on_cpu.origin, manifest), handle)
+loading.loaded = lambda name: emulated if name == "fused_adam" else on_cpu
 pretend_gpus.install()
 pretend_gpus.streams[0] = 4321
 

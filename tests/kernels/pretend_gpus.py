@@ -54,9 +54,11 @@ def every_plain_tensor_on(ordinal):
 
     python_api._describe_function = lambda: ctypes.cast(describe, ctypes.c_void_p).value
     torch.Tensor.get_device, torch.Tensor.is_cuda = lambda _: ordinal, True
+    library.kernel_of.cache_clear()
     try:
         yield
     finally:
         del torch.Tensor.get_device, torch.Tensor.is_cuda
         python_api._describe_function = real_function
+        library.kernel_of.cache_clear()
         library.kernel_for(ordinal)  # binds the real function again

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import opbuild
+from opbuild.kernels import loading
 from opbuild.probe import toolkit
 from tests import adam, support
 from tests.adam import after_steps, assert_same_bits, parameter
@@ -22,7 +23,7 @@ def compiler(request, monkeypatch):
     if request.param == "nvcc" and not toolkit.candidates():
         support.lacking("there is no nvcc")
     monkeypatch.setenv("OPBUILD_CUDA_COMPILER", request.param)
-    assert opbuild.load("fused_adam")._manifest.cuda_compiler == request.param
+    assert loading.loaded("fused_adam").manifest.cuda_compiler == request.param
 
 
 def _on(device, params):

@@ -72,7 +72,7 @@ def test_bits_are_the_same_on_every_target_and_thread_count(baseline, target, th
     assert_same_bits(_outcomes(), baseline)
 
 
-def test_bits_are_the_same_without_the_dlpack_exchange_table(baseline, monkeypatch):
+def test_bits_are_the_same_without_the_dlpack_exchange_table(baseline, monkeypatch, unbound):
     monkeypatch.setattr(python_api, "_describe_function", lambda: 0)
     assert_same_bits(_outcomes(), baseline)
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 
-from opbuild.ops import adam_abi as abi
+from opbuild.kernels import abi
 from tests import adam, support
 from tests.support import need
 
@@ -60,7 +60,7 @@ def _build(folder, compiler, targets):
 
 @pytest.fixture(scope="module")
 def expected(rows, portable, tmp_path_factory):
-    [library] = (path for path in support.libraries(portable) if path.parts[-4] == support.BEST)
+    [library] = (path for path in support.libraries(portable("cpu_adam"), "cpu_adam") if path.parts[-4] == support.BEST)
     output = _replay(rows, _replayer(tmp_path_factory.mktemp("replay"), need("g++")), library, 1)
     assert len(output) > 2 * len(rows)
     return output
@@ -77,6 +77,7 @@ def test_a_wrapper_that_forces_fused_multiply_add_changes_no_bit(rows, expected,
     assert _replay(rows, _replayer(tmp_path, need("g++")), library, 2) == expected
 
 
+@pytest.mark.slow
 def test_every_target_is_clean_under_asan_and_ubsan(rows, expected, tmp_path):
     support.sanitizer_preload()
     compiler = f"{need('g++')} {SANITIZE}"
@@ -86,6 +87,7 @@ def test_every_target_is_clean_under_asan_and_ubsan(rows, expected, tmp_path):
 
 
 @support.on_x86
+@pytest.mark.slow
 def test_neon_and_sve_at_several_lengths_give_x86s_bits(rows, expected, tmp_path):
     compiler, qemu = need("aarch64-linux-gnu-g++"), need("qemu-aarch64")
     neon, sve = _build(tmp_path, compiler, "neon,sve")

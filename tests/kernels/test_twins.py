@@ -10,10 +10,10 @@ import torch
 
 import opbuild
 from opbuild.compat.adam_modules import CpuAdamModule
-from opbuild.kernels import library, threads
-from opbuild.ops import adam_abi as abi
+from opbuild.kernels import abi, library, loading
 from opbuild.optim.step import Step
-from opbuild.probe.cores import Cores
+from opbuild.threads import policy as threads
+from opbuild.threads.cores import Cores
 from tests import adam, support
 from tests.adam import assert_same_bits
 
@@ -25,6 +25,8 @@ NUMBERS = (
     0.5,
     1 - 1e-16,
     1,
+    1 + 1e-9,
+    1.005,
     2,
     3.39e38,
     3.4e38,
@@ -33,6 +35,8 @@ NUMBERS = (
     -1e-13,
     -2e-13,
     -1,
+    -3.4e38,
+    -1e39,
     math.inf,
     math.nan,
     None,
@@ -44,7 +48,7 @@ def outcomes(make_call):
     """For the native path and then for Python's: whether that path did the call, and the tensors afterwards."""
     found = []
     for is_native in (True, False):
-        module = type(opbuild.CPUAdamBuilder().load())(opbuild.load("cpu_adam"), {0: False, 1: True})
+        module = type(opbuild.CPUAdamBuilder().load())(loading.loaded("cpu_adam"), {0: False, 1: True})
         name, arguments = make_call()
         if is_native:
             module._settle = lambda *_: "declined"
@@ -151,15 +155,15 @@ def test_a_large_step_runs_on_more_than_one_thread(call):
 
 
 @pytest.mark.parametrize("call", ["optimizer.step()", "module.adam_update(0, 1, 0.1, 0.9, 0.9, 1.0, 0.0, True, *four)"])
-def test_a_large_step_on_one_thread_says_so_once(call, monkeypatch, capsys):
+def test_a_large_step_on_one_thread_says_so_once(call, monkeypatch, capsys, unbound):
     monkeypatch.setattr(threads, "_notice_given", threading.Lock())
-    monkeypatch.setattr(threads, "policy", lambda: threads.decide(None, "1", None, Cores(2, 2, None)))
+    monkeypatch.setattr(threads, "current", lambda: threads.decide(None, "1", None, Cores(2, 2, None)))
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         for size, notices in ((threads.LARGE_STEP - 1, 0), (threads.LARGE_STEP, 1), (threads.LARGE_STEP + 1, 0)):
             four = [torch.zeros(size) for _ in range(4)]
-            module = CpuAdamModule(opbuild.load("cpu_adam"), {0: True})
+            module = CpuAdamModule(loading.loaded("cpu_adam"), {0: True})
             optimizer = opbuild.CPUAdam([p := adam.parameter(*four[:2])])
             optimizer.state[p] = {"step": 0, "exp_avg": four[2], "exp_avg_sq": four[3]}
             exec(call, {"optimizer": optimizer, "module": module, "four": four})

@@ -343,3 +343,11 @@ def test_a_device_that_refuses_the_step_leaves_the_counters_alone(make, monkeypa
     with pytest.raises(ZeroDivisionError):
         optimizer.step()
     assert_same_bits(everything(optimizer), before)
+
+
+def test_many_optimizers_share_one_look_at_the_cores_and_one_binding(make, monkeypatch):
+    first = make(adam.simple())
+    monkeypatch.setattr("opbuild.threads.cores.own", lambda: pytest.fail("the cores were probed again"))
+    assert make(adam.simple())._kernels[-1] is first._kernels[-1]
+    monkeypatch.setenv("OPBUILD_NUM_THREADS", "7")
+    assert make(adam.simple())._kernels[-1]._count_threads() == 7

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import opbuild
-from opbuild.kernels import threads
+from opbuild.threads import policy
 from tests import adam
 from tests.distributed_checkpoint import save_and_load
 
@@ -103,7 +103,7 @@ if rank == 1:
 optimizer.step()
 assert optimizer.grad_norm == 5
 
-assert optimizer._kernels[-1]._count_threads() == threads.policy().most <= max(1, len(os.sched_getaffinity(0)) // 2)
+assert optimizer._kernels[-1]._count_threads() == policy.current().most <= max(1, len(os.sched_getaffinity(0)) // 2)
 dist.barrier()
 print("finished", flush=True)
 os._exit(0)  # gloo's threads can abort a normal exit

@@ -84,7 +84,7 @@ def test_a_build_that_outlasts_the_timeout_is_waited_for(cache, gate, monkeypatc
     monkeypatch.setenv("OPBUILD_LOCK_TIMEOUT", "0.2")
     builder = builder_at(gate)
     waiters = waiters_on(builder, gate)
-    time.sleep(5)  # past the least patience too
+    time.sleep(4)  # past the least patience too
     release(gate)
     assert origins([builder, *waiters])[0] == ["built", "cache", "cache", "cache"]
 
@@ -101,7 +101,7 @@ def test_one_waiter_takes_over_from_a_stuck_build_and_pruning_harms_neither(cach
         os.kill(stopped, signal.SIGCONT)
     assert found == ["built", "cache", "cache"]
     assert (
-        f"stopped waiting after 0.2 s (OPBUILD_LOCK_TIMEOUT) with no sign of work on cpu_adam from pid {stuck.pid}"
+        f"stopped waiting after 0.2 s (OPBUILD_LOCK_TIMEOUT) with no sign of work on tiny from pid {stuck.pid}"
         in messages
     )
     release(gate)
@@ -109,7 +109,7 @@ def test_one_waiter_takes_over_from_a_stuck_build_and_pruning_harms_neither(cach
     assert len(support.libraries(cache)) == 1
 
 
-def test_locks_that_fail_or_do_nothing_still_give_one_right_entry(cache):
+def test_locks_that_fail_or_do_nothing_still_give_one_right_entry(cache, gate):
     fake = """
 import errno, fcntl, os
 def flock(*_):
@@ -117,8 +117,11 @@ def flock(*_):
         raise OSError(code, os.strerror(code))
 fcntl.flock = flock
 """
-    found, messages = origins([start(fake + LOAD, FLOCK=how) for how in ("ENOSYS", "ENOLCK", "ESTALE", "nothing")])
-    assert found.count("built") > 1
+    builders = [start(fake + LOAD, FLOCK=how, CXX=gate) for how in ("ENOSYS", "ENOLCK", "ESTALE", "nothing")]
+    wait_for(lambda: gate.with_name("entered").exists() and len(gate.with_name("entered").read_text().split()) == 4)
+    release(gate)
+    found, messages = origins(builders)
+    assert found == ["built"] * 4
     assert messages.count("cannot lock") == 3
     assert len(support.libraries(cache)) == 1
 
@@ -131,8 +134,8 @@ def forget(event, arguments):
     if event in ("open", "os.listdir") and str(arguments[0]).startswith({str(winner.parent)!r}):
         raise FileNotFoundError(2, "No such file or directory")
 sys.addaudithook(forget)
-import opbuild
-print(opbuild.load("cpu_adam").info.path)
+from tests import tiny
+print(tiny.load().info.path)
 """
     inode = winner.stat().st_ino
     own = Path(python(hidden).stdout.strip())
@@ -143,14 +146,15 @@ print(opbuild.load("cpu_adam").info.path)
 
 def test_threads_and_a_child_forked_during_the_build_share_one_compile(cache, gate):
     code = f"""
-        import os, time, concurrent.futures, opbuild
+        import os, time, concurrent.futures
+        from tests import tiny
         with concurrent.futures.ThreadPoolExecutor(4) as pool:
-            loads = [pool.submit(opbuild.load, "cpu_adam") for _ in range(4)]
+            loads = [pool.submit(tiny.load) for _ in range(4)]
             while not os.path.exists({str(gate.with_name("entered"))!r}):
                 time.sleep(0.02)
             if not (child := os.fork()):
                 open({str(gate.with_name("open"))!r}, "w").close()
-                os._exit(opbuild.load("cpu_adam").info.origin != "cache")
+                os._exit(tiny.load().info.origin != "cache")
         assert len({{id(load.result()) for load in loads}}) == 1 and os.waitpid(child, 0)[1] == 0
     """
     python(code, CXX=gate, timeout=120)

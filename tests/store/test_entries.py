@@ -1,16 +1,18 @@
-import dataclasses
 import json
 import os
 import random
 import shutil
+import types
 
 import pytest
 
-from opbuild.ops import built_in, digest
+from opbuild.ops import digest
+from opbuild.ops.dependencies import SearchFolders
 from opbuild.store import layout, lookup, manifest, places, prune, publish, requirements, selection
-from opbuild.store.layout import Store
+from opbuild.store.layout import Origin, Store
 from opbuild.targets import gpu
-from tests import support
+from opbuild.targets.cpu import TABLE
+from tests import support, tiny
 from tests.support import BEST, LOAD, load, python
 
 
@@ -40,7 +42,7 @@ DAMAGE = {
 def test_damage_is_noticed_before_opening(fill, cache, reason):
     [library] = fill(BEST)
     DAMAGE[reason](library, library.with_name("manifest.json"))
-    stores, required = [Store(cache, "cache")], requirements.of(built_in.named("cpu_adam"))
+    stores, required = [Store(cache, Origin.CACHE)], requirements.of(tiny.definition())
     assert not list(lookup.usable(stores, required))
     assert reason in lookup.rejections(stores, required)[0].text
 
@@ -63,11 +65,11 @@ def test_an_entry_of_an_unknown_format_is_left_alone_and_passed_over(fill):
 
 def test_many_racing_builds_whose_bytes_differ_make_one_entry(fill, cache, tmp_path):
     [library] = fill(BEST)
-    store, first = Store(cache, "cache"), layout.read_entry(library.parent, "cache")
+    store, first = Store(cache, Origin.CACHE), layout.read_entry(library.parent, Origin.CACHE)
     for number in range(20):
         (other := tmp_path / "other.so").write_bytes(library.read_bytes() + bytes(number + 1))
         sizes = {"library_sha256": digest.of_file(other), "library_size": other.stat().st_size}
-        with publish.staged(store, other, dataclasses.replace(first.manifest, **sizes)) as staged:
+        with publish.staged(store, other, first.manifest._replace(**sizes)) as staged:
             assert publish.publish(store, staged) == first
     assert support.libraries(cache) == [library]
 
@@ -109,7 +111,12 @@ def test_a_mangled_manifest_is_refused_or_unchanged():
     for _ in range(2000):
         at = chance.randrange(len(text))
         cases.append(text[:at] + chance.randbytes(chance.randint(0, 2)) + text[at + chance.randint(0, 9) :])
-    for name in FORMAT_1:  # with a checksum to match, as a faulty writer would give
+    for name in (
+        *FORMAT_1,
+        "files_read",
+        "library_facts",
+        "registrations",
+    ):  # with a checksum to match, as a faulty writer would give
         for junk in (None, 1.5, [None], [[]], True):
             fields = FORMAT_1 | {name: junk}
             cases.append(json.dumps(fields | {"checksum": digest.of_value(fields)}).encode())
@@ -136,10 +143,11 @@ def test_a_mangled_manifest_is_refused_or_unchanged():
 )
 def test_a_variant_that_does_not_fit_is_passed_over_with_the_reason(change, reason):
     cpu = selection.Cpu("x86_64", frozenset(), (2, 36))
+    sources = types.SimpleNamespace(earlier_digest="d", folders=SearchFolders(tiny.definition().inputs_for(TABLE[0])))
     required = selection.LoadRequirements(
-        "fused_adam", cpu, (), {"x86-64": "d"}, "", gpu.Gpus((("RTX 3090", (8, 6)),), (12, 2))
+        "fused_adam", cpu, (), {"x86-64": sources}, "", gpu.Gpus((("RTX 3090", (8, 6)),), (12, 2))
     )
-    found = selection.rejection(dataclasses.replace(RECORD, **change), required)
+    found = selection.rejection(RECORD._replace(**change), required)
     assert reason in str(found)
     assert bool(found) == bool(reason)
 

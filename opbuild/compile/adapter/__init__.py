@@ -1,0 +1,1 @@
+"""All that knows torch.utils.cpp_extension, which says what flags torch needs and runs the compilers."""

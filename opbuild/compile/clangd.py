@@ -1,0 +1,44 @@
+"""Writes the compile_commands.json that clangd reads."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from opbuild import diagnose
+from opbuild.compile.commands import GCC_ONLY_FLAGS, Commands, Unit, is_cuda
+
+_WITH_A_VALUE = ("-isystem", "-iquote", "-idirafter", "-include")
+
+
+def _as_clang_takes_it(commands: Commands, unit: Unit) -> list[str]:
+    """The unit's command, less the flags that clang would refuse. Of nvcc's it knows only the preprocessor's."""
+    if not is_cuda(unit.source):
+        return [word for word in unit.command if word not in GCC_ONLY_FLAGS]
+    kept = []
+    words = iter(unit.command)
+    for word in words:
+        if word in _WITH_A_VALUE:
+            path = next(words)
+            kept += [word, commands.links.get(path, path)]
+        elif word.startswith("-I"):
+            kept.append(f"-I{commands.links.get(word[2:], word[2:])}")
+        elif word.startswith(("-D", "-U", "-std=")):
+            kept.append(word)
+    return ["clang++", *kept, "-x", "cuda", "-c", str(unit.source)]
+
+
+def write_database(builds: Iterable[Commands], path: Path) -> None:
+    """It needs no build, so it is there even when the sources do not compile. A source's first command counts."""
+    entries: dict[Path, object] = {}
+    for commands in builds:
+        for unit in commands.units:
+            if unit.source.is_absolute():  # any other is generated in the build folder
+                arguments = _as_clang_takes_it(commands, unit)
+                entry = {"directory": str(unit.source.parent), "file": str(unit.source), "arguments": arguments}
+                entries.setdefault(unit.source, entry)
+    try:
+        path.write_text(json.dumps(list(entries.values()), indent=1) + "\n")
+    except OSError as error:
+        raise diagnose.of_os_error(error, path.parent).error(f"cannot write {path}") from None

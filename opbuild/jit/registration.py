@@ -1,0 +1,146 @@
+"""Refuses a library that would register with torch what this process has already. Opening it would abort Python.
+
+What a library registers is found out once, by opening it in a fresh process, and its manifest keeps the list. Each
+item is text such as "operator my_ops::add.out", "namespace my_ops", "class my_ops.Queue" or "fallback Lazy".
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opbuild.errors import OpBuildError, shorten
+from opbuild.probe.elf import LibraryFacts
+from opbuild.problems import Kind, Problem
+from opbuild.store.layout import Entry
+
+if TYPE_CHECKING:
+    from opbuild import children
+
+# How torch aborts over a fault of the library's own. Any other abort may only mean that a fresh process lacks
+# something, such as another library's classes.
+_OWN_FAULT = r"what\(\): +(.*(?:multiple times|Only a single|already registered|doesn't match|Mismatch in kernel).*)"
+
+_blocks_by_op: dict[str, set[str]] = {}  # of the libraries that are open
+
+
+def _is_claimed(namespace: str) -> bool:
+    """Whether a TORCH_LIBRARY block for this namespace would be the second."""
+    import torch
+
+    try:
+        torch.library.Library(namespace, "DEF")._destroy()
+    except (RuntimeError, ValueError):
+        return True
+    return False
+
+
+def _has_schema(operator: str) -> bool:
+    """torch also lists operators that so far have only kernels."""
+    import torch
+
+    name, _, overload = operator.partition(".")
+    with contextlib.suppress(RuntimeError):
+        return bool(torch._C._dispatch_find_schema_or_throw(name, overload))
+    return False
+
+
+def _listed_by_torch() -> set[str]:
+    import torch
+
+    listed = {f"operator {name}" for name in torch._C._dispatch_get_all_op_names()}
+    for method in torch._C._jit_get_custom_class_schemas():  # type: ignore[attr-defined]
+        listed.update(f"class {name}" for name in re.findall(r"torch\.classes\.(\w+\.\w+)", str(method)))
+    for name, key in torch._C.DispatchKey.__members__.items():
+        with contextlib.suppress(RuntimeError):  # a key that stands for several
+            if torch._C._dispatch_has_backend_fallback(key):
+                listed.add(f"fallback {name}")
+    return listed
+
+
+def _existing(registrations: Iterable[str]) -> list[str]:
+    """Those that this process has."""
+    listed, existing = _listed_by_torch(), []
+    for item in registrations:
+        kind, _, name = item.partition(" ")
+        if kind == "namespace":
+            exists = _is_claimed(name)
+        else:
+            exists = item in listed and (kind != "operator" or _has_schema(name))
+        if exists:
+            existing.append(item)
+    return existing
+
+
+def _namespaces_of(registrations: Iterable[str]) -> set[str]:
+    return {item.removeprefix("operator ").partition("::")[0] for item in registrations if "::" in item}
+
+
+def _claimed_by(facts: LibraryFacts) -> list[str]:
+    blocks = (block.split() for block in facts.blocks)
+    return [f"namespace {name}" for macro, name in blocks if macro == "TORCH_LIBRARY"]
+
+
+def _open_and_list(library: Path) -> tuple[str, ...] | None:
+    """It runs in a fresh process. None if the library does not open there."""
+    before = _listed_by_torch()
+    try:
+        ctypes.CDLL(str(library))
+    except OSError:
+        return None
+    new = _listed_by_torch() - before
+    new_namespaces = _namespaces_of(new) - _namespaces_of(before)
+    return tuple(sorted(_existing([*new, *(f"namespace {name}" for name in new_namespaces)])))
+
+
+def found_in(child: children.Python, op: str, library: Path) -> tuple[str, ...] | None:
+    """What the library registers as this fresh process opens it. None if that cannot be told."""
+    from opbuild import children
+
+    try:
+        return child.call(_open_and_list, library)
+    except children.ChildFailed as failure:
+        if fault := re.search(_OWN_FAULT, failure.output):
+            raise _refusal(op, shorten(fault[1])) from None
+        return None
+
+
+def _refusal(op: str, found: str) -> OpBuildError:
+    return Problem(Kind.REGISTERED, found, op).error(f"this version of {op} cannot be loaded into this process")
+
+
+def _may_meet_others(facts: LibraryFacts) -> bool:
+    """By the blocks' names alone. That of an IMPL block goes on with its dispatch key, and "_" is every namespace."""
+    in_use = _namespaces_of(_listed_by_torch())
+    for macro, name in (block.split() for block in facts.blocks):
+        if name.startswith("__") if macro == "TORCH_LIBRARY_IMPL" else name in in_use:
+            return True
+    return not facts.blocks
+
+
+def _registrations(entry: Entry, facts: LibraryFacts) -> tuple[str, ...]:
+    if entry.manifest.registrations is not None:
+        return entry.manifest.registrations
+    if not _may_meet_others(facts):
+        return ()
+    from opbuild.jit import trial
+
+    with trial.fresh_process() as child:
+        return found_in(child, entry.manifest.op, entry.library) or ()
+
+
+def refuse_a_second_time(entry: Entry, facts: LibraryFacts) -> None:
+    """Call this just before a library that registers anything is first opened."""
+    op = entry.manifest.op
+    if repeated := _blocks_by_op.get(op, set()).intersection(facts.blocks):
+        raise _refusal(op, f"an earlier version has run {min(repeated)}, and torch cannot undo that")
+    if existing := _existing([*_claimed_by(facts), *_registrations(entry, facts)]):
+        raise _refusal(op, f"the {existing[0]} is registered already")
+
+
+def note_opened(op: str, facts: LibraryFacts) -> None:
+    _blocks_by_op.setdefault(op, set()).update(facts.blocks)

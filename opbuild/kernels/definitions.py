@@ -1,0 +1,70 @@
+"""The definitions of the two ops that opbuild brings."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from opbuild.errors import OpBuildError
+from opbuild.ops.definition import BuildInputs, NvrtcInputs, OpDefinition, Result
+
+_PACKAGE = Path(__file__).parent.parent
+# An installed package holds csrc; in a checkout it is a sibling.
+CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+
+# No C++ runtime is linked, so conda's older libstdc++ cannot matter. Fast-math is also cancelled at the link,
+# where it would add start-up code that flushes subnormals in the whole process.
+_EXACT = ("-O2", "-fno-fast-math", "-fno-unsafe-math-optimizations")
+_HOST = (
+    *(*_EXACT, "-ffp-contract=off", "-fno-math-errno"),
+    *("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics", "-fvisibility=hidden"),
+)
+_CXX = ("-std=c++17", *_HOST)
+_DEVICE = ("-std=c++17", "--ftz=false", "--fmad=false")
+_LINK = (*_EXACT, "-Wl,--as-needed", "-Wl,-z,defs", "-Wl,--exclude-libs,ALL")
+_GATHERER = CSRC / "python" / "entries.cpp"
+
+_CPU_ADAM = BuildInputs((CSRC / "cpu_adam.cpp", _GATHERER), cxx_flags=_CXX, link_flags=_LINK, wants_simd_macro=True)
+_FUSED_ADAM = BuildInputs(
+    (CSRC / "fused_adam_nvcc.cu", _GATHERER),
+    cxx_flags=_CXX,
+    nvcc_flags=(*_DEVICE, *(f"-Xcompiler={flag}" for flag in _HOST)),
+    link_flags=(*_LINK, "-lcudart", "-ldl", "-lrt", "-lpthread"),
+    nvrtc=NvrtcInputs(CSRC / "cuda" / "kernels.cuh", _DEVICE, (CSRC / "fused_adam_nvrtc.cpp", _GATHERER), _LINK),
+)
+
+
+def _verify(*arguments: Any) -> Any:
+    from opbuild.kernels import verification  # a warm load does not need it
+
+    return verification.check(*arguments)
+
+
+def _kernel(name: str, inputs: BuildInputs, *, cuda: bool) -> OpDefinition:
+    return OpDefinition(
+        name,
+        lambda _: inputs,
+        tuned=not cuda,
+        cuda=cuda,
+        torch_headers=False,
+        torch_libraries=False,
+        static_cuda_runtime=True,
+        may_need_exact_gpu=False,
+        exact_math=True,
+        verify=_verify,
+        instead_of_cuda="use FusedAdam on CPU tensors, or torch.optim.AdamW(fused=True)",
+        result=Result.LIBRARY,
+    )
+
+
+BUILT_IN = {
+    "cpu_adam": _kernel("cpu_adam", _CPU_ADAM, cuda=False),
+    "fused_adam": _kernel("fused_adam", _FUSED_ADAM, cuda=True),
+}
+
+
+def named(name: str) -> OpDefinition:
+    if name not in BUILT_IN:
+        fix = "for any other op, subclass opbuild.OpBuilder or import opbuild.deepspeed"
+        raise OpBuildError(f"there is no op named {name!r}", " or ".join(BUILT_IN), fix=fix)
+    return BUILT_IN[name]

@@ -1,0 +1,56 @@
+"""Remembers that these tools cannot build the best entry, so that they are not asked again on every load."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from opbuild import settings
+from opbuild.ops import digest
+from opbuild.probe import compiler, nvrtc, toolkit, tools
+from opbuild.problems import Problem
+from opbuild.store import records
+from opbuild.store.layout import SHORT, Store
+from opbuild.store.selection import LoadRequirements, Rank
+
+
+def _cuda_compilers(required: LoadRequirements) -> list[str]:
+    found = [candidate.nvcc for candidate in toolkit.candidates()] if "nvcc" in required.cuda_compilers else []
+    library = nvrtc.find() if "nvrtc" in required.cuda_compilers else None
+    return [*found, library] if library else found
+
+
+def _path(store: Store, required: LoadRequirements, command: compiler.Command) -> Path:
+    """Another compiler, or an edited one, looks under another name."""
+    programs, archs = list(command), ""
+    if required.gpus:
+        programs += [*_cuda_compilers(required), *(host[0] for host in compiler.alternatives())]
+        archs = settings.text("TORCH_CUDA_ARCH_LIST")
+    name = digest.of_value([required.identity, archs, tools.file_identity(programs)])[:SHORT]
+    return store.home / "limits" / f"{required.op}-{name}.json"
+
+
+def record(
+    store: Store, required: LoadRequirements, rank: Rank, rejections: Sequence[Problem], reasons: Sequence[str]
+) -> None:
+    """A tool that was killed, starved or failed in an unknown way has shown nothing about what it can build."""
+    if (command := compiler.find()) and all(problem.kind.is_lasting for problem in rejections):
+        parts = compiler.parts(command)
+        limit = {"rank": rank, "reasons": reasons, "parts": parts, "parts_identity": tools.file_identity(parts)}
+        records.write(_path(store, required, command), limit)
+
+
+def why_no_better(stores: Sequence[Store], required: LoadRequirements, rank: Rank) -> str:
+    """Empty if an entry better than `rank` might be built. Runs nothing."""
+    if not (command := compiler.find()):
+        return "there is no compiler"
+    if required.gpus and not _cuda_compilers(required):
+        return "there is no CUDA toolkit"
+    for store in stores:
+        limit = records.read(_path(store, required, command))
+        try:
+            if rank <= Rank(*limit["rank"]) and tools.file_identity(limit["parts"]) == limit["parts_identity"]:
+                return "; ".join(limit["reasons"]) or "the tools build nothing better"
+        except (LookupError, TypeError, ValueError):
+            continue  # no record, a damaged one, or one from a release that did not record the parts
+    return ""

@@ -1,0 +1,23 @@
+"""What import-linter cannot see: words."""
+
+import re
+
+from tests import support
+
+PACKAGE = support.ROOT / "opbuild"
+
+
+def files_with(pattern, *parts):
+    files = [file for part in parts for file in PACKAGE.glob(part)]
+    assert files
+    return {str(file.relative_to(PACKAGE)) for file in files if re.search(pattern, file.read_text())}
+
+
+def test_the_builder_knows_no_op():
+    builder = [f"{package}/**/*.py" for package in ("jit", "compile", "store", "ops", "probe", "targets")]
+    assert not files_with("(?i)adam", *builder, "child*.py", "diagnose.py", "host.py", "problems.py", "settings.py")
+
+
+def test_one_module_starts_processes_and_one_reads_a_callers_frame():
+    assert files_with(r"posix_spawn|os\.(fork|system|popen|spawn)|Popen", "**/*.py") == {"children.py"}
+    assert files_with(r"_getframe|walk_stack|inspect\.(stack|currentframe)", "**/*.py") == {"optim/accelerate_swap.py"}
