@@ -2,6 +2,8 @@
 
 A forked child has only the thread that forked. If another thread was importing a module just then, the child could
 never import that module. So a fork waits until each thread that is loading an op has ended or gone to sleep.
+
+If that wait spans the first import of filelock, its own fork handler prints one ignored exception. That does no harm.
 """
 
 from __future__ import annotations

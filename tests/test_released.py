@@ -142,7 +142,7 @@ class Release(NamedTuple):
         return {"cwd": self.folder, "PYTHONPATH": self.folder, "OPBUILD_CACHE_DIR": self.folder / "cache"}
 
 
-@pytest.fixture(params=[pytest.param(FIRST, marks=pytest.mark.slow), SECOND])
+@pytest.fixture(params=[FIRST, SECOND])
 def release(request, shared):
     def unpack(folder):
         archive = ("archive", "--output", folder / "release.tar", request.param, "opbuild", "csrc")
@@ -166,6 +166,7 @@ def test_its_names_arguments_options_and_settings_are_all_still_there(release):
         assert {each[0] for each in parameters} <= {each[0] for each in now[name]}, name
 
 
+@pytest.mark.slow
 def test_its_pickles_checkpoints_and_distributed_checkpoints_open_whole_and_go_on(release, tmp_path):
     python(OPTIMIZERS + WRITE, tmp_path, release.commit, **release.options)
     python(OPTIMIZERS + READ, tmp_path, release.commit)

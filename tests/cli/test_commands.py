@@ -35,6 +35,7 @@ def test_the_key_follows_the_compiler_and_its_environment_but_not_its_path(tmp_p
     assert len({key(CXX="g++"), key(CXX=support.need("clang++")), key(CXX="g++", CPATH="/x"), key(CXX="g++ -g")}) == 4
 
 
+@pytest.mark.slow  # CI runs those with such a torch
 @pytest.mark.skipif(not CPU_TORCH, reason="is about CPU-only torch")
 def test_cpu_only_torch_is_told_what_fused_adam_needs():
     assert "a CUDA build of torch" in cli("prebuild", "fused_adam", "--cuda-arch", "9.0", ok=False).stderr
@@ -50,7 +51,7 @@ def test_cpu_only_torch_is_told_what_fused_adam_needs():
         ("prebuild fused_adam --cpu-target avx2", "does not apply"),
         ("prebuild cpu_adam --output /proc/nowhere", "cannot write to /proc/nowhere"),
         ("prebuild no.module:Builder", "No module named"),
-        ("prebuild cpu_adamw", "did you mean cpu_adam?"),
+        pytest.param("prebuild cpu_adamw", "did you mean cpu_adam?", marks=pytest.mark.slow),
         ("cache prune --older-than 30", "12h or 30d"),
         ("cache prune --max-size lots", "500M"),
         ("run", "needs a command"),
@@ -120,6 +121,7 @@ def test_run_keeps_an_existing_sitecustomize_and_imports_nothing_itself(tmp_path
     )
 
 
+@pytest.mark.slow
 def test_the_doctor_steps_what_it_calls_ok_and_hides_the_home_folder(shared):
     done = cli(
         "doctor",
@@ -145,6 +147,7 @@ def test_the_doctor_steps_what_it_calls_ok_and_hides_the_home_folder(shared):
     assert sorted(report) == f"{sections} toolkits torch warnings".split()
 
 
+@pytest.mark.slow
 def test_the_doctor_fails_where_a_plan_looks_fine_but_the_library_crashes(cache, tmp_path):
     (tmp_path / "trap.h").write_text("#define __builtin_sqrtf(x) (__builtin_trap(), 0)\n")
     compiler = support.wrapper(tmp_path, after=f"-include {tmp_path}/trap.h")

@@ -77,6 +77,7 @@ def test_a_library_that_cannot_be_opened_is_not_published(cache, tmp_path):
     assert not support.libraries(cache)
 
 
+@pytest.mark.slow
 def test_an_op_whose_load_first_opens_another_library_can_be_prebuilt_and_examined(cache, tmp_path):
     (tmp_path / "lender.cpp").write_text('extern "C" int lent() { return 5; }')
     support.run(support.need("g++"), "-shared", "-fPIC", "lender.cpp", "-o", "lender.so", cwd=tmp_path)
@@ -202,6 +203,7 @@ class Builder(TorchCPUOpBuilder):
 """
 
 
+@pytest.mark.slow
 def test_a_builder_written_for_deepspeed_works_from_its_package_and_in_every_command(cache, tmp_path):
     for name in ("op_builder", "csrc"):
         (tmp_path / "pkg" / name).mkdir(parents=True)

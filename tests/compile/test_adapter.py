@@ -145,6 +145,6 @@ def test_a_cpp_extension_that_needs_the_rest_of_torch_gets_it(cache, tmp_path, a
 def test_a_torch_that_cannot_be_imported_is_named(cache, tmp_path):
     variables = torch_with_edited_cpp_extension(tmp_path, lambda text: "raise ValueError('half installed')")
     (tmp_path / "torch/__init__.py").unlink()
-    (tmp_path / "torch/__init__.py").touch()
+    (tmp_path / "torch/__init__.py").write_text("raise ValueError('half installed')")
     message = python(support.LOAD, ok=False, **variables).stderr
     assert re.search("needed  a torch whose cpp_extension can be imported\n.*half installed", message)

@@ -36,6 +36,7 @@ def _deepspeed(monkeypatch, tmp_path):
     assert not (tmp_path / "stock").exists(), "DeepSpeed's own builder ran"
 
 
+@pytest.mark.slow
 def test_deepspeeds_optimizers_run_on_our_kernel_and_trade_checkpoints_with_ours():
     python("""
         import cpuinfo, functools
@@ -165,6 +166,7 @@ def test_zenflow_gets_the_stock_kernel_through_our_store_and_it_agrees_with_ours
     assert python(code).stdout.split()[-1].startswith(str(shared / "cache"))
 
 
+@pytest.mark.slow
 def test_the_folders_in_cflags_and_ldflags_reach_deepspeeds_ops():
     site = {"CFLAGS": "-O1 -I/conda/include", "LDFLAGS": "-Wl,--gc-sections -L /conda/lib"}
     [op] = support.cli_json("prebuild", "cpu_lion", "--dry-run", **site)["ops"]

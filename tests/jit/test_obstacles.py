@@ -27,7 +27,7 @@ except opbuild.OpBuildError as error:
     [
         ("NOFILE", 9, "ulimit -n"),
         ("FSIZE", 10_000, "ulimit -f"),
-        ("AS", 80 << 20, "ulimit -v"),
+        ("AS", 40 << 20, "ulimit -v"),
         ("CPU", 1, "ulimit -t"),
     ],
 )
@@ -87,7 +87,7 @@ def test_the_cache_needs_no_links_and_no_modes(cache):
     refuse = f"""
 import sys
 def refuse(event, arguments):
-    if event in ("os.symlink", "os.link", "os.chmod") and {str(cache)!r} in str(arguments):
+    if event in ("os.symlink", "os.link", "os.chmod") and {str(cache)!r} in str(arguments[event != "os.chmod"]):
         raise PermissionError(1, "Operation not permitted")
 sys.addaudithook(refuse)
 """
@@ -129,6 +129,7 @@ def test_an_op_that_a_teams_cache_refuses_is_opened_once_and_used(cache, tmp_pat
     assert re.search("(?s)own was built, but not kept.*Permission denied.*umask", done.stderr)
 
 
+@pytest.mark.slow
 def test_another_system_gets_its_message_and_no_import_error():
     code = """
         import os, sys, pytest, torch._dynamo

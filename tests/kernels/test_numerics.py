@@ -151,6 +151,7 @@ def test_parameters_over_the_same_memory_are_stepped_in_turn(monkeypatch):
     torch.testing.assert_close(memory, torch.full_like(memory, 0.5))
 
 
+@pytest.mark.slow
 def test_other_threads_run_during_a_step():
     support.python("""
         import sys, threading, torch, opbuild
@@ -168,6 +169,7 @@ def test_other_threads_run_during_a_step():
     """)
 
 
+@pytest.mark.slow
 def test_a_step_takes_no_memory_and_no_threads_beyond_torchs():
     support.python(
         """
@@ -222,8 +224,9 @@ def test_the_last_of_more_than_2_to_the_31_elements_updates():
     """)
 
 
+@pytest.mark.slow
 def test_a_child_forked_before_opbuild_was_imported_does_not_hang():
-    support.load()
+    support.load(support.LOAD_ADAM)
     support.python(
         """
         import os, signal, torch

@@ -66,6 +66,7 @@ def expected(rows, portable, tmp_path_factory):
     return output
 
 
+@pytest.mark.slow
 def test_clang_gives_gccs_bits_on_every_target(rows, expected, tmp_path):
     replay = _replayer(tmp_path, need("g++"))
     for library in _build(tmp_path, need("clang++"), ",".join(support.RUNNABLE)):

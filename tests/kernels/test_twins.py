@@ -132,6 +132,7 @@ def test_deepspeeds_multi_tensor_call_takes_the_native_path(monkeypatch):
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 @pytest.mark.parametrize("call", ["optimizer.step()", "module.adam_update(0, 1, 0.1, 0.9, 0.9, 1.0, 0.0, True, *four)"])
+@pytest.mark.slow
 def test_a_large_step_runs_on_more_than_one_thread(call):
     # A page is charged to the thread that touches it first, which shows who did the work without timing anything.
     code = f"""

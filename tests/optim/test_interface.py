@@ -280,7 +280,7 @@ def test_a_lazily_negated_number_keeps_its_sign(make):
 
 @pytest.mark.parametrize("can_peek", [True, False])
 @pytest.mark.parametrize("role", ["param", "grad", "exp_avg", "exp_avg_sq"])
-def test_any_dense_tensor_may_be_lazily_negated(make, role, can_peek, monkeypatch):
+def test_any_dense_tensor_may_be_lazily_negated(make, role, can_peek, monkeypatch, unbound):
     if not can_peek:
         monkeypatch.setattr(python_api, "_negation_bit", lambda: 0)
     results = []

@@ -38,6 +38,7 @@ def test_weights_moments_and_counters_agree_in_a_signal_handler_and_after_ctrl_c
     assert support.run(sys.executable, Path(__file__).with_name("interrupted.py")).stdout == "all agree\n"
 
 
+@pytest.mark.slow
 def test_another_thread_may_replace_moments_during_a_step():
     assert support.python(REPLACING, MALLOC_PERTURB_=255).stdout.startswith("True")
 

@@ -72,7 +72,7 @@ def test_each_of_torchs_errors_is_ours_too(pair, torchs_data):
         given = case.optimizer_error_input
         # Of a parameter that is listed twice, torch only warns.
         error, text = (ValueError, "twice") if case.error_type is UserWarning else (case.error_type, case.error_regex)
-        with pytest.raises(error, match=text):
+        with (pytest.warns if issubclass(error, Warning) else pytest.raises)(error, match=text):
             pair[0](adam.simple() if given.params is None else given.params, **given.kwargs)
 
 

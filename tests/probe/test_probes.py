@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from opbuild import OpBuildError
-from opbuild.probe import cpu, diagnose, toolkit, tools
+from opbuild import OpBuildError, diagnose
+from opbuild.probe import cpu, toolkit, tools
 from opbuild.targets import gpu, macros
 from tests import support
 

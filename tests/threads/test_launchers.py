@@ -80,6 +80,7 @@ def test_a_rank_that_mpirun_binds_has_its_core_to_itself_in_a_pid_namespace(tmp_
     assert support.run(*mpirun(2, "core"), *container, sys.executable, "-c", code).stdout.split() == ["1", "1"]
 
 
+@pytest.mark.slow
 def test_ranks_of_torchrun_see_that_their_wrappers_put_them_on_one_core(tmp_path, cpus, on_two_cores):
     command = wrapped_rank(tmp_path, 2, before=f"taskset -c {cpus[0]}")
     support.torchrun("--no-python", *command, before=on_two_cores)
@@ -87,7 +88,7 @@ def test_ranks_of_torchrun_see_that_their_wrappers_put_them_on_one_core(tmp_path
 
 
 def test_a_rank_with_torch_keeps_its_cores_though_mpi_and_openmp_each_leave_it_one(on_two_cores):
-    code = "import torch; from opbuild.threads import policy as threads; print(threads.current().count_for(torch.get_num_threads()))"
+    code = "import torch, opbuild.threads.policy as policy; print(policy.current().count_for(torch.get_num_threads()))"
     done = support.run(*on_two_cores, *mpirun(1, "none"), sys.executable, "-c", code, OMP_PROC_BIND="true")
     assert done.stdout == "2\n"
 

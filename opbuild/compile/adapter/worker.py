@@ -105,7 +105,13 @@ def torchs_flags(name: str, *, with_cuda: bool) -> tuple[tuple[str, ...], ...]:
 def run_compilers(name: str, sources: list[str]) -> bool:
     """Have `load` call CXX for each source and then for the link, and say whether all succeeded."""
     outline.answer_unused_questions()
-    with _patched(_import_module_from_library=lambda *_, **__: None) as load:
+    write: Any = getattr(importlib.import_module(_CPP_EXTENSION), "_write_ninja_file", None)
+
+    def write_without_flags(**arguments: Any) -> None:
+        """CXX has them already, and ninja would stop at a `$` in torch's own path."""
+        write(**arguments | {"cflags": [], "ldflags": []})
+
+    with _patched(_write_ninja_file=write_without_flags, _import_module_from_library=lambda *_, **__: None) as load:
         try:
             load(name=name, sources=sources, build_directory=os.getcwd(), verbose=True, is_python_module=False)
         except (RuntimeError, OSError) as error:
