@@ -1,6 +1,6 @@
 """Times cold builds and warm loads against DeepSpeed's, each in a fresh process that has already imported torch.
 
-python benchmarks/build.py [--cuda] [--rounds N]
+python benchmarks/build.py [--cuda] [--rounds N] [--against COMMIT]
 """
 
 from __future__ import annotations
@@ -9,18 +9,20 @@ import argparse
 import collections
 import importlib
 import os
+import subprocess
 import sys
 import tempfile
 import time
 
 import common
 
-WARM_RUNS = 5
+WARM_RUNS = 9
 
 
 def _child(who: str, op: str) -> None:
     import torch  # noqa: F401
 
+    sys.path.insert(0, os.environ["PYTHONPATH"])  # ahead of this checkout, which `common` has put first
     start = time.perf_counter()
     package = importlib.import_module("deepspeed.ops.op_builder" if who == "DeepSpeed" else "opbuild")
     if op == "cpu_adam":
@@ -35,12 +37,13 @@ def _child(who: str, op: str) -> None:
     common.report({"load": done - imported, "with_import": done - start})
 
 
-def _one_round(who: str, op: str) -> dict[str, list[float]]:
-    """`who` is DeepSpeed, opbuild, or for fused_adam the compiler that opbuild is to use."""
+def _one_round(who: str, op: str, code: object) -> dict[str, list[float]]:
+    """`who` is DeepSpeed, a name for the opbuild in the folder `code`, or the CUDA compiler that this is to use."""
     with tempfile.TemporaryDirectory() as folder:
         variables = {"OPBUILD_CACHE_DIR": f"{folder}/ours", "TORCH_EXTENSIONS_DIR": f"{folder}/theirs"}
         variables |= {"TORCH_CUDA_ARCH_LIST": "9.0", "OPBUILD_CUDA_COMPILER": who if who.startswith("nv") else ""}
         variables |= {"TORCH_NO_COMPILER_WRAPPER": "1", "CCACHE_DISABLE": "1"}  # these would make a cold build warm
+        variables |= {"PYTHONPATH": code}
         cold, *warm = (common.results_of([__file__, "--child", who, op], **variables)[0] for _ in range(1 + WARM_RUNS))
         found = {
             f"cold {op} build": [cold["load"]],
@@ -50,23 +53,44 @@ def _one_round(who: str, op: str) -> dict[str, list[float]]:
         if op == "cpu_adam":
             start = time.perf_counter()
             if who != "DeepSpeed":
-                common.results_of(["-m", "opbuild", "prebuild", op, "--portable", "--output", f"{folder}/portable"])
+                prebuild = ["prebuild", op, "--portable", "--output", f"{folder}/portable"]
+                common.results_of([__file__, "--command", *prebuild], **variables)
             seconds = cold["load"] if who == "DeepSpeed" else time.perf_counter() - start
             found["all CPU targets, against one"] = [seconds]
         return found
+
+
+def _command(*arguments: str) -> None:
+    sys.path.insert(0, os.environ["PYTHONPATH"])
+    sys.exit(importlib.import_module("opbuild.cli.main").main(arguments))
+
+
+def _checked_out(commit: str, folder: str) -> str:
+    archive = subprocess.run(
+        ["git", "archive", commit, "opbuild", "csrc"], cwd=common.ROOT, capture_output=True, check=True
+    )
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+    return folder
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cuda", action="store_true", help="fused_adam for sm_90; needs a CUDA build of torch")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--against", metavar="COMMIT", help="also time the opbuild of this commit")
     arguments = parser.parse_args()
     op, ours = ("fused_adam", ["nvcc", "nvrtc"]) if arguments.cuda else ("cpu_adam", ["opbuild"])
     samples: dict[str, common.Samples] = collections.defaultdict(lambda: collections.defaultdict(list))
-    for _ in range(arguments.rounds):
-        for who in (*ours, "DeepSpeed"):
-            for work, seconds in _one_round(who, op).items():
-                samples[work][who] += seconds
+    with tempfile.TemporaryDirectory() as folder:
+        code_of: dict[str, object] = dict.fromkeys(ours, common.ROOT)
+        if arguments.against:
+            ours.append(arguments.against)
+            code_of[arguments.against] = _checked_out(arguments.against, folder)
+        for _ in range(arguments.rounds):
+            for who in (*ours, "DeepSpeed"):
+                for work, seconds in _one_round(who, op, code_of.get(who, common.ROOT)).items():
+                    samples[work][who] += seconds
     rows = []
     for work, each in samples.items():
         times = {who: common.summary(seconds) for who, seconds in each.items()}
@@ -77,4 +101,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    _child(*sys.argv[2:]) if sys.argv[1:2] == ["--child"] else main()
+    role = {"--child": _child, "--command": _command}.get("".join(sys.argv[1:2]))
+    role(*sys.argv[2:]) if role else main()

@@ -18,7 +18,7 @@ from opbuild import host
 from opbuild.compat import definition, inline, packages
 from opbuild.compat.after_import import AfterImport
 from opbuild.errors import OpBuildError
-from opbuild.ops import flags
+from opbuild.ops import flag_words
 from opbuild.ops.definition import Result
 
 __all__ = ["install", "load", "load_inline"]
@@ -46,13 +46,13 @@ class _Arguments:
     def include_paths(self) -> Sequence[_Path]:
         return self.folders or []
 
-    def cxx_args(self) -> list[flags.Word]:
+    def cxx_args(self) -> list[flag_words.Word]:
         return self._words(self.cflags)
 
-    def nvcc_args(self) -> list[flags.Word]:
+    def nvcc_args(self) -> list[flag_words.Word]:
         return self._words(self.cuda_cflags)
 
-    def extra_ldflags(self) -> list[flags.Word]:
+    def extra_ldflags(self) -> list[flag_words.Word]:
         return self._words(self.ldflags)
 
     def is_compatible(self, verbose: bool) -> bool:
@@ -61,10 +61,10 @@ class _Arguments:
     def deepspeed_src_path(self, path: str) -> str:
         return path
 
-    def _words(self, given: Iterable[str] | None) -> list[flags.Word]:
+    def _words(self, given: Iterable[str] | None) -> list[flag_words.Word]:
         """torch runs the compilers in the build directory, so a relative path in a flag may start there."""
-        words = flags.as_a_shell_would(self.name, given)
-        return flags.starting_at(self.build_directory, words) if self.build_directory else words
+        words = flag_words.as_a_shell_would(self.name, given)
+        return flag_words.starting_at(self.build_directory, words) if self.build_directory else words
 
 
 def _refuse(name: str, **arguments: object) -> None:

@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 NATIVE = ROOT / "tests" / "native"
 RUNNABLE = [target.name for target in selection.runnable_targets(cpu_probe.probe())[0]]
 BEST = RUNNABLE[0]
+NEWEST_DRIVER = 13090  # the CUDA version of a stand-in driver that takes the PTX of every compiler here
 TINY = "tests.tiny:Builder"  # its name for the commands
 # Each prints the target and the origin.
 LOAD = "from tests import tiny; i = tiny.load().info; print(i.target, i.origin)"

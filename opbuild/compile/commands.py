@@ -12,7 +12,7 @@ from typing import NamedTuple
 from opbuild import settings
 from opbuild.compile.plan import Plan
 from opbuild.errors import OpBuildError
-from opbuild.ops import flags
+from opbuild.ops import flag_paths
 from opbuild.probe import toolkit, tools
 from opbuild.probe.toolkit import Toolkit
 
@@ -86,7 +86,7 @@ class Commands:
     @property
     def supplied_folders(self) -> list[str]:
         """Those of torch, Python and CUDA, which the op did not name itself."""
-        of_torch = flags.header_folders(self._base.cxx, ()) + flags.library_folders(self._base.link)
+        of_torch = flag_paths.header_folders(self._base.cxx, ()) + flag_paths.library_folders(self._base.link)
         kit = self._plan.toolkit
         return [*of_torch, *self._cuda_header_folders(), *(self._cuda_library_folders(kit) if kit else ())]
 
@@ -184,7 +184,7 @@ class Commands:
         if kit := self._plan.toolkit:
             by_name = re.compile(r"(?<![^,])-l(\w+)(?![^,])")  # a whole word, or a part of a -Wl list
             words = [by_name.sub(lambda flag: self._cuda_library(kit, flag[1]), word) for word in words]
-            words += [f"-L{folder}" for folder in kit.library_dirs if not flags.is_system_folder(folder)]
+            words += [f"-L{folder}" for folder in kit.library_dirs if not flag_paths.is_system_folder(folder)]
         objects = [unit.output for unit in self.units]
         # The linker lists each file that it reads, and with the flag twice the members of archives too.
         return (*self._plan.command, *objects, "-shared", *words, "-Wl,--trace,--trace", "-o", self.library)

@@ -12,7 +12,7 @@ from pathlib import Path
 from opbuild.compile.commands import Commands, Unit
 from opbuild.compile.plan import Plan
 from opbuild.errors import OpBuildError
-from opbuild.ops import digest, flags, includes, recording
+from opbuild.ops import digest, flag_paths, includes, recording
 from opbuild.ops.dependencies import HEADER, LIBRARY, Dependency, SearchFolders
 
 
@@ -75,7 +75,7 @@ class FilesRead:
         if str(unit.source) not in listed:
             needed, fix = "a compiler that lists what it reads, with -MD", "take -MF or -MT out of its flags"
             raise OpBuildError(f"cannot tell what {plan.op} was built from", needed, fix=fix)
-        return self._record(HEADER, [*listed, *flags.files_named_in((*plan.cxx_flags, *plan.nvcc_flags))])
+        return self._record(HEADER, [*listed, *flag_paths.files_named_in((*plan.cxx_flags, *plan.nvcc_flags))])
 
     def by_nvrtc(self) -> tuple[Dependency, ...]:
         """NVRTC lists nothing, so every file that its source may include counts."""
@@ -86,4 +86,4 @@ class FilesRead:
 
     def by_linker(self, trace: Path) -> tuple[Dependency, ...]:
         listed = listed_by_linker(os.fsdecode(trace.read_bytes()))
-        return self._record(LIBRARY, [*listed, *flags.files_named_in(self._plan.link_flags)])
+        return self._record(LIBRARY, [*listed, *flag_paths.files_named_in(self._plan.link_flags)])

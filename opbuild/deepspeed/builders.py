@@ -13,7 +13,7 @@ from typing import Any
 
 from opbuild import settings
 from opbuild.compat import definition
-from opbuild.ops import flags
+from opbuild.ops import flag_paths, flag_words
 from opbuild.ops.definition import OpDefinition
 
 _PACKAGE = "deepspeed.ops.op_builder"
@@ -67,8 +67,8 @@ def _without_toolkit(method: Callable[[], list[str]], libraries: tuple[str, ...]
 
 
 def _folders_in(variable: str, *options: str) -> tuple[str, ...]:
-    folders = flags.values_of(variable, settings.words(variable), options)
-    return tuple(folder for folder in map(os.path.abspath, folders) if not flags.is_system_folder(folder))
+    folders = flag_words.values_of(variable, settings.words(variable), options)
+    return tuple(folder for folder in map(os.path.abspath, folders) if not flag_paths.is_system_folder(folder))
 
 
 def definition_of(stock: Any) -> OpDefinition:

@@ -45,7 +45,10 @@ def _describe_function() -> int:
 
 
 def _impl_word() -> int:
-    """Found by looking, as it moves between builds of torch and of Python."""
+    """The index of the word in a Python tensor that points to its C++ part, or 0 if unknown.
+
+    It moves between builds of torch and of Python, so a sample is searched for it.
+    """
     sample = torch.empty(0, device="cpu")
     words = list((ctypes.c_void_p * (torch._C.TensorBase.__basicsize__ // 8)).from_address(id(sample)))
     return words.index(sample._cdata) if sample._cdata in words else 0
@@ -53,7 +56,10 @@ def _impl_word() -> int:
 
 @functools.cache
 def _negation_bit() -> int:
-    """Found by looking too: the one bit that changes when a tensor is lazily negated."""
+    """The offset in bits of the negation flag in a tensor's C++ part, or 0 if unknown.
+
+    It is the one bit that changes when a sample is lazily negated.
+    """
     sample = torch.empty(0, device="cpu")
     for offset in range(0, _MOST_IMPL_BYTES, 8):
         word = ctypes.c_uint64.from_address(sample._cdata + offset)

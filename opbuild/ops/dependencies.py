@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from opbuild import settings
-from opbuild.ops import digest, flags
+from opbuild.ops import digest, flag_paths
 from opbuild.ops.definition import BuildInputs
 
 HEADER, LIBRARY = "header", "library"
@@ -72,9 +72,9 @@ class SearchFolders:
 
     def __init__(self, inputs: BuildInputs) -> None:
         self._beside_sources = [str(source.parent) for source in inputs.sources]
-        in_flags = flags.header_folders((*inputs.cxx_flags, *inputs.nvcc_flags), inputs.include_dirs)
+        in_flags = flag_paths.header_folders((*inputs.cxx_flags, *inputs.nvcc_flags), inputs.include_dirs)
         # By kind: the op's own folders, and those followed by the ones that depend on the machine or the environment.
-        self.own = {HEADER: [*self._beside_sources, *in_flags], LIBRARY: flags.library_folders(inputs.link_flags)}
+        self.own = {HEADER: [*self._beside_sources, *in_flags], LIBRARY: flag_paths.library_folders(inputs.link_flags)}
         site_headers = [*inputs.site_include_dirs, *settings.search_folders("CPATH", "CPLUS_INCLUDE_PATH")]
         site_libraries = [*inputs.site_library_dirs, *settings.search_folders("LIBRARY_PATH")]
         self.all = {

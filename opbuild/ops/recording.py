@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from opbuild.ops import flags
+from opbuild.ops import flag_paths
 from opbuild.ops.dependencies import LIBRARY, Copy, Dependency, SearchFolders, is_shared_library
 
 # The compiler's and the system's own files. They differ from node to node, and no op is stale on their account.
@@ -19,7 +19,7 @@ _MENTION = re.compile(rb'(#[ \t]*include(?:_next)?|__has_include(?:_next)?[ \t]*
 
 def _counts(folders: SearchFolders, kind: str, path: str) -> bool:
     for folder in folders.own[kind]:
-        if path.startswith(f"{folder}/") and not flags.is_system_folder(folder):
+        if path.startswith(f"{folder}/") and not flag_paths.is_system_folder(folder):
             return True
     return not (is_shared_library(path) or _OF_THE_SYSTEM.search(os.path.normpath(path)))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from opbuild.errors import OpBuildError
-from opbuild.ops import digest, flags
+from opbuild.ops import digest, flag_paths
 from opbuild.ops.definition import BuildInputs, OpDefinition
 from opbuild.ops.dependencies import SearchFolders
 
@@ -23,7 +23,7 @@ def source_digest(definition: OpDefinition, inputs: BuildInputs) -> str:
     """
     each_tools_flags = (inputs.cxx_flags, inputs.nvcc_flags, inputs.link_flags)
     parts: dict[str, object] = {
-        "flags": list(map(flags.without_folders, each_tools_flags)),
+        "flags": list(map(flag_paths.without_folders, each_tools_flags)),
         "simd": inputs.wants_simd_macro,
         "cuda": definition.cuda,
     }

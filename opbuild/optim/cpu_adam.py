@@ -41,7 +41,7 @@ class CPUAdam(DeepSpeedStyleAdam):
     adamw_mode: True decays the weights as AdamW does, and False adds the decay to the gradient as Adam does.
     bias_correction: False leaves out Adam's correction of the first steps.
     amsgrad: must be False.
-    params: another name for `model_params`. torch's and apex's other arguments are taken where they ask for nothing.
+    params: another name for `model_params`. torch's and apex's other arguments are taken where they change no result.
     fp32_optimizer_states: keep the moments in fp32, or with False in the parameter's dtype.
 
     The other keyword-only options are all off by default, and apply to the whole optimizer:

@@ -1,4 +1,4 @@
-"""What CPUAdam and FusedAdam share: DeepSpeed's group keys, and the arguments of others that ask for nothing."""
+"""What CPUAdam and FusedAdam share: DeepSpeed's group keys, and others' arguments that change no result."""
 
 from __future__ import annotations
 

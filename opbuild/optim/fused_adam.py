@@ -26,7 +26,7 @@ class FusedAdam(DeepSpeedStyleAdam):
     fp32_optimizer_states: keep the moments in fp32. By default they are fp32 for fp16 parameters and with
         `master_weights`, and else have the parameter's dtype.
 
-    torch's and apex's other arguments are taken where they ask for nothing.
+    torch's and apex's other arguments are taken where they change no result, such as `fused=True`.
 
     The other keyword-only options are all off by default, and apply to the whole optimizer:
 

@@ -31,7 +31,7 @@ def test_the_library_holds_exactly_the_planned_architectures_and_opens_with_no_d
 
 
 def test_each_machine_builds_for_its_gpus_and_takes_a_stored_variant_that_fits(cache, driver, wheels):
-    def load(gpus, version=13000, ok=True, **variables):
+    def load(gpus, version=support.NEWEST_DRIVER, ok=True, **variables):
         done = python(LOAD, ok=ok, **driver(gpus, version), **variables)
         return done.stdout.split() if ok else done.stderr
 

@@ -32,7 +32,8 @@ def strict_library(shared):
 @pytest.fixture
 def strict(strict_library):
     """Makes the variables that give a process the strict driver with these devices."""
-    return lambda devices: {"LD_LIBRARY_PATH": strict_library.parent, "FAKE_GPUS": devices, "FAKE_DRIVER": 13000}
+    variables = {"LD_LIBRARY_PATH": strict_library.parent, "FAKE_DRIVER": support.NEWEST_DRIVER}
+    return lambda devices: variables | {"FAKE_GPUS": devices}
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,7 @@
-"""DeepSpeed's cuda accelerator, which needs no GPU. OTHER_DEEPSPEEDS names folders that each hold one release."""
+"""DeepSpeed's cuda accelerator, which needs no GPU. OTHER_DEEPSPEEDS names folders that each hold one release.
+
+The older releases do not import on the newest torch, so CI runs these on the oldest, with CUDA_HOME set.
+"""
 
 import os
 import re
@@ -9,7 +12,7 @@ import pytest
 
 from tests import cuda, support
 
-pytestmark = pytest.mark.nvcc
+pytestmark = pytest.mark.cuda_accelerator
 RELEASES = ["0.16.0", "0.17.5", "0.19.4", "0.20.3"]
 
 
@@ -23,7 +26,7 @@ def with_release(version, **more):
 
 @pytest.fixture(scope="module")
 def home():
-    return Path(cuda.find_toolkit("pip").nvcc).parent.parent
+    return Path(cuda.find_toolkit("CUDA_HOME", "pip").nvcc).parent.parent
 
 
 @pytest.mark.parametrize("version", RELEASES)
