@@ -149,8 +149,7 @@ def _prebuild_into(build_lib: Path, builders: tuple[str, ...], cuda_archs: str) 
         store = build_lib / package / "prebuilt"
         shutil.rmtree(store / layout.HOME, ignore_errors=True)  # setuptools reuses its build folder
         names = [name for name in builders if name.partition(":")[0].partition(".")[0] == package]
-        variables = settings.environment() | {"PYTHONDONTWRITEBYTECODE": "1"}
-        variables |= {"TORCH_CUDA_ARCH_LIST": cuda_archs} if cuda_archs else {}
+        variables = settings.environment() | ({"TORCH_CUDA_ARCH_LIST": cuda_archs} if cuda_archs else {})
         try:
             with children.Python(variables) as child:
                 child.watch(_pass_on)
@@ -168,5 +167,6 @@ def _pass_on(output: bytes) -> None:
 def _prebuild_from(build_lib: Path, arguments: list[str]) -> int:
     """It runs in a child process, which has not imported the package from its source folder."""
     os.chdir(build_lib)
+    sys.dont_write_bytecode = True  # it would end up in the wheel
     sys.path.insert(0, str(build_lib))
     return int(importlib.import_module("opbuild.cli.main").main(["prebuild", *arguments]))

@@ -83,4 +83,8 @@ def driver(tmp_path_factory):
     support.run(
         support.need("g++"), "-shared", "-fPIC", support.NATIVE / "listing_driver.cpp", "-o", folder / "libcuda.so.1"
     )
-    return lambda devices, version=support.NEWEST_DRIVER: {"LD_LIBRARY_PATH": folder, "FAKE_GPUS": devices, "FAKE_DRIVER": version}
+    return lambda devices, version=support.NEWEST_DRIVER: {
+        "LD_LIBRARY_PATH": folder,
+        "FAKE_GPUS": devices,
+        "FAKE_DRIVER": version,
+    }

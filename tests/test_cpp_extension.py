@@ -117,6 +117,19 @@ def test_bad_input_gets_one_clear_error_and_publishes_nothing(source, cache, arg
     assert not support.libraries(cache)
 
 
+def test_a_language_that_the_flags_name_wins(tmp_path, cache):
+    (tmp_path / "k.c").write_text("int new(void) { return 7; }")
+    path = cpp_extension.load("in_c", tmp_path / "k.c", ["-x c"], is_python_module=False)
+    assert ctypes.CDLL(path).new() == 7
+
+
+def test_a_link_that_leaves_no_library_gets_a_clear_error(source, cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", str(support.wrapper(tmp_path, first='case "$*" in *.so) : >empty.so; exit;; esac')))
+    with pytest.raises(OpBuildError, match="empty.so: not a shared library"):
+        cpp_extension.load("empty", source("empty", 1))
+    assert not support.libraries(cache)
+
+
 def test_a_c_source_gets_the_true_cause(source, tmp_path):
     (tmp_path / "helper.c").write_text("int helper(void) { return 1; }")
     with pytest.raises(OpBuildError, match=r"helper\.c: as with torch's `load`, a \.c file is compiled as C\+\+"):
@@ -228,6 +241,30 @@ def test_operators_that_are_registered_already_raise_and_never_abort(cache, tmp_
             assert event not in ("os.fork", "os.posix_spawn") and (event != "import" or arguments[0] != "elftools")
         sys.addaudithook(watch)"""
     python(warm + code[: code.index("        claim =")] + WARM_LOADS, cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_an_op_may_link_to_one_that_is_open_but_not_repeat_its_operator(cache, tmp_path):
+    (tmp_path / "k.cpp").write_text("""
+        #include <torch/csrc/inductor/aoti_torch/c/shim.h>
+        static int registered = [] {
+          TorchLibraryHandle library;
+          aoti_torch_library_init_fragment(SPACE, __FILE__, __LINE__, &library);
+          return aoti_torch_library_def(library, SCHEMA);
+        }();
+    """)
+    code = """
+        import pytest, torch, opbuild
+        from opbuild.cpp_extension import load
+        def loaded(op, space, name, link=()):
+            flags = [f"-DSPACE='\\"{space}\\"'", f"-DSCHEMA='\\"{name}() -> int\\"'"]
+            return load(op, "k.cpp", flags, extra_ldflags=link, is_python_module=False)
+        loaded("upper", "linked", "two", ["-Wl,--no-as-needed", loaded("lower", "linked", "one")])
+        assert torch.ops.linked.one and torch.ops.linked.two
+        with pytest.raises(opbuild.OpBuildError, match="the operator linked::two is registered already"):
+            loaded("again", "linked", "two")
+    """
+    python(code, cwd=tmp_path)
 
 
 @pytest.mark.slow

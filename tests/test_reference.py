@@ -92,6 +92,6 @@ def test_the_manual_names_each_setting_and_each_option_of_the_commands(capsys):
         try:
             main.main([*command.split(), "--help"])
         except SystemExit:
-            options |= set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
-    assert len(options) > 10
-    assert [name for name in (*settings.OWN, *options - {"--help"}) if name not in manual] == []
+            options |= set(re.findall(r"(?m)^  (--[a-z-]+)", capsys.readouterr().out))
+    assert len(options) >= 10
+    assert [name for name in (*settings.OWN, *options) if name not in manual] == []

@@ -126,7 +126,7 @@ class Commands:
         plan = self._plan
         own_folders = [f"-I{folder}" for folder in plan.inputs.include_dirs]
         headers = [*own_folders, *_as_system_folders(self._cuda_header_folders())]
-        return [*self._host_compiler(), *self._base.cxx, *headers, *plan.cxx_flags, "-x", "c++"]
+        return [*self._host_compiler(), "-x", "c++", *self._base.cxx, *headers, *plan.cxx_flags]
 
     def _for_nvcc(self, folder: str | Path) -> str:
         """The folder's path, or the name of a link to it."""
@@ -138,7 +138,8 @@ class Commands:
         return name
 
     def _source_for_nvcc(self, name: str, source: Path) -> str:
-        if _is_safe_for_nvcc(source):
+        """The source's path, or the name of a file that includes it."""
+        if source.suffix == ".cu" and _is_safe_for_nvcc(source):
             return str(source)
         self.files[f"{name}.cu"] = f'#include "{self._for_nvcc(source.parent)}/{source.name}"\n'
         return f"{name}.cu"
@@ -162,7 +163,7 @@ class Commands:
         if len(plan.archs) > 1 and kit.version >= (11, 2):
             cuda_sources = sum(map(is_cuda, plan.sources))
             manner.append(f"--threads={max(1, job_count() // cuda_sources)}")
-        return [kit.nvcc, *self._host_for_nvcc(), *base, *headers, *manner, *plan.nvcc_flags, "-x", "cu"]
+        return [kit.nvcc, *self._host_for_nvcc(), *base, *headers, *manner, *plan.nvcc_flags]
 
     @staticmethod
     def _cuda_library_folders(kit: Toolkit) -> list[str]:

@@ -15,13 +15,22 @@ from opbuild.errors import OpBuildError
 from opbuild.ops import digest, flag_paths, includes, recording
 from opbuild.ops.dependencies import HEADER, LIBRARY, Dependency, SearchFolders
 
+# Before a blank, each backslash of the name is doubled and one more is added.
+_ESCAPE = re.compile(r"(?P<doubled>(?:\\\\)*)\\(?P<blank>[ \t])|\\(?P<sign>[#:])|\$\$")
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    if escape["blank"]:
+        return escape["doubled"][::2] + escape["blank"]
+    return escape["sign"] or "$"
+
 
 def listed_in_depfile(text: str) -> list[str]:
     """The prerequisites of the first rule in make's syntax, as compilers write it."""
     first_rule = re.split(r"(?<!\\)\n", text.lstrip(), maxsplit=1)[0]
     prerequisites = first_rule.replace("\\\n", " ").partition(":")[2]
-    words = re.findall(r"(?:\\[ #:]|[^ \t\n])+", prerequisites)
-    return [re.sub(r"\\([ #:])|\$(\$)", r"\1\2", word) for word in words]
+    words = re.findall(r"(?:\\[ \t#:]|[^ \t\n])+", prerequisites)
+    return [_ESCAPE.sub(_unescaped, word) for word in words]
 
 
 def listed_by_linker(text: str) -> Iterator[str]:
@@ -46,9 +55,14 @@ class FilesRead:
         self._supplied = tuple(f"{each}/" for each in (*supplied, *map(os.path.realpath, supplied)))
         self._real_folder = functools.cache(os.path.realpath)
 
-    def changed_meanwhile(self, path: str | Path) -> OpBuildError:
+    def _changed_meanwhile(self, path: str | Path) -> OpBuildError:
         summary = f"the sources of {self._plan.op} changed while it was built"
         return OpBuildError(summary, found=str(path), fix="run again")
+
+    def _real_path(self, listed: str) -> str:
+        if listed.startswith("../"):  # ccache's base_dir makes every path relative to the build folder
+            return os.path.normpath(self._folder / listed)
+        return self._commands.real_paths(listed)
 
     def _is_supplied(self, path: str) -> bool:
         """Whether the file is the build folder's, torch's, Python's or the toolkit's, and so no input of the op."""
@@ -62,16 +76,16 @@ class FilesRead:
         recorded = recording.record(SearchFolders(self._plan.inputs), kind, inputs)
         for path in inputs:
             if self._started <= os.stat(path).st_ctime <= time.time():
-                raise self.changed_meanwhile(path)
+                raise self._changed_meanwhile(path)
         return recorded
 
     def by_compiler(self, unit: Unit) -> tuple[Dependency, ...]:
         plan = self._plan
         if digest.of_file(unit.source) != self.source_digests[unit.source]:
-            raise self.changed_meanwhile(unit.source)
+            raise self._changed_meanwhile(unit.source)
         depfile = self._folder / unit.depfile
         text = os.fsdecode(depfile.read_bytes()) if depfile.exists() else ""
-        listed = list(map(self._commands.real_paths, listed_in_depfile(text)))
+        listed = list(map(self._real_path, listed_in_depfile(text)))
         if str(unit.source) not in listed:
             needed, fix = "a compiler that lists what it reads, with -MD", "take -MF or -MT out of its flags"
             raise OpBuildError(f"cannot tell what {plan.op} was built from", needed, fix=fix)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -85,8 +86,24 @@ def _claimed_by(facts: LibraryFacts) -> list[str]:
     return [f"namespace {name}" for macro, name in blocks if macro == "TORCH_LIBRARY"]
 
 
+def _open_what_it_needs(library: Path) -> None:
+    """A library that it is linked to may register things too, and may be open already where it is loaded."""
+    from opbuild.probe import tools
+
+    listing = tools.ask(["ldd", str(library)]).output
+    for name, path in re.findall(r"(?m)^\s+(?:(\S+) => )?(/.*) \(0x[0-9a-f]+\)$", listing):
+        try:
+            ctypes.CDLL(name or path, os.RTLD_NOLOAD)  # torch may have brought its own
+        except OSError:
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(path)
+
+
 def _open_and_list(library: Path) -> tuple[str, ...] | None:
     """It runs in a fresh process. None if the library does not open there."""
+    import torch  # noqa: F401
+
+    _open_what_it_needs(library)
     before = _listed_by_torch()
     try:
         ctypes.CDLL(str(library))
@@ -114,10 +131,11 @@ def _refusal(op: str, found: str) -> OpBuildError:
 
 
 def _may_meet_others(facts: LibraryFacts) -> bool:
-    """By the blocks' names alone. That of an IMPL block goes on with its dispatch key, and "_" is every namespace."""
+    """Whether its blocks add operators to a namespace that has some, or a kernel to every namespace ("_")."""
     in_use = _namespaces_of(_listed_by_torch())
     for macro, name in (block.split() for block in facts.blocks):
-        if name.startswith("__") if macro == "TORCH_LIBRARY_IMPL" else name in in_use:
+        is_a_fallback = macro == "TORCH_LIBRARY_IMPL" and name.startswith("__")
+        if is_a_fallback or name in in_use:
             return True
     return not facts.blocks
 

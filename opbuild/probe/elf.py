@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,10 +25,19 @@ class LibraryFacts(NamedTuple):
     blocks: tuple[str, ...] = ()  # such as "TORCH_LIBRARY my_ops"; a stripped library names none
 
 
-def _opened(file: Any) -> Any:
-    from elftools.elf.elffile import ELFFile  # slow to import, and a warm load has the manifest
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    from elftools.common.exceptions import ELFError  # these are slow to import, and a warm load has the manifest
+    from elftools.elf.elffile import ELFFile
 
-    return ELFFile(file)
+    with path.open("rb") as file:
+        try:
+            library = ELFFile(file)
+            if not library.get_section_by_name(".dynamic"):
+                raise ELFError("it has no dynamic section")
+            yield library
+        except ELFError as error:
+            raise OSError(errno.ENOEXEC, f"not a shared library: {error}", path.name) from None
 
 
 def _names_in(library: Any, table: str) -> str:
@@ -50,8 +62,7 @@ def _stands_alone(library: Any) -> bool:
 
 
 def facts_of(path: Path) -> LibraryFacts:
-    with path.open("rb") as file:
-        library = _opened(file)
+    with _opened(path) as library:
         dynamic_names = _names_in(library, ".dynstr")
         blocks = {" ".join(found) for found in re.findall(_BLOCK, _names_in(library, ".strtab"))}
         return LibraryFacts(
@@ -65,8 +76,8 @@ def facts_of(path: Path) -> LibraryFacts:
 def glibc_needed(path: Path) -> tuple[int, ...]:
     """The newest version of glibc that the library takes a symbol from. Empty if it takes none."""
     versions = []
-    with path.open("rb") as file:
-        section = _opened(file).get_section_by_name(".gnu.version_r")
+    with _opened(path) as library:
+        section = library.get_section_by_name(".gnu.version_r")
         for _, wanted in section.iter_versions() if section else ():
             for version in wanted:
                 if match := re.match(r"GLIBC_([0-9]+)\.([0-9]+)", version.name):

@@ -163,6 +163,7 @@ def test_builder_gives_setuptools_an_extension_that_builds(project):
 
 
 @pytest.mark.slow
+@pytest.mark.every_torch
 def test_the_example_registers_a_torch_library_op():
     output = support.run(sys.executable, support.ROOT / "examples/own_op/softsign.py").stdout
     assert output == "tensor([-0.7500,  0.0000,  0.5000])\n"

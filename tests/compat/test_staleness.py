@@ -3,11 +3,13 @@
 import random
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 import opbuild
 from opbuild import cpp_extension
+from opbuild.compile import files_read
 from opbuild.jit import load
 from tests import support
 from tests.support import need, python
@@ -271,6 +273,25 @@ def test_a_header_that_is_edited_while_it_is_compiled_leaves_nothing_stale(proje
     support.wrapper(tmp_path)
     project.digits["beside.h"] = 9
     assert project.load() == project.expected
+
+
+def test_a_ccache_that_makes_paths_relative_hides_no_edit(project, monkeypatch, tmp_path):
+    for name, value in {"CXX": f"{need('ccache')} g++", "CCACHE_BASEDIR": "/", "CCACHE_DIR": tmp_path / "cc"}.items():
+        monkeypatch.setenv(name, str(value))
+    for digit in (1, 2):
+        project.set("system/as_system.h", digit)
+        assert project.load() == project.expected
+
+
+def test_the_compilers_list_is_read_right_whatever_the_names(tmp_path):
+    chance, letters = random.Random(0), " \t#$:\\'%=;é\u3000ab"
+    headers = [f"{tmp_path}/{n}{''.join(chance.choices(letters, k=6))}.h" for n in range(200)]
+    headers = [header for header in headers if "\\:" not in header]  # gcc 10 writes a plain colon so
+    for header in headers:
+        Path(header).touch()
+    (source := tmp_path / "k.cpp").write_text("".join(f'#include "{header}"\n' for header in headers))
+    listed = files_read.listed_in_depfile(support.run(need("g++"), "-MM", source).stdout)
+    assert listed == [str(source), *headers]
 
 
 def test_clang_lists_what_it_reads_too(project, monkeypatch):
