@@ -1,7 +1,7 @@
 """torch.utils.cpp_extension's `load` and `load_inline`, on opbuild's planner and store.
 
-They have torch's signatures and return values. A result is never stale, one cache serves unlike CPUs, and an edit
-recompiles only the files that it touches.
+They have torch's signatures and return values. Each call checks the files that the build read, one cache serves unlike
+CPUs, and an edit recompiles only the sources that it touches.
 """
 
 from __future__ import annotations

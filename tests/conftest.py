@@ -60,6 +60,13 @@ def fill(portable, cache):
 
 
 @pytest.fixture
+def unoptimised(tmp_path, monkeypatch):
+    """Halves the time of a build on torch's headers, for a test that does not care how fast the op is."""
+    quick = 'case "$*" in *TORCH_EXTENSION_NAME*) set -- "$@" -O0 -g0;; esac'
+    monkeypatch.setenv("CXX", str(support.script(tmp_path / "quick/g++", f'{quick}\nexec {support.need("g++")} "$@"')))
+
+
+@pytest.fixture
 def unbound():
     """Makes the next optimizer bind its kernel anew, for a test that changes how that is done."""
     from opbuild.kernels import library

@@ -208,19 +208,25 @@ WARM_LOADS = """
 """
 OPERATORS = """
 #include <torch/library.h>
-KIND(counted, library) { library.def(NAME, []() -> int64_t { return NUMBER; }); }
+const char* name();
+int number();
+KIND(counted, library) { library.def(name(), []() -> int64_t { return number(); }); }
 """
 
 
 @pytest.mark.slow
-def test_operators_that_are_registered_already_raise_and_never_abort(cache, tmp_path):
+def test_operators_that_are_registered_already_raise_and_never_abort(cache, tmp_path, monkeypatch):
+    # With these, the five builds compile torch's header only twice.
+    monkeypatch.setenv("CXX", f"{need('ccache')} g++")
+    monkeypatch.setenv("CCACHE_DIR", str(tmp_path / "ccache"))
+    (tmp_path / "values.cpp").write_text("const char* name() { return NAME; } int number() { return NUMBER; }")
     (tmp_path / "k.cpp").write_text(OPERATORS)
     code = """
         import pytest, torch, opbuild
         from opbuild.cpp_extension import load
         def loaded(op, name, number, kind="TORCH_LIBRARY_FRAGMENT", link=()):
             flags = [f"-DKIND={kind}", f"-DNAME='\\"{name}\\"'", f"-DNUMBER={number}"]
-            load(op, "k.cpp", flags, extra_ldflags=link, is_python_module=False)
+            load(op, ["k.cpp", "values.cpp"], flags, extra_ldflags=link, is_python_module=False)
             return getattr(torch.ops.counted, name)()
         claim = torch.library.Library("counted", "DEF")
         with pytest.raises(opbuild.OpBuildError, match="the namespace counted is registered already"):
@@ -297,7 +303,9 @@ def test_load_inline_binds_functions_and_torch_compile_works_beside_it(cache, tm
         assert torch.compile(lambda x: x.abs() + 1)(-torch.ones(2)).tolist() == [2, 2]
     """
     command = ("run", "--cpp-extension", "--", sys.executable, "-c", f"if True:{code}")
-    support.cli(*command, TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor")
+    # Or inductor would first try each instruction set, and precompile a header that it uses once.
+    quick = {"TORCHINDUCTOR_VEC_ISA_OK": 1, "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": 0}
+    support.cli(*command, TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor", **quick)
     assert [library.stem for library in support.libraries(cache)] == ["doubling"]
 
 
@@ -311,7 +319,9 @@ def under_run(requirement, folder, code, *before, **variables):
 
 @pytest.mark.slow
 @support.on_x86
-def test_optimum_quantos_extension_gives_its_reference_result_on_this_cpu_and_an_older_one(cache, tmp_path):
+def test_optimum_quantos_extension_gives_its_reference_result_on_this_cpu_and_an_older_one(
+    cache, tmp_path, unoptimised
+):
     # The rest of the package imports transformers, which takes minutes under qemu.
     code = f"""if True:
         import sys, types, torch

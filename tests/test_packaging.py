@@ -141,13 +141,13 @@ def test_the_plain_wheel_fine_tunes_distilgpt2_and_a_second_run_compiles_nothing
 
 @slow
 @support.on_x86
-def test_a_users_wheel_ships_its_op_for_every_cpu_and_runs_with_no_compiler(cache, tmp_path):
+def test_a_users_wheel_ships_its_op_for_every_cpu_and_runs_with_no_compiler(cache, tmp_path, unoptimised):
     source = Path(shutil.copytree(support.ROOT / "examples/shipped_op", tmp_path / "source"))
     run(*PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source, cwd="/")
     [wheel] = tmp_path.glob("shipped_op-1.0-cp3*-linux_x86_64.whl")
     shutil.unpack_archive(wheel, tmp_path / "site", "zip")
     shutil.rmtree(source)
-    bare = {"PYTHONPATH": f"{support.ROOT}:{tmp_path}/site", "PATH": "", "cwd": "/"}
+    bare = {"PYTHONPATH": f"{support.ROOT}:{tmp_path}/site", "PATH": "", "CXX": None, "cwd": "/"}
     code = """
         import shipped_op, torch
         from opbuild.jit import load

@@ -102,7 +102,7 @@ static int registered = [] {
 """
 # Prints each public name, with the parameters of each function and method, each command's options and each setting.
 INTERFACE = """
-import argparse, importlib, inspect, json, opbuild
+import argparse, importlib, inspect, json, os, opbuild
 from opbuild import build_backend, settings
 from opbuild.cli import main
 
@@ -118,7 +118,7 @@ def options(parser, prefix):
                 yield from options(command, f"{prefix} {name}")
 
 public = {name: getattr(opbuild, name) for name in opbuild.__all__}
-if importlib.util.find_spec("opbuild.cpp_extension"):
+if "cpp_extension.py" in os.listdir(opbuild.__path__[0]):
     module = importlib.import_module("opbuild.cpp_extension")
     public |= {f"cpp_extension.{name}": getattr(module, name) for name in module.__all__}
     public["shipping"] = build_backend.shipping

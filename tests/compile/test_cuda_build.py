@@ -15,6 +15,12 @@ from tests.support import cli_json, python
 pytestmark = pytest.mark.nvcc
 
 
+@pytest.fixture(autouse=True)
+def _quickly(monkeypatch):
+    """Most of these tests ask what is built, and not how good its code is."""
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "--Ofast-compile=max")
+
+
 @pytest.fixture(scope="module")
 def wheels():
     return cuda.find_toolkit("pip")
@@ -106,7 +112,9 @@ def test_an_nvcc_that_works_with_no_host_compiler_gives_way_to_nvrtc(tmp_path, w
 def test_each_end_of_the_range_builds_exact_code_with_48_kb_in_flight_and_no_spill(cache, wheels, which):
     oldest = os.environ.get("OLDEST_CUDA_HOME") or support.lacking("OLDEST_CUDA_HOME names no toolkit for CUDA 12.0")
     home, version = (oldest, "12.0") if which == "oldest" else (Path(wheels.nvcc).parent.parent, "13.")
-    [op] = cli_json("prebuild", "fused_adam", "--cuda-arch", "8.0 9.0+PTX", CUDA_HOME=home)["ops"]
+    [op] = cli_json("prebuild", "fused_adam", "--cuda-arch", "8.0 9.0+PTX", CUDA_HOME=home, NVCC_APPEND_FLAGS=None)[
+        "ops"
+    ]
     assert op["tools"].startswith(f"nvcc {version}")
     reader = oldest if which == "oldest" else None  # a newer cuobjdump cannot read its sm_90 code
     cuda.assert_exact_arithmetic(cuda.dump("-ptx", op["path"], home=reader))

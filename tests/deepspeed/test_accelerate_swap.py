@@ -38,7 +38,7 @@ PREPARE = """
 """
 
 
-def test_what_accelerate_drops_for_zero_offload_is_said():
+def test_what_accelerate_drops_for_zero_offload_is_said(unoptimised):
     support.need_module("deepspeed")
     support.need_module("accelerate")
     alone = {

@@ -28,7 +28,7 @@ def fails_in_0_17(reason):
 
 
 @pytest.fixture(autouse=True)
-def _deepspeed(monkeypatch, tmp_path):
+def _deepspeed(monkeypatch, tmp_path, unoptimised):
     support.need_module("deepspeed")
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "stock"))
@@ -131,7 +131,7 @@ def test_a_hugging_face_trainer_follows_torch_under_zero_offload(tmp_path):
 @pytest.mark.skipif("x86-64-v3" not in support.RUNNABLE, reason="needs AVX2")
 @fails_in_0_17("its vector code masks with -1.0 where it means the sign bit")
 def test_cpu_lion_builds_and_steps_under_a_compiler_that_forces_v3(cache, tmp_path):
-    compiler = support.wrapper(tmp_path, after="-march=x86-64-v3")
+    compiler = support.wrapper(tmp_path, after="-march=x86-64-v3 -O0 -g0")
     [op] = support.cli_json("prebuild", "cpu_lion", CXX=compiler)["ops"]
     assert (op["target"], op["cxx_flags"][-1], support.registers(op["path"])) == ("x86-64-v3", "-D__AVX256__", "ymm")
     code = """

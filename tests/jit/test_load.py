@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests import support
-from tests.support import BEST, LOAD, LOAD_ADAM, STEP, TINY, load, need, on_x86, python, wrapper
+from tests.support import BEST, LOAD, LOAD_ADAM, TINY, load, need, on_x86, python, wrapper
 
 pytestmark = [on_x86, pytest.mark.skipif(BEST == "x86-64", reason="needs a CPU with a choice of targets")]
 SECOND = support.RUNNABLE[min(1, len(support.RUNNABLE) - 1)]
@@ -22,6 +22,11 @@ sys.addaudithook(watch)
 assert not {{"torch", "ninja", "filelock", "elftools", "psutil", "opbuild.compile"}} & set(sys.modules)
 """
 WARM = ONLY_READS.format(LOAD)
+# Also prints any difference of a step's bits from those worked out in Python. Importing torch is slow under qemu.
+KNOWN_BITS = f"""{LOAD_ADAM}
+from opbuild.kernels import loading, verification
+print(verification.check(loading.loaded("cpu_adam").handle, (), (0, 0)))
+"""
 
 
 def test_a_cold_load_builds_with_no_venv_on_path_and_a_warm_one_only_reads(cache, tmp_path):
@@ -51,10 +56,9 @@ def test_nodes_that_share_a_cache_each_build_and_run_their_own_best(fill):
     assert support.emulated("Nehalem", LOAD_ADAM).stdout.split() == ["x86-64", "built"]
     assert support.emulated("Haswell", LOAD_ADAM).stdout.split()[0] == "x86-64-v3"
     assert support.emulated("Haswell,-fma", LOAD_ADAM).stdout.split() == ["x86-64", "cache"]
-    native = python(STEP).stdout.split()
-    assert native[:2] == [BEST, "cache"]
-    assert support.emulated("Haswell", STEP).stdout.split() == ["x86-64-v3", "cache", native[2]]
-    assert support.emulated("Nehalem", STEP).stdout.split() == ["x86-64", "cache", native[2]]
+    assert python(KNOWN_BITS).stdout.split() == [BEST, "cache", "None"]
+    assert support.emulated("Haswell", KNOWN_BITS).stdout.split() == ["x86-64-v3", "cache", "None"]
+    assert support.emulated("Nehalem", KNOWN_BITS).stdout.split() == ["x86-64", "cache", "None"]
 
 
 @pytest.mark.slow
