@@ -36,6 +36,7 @@ _LATE_OUTPUT = 1  # seconds that a wrapper's background job, such as tee, has to
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.01
 # Python ignores the first two. With the third ignored, ninja would see every compiler succeed.
 _USUAL_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD, signal.SIGTERM)
+_TERMINAL_SIGNALS = (signal.SIGTTIN, signal.SIGTTOU)  # blocked, or a tool that prompts would be stopped for good
 # Its arguments are the working directory, the text for the tool's input, and the tool's command.
 _TOOL_SHELL = f"""
 [ -z "$1" ] || cd "$1" || exit
@@ -114,8 +115,9 @@ class _Process:
             numbers = {0: their_input, 1: their_output, 2: their_output, ANSWERS: their_answers}
             actions: list[Any] = [(os.POSIX_SPAWN_DUP2, end, number) for number, end in numbers.items()]
             actions += [(os.POSIX_SPAWN_CLOSE, descriptor) for descriptor in _inheritable_descriptors()]
-            options: dict[str, Any] = {"setpgroup": 0, "setsigdef": _USUAL_SIGNALS, "setsigmask": ()}
-            self.pid = posix.posix_spawn(command[0], list(command), variables, file_actions=actions, **options)
+            options: dict[str, Any] = {"setpgroup": 0, "setsigdef": _USUAL_SIGNALS, "setsigmask": _TERMINAL_SIGNALS}
+            named = {name: value for name, value in variables.items() if name}  # posix_spawn refuses any other
+            self.pid = posix.posix_spawn(command[0], list(command), named, file_actions=actions, **options)
             self._pipes = ours.pop_all()
 
     @property

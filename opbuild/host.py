@@ -8,6 +8,7 @@ If that wait spans the first import of filelock, its own fork handler prints one
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import os
 import sys
@@ -63,14 +64,22 @@ def sleep(seconds: float) -> None:
 
 
 def _wait_for_busy_threads() -> None:
-    _forking.acquire()
+    thread = threading.get_ident()
+    was_busy = thread in _busy_threads
+    _busy_threads.discard(thread)  # or two loads that both fork would wait for each other
     deadline = time.monotonic() + _LONGEST_POSTPONEMENT
-    while _busy_threads - {threading.get_ident()} and time.monotonic() < deadline:
-        time.sleep(0.001)
+    try:
+        _forking.acquire()
+        while _busy_threads and time.monotonic() < deadline:
+            time.sleep(0.001)
+    except KeyboardInterrupt:  # Python ignores what a fork handler raises, so it is raised again just afterwards
+        threading.Timer(0.1, _thread.interrupt_main).start()
+    if was_busy:
+        _busy_threads.add(thread)
 
 
 def _end_fork_in_parent() -> None:
-    with contextlib.suppress(RuntimeError):  # this module was imported while the fork was already under way
+    with contextlib.suppress(RuntimeError):  # it was interrupted, or this module was imported in the meantime
         _forking.release()
 
 

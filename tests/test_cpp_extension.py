@@ -10,8 +10,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from opbuild import OpBuildError, cpp_extension
+from opbuild.jit import registration
 from tests import cuda, support
 from tests.support import c_module, need, python
 
@@ -58,7 +60,11 @@ def test_a_new_module_names_a_library_that_exists_and_leaves_no_folder_behind(so
 def test_a_packages_store_is_found_when_another_package_makes_the_call(cache, tmp_path, function):
     (tmp_path / "shipped/csrc").mkdir(parents=True)
     (tmp_path / "shipped/csrc/k.cpp").write_text(c_module("k", 6))
+    (tmp_path / "lazy.py").write_text("raise ImportError('a lazy module was run')")
     (tmp_path / "wrapper.py").write_text(
+        "import importlib.util as u, sys\n"
+        "spec = u.find_spec('lazy'); spec.loader = u.LazyLoader(spec.loader)\n"
+        "sys.modules['lazy'] = module = u.module_from_spec(spec); spec.loader.exec_module(module)\n"
         "from opbuild import cpp_extension\n"
         "load = lambda path: cpp_extension.load('k', path)\n"
         "load_inline = lambda path: cpp_extension.load_inline('k', open(path).read(), no_implicit_headers=True)"
@@ -69,6 +75,10 @@ def test_a_packages_store_is_found_when_another_package_makes_the_call(cache, tm
     code = "import shipped; print(shipped.k.__file__)"
     python(code, cwd=tmp_path, OPBUILD_CACHE_DIR=tmp_path / "shipped/prebuilt")
     assert python(code, cwd=tmp_path, OPBUILD_NO_COMPILE=1).stdout.startswith(f"{tmp_path}/shipped/prebuilt/")
+    # So it is when the package that ships the op is not the one that holds the source.
+    (tmp_path / "app").mkdir()
+    (tmp_path / "shipped/prebuilt").rename(tmp_path / "app/prebuilt")
+    assert python(f"import app; {code}", cwd=tmp_path, OPBUILD_NO_COMPILE=1).stdout.startswith(f"{tmp_path}/app/")
 
 
 def test_a_store_in_a_folder_above_the_sources_that_is_no_package_is_not_trusted(source, tmp_path):
@@ -121,6 +131,13 @@ def test_a_language_that_the_flags_name_wins(tmp_path, cache):
     (tmp_path / "k.c").write_text("int new(void) { return 7; }")
     path = cpp_extension.load("in_c", tmp_path / "k.c", ["-x c"], is_python_module=False)
     assert ctypes.CDLL(path).new() == 7
+
+
+def test_a_header_among_the_sources_and_an_archive_among_the_compilers_flags_do_no_harm(source, tmp_path):
+    (tmp_path / "n.h").write_text("#pragma once\n")
+    (tmp_path / "libx.a").write_text("!<arch>\n")
+    flags = ["-Werror", str(tmp_path / "libx.a")]
+    assert cpp_extension.load("harmless", [source("harmless", 2), tmp_path / "n.h"], flags).number == 2
 
 
 def test_a_link_that_leaves_no_library_gets_a_clear_error(source, cache, tmp_path, monkeypatch):
@@ -247,6 +264,34 @@ def test_operators_that_are_registered_already_raise_and_never_abort(cache, tmp_
             assert event not in ("os.fork", "os.posix_spawn") and (event != "import" or arguments[0] != "elftools")
         sys.addaudithook(watch)"""
     python(warm + code[: code.index("        claim =")] + WARM_LOADS, cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_a_kernel_that_contradicts_a_schema_of_this_process_raises_and_a_numbered_namespace_is_its_own(cache, tmp_path):
+    (tmp_path / "k.cpp").write_text("""
+        #include <torch/library.h>
+        TORCH_LIBRARY(mine_2, library) {}
+        TORCH_LIBRARY_IMPL(mine, CatchAll, library) { library.impl("half", [](double x) { return x / 2; }); }
+    """)
+    code = """
+        import pytest, torch, opbuild
+        from opbuild.cpp_extension import load
+        (wrong := torch.library.Library("mine", "DEF")).define("half(int x) -> int")
+        with pytest.raises(opbuild.OpBuildError, match="a kernel for mine::half.int x"):
+            load("halving", "k.cpp", is_python_module=False)
+        wrong._destroy()
+        (right := torch.library.Library("mine", "DEF")).define("half(float x) -> float")
+        load("halving", "k.cpp", is_python_module=False)
+        assert torch.ops.mine.half(3) == 1.5
+    """
+    python(code, cwd=tmp_path)
+
+
+def test_no_kernel_that_torch_has_accepted_is_taken_to_contradict_its_schema():
+    kernels = [kernel for name in torch._C._dispatch_get_all_op_names() for kernel in registration.kernels_of(name)]
+    assert len(kernels) > 2000
+    assert list(filter(registration.contradicts_its_schema, kernels)) == []
+    assert registration.contradicts_its_schema("aten::relu(int _0) -> Tensor _0")
 
 
 @pytest.mark.slow

@@ -73,6 +73,39 @@ def test_a_fork_cannot_fall_into_any_import_that_a_load_makes(cache):
     python(code)
 
 
+def test_two_loads_that_both_fork_do_not_wait_for_each_other_and_ctrl_c_survives_a_postponed_fork():
+    code = """
+        import os, signal, threading, time, pytest
+        from opbuild import host
+        host._LONGEST_POSTPONEMENT = 3600
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        both, done = threading.Barrier(2), threading.Event()
+
+        @host.forks_postponed()
+        def loading(then):
+            both.wait()
+            then()
+
+        fork = lambda: os.fork() or os._exit(0)
+        (other := threading.Thread(target=loading, args=(fork,))).start()
+        loading(fork)
+        other.join()
+
+        threading.Thread(target=loading, args=(done.wait,), daemon=True).start()
+        both.wait()
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            fork()
+            for _ in range(500):
+                time.sleep(0.01)
+    """
+    python(code, timeout=60)
+
+
+def test_a_variable_with_no_name_is_no_obstacle():
+    assert children.run(["true"], {**os.environ, "": "x"}) == ("", None)
+
+
 def test_a_pipe_that_native_code_leaks_to_a_fork_delays_no_answer(tmp_path, monkeypatch):
     leaked, pipe = [], children.posix.pipe
     monkeypatch.setattr(children.posix, "pipe", lambda: leaked.extend(map(os.dup, ends := pipe())) or ends)

@@ -14,7 +14,9 @@ _STORE = "prebuilt"
 
 def _folders_of(package: object) -> list[Path]:
     """A namespace package has several, and a plain module none."""
-    paths = vars(package).get("__path__") if isinstance(package, ModuleType) else None
+    if not issubclass(type(package), ModuleType):
+        return []
+    paths = object.__getattribute__(package, "__dict__").get("__path__")  # any other look would run a lazy module
     return [Path(os.path.abspath(path)) for path in paths or () if isinstance(path, str)]
 
 
@@ -26,14 +28,14 @@ def store_of_module(module_name: str) -> Path | None:
 
 
 def store_for(op: str, source: Path) -> Path | None:
-    """That of the package that holds the source. For a source in no package, that of any package that ships the op.
+    """That of the package that holds the source, or else that of any package that ships the op.
 
     Only imported packages count, as their code is trusted already. A folder above the source may be anybody's.
     """
     top_level = [module for name, module in sys.modules.copy().items() if "." not in name]
     folders = [folder for module in top_level for folder in _folders_of(module)]
     holders = [folder for folder in folders if str(source).startswith(f"{folder}/")]
-    for folder in holders or folders:
+    for folder in (*holders, *folders):
         if os.path.isdir(f"{folder}/{_STORE}/{HOME}/ops/{op}"):
             return folder / _STORE
     return None

@@ -9,22 +9,27 @@ from pathlib import Path
 from opbuild import diagnose
 from opbuild.compile.commands import GCC_ONLY_FLAGS, Commands, Unit, is_cuda
 
-_WITH_A_VALUE = ("-isystem", "-iquote", "-idirafter", "-include")
+_PATH_FOLLOWS = ("-isystem", "-iquote", "-idirafter", "-include")
+
+
+def _with_real_paths(commands: Commands, unit: Unit) -> list[str]:
+    """The unit's command, without the links and the including file that exist only in the build folder."""
+    real = commands.links | {f"-I{name}": f"-I{folder}" for name, folder in commands.links.items()}
+    real |= {name: str(unit.source) for name in commands.files if name.startswith(f"{unit.name}.")}
+    return [real.get(word, word) for word in unit.command]
 
 
 def _as_clang_takes_it(commands: Commands, unit: Unit) -> list[str]:
     """The unit's command, less the flags that clang would refuse. Of nvcc's it knows only the preprocessor's."""
+    command = _with_real_paths(commands, unit)
     if not is_cuda(unit.source):
-        return [word for word in unit.command if word not in GCC_ONLY_FLAGS]
+        return [word for word in command if word not in GCC_ONLY_FLAGS]
     kept = []
-    words = iter(unit.command)
+    words = iter(command)
     for word in words:
-        if word in _WITH_A_VALUE:
-            path = next(words)
-            kept += [word, commands.links.get(path, path)]
-        elif word.startswith("-I"):
-            kept.append(f"-I{commands.links.get(word[2:], word[2:])}")
-        elif word.startswith(("-D", "-U", "-std=")):
+        if word in _PATH_FOLLOWS:
+            kept += [word, next(words)]
+        elif word.startswith(("-I", "-D", "-U", "-std=")):
             kept.append(word)
     return ["clang++", *kept, "-x", "cuda", "-c", str(unit.source)]
 

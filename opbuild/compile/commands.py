@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import shlex
@@ -22,6 +23,12 @@ IMAGES_SOURCE = "images.cpp"  # NVRTC's results, which the build writes into its
 # path that a copy of the project does not share.
 GCC_ONLY_FLAGS = ("-fno-gnu-unique", "-fno-canonical-system-headers")
 _HOST_SCRIPT = "host-c++"
+# The paths that each tool can be given. nvcc pastes them into shell lines of its own, and splits them at commas. clang
+# misspells these few characters in its list of what it read.
+_SAFE_FOR_NVCC, _SAFE_FOR_CXX = r"[\w./+@% -]+", r"[^\\\t\n\r]+"
+_CXX_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".c")
+# With any of these, that list would leave out what was found through -isystem.
+_SHORTENS_THE_LIST = ("-MMD", "-Xcompiler=-MMD", "--generate-nonsystem-dependencies-with-compile")
 
 Words = tuple[str, ...]
 
@@ -58,11 +65,6 @@ def is_cuda(source: Path) -> bool:
     return source.suffix in (".cu", ".cuh")
 
 
-def _is_safe_for_nvcc(path: str | Path) -> bool:
-    """nvcc pastes paths into shell lines of its own, and splits them at commas."""
-    return bool(re.fullmatch(r"[\w./+@% -]+", str(path)))
-
-
 def _as_system_folders(folders: Iterable[str]) -> list[str]:
     return [word for folder in folders for word in ("-isystem", folder)]
 
@@ -72,7 +74,7 @@ class Commands:
 
     def __init__(self, plan: Plan, base: BaseFlags) -> None:
         self._plan, self._base = plan, base
-        self.links: dict[str, str] = {}  # plain names for the folders whose paths nvcc cannot take
+        self.links: dict[str, str] = {}  # plain names for the folders whose paths a tool cannot take
         self.files: dict[str, str] = {}  # the text of each
         self.library = f"{plan.op}.so"
         sources = [*plan.sources, *([Path(IMAGES_SOURCE)] if plan.nvrtc else [])]
@@ -97,16 +99,37 @@ class Commands:
         return text
 
     def _unit(self, name: str, source: Path) -> Unit:
-        if re.search(r"[\n\r]", str(source)) or (is_cuda(source) and '"' in source.name):
-            needed = "paths without line breaks, and CUDA file names without quotes"
-            raise OpBuildError(f"cannot build {self._plan.op}", needed, str(source), "rename the file")
-        unit = Unit(name, source, ())
-        kit = self._plan.toolkit
+        unit, kit = Unit(name, source, ()), self._plan.toolkit
         if kit and is_cuda(source):
-            start, path = self._nvcc_and_flags(kit), self._source_for_nvcc(name, source)
+            start = self._nvcc_and_flags(kit)
+            is_direct = source.suffix == ".cu" and re.fullmatch(_SAFE_FOR_NVCC, str(source))
+            path = str(source) if is_direct else self._including(source, f"{name}.cu")
         else:
-            start, path = self._cxx_and_flags(), str(source)
+            start = self._cxx_and_flags()
+            is_direct = source.suffix in _CXX_SUFFIXES and re.fullmatch(_SAFE_FOR_CXX, str(source))
+            path = str(source) if is_direct else self._including(source, f"{name}.cc")
+            if source.suffix == ".c" and not any(flag.startswith("-x") for flag in start):
+                start += ["-x", "c++"]  # as torch's `load` has it, with any driver
+        start = [word for word in start if word not in _SHORTENS_THE_LIST]
         return unit._replace(command=(*start, "-MD", "-MF", unit.depfile, "-c", path, "-o", unit.output))
+
+    def _link_to(self, folder: str | Path) -> str:
+        known = {target: name for name, target in self.links.items()}
+        name = known.get(str(folder), f"dir{len(self.links)}")
+        self.links[name] = str(folder)
+        return name
+
+    def _folder_for(self, safe: str, folder: str | Path) -> str:
+        """The folder's path if that matches `safe`, and else the name of a link to it."""
+        return str(folder) if re.fullmatch(safe, str(folder)) else self._link_to(folder)
+
+    def _including(self, source: Path, name: str) -> str:
+        """Make a file of this name that includes the source: a header, or one whose path the tool cannot take."""
+        if re.search(r'["\n\r]', source.name):
+            needed = "file names without quotes or line breaks"
+            raise OpBuildError(f"cannot build {self._plan.op}", needed, str(source), "rename the file")
+        self.files[name] = f'#include "{self._link_to(source.parent)}/{source.name}"\n'
+        return name
 
     def _host_compiler(self) -> Words:
         is_clang = "__clang__" in self._plan.trial.macros
@@ -124,41 +147,26 @@ class Commands:
 
     def _cxx_and_flags(self) -> list[str]:
         plan = self._plan
-        own_folders = [f"-I{folder}" for folder in plan.inputs.include_dirs]
+        own_folders = [f"-I{self._folder_for(_SAFE_FOR_CXX, folder)}" for folder in plan.inputs.include_dirs]
         headers = [*own_folders, *_as_system_folders(self._cuda_header_folders())]
-        return [*self._host_compiler(), "-x", "c++", *self._base.cxx, *headers, *plan.cxx_flags]
-
-    def _for_nvcc(self, folder: str | Path) -> str:
-        """The folder's path, or the name of a link to it."""
-        if _is_safe_for_nvcc(folder):
-            return str(folder)
-        known = {target: name for name, target in self.links.items()}
-        name = known.get(str(folder), f"dir{len(self.links)}")
-        self.links[name] = str(folder)
-        return name
-
-    def _source_for_nvcc(self, name: str, source: Path) -> str:
-        """The source's path, or the name of a file that includes it."""
-        if source.suffix == ".cu" and _is_safe_for_nvcc(source):
-            return str(source)
-        self.files[f"{name}.cu"] = f'#include "{self._for_nvcc(source.parent)}/{source.name}"\n'
-        return f"{name}.cu"
+        return [*self._host_compiler(), *self._base.cxx, *headers, *plan.cxx_flags]
 
     def _host_for_nvcc(self) -> list[str]:
         """-ccbin takes one plain word, so a compiler with a launcher or flags of its own becomes a script."""
         program, *rest = self._host_compiler()
-        if len(self._plan.command) == 1 and _is_safe_for_nvcc(program) and " " not in program:
+        if len(self._plan.command) == 1 and re.fullmatch(_SAFE_FOR_NVCC, program) and " " not in program:
             return ["-ccbin", program, *(f"-Xcompiler={flag}" for flag in rest)]
         self.files[_HOST_SCRIPT] = tools.script_for(self._host_compiler())
         return ["-ccbin", f"./{_HOST_SCRIPT}"]
 
     def _nvcc_and_flags(self, kit: Toolkit) -> list[str]:
         plan = self._plan
-        base = [self._for_nvcc(word) if os.path.isabs(word) else word for word in self._base.nvcc]
+        for_nvcc = functools.partial(self._folder_for, _SAFE_FOR_NVCC)
+        base = [for_nvcc(word) if os.path.isabs(word) else word for word in self._base.nvcc]
         if any(flag.startswith("-std=") for flag in plan.nvcc_flags):  # nvcc complains of a second one
             base = [flag for flag in base if not flag.startswith("-std=")]
-        headers = [f"-I{self._for_nvcc(folder)}" for folder in plan.inputs.include_dirs]
-        headers += _as_system_folders(map(self._for_nvcc, self._cuda_header_folders()))
+        headers = [f"-I{for_nvcc(folder)}" for folder in plan.inputs.include_dirs]
+        headers += _as_system_folders(map(for_nvcc, self._cuda_header_folders()))
         manner = ["-Wno-deprecated-gpu-targets"]
         if len(plan.archs) > 1 and kit.version >= (11, 2):
             cuda_sources = sum(map(is_cuda, plan.sources))

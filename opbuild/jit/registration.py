@@ -1,7 +1,8 @@
 """Refuses a library that would register with torch what this process has already. Opening it would abort Python.
 
 What a library registers is found out once, by opening it in a fresh process, and its manifest keeps the list. Each
-item is text such as "operator my_ops::add.out", "namespace my_ops", "class my_ops.Queue" or "fallback Lazy".
+item is text such as "operator my_ops::add.out", "namespace my_ops", "class my_ops.Queue" or "fallback Lazy". A
+kernel for an operator that is defined elsewhere is "kernel my_ops::add(Tensor _0) -> Tensor _0".
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opbuild.errors import OpBuildError, shorten
 from opbuild.probe.elf import LibraryFacts
@@ -40,13 +41,33 @@ def _is_claimed(namespace: str) -> bool:
     return False
 
 
-def _has_schema(operator: str) -> bool:
-    """torch also lists operators that so far have only kernels."""
+def _schema_of(operator: str) -> Any:
+    """None if it has none: torch also lists operators that so far have only kernels."""
     import torch
 
     name, _, overload = operator.partition(".")
     with contextlib.suppress(RuntimeError):
-        return bool(torch._C._dispatch_find_schema_or_throw(name, overload))
+        return torch._C._dispatch_find_schema_or_throw(name, overload).schema()
+    return None
+
+
+def kernels_of(operator: str) -> set[str]:
+    """The schemas that torch has inferred from the C++ signatures of the operator's kernels."""
+    import torch
+
+    return {operator + found for found in re.findall(r" :: (\(.*\) -> .*) \[ ", torch._C._dispatch_dump(operator))}
+
+
+def contradicts_its_schema(kernel: str) -> bool:
+    """Whether this process defines the operator with other types than the kernel has."""
+    import torch
+
+    def types_in(schema: Any) -> list[list[Any]]:
+        return [[each.type for each in part] for part in (schema.arguments, schema.returns)]
+
+    defined = _schema_of(kernel.partition("(")[0])
+    with contextlib.suppress(RuntimeError):  # a type that only the library knows
+        return defined is not None and types_in(defined) != types_in(torch._C.parse_schema(kernel))
     return False
 
 
@@ -71,14 +92,18 @@ def _existing(registrations: Iterable[str]) -> list[str]:
         if kind == "namespace":
             exists = _is_claimed(name)
         else:
-            exists = item in listed and (kind != "operator" or _has_schema(name))
+            exists = item in listed and (kind != "operator" or _schema_of(name) is not None)
         if exists:
             existing.append(item)
     return existing
 
 
+def _of_kind(kind: str, registrations: Iterable[str]) -> list[str]:
+    return [item.removeprefix(f"{kind} ") for item in registrations if item.startswith(f"{kind} ")]
+
+
 def _namespaces_of(registrations: Iterable[str]) -> set[str]:
-    return {item.removeprefix("operator ").partition("::")[0] for item in registrations if "::" in item}
+    return {operator.partition("::")[0] for operator in _of_kind("operator", registrations)}
 
 
 def _claimed_by(facts: LibraryFacts) -> list[str]:
@@ -111,7 +136,11 @@ def _open_and_list(library: Path) -> tuple[str, ...] | None:
         return None
     new = _listed_by_torch() - before
     new_namespaces = _namespaces_of(new) - _namespaces_of(before)
-    return tuple(sorted(_existing([*new, *(f"namespace {name}" for name in new_namespaces)])))
+    found = _existing([*new, *(f"namespace {name}" for name in new_namespaces)])
+    for operator in _of_kind("operator", new):
+        if _schema_of(operator) is None:
+            found += [f"kernel {kernel}" for kernel in kernels_of(operator)]
+    return tuple(sorted(found))
 
 
 def found_in(child: children.Python, op: str, library: Path) -> tuple[str, ...] | None:
@@ -131,11 +160,11 @@ def _refusal(op: str, found: str) -> OpBuildError:
 
 
 def _may_meet_others(facts: LibraryFacts) -> bool:
-    """Whether its blocks add operators to a namespace that has some, or a kernel to every namespace ("_")."""
+    """Whether a block adds to a namespace that has operators, or to all ("_"). An IMPL's name ends in its key."""
     in_use = _namespaces_of(_listed_by_torch())
+    starts = tuple(f"{namespace}_" for namespace in ("_", *in_use))
     for macro, name in (block.split() for block in facts.blocks):
-        is_a_fallback = macro == "TORCH_LIBRARY_IMPL" and name.startswith("__")
-        if is_a_fallback or name in in_use:
+        if name in in_use or (macro == "TORCH_LIBRARY_IMPL" and name.startswith(starts)):
             return True
     return not facts.blocks
 
@@ -156,8 +185,13 @@ def refuse_a_second_time(entry: Entry, facts: LibraryFacts) -> None:
     op = entry.manifest.op
     if repeated := _blocks_by_op.get(op, set()).intersection(facts.blocks):
         raise _refusal(op, f"an earlier version has run {min(repeated)}, and torch cannot undo that")
-    if existing := _existing([*_claimed_by(facts), *_registrations(entry, facts)]):
+    registrations = _registrations(entry, facts)
+    if existing := _existing([*_claimed_by(facts), *registrations]):
         raise _refusal(op, f"the {existing[0]} is registered already")
+    for kernel in filter(contradicts_its_schema, _of_kind("kernel", registrations)):
+        needed = f"a kernel for {_schema_of(kernel.partition('(')[0])}"
+        fix = "make the C++ function and the schema agree"
+        raise OpBuildError(f"{op} cannot be loaded into this process", needed, f"one for {kernel}", fix)
 
 
 def note_opened(op: str, facts: LibraryFacts) -> None:

@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 
 # What a library imports from torch in order to register anything, through any of torch's interfaces.
 _REGISTERS = r"_ZN5torch7LibraryC|aoti_torch_library_init|_ZN3c1017RegisterOperators|_ZN5torch6detail10class_base"
-# The function behind each TORCH_LIBRARY block: the macro, and its namespace with perhaps a dispatch key and a number.
-_BLOCK = r"(TORCH_LIBRARY(?:_FRAGMENT|_IMPL)?)_init_(\w+?)(?:_[0-9]+)?(?:RN5torch|\0)"
+# The function behind each block: the macro and the namespace. IMPL adds its dispatch key, and two a number.
+_BLOCKS = (
+    r"(TORCH_LIBRARY)_init_(\w+?)(?:RN5torch|\0)",
+    r"(TORCH_LIBRARY_(?:FRAGMENT|IMPL))_init_(\w+?)(?:_[0-9]+)?(?:RN5torch|\0)",
+)
 _LANGUAGE_RUNTIME = r"(?:lib(?:c|m|dl|rt|pthread|gcc_s|stdc\+\+)|ld-linux[\w-]*)\.so\.[0-9]+"
 
 
@@ -63,8 +66,8 @@ def _stands_alone(library: Any) -> bool:
 
 def facts_of(path: Path) -> LibraryFacts:
     with _opened(path) as library:
-        dynamic_names = _names_in(library, ".dynstr")
-        blocks = {" ".join(found) for found in re.findall(_BLOCK, _names_in(library, ".strtab"))}
+        dynamic_names, all_names = _names_in(library, ".dynstr"), _names_in(library, ".strtab")
+        blocks = {" ".join(found) for pattern in _BLOCKS for found in re.findall(pattern, all_names)}
         return LibraryFacts(
             modules=tuple(sorted(re.findall(r"PyInit_(\w+)\0", dynamic_names))),
             stands_alone=_stands_alone(library),

@@ -188,6 +188,16 @@ def test_a_folder_that_is_dropped_or_misspelt_is_an_edit(number):
     assert [number(opening), number(opening, extra_include_paths=["icn"])] == [0, 0]
 
 
+def test_a_flag_that_would_shorten_the_compilers_list_hides_no_edit(number):
+    flags = ["-MMD", "-isystem dep"]
+    assert [number("#include <v.h>", {"dep/v.h": f"#define V {n}"}, extra_cflags=flags) for n in (1, 2)] == [1, 2]
+
+
+def test_clang_follows_a_source_in_a_folder_whose_name_it_would_misspell(number, monkeypatch):
+    monkeypatch.setenv("CXX", need("clang++"))
+    assert [number('#include "v.h"', {"a\\b\t/v.h": f"#define V {n}"}, "a\\b\t/k.cpp") for n in (1, 2)] == [1, 2]
+
+
 def test_a_header_can_be_hidden_under_any_name_by_which_it_is_reached(number):
     for folder, value in (("src", 1), ("first", 2)):
         files = {f"{folder}/ops/v.h": f"#define V {value}"}

@@ -99,7 +99,7 @@ def test_the_flags_are_those_of_torchs_own_build(cache, tmp_path):
         commands.append({word for word in words if not word.endswith((".o", ".d"))})
     theirs, ours = commands
     assert theirs - ours == {"-MMD"}
-    added = {"-MD", "-x", "c++", "-Wl,--trace,--trace", "-fno-gnu-unique", "-fno-canonical-system-headers"}
+    added = {"-MD", "-Wl,--trace,--trace", "-fno-gnu-unique", "-fno-canonical-system-headers"}
     assert {word for word in ours - theirs if not word.startswith("-march=")} == added
 
 
