@@ -9,13 +9,13 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from opbuild import host
-from opbuild.compat import definition, inline, packages
+from opbuild.compat import definition, inline, packages, target
 from opbuild.compat.after_import import AfterImport
 from opbuild.errors import OpBuildError
 from opbuild.ops import flag_words
@@ -84,9 +84,9 @@ def _load(arguments: _Arguments, *, with_cuda: bool | None, is_python_module: bo
     defined = definition.of_builder(arguments, cuda=bool(with_cuda), deepspeeds_bf16=False)
     if with_cuda is False and defined.cuda:
         raise OpBuildError(f"cannot build {name}", "no CUDA source with with_cuda=False", fix="leave with_cuda out")
-    first_source = defined.inputs_for(definition.current_target()).sources[0]
+    first_source = defined.inputs_for(target.current_target()).sources[0]
     result = Result.MODULE if is_python_module else Result.LIBRARY
-    defined = replace(defined, result=result, package_store=packages.store_for(name, first_source))
+    defined = defined._replace(result=result, package_store=packages.store_for(name, first_source))
     database = Path(folder, "compile_commands.json") if folder and os.access(folder, os.W_OK) else None
     op = definition.load_op(defined, verbose=verbose, compile_commands=database)
     if not is_python_module:

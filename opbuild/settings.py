@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import re
-import shlex
 from pathlib import Path
 
 from opbuild.errors import OpBuildError, shorten
@@ -149,6 +148,8 @@ def lock_timeout() -> float:
 
 def words(name: str) -> tuple[str, ...]:
     """A command or a list of flags, split as a shell would split it, with nothing expanded."""
+    import shlex
+
     if "/" in text(name) and (whole := path(name)) and os.path.isfile(whole):
         return (str(whole),)
     try:

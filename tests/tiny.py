@@ -1,7 +1,5 @@
 """A three-line C op with an entry for each CPU target, for the tests of the builder. It builds in a blink."""
 
-from dataclasses import replace
-
 import opbuild
 from opbuild.jit.load import load_once
 from opbuild.ops.definition import Result
@@ -17,7 +15,7 @@ class Builder(opbuild.OpBuilder):
         return [self.cpu_arch()]
 
     def _definition(self):
-        return replace(super()._definition(), torch_headers=False, torch_libraries=False, result=Result.LIBRARY)
+        return super()._definition()._replace(torch_headers=False, torch_libraries=False, result=Result.LIBRARY)
 
 
 def definition():

@@ -6,7 +6,6 @@ import functools
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +89,7 @@ def survey_deepspeed() -> dict[str, Any]:
     def ask(kind: Any) -> None:
         definition = builders.definition_of(kind())
         if definition.cuda not in of_tools:
-            only_tools = replace(definition, check_buildable=lambda: None)
+            only_tools = definition._replace(check_buildable=lambda: None)
             of_tools[definition.cuda] = lack_of(lambda: prebuild.jobs_for(only_tools, prebuild.Request((only_tools,))))
         if of_tools[definition.cuda]:
             raise OpBuildError(definition.name, found=of_tools[definition.cuda])

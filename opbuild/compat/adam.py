@@ -6,7 +6,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from opbuild import host
-from opbuild.compat import definition
+from opbuild.compat import target
 from opbuild.compat.base import CUDAOpBuilder, OpBuilder
 from opbuild.errors import OpBuildError, announce
 from opbuild.jit.op import LoadedOp
@@ -34,7 +34,7 @@ class _AdamBuilder(OpBuilder):
         return definitions.named(self.NAME)
 
     def _inputs(self) -> BuildInputs:
-        return self._definition().inputs_for(definition.current_target())
+        return self._definition().inputs_for(target.current_target())
 
     def _op_to_load(self) -> str:
         return self.NAME

@@ -6,16 +6,13 @@ import abc
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from opbuild import host, settings
-from opbuild.compat import definition
+from opbuild.compat import target
 from opbuild.errors import OpBuildError, announce, logger
 from opbuild.ops.definition import OpDefinition
-from opbuild.probe import torch_build
-from opbuild.store import requirements
 
 
 class OpBuilder(abc.ABC):
@@ -79,11 +76,11 @@ class OpBuilder(abc.ABC):
 
     def cpu_arch(self) -> str:
         """The target's -march. Returning it from `cxx_args` gets the op a variant for each CPU target."""
-        return definition.cpu_arch()
+        return target.cpu_arch()
 
     def simd_width(self) -> str:
         """The same target's macro: -D__AVX512__, -D__AVX256__, -D__SVE__, -D__NEON__ or -D__SCALAR__."""
-        return definition.simd_width()
+        return target.simd_width()
 
     def deepspeed_src_path(self, code_path: str) -> str:
         """A relative path starts at the file that defines the subclass, if it exists there.
@@ -109,6 +106,8 @@ class OpBuilder(abc.ABC):
 
     @staticmethod
     def is_rocm_pytorch() -> bool:
+        from opbuild.probe import torch_build
+
         return torch_build.probe().rocm
 
     def has_function(
@@ -125,9 +124,12 @@ class OpBuilder(abc.ABC):
             self.warning(problem.text)
         return not problem
 
+    @host.forks_postponed()
     def _definition(self) -> OpDefinition:
+        from opbuild.compat import definition  # the builders of our own ops load sooner without it
+
         defined = definition.of_builder(self, cuda=self._uses_cuda())
-        return replace(defined, accepts_gpu=definition.accepted_by(self.filter_ccs))
+        return defined._replace(accepts_gpu=definition.accepted_by(self.filter_ccs))
 
     def _uses_cuda(self) -> bool:
         return False
@@ -147,12 +149,15 @@ class OpBuilder(abc.ABC):
     @host.forks_postponed()
     def jit_load(self, verbose: bool = False) -> Any:
         """The same as `load`."""
+        from opbuild.compat import definition
+
         return definition.load_op(self._definition(), verbose=verbose).handle
 
     def builder(self) -> Any:
         """A setuptools Extension with the planned flags. It is tied to one CPU target and to this torch."""
         from opbuild.compile import planning
         from opbuild.compile.adapter import setuptools_extension
+        from opbuild.store import requirements
 
         own = self._definition()
         archs = settings.cuda_archs() if own.cuda else ()
@@ -215,7 +220,7 @@ def installed_cuda_version(name: str = "") -> tuple[int, int]:
     With no such toolkit it is that of torch's CUDA, so that a builder can still describe its op where only a prebuilt
     entry is loaded. `name` is for the message of the OpBuildError that a torch without CUDA gets.
     """
-    from opbuild.probe import toolkit
+    from opbuild.probe import toolkit, torch_build
 
     if not (of_torch := torch_build.probe().cuda):
         raise OpBuildError(f"cannot build {name or 'a CUDA op'}", "a CUDA build of torch", fix="install one")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import os
 import re
@@ -11,40 +10,20 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opbuild import host, settings
+from opbuild import host
 from opbuild.compat import packages
+from opbuild.compat.target import considered, current_target, simd_width
 from opbuild.errors import OpBuildError, announce
 from opbuild.jit import load
 from opbuild.jit.op import BuildOptions, LoadedOp
 from opbuild.ops import flags
 from opbuild.ops.definition import BuildInputs, OpDefinition
-from opbuild.probe import cpu as cpu_probe
 from opbuild.probe import torch_build
-from opbuild.store import requirements, selection
+from opbuild.store import requirements
 from opbuild.targets.cpu import CpuTarget
 from opbuild.targets.gpu import Version, dotted
 
-# A builder's methods are asked once for each target, and cpu_arch() and simd_width() then answer for that one.
-considered: contextvars.ContextVar[CpuTarget | None] = contextvars.ContextVar("considered", default=None)
-
 _BF16_FLAGS = tuple(f"-U__CUDA_NO_BFLOAT{part}__" for part in ("16_OPERATORS", "162_OPERATORS", "16_CONVERSIONS"))
-
-
-def current_target() -> CpuTarget:
-    """The target that a builder is being asked about, or else the best that this machine runs."""
-    if target := considered.get():
-        return target
-    cpu = cpu_probe.probe()
-    runnable, _ = selection.runnable_targets(cpu, settings.cpu_target(cpu.machine))
-    return runnable[0]
-
-
-def cpu_arch() -> str:
-    return next(iter(current_target().flags), "")
-
-
-def simd_width() -> str:
-    return f"-D{current_target().simd_macro}"
 
 
 def listed(op: str, paths: Any) -> list[str]:

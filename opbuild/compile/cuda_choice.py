@@ -108,7 +108,7 @@ def _for_other_machines(compiler: CudaCompiler, request: CudaRequest) -> CudaCho
         archs = [CudaArch(each) for each in _DEFAULT if each in compiler.capabilities and request.runs_on(each)]
         if not archs:
             return Problem(Kind.UNSUITED_TOOLKIT, _span(compiler))
-        archs[-1] = replace(archs[-1], ptx=True)
+        archs[-1] = archs[-1]._replace(ptx=True)
         notes.append(f"no architecture was named, so the default is built: {' '.join(map(str, archs))}")
     return CudaChoice(compiler, gpu.merged(archs), (gpu.driver_needed(archs, compiler.version), *notes))
 

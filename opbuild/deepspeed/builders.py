@@ -8,7 +8,6 @@ import importlib
 import os
 import pkgutil
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from opbuild import settings
@@ -96,4 +95,4 @@ def definition_of(stock: Any) -> OpDefinition:
         "site_include_dirs": _folders_in("CFLAGS", "-I", "-isystem"),
         "site_library_dirs": _folders_in("LDFLAGS", "-L"),
     }
-    return replace(defined, inputs_for=lambda target: defined.inputs_for(target)._replace(**site))
+    return defined._replace(inputs_for=lambda target: defined.inputs_for(target)._replace(**site))

@@ -11,7 +11,7 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from opbuild.compat import deepspeed_import, definition
+from opbuild.compat import deepspeed_import, definition, target
 from opbuild.compat.adam import FusedAdamBuilder
 from opbuild.compat.adam_modules import CpuAdamModule, FusedAdamModule
 from opbuild.compat.deepspeed_import import BUILDER_PACKAGES
@@ -96,7 +96,7 @@ def _our_module(builder: Any) -> CpuAdamModule | FusedAdamModule:
 def _while_planning(original: Callable[..., Any], ours: Callable[[], Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def method(self: Any, *arguments: Any, **named: Any) -> Any:
-        return ours() if definition.considered.get() else original(self, *arguments, **named)
+        return ours() if target.considered.get() else original(self, *arguments, **named)
 
     return method
 
@@ -113,8 +113,8 @@ def _replacements(module: ModuleType) -> list[tuple[type, str, Callable[..., Any
         (base, "load", _load(base.load, base._loaded_ops)),
         (base, "jit_load", jit_load),
         (cuda, "jit_load", jit_load),
-        (base, "cpu_arch", _while_planning(base.cpu_arch, definition.cpu_arch)),
-        (base, "simd_width", _while_planning(base.simd_width, definition.simd_width)),
+        (base, "cpu_arch", _while_planning(base.cpu_arch, target.cpu_arch)),
+        (base, "simd_width", _while_planning(base.simd_width, target.simd_width)),
         (cuda, "compute_capability_args", _while_planning(cuda.compute_capability_args, list)),
     ]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -58,8 +57,7 @@ class Result(enum.Enum):
     MODULE_OR_OPERATORS = "that module, or else the namespace torch.ops.<name> that it fills"
 
 
-@dataclass(frozen=True)
-class OpDefinition:
+class OpDefinition(NamedTuple):
     """All that a load or a build needs to know about one op. The defaults are those of a user's op."""
 
     name: str

@@ -18,7 +18,6 @@ from opbuild.ops.definition import BuildInputs
 
 HEADER, LIBRARY = "header", "library"
 
-_SHARED_LIBRARY = re.compile(r"\.so(?:\.[0-9]+)*$")
 _DIGEST_LENGTH, _MARK_LENGTH = 32, 12
 
 
@@ -56,7 +55,7 @@ class Found(NamedTuple):
 
 
 def is_shared_library(path: str) -> bool:
-    return bool(_SHARED_LIBRARY.search(path))
+    return ".so" in path and bool(re.search(r"\.so(?:\.[0-9]+)*$", path))
 
 
 def _digest_of(path: str) -> str:

@@ -10,7 +10,7 @@ import functools
 import mmap
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from opbuild import host
 from opbuild.errors import logger
@@ -47,8 +47,7 @@ _KERNEL_NAMES = {
 }
 
 
-@dataclass(frozen=True)
-class Cpu:
+class Cpu(NamedTuple):
     """What this process may run: the kind of machine, its usable features, and the C library."""
 
     machine: str

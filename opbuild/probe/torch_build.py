@@ -7,14 +7,13 @@ import importlib.util
 import re
 import sys
 import sysconfig
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from opbuild.errors import OpBuildError
 
 
-@dataclass(frozen=True)
-class TorchBuild:
+class TorchBuild(NamedTuple):
     """Which torch is installed, and where."""
 
     folder: Path

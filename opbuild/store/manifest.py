@@ -119,7 +119,8 @@ def loads(data: bytes) -> Manifest:
         if fields.pop("checksum", None) != digest.of_value(fields):
             raise Unreadable("its manifest does not match its checksum")
         major, minor = _field(fields, "cuda_version", list, int)
-        archs = gpu.parse_list(_field(fields, "cuda_archs", str), "cuda_archs")
+        listed = _field(fields, "cuda_archs", str)
+        archs = gpu.parse_list(listed, "cuda_archs") if listed else ()
     except Unreadable:
         raise
     except (ValueError, RecursionError, OpBuildError):

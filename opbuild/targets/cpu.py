@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from opbuild.errors import OpBuildError, shorten
 
 
-@dataclass(frozen=True)
-class CpuTarget:
+class CpuTarget(NamedTuple):
     """One kind of CPU that an op can be built for."""
 
     name: str
@@ -78,7 +77,7 @@ def generic(machine: str) -> CpuTarget:
     """Portable code. On a known machine it takes the baseline's flags, as a compiler's default may be higher."""
     rows = [target for target in TABLE if target.machine == machine]
     base = rows[-1] if rows else CpuTarget("", machine, frozenset(), (), "")
-    return replace(base, name="generic", simd_macro="__SCALAR__")
+    return base._replace(name="generic", simd_macro="__SCALAR__")
 
 
 def of_machine(machine: str) -> tuple[CpuTarget, ...]:

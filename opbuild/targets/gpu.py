@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from opbuild.errors import OpBuildError, shorten
 
@@ -31,11 +31,10 @@ _NAMED = {
     "blackwell": "10.0 10.3 12.0 12.1+PTX",
     "blackwell+tegra": "11.0",
 }
-_ENTRY = re.compile(r"(?:([1-9][0-9]?)\.|(?:sm_?|compute_)?([1-9][0-9]?))([0-9])([af]?)(\+ptx)?")
+_ENTRY = r"(?:([1-9][0-9]?)\.|(?:sm_?|compute_)?([1-9][0-9]?))([0-9])([af]?)(\+ptx)?"
 
 
-@dataclass(frozen=True, order=True)
-class CudaArch:
+class CudaArch(NamedTuple):
     """A cubin for one architecture, with its PTX beside it if `ptx` is set."""
 
     capability: Version
@@ -50,8 +49,7 @@ class CudaArch:
         return f"{self.capability[0]}{self.capability[1]}{self.suffix}"
 
 
-@dataclass(frozen=True)
-class Gpus:
+class Gpus(NamedTuple):
     """The visible devices as (name, capability), and the newest CUDA version that the driver supports."""
 
     devices: tuple[tuple[str, Version], ...] = ()
@@ -87,7 +85,7 @@ def label(archs: Iterable[CudaArch]) -> str:
 def merged(archs: Iterable[CudaArch]) -> tuple[CudaArch, ...]:
     """In numeric order, each once."""
     everything = set(archs)
-    return tuple(sorted(arch for arch in everything if arch.ptx or replace(arch, ptx=True) not in everything))
+    return tuple(sorted(arch for arch in everything if arch.ptx or arch._replace(ptx=True) not in everything))
 
 
 def parse_list(text: str, source: str) -> tuple[CudaArch, ...]:
@@ -99,7 +97,7 @@ def parse_list(text: str, source: str) -> tuple[CudaArch, ...]:
     archs = []
     for word in re.findall(r"[^\s;,]+", re.sub(r"\s*\+\s*", "+", text)):
         for entry in _NAMED.get(word.lower(), word).lower().split():
-            match = _ENTRY.fullmatch(entry)
+            match = re.fullmatch(_ENTRY, entry)
             if not match or int(match[1] or match[2]) < 3:
                 raise refuse(word, "entries such as 8.0, 9.0a, 10.0f, 12.0+PTX, sm_90 or Ampere")
             major, suffix = int(match[1] or match[2]), match[4]
@@ -152,7 +150,7 @@ def best_image(archs: Iterable[CudaArch], toolkit: Version, device: Version, dri
 def only_those(gpus: Gpus, is_usable: Callable[[Version], bool]) -> Gpus:
     """Leaves out the likes of a display card, so that it cannot keep an op from the GPUs beside it."""
     usable = tuple(device for device in gpus.devices if is_usable(device[1]))
-    return replace(gpus, devices=usable) if usable else gpus
+    return gpus._replace(devices=usable) if usable else gpus
 
 
 def within_reach(gpus: Gpus, toolkit: Version) -> Gpus:

@@ -22,10 +22,13 @@ class Launcher(NamedTuple):
 
 
 def _number(name: str) -> int | None:
-    return int(value) if re.fullmatch(r"[0-9]{1,6}", value := settings.text(name)) else None
+    value = settings.text(name)
+    return int(value) if value and re.fullmatch(r"[0-9]{1,6}", value) else None
 
 
 def _slurm() -> Launcher | None:
+    if not settings.text(_SLURM_COUNTS):
+        return None
     node = _number("SLURM_NODEID") or 0
     # The form is "4(x2),3", one count for each node of the step.
     for tasks, repeats in re.findall(r"([1-9][0-9]{0,5})(?:\(x([0-9]{1,9})\))?", settings.text(_SLURM_COUNTS)):

@@ -143,7 +143,9 @@ def test_a_pybind_op_is_keyed_on_its_headers_and_on_torch_but_not_on_its_place(c
     support.cli("prebuild", "mine:Builder", cwd=project)
     moved = project.rename(project.with_name("moved"))
     assert json.loads(load(moved, PATH="").stdout) == [1, "a  $(touch hit) `b` $x"]
-    upgraded = "from opbuild.probe import torch_build as t; t.probe().__dict__['version'] = '2.99.0'"
+    upgraded = (
+        "from opbuild.probe import torch_build as t; new = t.probe()._replace(version='2.99.0'); t.probe = lambda: new"
+    )
     assert "and this is torch 2.99.0" in load(moved, upgraded, ok=False, OPBUILD_NO_COMPILE=1).stderr
     (moved / "it's $here/n.h").write_text("#define N 2")
     assert json.loads(load(moved).stdout)[0] == 2

@@ -46,11 +46,11 @@ def calls_cuda(paths):
 
 with mock.patch("opbuild.compat.deepspeed_import.tolerate_no_toolkit"):
     jit_loads = {kind: vars(kind).get("jit_load") for kind in (stock_module.OpBuilder, stock_module.CUDAOpBuilder)}
-    from opbuild.compat import definition
+    from opbuild.compat import definition, target
     from opbuild.deepspeed import builders
 
 plans = {name: builders.definition_of(kind()) for name, kind in builders.by_name().items() if "ccl" not in name}
-inputs = {name: plan.inputs_for(definition.current_target()) for name, plan in plans.items()}
+inputs = {name: plan.inputs_for(target.current_target()) for name, plan in plans.items()}
 for kind, method in jit_loads.items():
     setattr(kind, "jit_load", method) if method else delattr(kind, "jit_load")
 
