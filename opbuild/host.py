@@ -42,7 +42,7 @@ def _become_busy() -> None:
 
 @contextlib.contextmanager
 def forks_postponed() -> Iterator[None]:
-    """Keep other threads from forking, except while this one is in `sleep`. It also serves as a decorator."""
+    """Keep other threads from forking, except where this one allows it. It also serves as a decorator."""
     thread = threading.get_ident()
     if thread in _busy_threads:
         yield
@@ -54,13 +54,22 @@ def forks_postponed() -> Iterator[None]:
         _busy_threads.discard(thread)
 
 
-def sleep(seconds: float) -> None:
-    """The one way in which a load waits. Other threads may fork meanwhile, and green threads get their turn."""
+@contextlib.contextmanager
+def forks_allowed() -> Iterator[None]:
+    """Let other threads fork for a while, within `forks_postponed`. Nothing may be imported meanwhile."""
     was_busy = threading.get_ident() in _busy_threads
     _busy_threads.discard(threading.get_ident())
-    time.sleep(seconds)
-    if was_busy:
-        _become_busy()
+    try:
+        yield
+    finally:
+        if was_busy:
+            _become_busy()
+
+
+def sleep(seconds: float) -> None:
+    """The one way in which a load waits. Other threads may fork meanwhile, and green threads get their turn."""
+    with forks_allowed():
+        time.sleep(seconds)
 
 
 def _wait_for_busy_threads() -> None:

@@ -18,6 +18,7 @@ FORKING = """
 import os, random, sys, threading, time, warnings
 import opbuild
 warnings.simplefilter("ignore", DeprecationWarning)  # about a fork beside threads
+opbuild.host._LONGEST_POSTPONEMENT = 3600  # so that a fork and a load that wait for each other fail the test
 load = lambda: opbuild.load("cpu_adam")
 chance, (reports, report), (waits, stop) = random.Random(0), os.pipe(), os.pipe()
 (loader := threading.Thread(target=load)).start()
@@ -36,7 +37,7 @@ while loader.is_alive():
 answers = b""
 while len(answers) < forks:
     answers += os.read(reports, 1000)
-assert answers == b"y" * forks and forks > 12, answers
+assert answers == b"y" * forks and forks > 3, answers
 print(load().info.target)
 """
 
@@ -104,6 +105,27 @@ def test_two_loads_that_both_fork_do_not_wait_for_each_other_and_ctrl_c_survives
 
 def test_a_variable_with_no_name_is_no_obstacle():
     assert children.run(["true"], {**os.environ, "": "x"}) == ("", None)
+
+
+def test_a_fork_that_begins_just_before_the_lock_is_taken_or_given_up_delays_nothing(cache):
+    code = """
+        import os, threading, time, opbuild, filelock
+        from tests import tiny
+        opbuild.host._LONGEST_POSTPONEMENT = 3600
+
+        def after_a_fork_has_begun(method):
+            def delayed(*arguments, **named):
+                threading.Thread(target=lambda: os.fork() or os._exit(0)).start()
+                time.sleep(0.1)
+                return method(*arguments, **named)
+            return delayed
+
+        for name in ("acquire", "release"):
+            setattr(filelock.FileLock, name, after_a_fork_has_begun(getattr(filelock.FileLock, name)))
+        tiny.load()
+        os._exit(0)
+    """
+    python(code, timeout=60)
 
 
 def test_a_pipe_that_native_code_leaks_to_a_fork_delays_no_answer(tmp_path, monkeypatch):

@@ -142,7 +142,7 @@ class Release(NamedTuple):
         return {"cwd": self.folder, "PYTHONPATH": self.folder, "OPBUILD_CACHE_DIR": self.folder / "cache"}
 
 
-@pytest.fixture(params=[FIRST, SECOND])
+@pytest.fixture(params=[pytest.param(FIRST, marks=pytest.mark.slow), SECOND])
 def release(request, shared):
     def unpack(folder):
         archive = ("archive", "--output", folder / "release.tar", request.param, "opbuild", "csrc")

@@ -23,7 +23,7 @@ from opbuild.errors import OpBuildError, announce, logger
 from opbuild.store import records
 from opbuild.store.layout import Store
 
-_HEARTBEAT, _BETWEEN_TRIES = 0.5, 0.05  # seconds
+_HEARTBEAT = 0.5  # seconds
 _LEAST_PATIENCE = 6 * _HEARTBEAT  # so that a late beat is not taken for none
 
 
@@ -57,14 +57,11 @@ class SharedFailure:
 
 
 def _acquired(lock: filelock.BaseFileLock, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while True:
-        with contextlib.suppress(filelock.Timeout):
-            lock.acquire(timeout=0)
-            return True
-        if time.monotonic() >= deadline:
-            return False
-        host.sleep(_BETWEEN_TRIES)
+    try:
+        lock.acquire(timeout=seconds)
+    except filelock.Timeout:
+        return False
+    return True
 
 
 def _wait(lock: filelock.BaseFileLock, heartbeat: Path, op: str, timeout: float) -> bool:
@@ -118,12 +115,16 @@ def _beating(heartbeat: Path, is_working: Callable[[], bool]) -> Iterator[None]:
 @contextlib.contextmanager
 def take_turn(store: Store, op: str, name: str, is_working: Callable[[], bool]) -> Iterator[None]:
     """Wait until no other process is working on the build called `name`, and keep others waiting meanwhile."""
-    if not (lock := _acquire(store.home / "locks" / name, op)):
+    # Once a fork has begun, filelock waits for its end. So the fork must not be waiting for this thread.
+    with host.forks_allowed():
+        lock = _acquire(store.home / "locks" / name, op)
+    if not lock:
         yield
         return
     try:
         with _beating(Path(lock.lock_file).with_suffix(".holder"), is_working):
             yield
     finally:
-        with contextlib.suppress(OSError):
+        with host.forks_allowed(), contextlib.suppress(OSError):
             lock.release()
+            del lock  # its finaliser is filelock's code too

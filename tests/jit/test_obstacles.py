@@ -39,7 +39,7 @@ def test_a_resource_limit_is_named(cache, tmp_path, limit, value, named):
     assert not support.libraries(cache)
 
 
-@pytest.mark.parametrize("processes", [1, 2, 4, 7])
+@pytest.mark.parametrize("processes", [1, 2, 4, pytest.param(7, marks=pytest.mark.slow)])  # gcc retries for 15 s
 def test_a_limit_on_processes_is_named(tmp_path, processes):
     if os.geteuid() != 0:
         support.lacking("only root can become a user who has no other processes")
