@@ -6,26 +6,40 @@ CPUs, and an edit recompiles only the sources that it touches.
 
 from __future__ import annotations
 
+import contextvars
+import functools
 import os
+import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from opbuild import host
-from opbuild.compat import definition, inline, packages, target
+from opbuild.compat import definition, handing_over, inline, packages, target, torch_edits
 from opbuild.compat.after_import import AfterImport
-from opbuild.errors import OpBuildError
+from opbuild.errors import OpBuildError, Unsupported, logger
 from opbuild.ops import flag_words
-from opbuild.ops.definition import Result
+from opbuild.ops.definition import BuildInputs, OpDefinition, Result
+from opbuild.probe import torch_build
+from opbuild.problems import Terms
+from opbuild.targets.cpu import CpuTarget
 
 __all__ = ["install", "load", "load_inline"]
 
-_TORCHS = "torch.utils.cpp_extension"
 _Path = str | os.PathLike[str]
 _Flags = Sequence[str] | None
+_TERMS = Terms(
+    add_source="list them in `sources`",
+    add_header_folder="add its folder to `extra_include_paths` or CPATH",
+    add_definition="add its source, or add its library to `extra_ldflags`",
+    enable_intrinsics="add their -m flag or -march=native to `extra_cflags`; for --portable, guard them with #ifdef",
+    flags="`extra_cflags` and `extra_cuda_cflags`",
+)
+_FLAG_LISTS = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
+_is_torchs_turn = contextvars.ContextVar("is_torchs_turn", default=False)
 
 
 @dataclass
@@ -53,7 +67,12 @@ class _Arguments:
         return self._words(self.cuda_cflags)
 
     def extra_ldflags(self) -> list[flag_words.Word]:
-        return self._words(self.ldflags)
+        """torch's library lies in the build directory, so that is what $ORIGIN means."""
+        words = self._words(self.ldflags)
+        if not self.build_directory:
+            return words
+        origin = os.path.abspath(self.build_directory)
+        return [flag_words.Word(re.sub(r"\$ORIGIN\b|\$\{ORIGIN\}", lambda _: origin, word)) for word in words]
 
     def is_compatible(self, verbose: bool) -> bool:
         return True
@@ -62,16 +81,39 @@ class _Arguments:
         return path
 
     def _words(self, given: Iterable[str] | None) -> list[flag_words.Word]:
-        """torch runs the compilers in the build directory, so a relative path in a flag may start there."""
-        words = flag_words.as_a_shell_would(self.name, given)
-        return flag_words.starting_at(self.build_directory, words) if self.build_directory else words
+        return flag_words.as_a_shell_would(self.name, given)
 
 
 def _refuse(name: str, **arguments: object) -> None:
     for argument, value in arguments.items():
         if value:
-            fix = f"call torch's own function for this op; after install() it is {_TORCHS}.load.torchs_own"
-            raise OpBuildError(f"cannot build {name}: {argument} is not supported", fix=fix)
+            fix = "call torch's own function for this op"
+            raise Unsupported(f"cannot build {name}: {argument} is not supported", fix=fix)
+
+
+def _link_into(folder: _Path, name: str, library: Path) -> None:
+    """Callers open the library where torch leaves it. Anything else of that name there is stale."""
+    link = Path(folder, f"{name}.so")
+    if os.path.realpath(link) == os.path.realpath(library):
+        return
+    temporary = link.with_name(f".{name}.{os.urandom(4).hex()}")
+    try:
+        temporary.symlink_to(library)
+        try:
+            temporary.replace(link)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        report = logger.warning if link.exists() else logger.info
+        report("opbuild: %s is not the %s that was loaded, and cannot be made so: %s", link, name, error.strerror)
+
+
+def _with_note(defined: OpDefinition, note: str) -> OpDefinition:
+    def inputs_for(cpu_target: CpuTarget) -> BuildInputs:
+        inputs = defined.inputs_for(cpu_target)
+        return inputs._replace(notes=(*inputs.notes, note))
+
+    return defined._replace(inputs_for=inputs_for)
 
 
 @host.forks_postponed()
@@ -81,25 +123,32 @@ def _load(arguments: _Arguments, *, with_cuda: bool | None, is_python_module: bo
         raise OpBuildError(
             f"cannot build {name}", "a build_directory that exists", str(folder), "make it, or leave it out"
         )
-    defined = definition.of_builder(arguments, cuda=bool(with_cuda), deepspeeds_bf16=False)
+    start = os.fspath(folder or "")  # torch runs the compilers there
+    defined = definition.of_builder(arguments, _TERMS, cuda=bool(with_cuda), start=start, deepspeeds_bf16=False)
     if with_cuda is False and defined.cuda:
-        raise OpBuildError(f"cannot build {name}", "no CUDA source with with_cuda=False", fix="leave with_cuda out")
-    first_source = defined.inputs_for(target.current_target()).sources[0]
+        raise Unsupported(f"cannot build {name}", "no CUDA source with with_cuda=False", fix="leave with_cuda out")
+    inputs = defined.inputs_for(target.current_target())
+    misleading = [flag for flag in arguments.nvcc_args() if "arch" in flag]
+    if defined.cuda and misleading and not inputs.gpu_options and misleading != ["-arch=native"]:
+        defined = _with_note(
+            defined, f"it is built for the GPUs or the list, where {misleading[0]} makes torch name none"
+        )
     result = Result.MODULE if is_python_module else Result.LIBRARY
-    defined = defined._replace(result=result, package_store=packages.store_for(name, first_source))
+    defined = defined._replace(
+        result=result,
+        package_store=packages.store_for(name, inputs.sources[0]),
+        own_gpus_replace_the_list=torch_build.probe().release >= (2, 9),  # before that, torch built both
+    )
     database = Path(folder, "compile_commands.json") if folder and os.access(folder, os.W_OK) else None
     op = definition.load_op(defined, verbose=verbose, compile_commands=database)
-    if not is_python_module:
-        import torch
+    if folder:
+        _link_into(folder, name, op.info.path)
+    if is_python_module:
+        return op.handle
+    import torch
 
-        torch.ops.loaded_libraries.add(str(op.info.path))
-        return str(op.info.path)
-    # Some callers drop the result and import the module by its name. One that has that name already keeps it.
-    known = sys.modules.get(name)
-    if known is None or known is op.handle or getattr(known, "_built_by_opbuild", False):
-        op.handle._built_by_opbuild = True
-        sys.modules[name] = op.handle
-    return op.handle
+    torch.ops.loaded_libraries.add(str(op.info.path))
+    return str(op.info.path)
 
 
 def load(
@@ -123,8 +172,8 @@ def load(
     Returns its module, or with `is_python_module=False` the path of its library, which is then open. Flags are split
     as a shell would split them, with nothing expanded. `verbose` shows a build's commands and warnings.
 
-    The op is kept in opbuild's cache, and `build_directory` only gets a compile_commands.json. `keep_intermediates`
-    concerns ROCm alone. SYCL and `is_standalone` raise OpBuildError, as every failure does.
+    The op is kept in opbuild's cache, and `build_directory` gets a link to it and a compile_commands.json.
+    `keep_intermediates` concerns ROCm alone. SYCL and `is_standalone` raise OpBuildError, as every failure does.
     """
     _refuse(name, with_sycl=with_sycl, extra_sycl_cflags=any(extra_sycl_cflags or ()), is_standalone=is_standalone)
     files = [sources] if isinstance(sources, (str, os.PathLike)) else list(sources)
@@ -174,23 +223,60 @@ def load_inline(
     return _load(arguments, with_cuda=with_cuda, is_python_module=is_python_module, verbose=verbose)
 
 
+def _standing_in(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    """A function with torch's signature, which hands to torch what `ours` cannot build. That is its `torchs_own`."""
+    import inspect
+
+    signature, known = inspect.signature(theirs), inspect.signature(ours).parameters
+
+    @functools.wraps(theirs)
+    def torchs_own(*arguments: Any, **named: Any) -> Any:
+        token = _is_torchs_turn.set(True)  # its `load` calls `_jit_compile`, which is ours too
+        try:
+            return theirs(*arguments, **named)
+        finally:
+            _is_torchs_turn.reset(token)
+
+    @functools.wraps(theirs)
+    def stand_in(*arguments: Any, **named: Any) -> Any:
+        try:
+            given = signature.bind(*arguments, **named).arguments
+        except TypeError:
+            given = {}  # callers tell torch's versions apart by the words of its own TypeError
+        if not given or _is_torchs_turn.get():
+            return torchs_own(*arguments, **named)
+        name = given["name"]
+        try:
+            _refuse(name, **{argument: value for argument, value in given.items() if argument not in known})
+            flags = (str(flag) for kind in _FLAG_LISTS for flag in given.get(kind) or ())
+            _refuse(name, **{f"a shell's expansion of {flag}": flag_words.needs_a_shell(flag) for flag in flags})
+            return ours(**{argument: value for argument, value in given.items() if argument in known})
+        except Unsupported as refusal:
+            handing_over.announce_and_allow(name, "torch's own builder", refusal)
+        return torchs_own(*arguments, **named)
+
+    vars(stand_in)["torchs_own"] = torchs_own
+    return stand_in
+
+
 def _replace_in(module: ModuleType) -> None:
-    for ours in (load, load_inline):
-        if (theirs := getattr(module, ours.__name__)) is not ours:
-            vars(ours)["torchs_own"] = theirs
-            setattr(module, ours.__name__, ours)
+    for name, ours in (("load", load), ("load_inline", load_inline), ("_jit_compile", load)):
+        if not hasattr(theirs := getattr(module, name), "torchs_own"):
+            setattr(module, name, _standing_in(theirs, ours))
+            vars(ours).setdefault("torchs_own", getattr(module, name).torchs_own)
 
 
-_finder = AfterImport([_TORCHS], _replace_in)
+_finder = AfterImport([torch_edits.MODULE], _replace_in)
 
 
 def install() -> None:
-    """From here on, torch.utils.cpp_extension's `load` and `load_inline` are these two.
+    """From here on, torch.utils.cpp_extension's `load`, `load_inline` and `_jit_compile` go through opbuild.
 
-    Call it before you import the code that uses them, since `from ... import load` keeps what it got. It does not
-    import that module itself, which would start CUDA.
+    What opbuild cannot build is handed to torch, with one line that says why. Call this before you import the code
+    that uses them, since `from ... import load` keeps what it got. It does not import that module itself, which would
+    start CUDA.
     """
-    if _TORCHS in sys.modules:
-        _replace_in(sys.modules[_TORCHS])
+    if torch_edits.MODULE in sys.modules:
+        _replace_in(sys.modules[torch_edits.MODULE])
     elif _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)

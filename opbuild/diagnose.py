@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 import re
 import signal
+from collections.abc import Callable
 
 from opbuild.errors import shorten
 from opbuild.problems import Kind, Problem
@@ -91,6 +93,9 @@ _NO_CAUSE = re.compile(
     r"^(?:[ \[]|ninja: build stopped|FAILED:|bin/opbuild-step|collect2: error|In file included|ERROR: ld\.so:)"
     r"|(?i:\b(?:warning|note) ?[:#])"
 )
+_PLACE = re.compile(r"^(?:In file included from | +from )?(?P<path>/[^:]*?)[:(](?P<line>[0-9]+)[:,)]")
+_PLACE_IN_NVCCS_WORDS = re.compile(r"at line (?P<line>[0-9]+) of (?P<path>/.*)$")
+_INSTANTIATION = re.compile(r"note: (?:in|while) |instantiation of|required from")
 _LONGEST_LINE = 1000  # a template's error can fill megabytes, and its cause stands at the start
 
 
@@ -125,6 +130,34 @@ def ending(status: int) -> str:
     """How a process ended, from its status as Python or as a shell gives it."""
     number = -status if status < 0 else status - 128
     return f"was killed by {signal.Signals(number).name}" if 0 < number < 32 else f"exited with status {status}"
+
+
+def own_line(output: str, cause: Problem, is_own: Callable[[str], bool]) -> list[Problem]:
+    """If the cause lies in somebody else's header: the nearest line of the op's own that led there."""
+    lines = [line[:_LONGEST_LINE].rstrip() for line in output.splitlines()]
+    at = next((number for number, line in enumerate(lines) if shorten(line) == cause.text), None)
+    if at is None or not (place := _PLACE.search(lines[at])) or is_own(place["path"]):
+        return []
+    # gcc prints the way to an error before it, and clang and nvcc after it.
+    after = itertools.takewhile(lambda line: not re.search(_WITH_PLACE, line), lines[at + 1 :])
+    for line in (*filter(_INSTANTIATION.search, after), *reversed(lines[:at])):
+        place = _PLACE_IN_NVCCS_WORDS.search(line) or _PLACE.search(line)
+        if place and is_own(place["path"]):
+            return [Problem(cause.kind, shorten(f"reached from {place['path']}:{place['line']}"))]
+    return []
+
+
+def demangled(symbol: str) -> str:
+    """By the C++ library's own function. A symbol of C stays as it is."""
+    import ctypes
+
+    try:
+        demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    except OSError:
+        return symbol
+    demangle.restype = ctypes.c_char_p
+    text = demangle(os.fsencode(symbol), None, None, None) if symbol.startswith("_Z") else None
+    return os.fsdecode(text) if text else symbol
 
 
 def of_output(output: str, place: object, *, otherwise: str = "") -> Problem:

@@ -40,6 +40,19 @@ class OpBuildError(RuntimeError):
         return "\n".join([f"opbuild: {self.summary}", *(f"  {label:<8}{text}" for label, text in rows if text)])
 
 
+class Unsupported(OpBuildError):
+    """opbuild cannot build this as torch or DeepSpeed would, though they may be able to."""
+
+
+class SourcesChanged(OpBuildError):
+    """An input changed during a build, which is therefore worth trying again."""
+
+    @classmethod
+    def of(cls, op: str, *paths: str) -> SourcesChanged:
+        fix = "run again once nothing writes to them"
+        return cls(f"the sources of {op} changed while it was built", found=paths, fix=fix)
+
+
 def announce(text: str) -> None:
     """Say in one line why the program stands still. One write, so the lines of many ranks stay whole."""
     with contextlib.suppress(OSError, ValueError, AttributeError):  # a daemon may have no stderr

@@ -9,28 +9,46 @@ from typing import NamedTuple
 from opbuild.errors import OpBuildError, shorten
 
 
+class Terms(NamedTuple):
+    """How advice names things for the user of one interface. The defaults suit one who cannot edit the op."""
+
+    prebuild: str = "run this program once with `OPBUILD_NO_COMPILE=0`"
+    add_source: str = "tell the op's authors, with this message"
+    add_header_folder: str = "add its folder to CPATH"
+    add_definition: str = "check that the op's package suits this torch"
+    enable_intrinsics: str = "unset OPBUILD_CPU_TARGET, or set CXX to a compiler without a wrapper that forces flags"
+    flags: str = "the op's flags"
+
+    @classmethod
+    def of_command(cls, name: str) -> Terms:
+        """For an op that `opbuild prebuild` knows by this name."""
+        return cls(prebuild=f"run `python -m opbuild prebuild {name}`")
+
+
 class Kind(enum.Enum):
     """Why a stored entry was passed over, a tool was not chosen, or a build failed.
 
-    Each value is what was needed and the fix. In both, {} stands for the problem's subject.
+    Each value is what was needed and the fix. In both, {} stands for the problem's subject, and {name} for that field
+    of `Terms`.
     """
 
     # A stored entry does not serve.
-    OTHER_MACHINE = "an entry that this machine can run", "prebuild {} for this kind of machine too"
-    OTHER_TARGET = "an entry for what the settings ask", "prebuild {} with these settings"
-    OTHER_SOURCES = "an entry from these sources and flags", "prebuild {} again, as after any upgrade or edit"
-    OTHER_ABI = "an entry for this torch and Python", "prebuild {} with them"
-    DAMAGED = "a whole entry", "copy the store again, or prebuild {} again"
+    OTHER_MACHINE = "an entry that this machine can run", "{prebuild} on this kind of machine"
+    OTHER_TARGET = "an entry for what the settings ask", "{prebuild} with these settings"
+    OTHER_SOURCES = "an entry from these sources and flags", "{prebuild}, as after any upgrade or edit"
+    OTHER_ABI = "an entry for this torch and Python", "{prebuild} with this torch and Python"
+    DAMAGED = "a whole entry", "copy the store again, or {prebuild}"
+    NO_ENTRY = "an entry", "{prebuild} where there is a compiler"
 
     # The tools cannot do it, and will not until they change.
     NO_PROGRAM = "the program {}", "install it, or correct the setting that names it"
     NO_PYTHON = (
         "the program {}, to run a build in",
-        "install it beside this embedded Python, set sys.executable to it, or prebuild the op",
+        "install it beside this embedded Python, or set sys.executable to it",
     )
-    OWN_FLAGS = (
-        "flags within one of the CPU targets",
-        "drop that flag, and mark the functions that need it with __attribute__((target(...)))",
+    CPU_LACKS = (
+        "a CPU with all that the op's flags ask for",
+        "run it on such a CPU; or in {flags} ask only for what this one has, as -march=native does",
     )
     FORCED_FLAGS = (
         "a compiler that builds exactly what it is asked for",
@@ -45,6 +63,10 @@ class Kind(enum.Enum):
     PARTIAL_TOOLCHAIN = "a whole C++ toolchain", "install g++ (apt install g++, or conda install cxx-compiler)"
     HOST_COMPILER = "a host compiler that nvcc accepts", "install a gcc of the version named, or use a newer toolkit"
     UNSUITED_TOOLKIT = "a CUDA compiler that suits the GPUs, the driver and torch", "set CUDA_HOME to such a toolkit"
+    UNKNOWN_OWN_ARCH = (
+        "a CUDA compiler that builds {}, which the op's own flags name",
+        "set CUDA_HOME to a toolkit that builds it",
+    )
     UNKNOWN_ARCH = (
         "a CUDA compiler that builds {}",
         "take that entry out of TORCH_CUDA_ARCH_LIST or --cuda-arch, or set CUDA_HOME to a toolkit that builds it",
@@ -54,13 +76,14 @@ class Kind(enum.Enum):
     PYTHON_HEADERS = "Python's headers", "install them (apt install python3-dev)"
     OPENMP = "OpenMP for this compiler", "install it (apt install libomp-dev), or set CXX=g++"
     LIBAIO = "libaio", "install it (apt install libaio-dev)"
-    HEADER = "the header {}", "install the package that has it, or add its folder to include_paths() or CPATH"
+    HEADER = "the header {}", "install the package that has it, or {add_header_folder}"
     LIBRARY = "the library lib{}", "install its development package, or add its folder to LIBRARY_PATH"
-    INTRINSICS = (
-        "intrinsics that the CPU target has",
-        "guard them with the macro from simd_width(), and put cpu_arch() in cxx_args()",
+    INTRINSICS = "intrinsics that the CPU target has", "{enable_intrinsics}"
+    SYMBOL = "a definition of {}", "{add_definition}"
+    OTHER_STRING_ABI = (
+        "the same std::string as torch's and the system's libraries have",
+        "take {} out of {flags}",
     )
-    SYMBOL = "a definition of {}", "add its file to sources(), or its library to extra_ldflags()"
     MODULE = (
         "PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) or TORCH_LIBRARY in the sources",
         "name the module TORCH_EXTENSION_NAME, and list its file among the sources",
@@ -122,13 +145,14 @@ class Kind(enum.Enum):
 _LASTING = frozenset(
     {
         Kind.NO_PROGRAM,
-        Kind.OWN_FLAGS,
+        Kind.CPU_LACKS,
         Kind.FORCED_FLAGS,
         Kind.OLD_COMPILER,
         Kind.OLD_ASSEMBLER,
         Kind.HOST_COMPILER,
         Kind.UNSUITED_TOOLKIT,
         Kind.UNKNOWN_ARCH,
+        Kind.UNKNOWN_OWN_ARCH,
     }
 )
 
@@ -149,12 +173,19 @@ class Problem(NamedTuple):
 
     @property
     def fix(self) -> str:
-        return shorten(self.kind.value[1].replace("{}", self.subject))
+        return self.fix_in(Terms())
+
+    def fix_in(self, terms: Terms) -> str:
+        template: str = self.kind.value[1]
+        return shorten(template.format(self.subject, **terms._asdict()))
 
     def about(self, what: object) -> Problem:
         """The same problem, with its text saying whose it is."""
         return self._replace(text=f"{what}: {self.text}")
 
-    def error(self, summary: str, *, found: Sequence[Problem] = (), log: str = "") -> OpBuildError:
+    def error(
+        self, summary: str, *, found: Sequence[Problem] = (), log: str = "", terms: Terms = Terms()
+    ) -> OpBuildError:
         """An error with this problem's advice. It lists `found`, or else this problem alone."""
-        return OpBuildError(summary, self.needed, [problem.text for problem in found or [self]], self.fix, log)
+        texts = [problem.text for problem in found or [self]]
+        return OpBuildError(summary, self.needed, texts, self.fix_in(terms), log)

@@ -14,7 +14,7 @@ from opbuild.ops.sources import Sources
 from opbuild.probe import cpu as cpu_probe
 from opbuild.probe import gpu as gpu_probe
 from opbuild.probe import torch_build
-from opbuild.store import places, prune, selection
+from opbuild.store import lookup, places, prune, selection
 from opbuild.store.layout import Origin, Store
 from opbuild.store.manifest import Manifest
 from opbuild.targets import cpu
@@ -55,7 +55,7 @@ def _why_not(manifest: Manifest, store: Store, gpus: Gpus | None) -> str:
             return error.summary
     if ours := BUILT_IN.get(manifest.op):
         sources = Sources(ours, ours.inputs_for(cpu.TABLE[0]))  # they are the same for every target
-        if selection.why_stale(manifest, sources, is_shipped=store.origin.is_shipped):
+        if selection.why_stale(manifest, sources, lookup.leniency_for(store.origin, can_build=False)):
             return "it is from another version of opbuild"
     return ""
 

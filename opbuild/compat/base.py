@@ -55,11 +55,11 @@ class OpBuilder(abc.ABC):
         return []
 
     def cxx_args(self) -> list[str]:
-        """Flags for the C++ compiler. This is called once for each CPU target."""
+        """Flags for the C++ compiler. If it uses `cpu_arch` or `simd_width`, it is called for each CPU target."""
         return []
 
     def nvcc_args(self) -> list[str]:
-        """Flags for nvcc, without any -gencode."""
+        """Flags for nvcc."""
         return []
 
     def extra_ldflags(self) -> list[str]:
@@ -128,7 +128,7 @@ class OpBuilder(abc.ABC):
     def _definition(self) -> OpDefinition:
         from opbuild.compat import definition  # the builders of our own ops load sooner without it
 
-        defined = definition.of_builder(self, cuda=self._uses_cuda())
+        defined = definition.of_builder(self, definition.builders_terms(self), cuda=self._uses_cuda())
         return defined._replace(accepts_gpu=definition.accepted_by(self.filter_ccs))
 
     def _uses_cuda(self) -> bool:
@@ -169,7 +169,7 @@ class OpBuilder(abc.ABC):
 class CUDAOpBuilder(OpBuilder):
     """An OpBuilder for an op with CUDA code. It needs an nvcc of torch's major CUDA version, but no GPU to build.
 
-    The op is built for the visible GPUs and for TORCH_CUDA_ARCH_LIST, so `nvcc_args` names no architecture. Set
+    The op is built for the visible GPUs, for TORCH_CUDA_ARCH_LIST and for any architecture that `nvcc_args` names. Set
     MIN_COMPUTE_CAPABILITY if it cannot run on older GPUs.
     """
 

@@ -9,22 +9,36 @@ from opbuild.probe import cpu as cpu_probe
 from opbuild.store import selection
 from opbuild.targets.cpu import CpuTarget
 
-# A builder's methods are asked once for each target, and cpu_arch() and simd_width() then answer for that one.
-considered: contextvars.ContextVar[CpuTarget | None] = contextvars.ContextVar("considered", default=None)
+
+class Question:
+    """One asking of a builder's methods, during which cpu_arch() and simd_width() answer for one target."""
+
+    def __init__(self, target: CpuTarget) -> None:
+        self.target = target
+        self.answers: set[str] = set()  # the flags that those two have given
+
+
+considered: contextvars.ContextVar[Question | None] = contextvars.ContextVar("considered", default=None)
 
 
 def current_target() -> CpuTarget:
     """The target that a builder is being asked about, or else the best that this machine runs."""
-    if target := considered.get():
-        return target
+    if question := considered.get():
+        return question.target
     cpu = cpu_probe.probe()
     runnable, _ = selection.runnable_targets(cpu, settings.cpu_target(cpu.machine))
     return runnable[0]
 
 
+def _answer(flag: str) -> str:
+    if question := considered.get():
+        question.answers.add(flag)
+    return flag
+
+
 def cpu_arch() -> str:
-    return next(iter(current_target().flags), "")
+    return _answer(next(iter(current_target().flags), ""))
 
 
 def simd_width() -> str:
-    return f"-D{current_target().simd_macro}"
+    return _answer(f"-D{current_target().simd_macro}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from opbuild import diagnose
 from opbuild.compile.commands import GCC_ONLY_FLAGS, Commands, Unit, is_cuda
 
-_PATH_FOLLOWS = ("-isystem", "-iquote", "-idirafter", "-include")
+_PATH_FOLLOWS = ("-I", "-isystem", "-iquote", "-idirafter", "-include")
 
 
 def _with_real_paths(commands: Commands, unit: Unit) -> list[str]:

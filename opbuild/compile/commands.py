@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from opbuild import settings
 from opbuild.compile.plan import Plan
-from opbuild.errors import OpBuildError
+from opbuild.errors import Unsupported
 from opbuild.ops import flag_paths
 from opbuild.probe import toolkit, tools
 from opbuild.probe.toolkit import Toolkit
@@ -42,11 +42,16 @@ class BaseFlags(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """One source, and the command that compiles it in the build folder."""
+    """One source, and how it is compiled in the build folder."""
 
     name: str
     source: Path
-    command: Words
+    compiler: Words  # with all its flags
+    input: str  # the source, or a file that includes it
+
+    @property
+    def command(self) -> Words:
+        return (*self.compiler, "-MD", "-MF", self.depfile, "-c", self.input, "-o", self.output)
 
     @property
     def output(self) -> str:
@@ -88,9 +93,9 @@ class Commands:
     @property
     def supplied_folders(self) -> list[str]:
         """Those of torch, Python and CUDA, which the op did not name itself."""
-        of_torch = flag_paths.header_folders(self._base.cxx, ()) + flag_paths.library_folders(self._base.link)
+        of_torch = flag_paths.paths_in((*self._base.cxx, *self._base.link))
         kit = self._plan.toolkit
-        return [*of_torch, *self._cuda_header_folders(), *(self._cuda_library_folders(kit) if kit else ())]
+        return [*map(str, of_torch), *self._cuda_header_folders(), *(self._cuda_library_folders(kit) if kit else ())]
 
     def real_paths(self, text: str) -> str:
         """A tool's output, with each link replaced by the folder that it stands for."""
@@ -99,7 +104,7 @@ class Commands:
         return text
 
     def _unit(self, name: str, source: Path) -> Unit:
-        unit, kit = Unit(name, source, ()), self._plan.toolkit
+        kit = self._plan.toolkit
         if kit and is_cuda(source):
             start = self._nvcc_and_flags(kit)
             is_direct = source.suffix == ".cu" and re.fullmatch(_SAFE_FOR_NVCC, str(source))
@@ -110,8 +115,7 @@ class Commands:
             path = str(source) if is_direct else self._including(source, f"{name}.cc")
             if source.suffix == ".c" and not any(flag.startswith("-x") for flag in start):
                 start += ["-x", "c++"]  # as torch's `load` has it, with any driver
-        start = [word for word in start if word not in _SHORTENS_THE_LIST]
-        return unit._replace(command=(*start, "-MD", "-MF", unit.depfile, "-c", path, "-o", unit.output))
+        return Unit(name, source, tuple(word for word in start if word not in _SHORTENS_THE_LIST), path)
 
     def _link_to(self, folder: str | Path) -> str:
         known = {target: name for name, target in self.links.items()}
@@ -123,11 +127,17 @@ class Commands:
         """The folder's path if that matches `safe`, and else the name of a link to it."""
         return str(folder) if re.fullmatch(safe, str(folder)) else self._link_to(folder)
 
+    def _with_safe_folders(self, safe: str, flags: Words) -> list[str]:
+        def safe_path(path: flag_paths.NamedPath) -> str:
+            return self._folder_for(safe, str(path)) if path.option in flag_paths.FOLDER_OPTIONS else path
+
+        return flag_paths.rewritten(flags, safe_path)
+
     def _including(self, source: Path, name: str) -> str:
         """Make a file of this name that includes the source: a header, or one whose path the tool cannot take."""
         if re.search(r'["\n\r]', source.name):
             needed = "file names without quotes or line breaks"
-            raise OpBuildError(f"cannot build {self._plan.op}", needed, str(source), "rename the file")
+            raise Unsupported(f"cannot build {self._plan.op}", needed, str(source), "rename the file")
         self.files[name] = f'#include "{self._link_to(source.parent)}/{source.name}"\n'
         return name
 
@@ -149,7 +159,12 @@ class Commands:
         plan = self._plan
         own_folders = [f"-I{self._folder_for(_SAFE_FOR_CXX, folder)}" for folder in plan.inputs.include_dirs]
         headers = [*own_folders, *_as_system_folders(self._cuda_header_folders())]
-        return [*self._host_compiler(), *self._base.cxx, *headers, *plan.cxx_flags]
+        return [
+            *self._host_compiler(),
+            *self._base.cxx,
+            *headers,
+            *self._with_safe_folders(_SAFE_FOR_CXX, plan.cxx_flags),
+        ]
 
     def _host_for_nvcc(self) -> list[str]:
         """-ccbin takes one plain word, so a compiler with a launcher or flags of its own becomes a script."""
@@ -163,6 +178,7 @@ class Commands:
         plan = self._plan
         for_nvcc = functools.partial(self._folder_for, _SAFE_FOR_NVCC)
         base = [for_nvcc(word) if os.path.isabs(word) else word for word in self._base.nvcc]
+        base = [word for word in base if word not in plan.inputs.torch_flags_removed]
         if any(flag.startswith("-std=") for flag in plan.nvcc_flags):  # nvcc complains of a second one
             base = [flag for flag in base if not flag.startswith("-std=")]
         headers = [f"-I{for_nvcc(folder)}" for folder in plan.inputs.include_dirs]
@@ -171,7 +187,8 @@ class Commands:
         if len(plan.archs) > 1 and kit.version >= (11, 2):
             cuda_sources = sum(map(is_cuda, plan.sources))
             manner.append(f"--threads={max(1, job_count() // cuda_sources)}")
-        return [kit.nvcc, *self._host_for_nvcc(), *base, *headers, *manner, *plan.nvcc_flags]
+        own = self._with_safe_folders(_SAFE_FOR_NVCC, plan.nvcc_flags)
+        return [kit.nvcc, *self._host_for_nvcc(), *base, *headers, *manner, *own]
 
     @staticmethod
     def _cuda_library_folders(kit: Toolkit) -> list[str]:

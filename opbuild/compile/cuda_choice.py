@@ -34,6 +34,10 @@ class CudaRequest:
     # long one for torch's sake. The `required` entries stay even then.
     listed: tuple[CudaArch, ...] = ()
     required: tuple[CudaArch, ...] = ()
+    # The op's own options, of which only those go that a compiler cannot build and no GPU here needs.
+    own: tuple[tuple[str, ...], ...] = ()
+    images_of: Callable[[Toolkit, tuple[str, ...]], tuple[CudaArch, ...]] = lambda _, __: ()
+    spare: tuple[CudaArch, ...] = ()  # for other machines, if none of those is left and nothing is `listed`
     oldest_gpu: Version = (0, 0)
     accepts_gpu: Callable[[Version], bool] = lambda _: True
     torch_cuda: Version = (0, 0)
@@ -52,12 +56,19 @@ class CudaRequest:
         return tuple(arch for arch in self.listed if self.runs_on(arch.capability))
 
     @property
+    def own_archs(self) -> tuple[CudaArch, ...]:
+        return gpu.named_in(word for option in self.own for word in option)
+
+    @property
     def indispensable(self) -> tuple[CudaArch, ...]:
-        return self.required if self.gpus.devices else self.wanted
+        special = (arch for device in self.gpus.capabilities for arch in gpu.special_to(self.own_archs, device))
+        return (*self.required, *special) if self.gpus.devices else self.wanted
 
     @property
     def summary(self) -> str:
-        purpose = self.gpus if self.gpus.devices else gpu.label(self.listed) or "the default architectures"
+        purpose = (
+            self.gpus if self.gpus.devices else gpu.label(self.listed or self.own_archs) or "the default architectures"
+        )
         return f"cannot build {self.op} for {purpose}"
 
 
@@ -66,11 +77,22 @@ class CudaChoice:
     """One compiler, and what it would build."""
 
     compiler: CudaCompiler
-    archs: tuple[CudaArch, ...]
+    added: tuple[CudaArch, ...]  # to those of the op's own flags
     notes: tuple[str, ...] = ()
-    dropped: tuple[CudaArch, ...] = ()  # of the list
+    dropped: tuple[CudaArch, ...] = ()  # of the list, and of the op's own
+    changes: tuple[str, ...] = ()  # how it differs from what was asked for, which a build says aloud
+    own_flags: tuple[str, ...] = ()
+    own_images: tuple[CudaArch, ...] = ()
     user_flags: tuple[str, ...] = ()  # from NVCC_PREPEND_FLAGS and NVCC_APPEND_FLAGS
     why_not_nvcc: str = ""
+
+    @property
+    def archs(self) -> tuple[CudaArch, ...]:
+        return gpu.merged((*self.own_images, *self.added))
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (*self.own_flags, *gpu.gencode(self.added))
 
 
 def _span(compiler: CudaCompiler) -> str:
@@ -88,6 +110,11 @@ def _arch_for(compiler: CudaCompiler, device: Version) -> CudaArch | None:
     return next((arch for arch in options if gpu.fit([arch], compiler.version, device, None) is not Fit.NONE), None)
 
 
+def _cannot_build(compiler: CudaCompiler, arch: CudaArch, request: CudaRequest) -> Problem:
+    kind = Kind.UNKNOWN_OWN_ARCH if arch in request.own_archs else Kind.UNKNOWN_ARCH
+    return Problem(kind, f"cannot build {arch}; it {_span(compiler)}", str(arch))
+
+
 def _why_unsuited(compiler: CudaCompiler, request: CudaRequest) -> Problem | None:
     if compiler.problem:
         return compiler.problem
@@ -98,48 +125,69 @@ def _why_unsuited(compiler: CudaCompiler, request: CudaRequest) -> Problem | Non
         return Problem(Kind.UNSUITED_TOOLKIT, text)
     for arch in request.indispensable:
         if not _builds(compiler, arch):
-            return Problem(Kind.UNKNOWN_ARCH, f"cannot build {arch}; it {_span(compiler)}", str(arch))
+            return _cannot_build(compiler, arch, request)
     return None
 
 
-def _for_other_machines(compiler: CudaCompiler, request: CudaRequest) -> CudaChoice | Problem:
-    archs, notes = list(request.wanted), []
-    if not archs:
+def _of_own_flags(compiler: CudaCompiler, request: CudaRequest) -> CudaChoice:
+    """What is left of the op's own options, with nothing added yet."""
+    kept = [option for option in request.own if all(_builds(compiler, arch) for arch in gpu.named_in(option))]
+    flags = tuple(word for option in kept for word in option)
+    images = request.images_of(compiler, flags) if flags and isinstance(compiler, Toolkit) else ()
+    gone = [word for option in request.own if option not in kept for word in option]
+    changes = [f"{' '.join(gone)} is left out, as CUDA {dotted(compiler.version)} {_span(compiler)}"] if gone else []
+    return CudaChoice(compiler, (), (), gpu.named_in(gone), tuple(changes), flags, images)
+
+
+def _for_other_machines(own: CudaChoice, request: CudaRequest) -> CudaChoice | Problem:
+    compiler, archs, notes, changes = own.compiler, list(request.wanted), [], list(own.changes)
+    if request.own and not (own.archs or archs):
+        archs = [arch for arch in request.spare if _builds(compiler, arch)]
+        if not archs:
+            return _cannot_build(compiler, own.dropped[-1], request)
+        changes.append(f"{gpu.label(archs)} from the list takes its place")
+    if not (own.archs or archs):
         archs = [CudaArch(each) for each in _DEFAULT if each in compiler.capabilities and request.runs_on(each)]
         if not archs:
             return Problem(Kind.UNSUITED_TOOLKIT, _span(compiler))
         archs[-1] = archs[-1]._replace(ptx=True)
         notes.append(f"no architecture was named, so the default is built: {' '.join(map(str, archs))}")
-    return CudaChoice(compiler, gpu.merged(archs), (gpu.driver_needed(archs, compiler.version), *notes))
+    needs = gpu.driver_needed((*own.archs, *archs), compiler.version)
+    return replace(own, added=gpu.merged(archs), notes=(needs, *notes), changes=tuple(changes))
 
 
-def _for_these_gpus(compiler: CudaCompiler, request: CudaRequest) -> CudaChoice | Problem:
-    gpus, version = request.gpus, compiler.version
+def _for_these_gpus(own: CudaChoice, request: CudaRequest) -> CudaChoice | Problem:
+    compiler, gpus, version = own.compiler, request.gpus, own.compiler.version
     named = request.wanted if all(_builds(compiler, arch) for arch in request.wanted) else request.required
-    archs, notes = list(named), []
+    archs, notes, changes = list(named), [], list(own.changes)
     reachable = gpu.within_reach(gpus, version).capabilities
     for device in gpus.capabilities:
         name = f"sm_{CudaArch(device).number}"
         if device not in reachable:
             notes.append(f"{name} is left out, as CUDA {version[0]} does not build for it")
-        elif gpu.fit(named, version, device, gpus.driver) is Fit.NONE:
+        elif gpu.fit((*own.archs, *named), version, device, gpus.driver) is Fit.NONE:
             if not (arch := _arch_for(compiler, device)):
                 return Problem(Kind.UNSUITED_TOOLKIT, _span(compiler))
             archs.append(arch)
             if arch.capability != device:
                 notes.append(f"{gpu.label([arch])} serves {name}, as CUDA {dotted(version)} does not know it")
-            elif named:
-                notes.append(f"{name} is added, as the list does not cover it")
-    chosen = gpu.merged(archs)
-    if reason := gpu.why_not_runnable(chosen, version, gpus):
+            if request.own or named:
+                whose = "the op's own flags do" if request.own else "TORCH_CUDA_ARCH_LIST does"
+                changes.append(f"{gpu.label([arch])} is added, as {whose} not cover this machine's {name}")
+    choice = replace(own, added=gpu.merged(archs), notes=tuple(notes))
+    if reason := gpu.why_not_runnable(choice.archs, version, gpus):
         return Problem(Kind.UNSUITED_TOOLKIT, reason)
-    return CudaChoice(compiler, chosen, tuple(notes), tuple(arch for arch in request.wanted if arch not in chosen))
+    dropped = [arch for arch in request.wanted if gpu.merged((*choice.archs, arch)) != choice.archs]
+    if dropped:
+        because = "not all of TORCH_CUDA_ARCH_LIST can be built"
+        changes.append(f"{because}, so what no GPU here needs is left out: {gpu.label(dropped)}")
+    return replace(choice, dropped=(*own.dropped, *dropped), changes=tuple(changes))
 
 
 def consider(compiler: CudaCompiler, request: CudaRequest) -> CudaChoice | Problem:
     """What this compiler would build, or why it does not suit."""
     plan_for = _for_these_gpus if request.gpus.devices else _for_other_machines
-    return _why_unsuited(compiler, request) or plan_for(compiler, request)
+    return _why_unsuited(compiler, request) or plan_for(_of_own_flags(compiler, request), request)
 
 
 def _is_chosen_by_user(compiler: CudaCompiler) -> bool:

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opbuild import diagnose
-from opbuild.compile.adapter.runner import LINKED, Worker
-from opbuild.compile.commands import Commands
-from opbuild.compile.files_read import FilesRead
+from opbuild.compile.adapter.runner import Worker
+from opbuild.compile.commands import Commands, Unit
 from opbuild.compile.objects import ObjectCache
 from opbuild.compile.plan import Plan
 from opbuild.compile.progress import Activity
-from opbuild.ops.dependencies import Dependency
+from opbuild.compile.tracking.recording import Evidence
+from opbuild.compile.tracking.tracker import Tracker
+from opbuild.errors import SourcesChanged
+from opbuild.ops.freshness import Record
 from opbuild.store import logs
 from opbuild.store.layout import Store
 
@@ -21,35 +23,42 @@ class Compiled(NamedTuple):
     """What a build left. The library lasts as long as the worker."""
 
     library: Path
-    files_read: tuple[Dependency, ...]
+    looked_for: tuple[Record, ...]
     log: str  # the commands, and all that the compilers printed
 
 
 def build(plan: Plan, commands: Commands, worker: Worker, store: Store, activity: Activity) -> Compiled:
-    folder = worker.folder
-    files_read, objects = FilesRead(plan, commands, folder), ObjectCache(plan, store, folder)
+    """Raises SourcesChanged if any input changes meanwhile, whether or not the commands succeed."""
+    tracker = Tracker(plan, commands, worker.folder)
+    objects = ObjectCache(plan, store, worker.folder, tracker)
     units = [unit for unit in commands.units if unit.source in plan.sources]  # any other is generated
-    dependencies: set[Dependency] = set()
-    reused = set()
+    evidence: dict[Unit, Evidence] = {}
     for unit in units:
-        read = objects.reuse(unit, files_read.source_digests[unit.source])
-        if read is not None:
-            dependencies.update(read)
-            reused.add(unit.output)
+        if of_object := objects.reuse(unit):
+            evidence[unit] = of_object
 
-    outcome = worker.run(plan, commands, reused, activity)
-    for unit in units:  # after a failure too, so that mending one file recompiles no other
-        if unit.output in outcome.finished - reused:
-            read = files_read.by_compiler(unit)
-            dependencies.update(read)
-            objects.keep(unit, files_read.source_digests[unit.source], read)
+    outcome = worker.run(plan, commands, {unit.output for unit in evidence}, activity)
+    # After a failure too, so that mending one file recompiles no other.
+    compiled = [unit for unit in units if unit.output in outcome.finished and unit not in evidence]
+    library = worker.folder / commands.library
+    has_succeeded = outcome.has_succeeded and library.is_file()
+    try:
+        evidence |= {unit: tracker.evidence_of(unit) for unit in compiled}
+        to_keep = [] if store.origin.is_shipped else compiled
+        of_objects = {unit: tracker.record_of_unit(unit, evidence[unit]) for unit in to_keep}
+        looked_for = tracker.records_of_library(evidence.values(), outcome.linker_output) if has_succeeded else ()
+    finally:
+        if changes := tracker.changes():  # which also explains any failure to read a file
+            raise SourcesChanged.of(plan.op, *changes)
+    for unit, record in of_objects.items():
+        objects.keep(unit, record, evidence[unit])
 
     ending = f"the build process: {outcome.crash}" if outcome.crash else ""
     log = f"# {plan.op} for {plan.label} with {plan.tools}\n{outcome.transcript}{ending}"
-    library = folder / commands.library
-    if outcome.has_succeeded and library.is_file():
-        dependencies.update(files_read.by_nvrtc(), files_read.by_linker(folder / LINKED))
-        return Compiled(library, tuple(sorted(dependencies)), log)
-    problem = diagnose.of_output(commands.real_paths(outcome.printed), folder.parent, otherwise=ending)
-    summary = f"cannot build {plan.op} for {plan.label}"
-    raise plan.true_cause(problem).error(summary, log=logs.keep(store, plan.op, log))
+    if has_succeeded:
+        return Compiled(library, looked_for, log)
+    printed = commands.real_paths(outcome.printed)
+    problem = plan.true_cause(diagnose.of_output(printed, worker.folder.parent, otherwise=ending))
+    found = [problem, *diagnose.own_line(printed, problem, tracker.is_own)]
+    summary, kept = f"cannot build {plan.op} for {plan.label}", logs.keep(store, plan.op, log)
+    raise problem.error(summary, found=found, log=kept, terms=plan.definition.terms)

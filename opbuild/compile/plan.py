@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opbuild import diagnose
 from opbuild.compile.cuda_choice import CudaChoice
-from opbuild.errors import OpBuildError
+from opbuild.errors import OpBuildError, shorten
 from opbuild.ops import digest
 from opbuild.ops.definition import BuildInputs, NvrtcInputs, OpDefinition
 from opbuild.probe import compiler
 from opbuild.probe.compiler import Command, Trial
+from opbuild.probe.cpu import Cpu
 from opbuild.probe.nvrtc import Nvrtc
 from opbuild.probe.toolkit import Toolkit
 from opbuild.problems import Kind, Problem
@@ -73,7 +75,8 @@ class Plan:
 
     @property
     def reasons(self) -> tuple[str, ...]:
-        return (*(f"not {problem}" for problem in self.rejections), *(self.cuda.notes if self.cuda else ()))
+        for_cuda = (*self.cuda.notes, *self.cuda.changes) if self.cuda else ()
+        return (*(f"not {problem}" for problem in self.rejections), *for_cuda)
 
     @property
     def sources(self) -> tuple[Path, ...]:
@@ -81,7 +84,7 @@ class Plan:
 
     @property
     def cxx_flags(self) -> tuple[str, ...]:
-        simd = (f"-D{self.target.simd_macro}",) if self.inputs.wants_simd_macro else ()
+        simd = (f"-D{self.target.simd_macro}",) if self.inputs.wants_simd_macro and self.target.simd_macro else ()
         # NVRTC tells the device code its version, and the host code must size a launch's argument alike.
         version = (f"-DOPBUILD_CUDA_MAJOR={self.cuda_version[0]}",) if self.nvrtc else ()
         return (*self.inputs.cxx_flags, *self._site_headers, *version, *self.trial.flags, *simd)
@@ -94,8 +97,9 @@ class Plan:
     def nvcc_flags(self) -> tuple[str, ...]:
         if not (self.cuda and self.toolkit):
             return ()
-        host = (f"-Xcompiler={flag}" for flag in self.trial.flags)
-        return (*self.cuda.user_flags, *self.inputs.nvcc_flags, *self._site_headers, *host, *gpu.gencode(self.archs))
+        for_the_cpu = self.target.nvcc_flags if self.target.is_as_asked else self.trial.flags
+        host = (f"-Xcompiler={flag}" for flag in for_the_cpu)
+        return (*self.cuda.user_flags, *self.inputs.nvcc_flags, *self._site_headers, *host, *self.cuda.flags)
 
     @property
     def nvrtc_flags(self) -> tuple[str, ...]:
@@ -118,17 +122,28 @@ class Plan:
         inputs = {
             "sources": self.source_digest,
             "target": self.target.name,
-            "target_flags": [*self.trial.flags, *gpu.gencode(self.archs)],
+            "target_flags": [*self.trial.flags, *(self.cuda.flags if self.cuda else ())],
             "compiler": compiler.version(self.trial.macros),
             "compiler_macros": digest.of_value(stable),
             "nvcc": self.toolkit.build if self.toolkit else "",
             "abi": self.abi,
             "environment": digest.of_value(environment),
         }
-        return inputs | {"nvrtc": gpu.dotted(self.cuda_version)} if self.nvrtc else inputs
+        where_they_apply = {
+            "nvrtc": gpu.dotted(self.cuda_version) if self.nvrtc else "",
+            "cpu": self.trial.cpu_model,
+            "cuda_home": self.inputs.cuda_home and digest.of_value(self.inputs.cuda_home),
+        }
+        return inputs | {name: value for name, value in where_they_apply.items() if value}
 
     def true_cause(self, problem: Problem) -> Problem:
-        """A C source that was compiled as C++ fails in ways that say nothing of that."""
+        """A C source that was compiled as C++ fails in ways that say nothing of that, and so does another ABI."""
+        if problem.kind is Kind.SYMBOL:
+            name = diagnose.demangled(problem.subject)
+            problem = Problem(Kind.SYMBOL, shorten(problem.text.replace(problem.subject, name)), name)
+            old_abi = "-D_GLIBCXX_USE_CXX11_ABI=0"
+            if old_abi in (*self.cxx_flags, *self.nvcc_flags) and "::" in name:
+                return Problem(Kind.OTHER_STRING_ABI, problem.text, old_abi)
         for source in (source for source in self.sources if source.suffix == ".c"):
             if problem.kind is Kind.SYMBOL or (problem.kind is Kind.UNEXPLAINED and f"{source}:" in problem.text):
                 return Problem(Kind.C_SOURCE, problem.text, source.name)
@@ -139,25 +154,25 @@ class Plan:
         return digest.of_value([self.op, self.key_inputs])
 
 
-def _why_not(definition: OpDefinition, command: Command, trial: Trial) -> Problem | None:
-    who = compiler.describe(command, trial.macros)
-    if beyond := definition.inputs_for(trial.target).features - trial.target.features:
-        flags = ", ".join(f"-m{feature}" for feature in sorted(beyond))
-        return Problem(Kind.OWN_FLAGS, f"the op's own flags ask for {flags}")
+def _why_not(definition: OpDefinition, command: Command, trial: Trial, cpu: Cpu | None) -> Problem | None:
+    who, target = compiler.describe(command, trial.macros), trial.target
     if trial.problem:
         return trial.problem.about(who)
-    if reason := macros.why_not_honoured(trial.target, trial.macros, exact_math=definition.exact_math):
+    exact_math, may_exceed = definition.exact_math, trial.may_exceed
+    if reason := macros.why_not_honoured(target, trial.macros, exact_math=exact_math, may_exceed=may_exceed):
         return Problem(Kind.FORCED_FLAGS, f"{who} {reason}")
+    if cpu and (reason := cpu.why_not_runnable(target.machine, trial.features, trial.cpu_model)):
+        return Problem(Kind.CPU_LACKS, reason)
     return None
 
 
 def choose_target(
-    definition: OpDefinition, command: Command, trials: Iterable[Trial]
+    definition: OpDefinition, command: Command, trials: Iterable[Trial], cpu: Cpu | None
 ) -> tuple[Trial, tuple[Problem, ...]]:
-    """The first target that the compiler really honours, and why not each one before it."""
+    """The first target that the compiler really honours and that runs on any `cpu`, and why not each one before it."""
     rejections: dict[str, Problem] = {}
     for trial in trials:
-        if not (problem := _why_not(definition, command, trial)):
+        if not (problem := _why_not(definition, command, trial, cpu)):
             return trial, tuple(rejections.values())
         rejections[trial.target.name] = problem.about(trial.target.name)
     summary, found = f"cannot build {definition.name}", [f"not {problem}" for problem in rejections.values()]
@@ -165,5 +180,8 @@ def choose_target(
     last = list(rejections.values())[-1]
     if last.kind is Kind.UNEXPLAINED:
         needed = f"a compiler that builds exactly {' or '.join(rejections)}"
-        raise OpBuildError(summary, needed, found, "set CXX to a working compiler for that target")
-    raise OpBuildError(summary, last.needed, found, last.fix)
+        fix = "set CXX to a working compiler for that target"
+        raise OpBuildError(
+            summary, needed, found, f"{fix}, or correct {definition.terms.flags}" if definition.asked_target else fix
+        )
+    raise OpBuildError(summary, last.needed, found, last.fix_in(definition.terms))

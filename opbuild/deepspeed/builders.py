@@ -12,8 +12,10 @@ from typing import Any
 
 from opbuild import settings
 from opbuild.compat import definition
+from opbuild.compat.deepspeed_import import BUILDER_PACKAGES
 from opbuild.ops import flag_paths, flag_words
 from opbuild.ops.definition import OpDefinition
+from opbuild.problems import Terms
 
 _PACKAGE = "deepspeed.ops.op_builder"
 # Up to 0.19, these derive from TorchCPUOpBuilder as the CPU optimizers do, but their sources call CUDA.
@@ -70,6 +72,16 @@ def _folders_in(variable: str, *options: str) -> tuple[str, ...]:
     return tuple(folder for folder in map(os.path.abspath, folders) if not flag_paths.is_system_folder(folder))
 
 
+def is_deepspeeds_own(builder: Any) -> bool:
+    return type(builder).__module__.startswith(tuple(f"{package}." for package in BUILDER_PACKAGES))
+
+
+def _terms(builder: Any) -> Terms:
+    if not is_deepspeeds_own(builder):
+        return definition.builders_terms(builder)
+    return Terms.of_command("zenflow" if builder.name == "cpu_adam" else builder.name)
+
+
 def definition_of(stock: Any) -> OpDefinition:
     """What the builder would compile and link on a GPU node, with the plan's toolkit in place of torch's guess.
 
@@ -89,7 +101,8 @@ def definition_of(stock: Any) -> OpDefinition:
         for name in _LISTS:
             setattr(builder, name, _without_toolkit(getattr(builder, name), () if cuda else _CUDA_LIBRARIES))
     with definition.blamed_on(builder):
-        defined = definition.of_builder(builder, cuda=cuda, bf16_before_ampere=hasattr(builder, "extra_compile_args"))
+        is_recent = hasattr(builder, "extra_compile_args")
+        defined = definition.of_builder(builder, _terms(builder), cuda=cuda, bf16_before_ampere=is_recent)
     # DeepSpeed's advice for a libaio of one's own is to name its folders in these two variables.
     site: dict[str, Any] = {
         "site_include_dirs": _folders_in("CFLAGS", "-I", "-isystem"),

@@ -5,37 +5,46 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from opbuild.compat import deepspeed_import, definition, target
+from opbuild.compat import deepspeed_import, definition, handing_over, target
 from opbuild.compat.adam import FusedAdamBuilder
 from opbuild.compat.adam_modules import CpuAdamModule, FusedAdamModule
 from opbuild.compat.deepspeed_import import BUILDER_PACKAGES
-from opbuild.deepspeed import builders
-from opbuild.errors import OpBuildError
+from opbuild.deepspeed import builders, interface
+from opbuild.errors import OpBuildError, Unsupported, logger
 from opbuild.kernels import loading
 from opbuild.probe import torch_build
 
 OLDEST, NEWEST = (0, 16), (0, 20)
-_OWN_MODULES = tuple(f"{package}." for package in BUILDER_PACKAGES)
-_FIX = "leave out `import opbuild.deepspeed` and `opbuild run` to use DeepSpeed's own builder"
+_THEIR_BUILDER = "DeepSpeed's own builder"
+
+_Change = tuple[type, str, Callable[..., Any]]  # a class, and the name and the new value of one of its methods
 
 
-def refuse_unsupported(version: str, accelerator: str, rocm: bool) -> None:
+def _is_tested(version: str) -> bool:
     try:
-        tested = OLDEST <= Version(version).release[:2] <= NEWEST
+        return OLDEST <= Version(version).release[:2] <= NEWEST
     except InvalidVersion:
-        tested = False
-    if not tested:
-        needed = "DeepSpeed {}.{} to {}.{}, whose native interface is known".format(*OLDEST, *NEWEST)
-        raise OpBuildError("cannot hook DeepSpeed", needed, f"DeepSpeed {version}", f"install one of those, or {_FIX}")
-    if accelerator not in ("cpu", "cuda") or rocm:
-        found = "ROCm" if rocm else f"the {accelerator} accelerator"
-        raise OpBuildError("cannot hook DeepSpeed", "its cpu or NVIDIA cuda accelerator", found, _FIX)
+        return False
+
+
+def _ops_to_replace(deepspeed: ModuleType) -> tuple[str, ...]:
+    """Those of DeepSpeed's ops for which our kernels stand in."""
+    if not _is_tested(deepspeed.__version__):
+        untested = "opbuild: DeepSpeed {} is outside the tested {}.{} to {}.{}".format(
+            deepspeed.__version__, *OLDEST, *NEWEST
+        )
+        if reason := interface.why_unlike(Path(deepspeed.__path__[0])):
+            logger.warning("%s, and %s. So its Adam is built from its own sources", untested, reason)
+            return ()
+        logger.warning("%s. Its native Adam has the same functions, so opbuild's is used", untested)
+    return ("cpu_adam", "fused_adam")
 
 
 class _CpuAdam(CpuAdamModule):
@@ -70,15 +79,15 @@ class _CpuAdam(CpuAdamModule):
         return getattr(self._stock, name)
 
 
-def _load(original: Callable[..., Any], loaded_ops: dict[str, Any]) -> Callable[..., Any]:
+def _load(original: Callable[..., Any], loaded_ops: dict[str, Any], ours: tuple[str, ...]) -> Callable[..., Any]:
     """`loaded_ops` is DeepSpeed's own table, which its `load` answers from."""
 
     @functools.wraps(original)
     def our_load(self: Any, *arguments: Any, **named: Any) -> Any:
-        is_deepspeeds = type(self).__module__.startswith(_OWN_MODULES)
+        is_deepspeeds = builders.is_deepspeeds_own(self)
         if not is_deepspeeds:
             loaded_ops.pop(self.name, None)  # it goes by the name alone, and a user's flags or sources may have changed
-        if not is_deepspeeds or self.name not in ("cpu_adam", "fused_adam"):
+        if not is_deepspeeds or self.name not in ours:
             return original(self, *arguments, **named)
         if not isinstance(loaded_ops.get(self.name), (CpuAdamModule, FusedAdamModule)):
             loaded_ops[self.name] = _our_module(self)
@@ -93,30 +102,86 @@ def _our_module(builder: Any) -> CpuAdamModule | FusedAdamModule:
     return FusedAdamBuilder().load() if builders.accelerator() == "cuda" else FusedAdamModule(cuda=False)
 
 
-def _while_planning(original: Callable[..., Any], ours: Callable[[], Any]) -> Callable[..., Any]:
+def _while_planning(original: Callable[..., Any], ours: Callable[[Any], Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def method(self: Any, *arguments: Any, **named: Any) -> Any:
-        return ours() if target.considered.get() else original(self, *arguments, **named)
+        return ours(self) if target.considered.get() else original(self, *arguments, **named)
 
     return method
 
 
-def _replacements(module: ModuleType) -> list[tuple[type, str, Callable[..., Any]]]:
+def _cpu_arch(builder: Any) -> str:
+    """DeepSpeed answers `native`. Its own ops use no more than a portable level has, but anybody else's may."""
+    if builders.is_deepspeeds_own(builder):
+        return target.cpu_arch()
+    return "-mcpu=native" if target.current_target().machine.startswith("ppc") else "-march=native"
+
+
+def _jit_load(original: Callable[..., Any], loaded_ops: dict[str, Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def jit_load(self: Any, *arguments: Any, **named: Any) -> Any:
+        if not getattr(self, "_is_handed_over", False):  # one class's `jit_load` calls another's
+            try:
+                # Most releases ask for `verbose` by default, which would show every command of every build.
+                loaded_ops[self.name] = definition.load_op(builders.definition_of(self), verbose=False).handle
+                return loaded_ops[self.name]
+            except Unsupported as refusal:
+                handing_over.announce_and_allow(self.name, _THEIR_BUILDER, refusal)
+        self._is_handed_over = True
+        try:
+            return original(self, *arguments, **named)
+        finally:
+            self._is_handed_over = False
+
+    return jit_load
+
+
+def _for_every_op(module: ModuleType, ours: tuple[str, ...]) -> list[_Change]:
     base, cuda = module.OpBuilder, module.CUDAOpBuilder
-
-    def jit_load(self: Any, verbose: bool = True) -> Any:
-        # Most releases ask for `verbose` by default, which would show every command of every build.
-        base._loaded_ops[self.name] = definition.load_op(builders.definition_of(self), verbose=False).handle
-        return base._loaded_ops[self.name]
-
     return [
-        (base, "load", _load(base.load, base._loaded_ops)),
-        (base, "jit_load", jit_load),
-        (cuda, "jit_load", jit_load),
-        (base, "cpu_arch", _while_planning(base.cpu_arch, target.cpu_arch)),
-        (base, "simd_width", _while_planning(base.simd_width, target.simd_width)),
-        (cuda, "compute_capability_args", _while_planning(cuda.compute_capability_args, list)),
+        (base, "load", _load(base.load, base._loaded_ops, ours)),
+        (base, "jit_load", _jit_load(base.jit_load, base._loaded_ops)),
+        (cuda, "jit_load", _jit_load(cuda.jit_load, base._loaded_ops)),
+        (base, "cpu_arch", _while_planning(base.cpu_arch, _cpu_arch)),
+        (base, "simd_width", _while_planning(base.simd_width, lambda _: target.simd_width())),
+        (cuda, "compute_capability_args", _while_planning(cuda.compute_capability_args, lambda _: [])),
     ]
+
+
+def _unless_forbidden(original: Callable[..., Any], why: str) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def jit_load(self: Any, *arguments: Any, **named: Any) -> Any:
+        handing_over.allow(self.name, _THEIR_BUILDER, why)
+        return original(self, *arguments, **named)
+
+    return jit_load
+
+
+def _with_subclasses(kind: Any) -> Iterator[Any]:
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from _with_subclasses(subclass)
+
+
+def _for_cpu_adam_alone(module: ModuleType, ours: tuple[str, ...], why: str) -> Iterator[_Change]:
+    """Other accelerators' builders override `load` and `jit_load` without calling those of the base."""
+    loaded_ops = module.OpBuilder._loaded_ops
+    for kind in set(_with_subclasses(module.OpBuilder)):
+        if "load" in vars(kind) and "cpu_adam" in ours:
+            yield kind, "load", _load(kind.load, loaded_ops, ("cpu_adam",))
+        if "jit_load" in vars(kind):
+            yield kind, "jit_load", _unless_forbidden(kind.jit_load, why)
+
+
+def _changes(deepspeed: ModuleType, modules: list[ModuleType]) -> list[_Change]:
+    ours, accelerator = _ops_to_replace(deepspeed), builders.accelerator()
+    is_rocm = torch_build.probe().rocm and accelerator != "cpu"
+    if accelerator in ("cpu", "cuda") and not is_rocm:
+        return [change for module in modules for change in _for_every_op(module, ours)]
+    why = f"opbuild does not build for {'ROCm' if is_rocm else f'the {accelerator} accelerator'}"
+    changes = [change for module in modules for change in _for_cpu_adam_alone(module, ours, why)]
+    logger.warning("opbuild: all ops%s are left to %s: %s", " but cpu_adam" if ours else "", _THEIR_BUILDER, why)
+    return changes
 
 
 def install() -> None:
@@ -126,13 +191,14 @@ def install() -> None:
             deepspeed = importlib.import_module("deepspeed")
     except ImportError as error:
         raise OpBuildError("cannot hook DeepSpeed", "DeepSpeed", str(error), "pip install deepspeed") from error
-    refuse_unsupported(deepspeed.__version__, builders.accelerator(), torch_build.probe().rocm)
     packages = [package for package in BUILDER_PACKAGES if hasattr(sys.modules.get(package), "__deepspeed__")]
     try:
         modules = [importlib.import_module(f"{package}.builder") for package in packages or BUILDER_PACKAGES[:1]]
-        changes = [change for module in modules for change in _replacements(module)]
+        changes = _changes(deepspeed, modules)
     except (ImportError, AttributeError) as error:
-        raise OpBuildError("cannot hook DeepSpeed", "its usual builder classes", str(error), _FIX) from error
+        refusal = Unsupported(f"cannot hook DeepSpeed: it lacks its usual builder classes ({error})")
+        handing_over.announce_and_allow("every op", _THEIR_BUILDER, refusal)
+        return
     for module in modules:
         deepspeed_import.tolerate_no_toolkit(module)
     for kind, name, function in changes:

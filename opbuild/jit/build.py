@@ -17,19 +17,19 @@ from opbuild.compile.progress import Activity
 from opbuild.errors import OpBuildError, announce, logger
 from opbuild.jit import opening, verify
 from opbuild.jit.op import BuildOptions, LoadedOp
-from opbuild.ops import digest, sources
-from opbuild.ops.definition import OpDefinition
+from opbuild.ops import digest, folders
+from opbuild.ops.definition import BuildInputs, OpDefinition
 from opbuild.probe import elf, scratch
 from opbuild.store import known_limits, lock, logs, publish, selection
 from opbuild.store.layout import Entry, Origin, Store
 from opbuild.store.manifest import Manifest
-from opbuild.targets import gpu
 
 
 class BuildRequest(Protocol):
     """What a caller wants built, and how to tell that another process has built it meanwhile."""
 
     definition: OpDefinition
+    inputs: BuildInputs  # for the best target
     store: Store
     lock_name: str  # the same in all processes that want the same thing
     is_for_use: bool  # this process will run the op, so it is opened here, and a failure to keep it is not fatal
@@ -53,7 +53,8 @@ def build_entry(request: BuildRequest) -> LoadedOp:
         failure = None
         if not store.origin.is_shipped:
             lock_name = f"{op}-{request.lock_name}"
-            failure = lock.SharedFailure(store, lock_name)
+            places = [each.path for kind in folders.KINDS for each in folders.of(kind, request.inputs)]
+            failure = lock.SharedFailure(store, lock_name, places)
             held.enter_context(lock.take_turn(store, op, lock_name, activity.is_working))
         activity.note_a_sign()
         if found := request.look_again():
@@ -88,7 +89,7 @@ def _plan_and_build(request: BuildRequest, activity: Activity) -> LoadedOp:
 
 def record_any_limit(plan: Plan, required: selection.LoadRequirements, store: Store) -> selection.Rank:
     """The rank of what the plan builds. If that is short of the best, later loads need not plan again."""
-    rank = selection.rank(plan.target.name, plan.archs, plan.cuda_version, required)
+    rank = selection.rank(plan.target.name, plan.trial.cpu_model, plan.archs, plan.cuda_version, required)
     if rank != selection.IDEAL:
         known_limits.record(store, required, rank, plan.rejections, plan.reasons)
     return rank
@@ -97,11 +98,7 @@ def record_any_limit(plan: Plan, required: selection.LoadRequirements, store: St
 def _announce(plan: Plan) -> None:
     why = f", because {plan.cuda.why_not_nvcc}" if plan.cuda and plan.nvrtc else ""
     announce(f"building {plan.op} for {plan.label} with {plan.tools}{why}")
-    notes = list(plan.inputs.notes)
-    if plan.cuda and plan.cuda.dropped:
-        dropped = gpu.label(plan.cuda.dropped)
-        notes.append(f"not all of TORCH_CUDA_ARCH_LIST can be built, so what no GPU here needs is left out: {dropped}")
-    for note in notes:
+    for note in dict.fromkeys((*plan.inputs.notes, *(plan.cuda.changes if plan.cuda else ()))):
         logger.warning("opbuild: %s: %s", plan.op, note)
 
 
@@ -113,15 +110,13 @@ def _report(request: BuildRequest, log: str) -> None:
 
 
 def _describe(plan: Plan, compiled: library.Compiled) -> Manifest:
-    if sources.source_digest(plan.definition, plan.inputs) != plan.source_digest:
-        raise OpBuildError(f"the sources of {plan.op} changed while it was built", fix="run again")
     return Manifest(
         op=plan.op,
         key=plan.key,
         source_digest=plan.source_digest,
         machine=plan.target.machine,
         cpu_target=plan.target.name,
-        cpu_features=plan.target.features,
+        cpu_features=plan.trial.features,
         cuda_archs=plan.archs,
         cuda_version=plan.cuda_version,
         glibc=elf.glibc_needed(compiled.library),
@@ -129,7 +124,7 @@ def _describe(plan: Plan, compiled: library.Compiled) -> Manifest:
         library_sha256=digest.of_file(compiled.library),
         library_size=compiled.library.stat().st_size,
         built_with=plan.key_inputs,
-        files_read=compiled.files_read,
+        looked_for=compiled.looked_for,
         library_facts=elf.facts_of(compiled.library),
     )
 

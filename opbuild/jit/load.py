@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from opbuild import host, settings
+from opbuild.jit import again
 from opbuild.jit.op import BuildOptions, LoadedOp
 from opbuild.jit.search import Search
 from opbuild.ops.definition import OpDefinition, Result
@@ -36,28 +37,37 @@ def load_once(definition: OpDefinition) -> LoadedOp:
     if request not in _by_settings:
         with _turn(definition.name):
             if request not in _by_settings:
-                _by_settings[request] = _find_or_build(Search(definition), BuildOptions())
+                _by_settings[request] = again.if_sources_change(
+                    lambda: _find_or_build(Search(definition), BuildOptions())
+                )
     return _by_settings[request]
 
 
 def load_current(definition: OpDefinition, options: BuildOptions) -> LoadedOp:
     """Load an op as its sources and flags are now. An open version serves only if nothing that it read has changed."""
     with _turn(definition.name):
-        search = Search(definition)
         versions = _versions.setdefault((definition.name, definition.result), [])
-        for op in reversed(versions):
-            if search.is_current(op):
-                return op
-        versions.append(_find_or_build(search, options))
-        return versions[-1]
+        op = again.if_sources_change(lambda: _current(definition, versions, options))
+        if op not in versions:
+            versions.append(op)
+        return op
+
+
+def _current(definition: OpDefinition, versions: Sequence[LoadedOp], options: BuildOptions) -> LoadedOp:
+    search = Search(definition, versions)
+    return next(filter(search.is_current, reversed(versions)), None) or _find_or_build(search, options)
 
 
 def _find_or_build(search: Search, options: BuildOptions) -> LoadedOp:
     if settings.no_compile():
-        if op := search.open_best():
+        if op := search.open_best(can_build=False):
             return op
         raise search.miss()
     if op := search.open_if_none_better_can_be_built():
+        return op
+    from opbuild.store import known_limits
+
+    if known_limits.why_nothing_can_be_built(search.required) and (op := search.open_best(can_build=False)):
         return op
     from opbuild.jit import miss  # only now the code that locks, builds and writes
 

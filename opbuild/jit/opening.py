@@ -78,6 +78,7 @@ def _import(name: str, path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"version{version}.{name}" if version else name, path)
     if not spec or not spec.loader:
         raise ImportError(f"Python has no loader for {path}")
+    known = sys.modules.get(spec.name)
     try:
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
@@ -86,8 +87,11 @@ def _import(name: str, path: Path) -> ModuleType:
             raise
         problem = Problem(Kind.REGISTERED, str(error), name)
         raise problem.error(f"this version of {name} cannot be loaded into this process") from None
+    finally:
+        sys.modules.pop(spec.name, None)  # Python puts an old-style module there, in the place of any other
+        if known:
+            sys.modules[spec.name] = known
     if version:
-        sys.modules.pop(spec.name, None)
         module.__name__ = f"{name}_v{version}"  # as torch names it
     return module
 

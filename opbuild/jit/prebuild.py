@@ -5,20 +5,21 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opbuild import diagnose, settings
 from opbuild.compile import commands, planning
 from opbuild.compile.plan import Plan
 from opbuild.errors import OpBuildError
-from opbuild.jit import build
+from opbuild.jit import again, build
 from opbuild.jit.op import BuildOptions, LoadedOp
 from opbuild.ops.definition import OpDefinition
-from opbuild.ops.dependencies import SearchFolders
+from opbuild.ops.freshness import Leniency
+from opbuild.ops.sources import Sources
 from opbuild.probe import cpu as cpu_probe
 from opbuild.probe import gpu as gpu_probe
-from opbuild.store import layout, places, publish, requirements
+from opbuild.store import layout, places, publish, requirements, selection
 from opbuild.store.layout import Origin, Store
 from opbuild.store.selection import LoadRequirements
 from opbuild.targets import cpu, gpu
@@ -44,12 +45,6 @@ class Job:
     required: LoadRequirements | None = None  # set if the build is meant for this machine
 
 
-def _every_target(definition: OpDefinition) -> tuple[cpu.CpuTarget, ...]:
-    """Less those that the op's own flags rule out. If they rule out all, planning says so."""
-    every = cpu.of_machine(cpu_probe.probe().machine)
-    return tuple(target for target in every if definition.inputs_for(target).features <= target.features) or every
-
-
 def jobs_for(definition: OpDefinition, request: Request) -> list[Job]:
     archs = (request.cuda_archs or settings.cuda_archs()) if definition.cuda else ()
     gpus = None
@@ -57,13 +52,17 @@ def jobs_for(definition: OpDefinition, request: Request) -> list[Job]:
     if definition.cuda and not (archs or request.portable or settings.wants_every_cuda_arch()):
         visible = requirements.visible_gpus(definition)
         gpus = visible if visible.devices else None
-    if definition.tuned and (request.cpu_targets or request.portable):
-        targets = request.cpu_targets or _every_target(definition)
+    if (definition.tuned and request.cpu_targets) or (
+        request.portable and (definition.tuned or definition.asked_target)
+    ):
+        targets = (request.cpu_targets if definition.tuned else ()) or requirements.portable_targets(definition)
         plans = [planning.make(definition, [target], gpus=gpus, archs=archs) for target in targets]
         return [Job(plan, (f"{plan.target.name} was asked for", *plan.reasons)) for plan in plans]
     targets, reasons = requirements.targets_for(definition)
-    plan = planning.make(definition, targets, gpus=gpus, archs=archs)
-    if definition.tuned:
+    # What the op's flags ask for by name is built whether or not it runs here.
+    has_a_fallback = targets[0].is_as_asked and len(targets) > 1
+    plan = planning.make(definition, targets, cpu=cpu_probe.probe() if has_a_fallback else None, gpus=gpus, archs=archs)
+    if definition.tuned and not plan.target.is_as_asked:
         reasons += (f"{plan.target.name} is the best that the CPU, the OS, the compiler and the settings allow",)
     required = requirements.of(definition) if gpus or not definition.cuda else None
     return [Job(plan, (*plan.reasons, *reasons), required)]
@@ -114,15 +113,14 @@ class _ExactRequest:
 
     def __init__(self, job: Job, store: Store) -> None:
         self._plan, self.store, self.definition = job.plan, store, job.plan.definition
+        self.inputs = job.plan.inputs
         self.lock_name = job.required.identity if job.required else job.plan.key[: layout.SHORT]
 
     def look_again(self) -> LoadedOp | None:
         plan = self._plan
         shelf = self.store.shelf(plan.op, plan.target.name, plan.source_digest)
         for entry in layout.whole_entries(shelf, self.store.origin, plan.key):
-            if not entry.manifest.library_facts:
-                continue  # an earlier release built it, and a new entry loads sooner
-            if SearchFolders(plan.inputs).first_change(entry.manifest.files_read or (), may_be_absent=False):
+            if selection.why_stale(entry.manifest, Sources(plan.definition, plan.inputs), Leniency.NONE):
                 continue
             try:
                 publish.make_newest(entry)  # what was asked for last is what loads should take
@@ -137,7 +135,11 @@ class _ExactRequest:
 
 
 def _run_job(job: Job, store: Store) -> LoadedOp:
-    op = build.build_entry(_ExactRequest(job, store))
+    def attempt() -> LoadedOp:
+        plan = replace(job.plan, source_digest=Sources(job.plan.definition, job.plan.inputs).digest)
+        return build.build_entry(_ExactRequest(replace(job, plan=plan), store))
+
+    op = again.if_sources_change(attempt)
     if job.required:
         build.record_any_limit(job.plan, job.required, store)
     return op

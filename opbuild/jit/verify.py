@@ -20,7 +20,8 @@ from opbuild.store.layout import Entry
 def _refusal(plan: Plan, entry: Entry, problem: Problem) -> OpBuildError:
     fault = "computes wrong values" if problem.kind is Kind.WRONG_VALUES else "cannot be loaded"
     shortened = problem._replace(text=problem.text.replace(f"{entry.folder}/", ""))
-    return plan.true_cause(shortened).error(f"{plan.op} was built for {plan.label}, but {fault}")
+    summary = f"{plan.op} was built for {plan.label}, but {fault}"
+    return plan.true_cause(shortened).error(summary, terms=plan.definition.terms)
 
 
 def _open_and_verify_in(child: children.Python, plan: Plan, entry: Entry) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from opbuild.errors import OpBuildError
 from opbuild.ops.definition import BuildInputs, NvrtcInputs, OpDefinition, Result
+from opbuild.problems import Terms
 
 _PACKAGE = Path(__file__).parent.parent
 # An installed package holds csrc; in a checkout it is a sibling.
@@ -54,6 +55,7 @@ def _kernel(name: str, inputs: BuildInputs, *, cuda: bool) -> OpDefinition:
         verify=_verify,
         instead_of_cuda="use FusedAdam on CPU tensors, or torch.optim.AdamW(fused=True)",
         result=Result.LIBRARY,
+        terms=Terms.of_command(name),
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from opbuild.problems import Terms
 from opbuild.targets.cpu import CpuTarget
 from opbuild.targets.gpu import CudaArch, Version
 
@@ -33,7 +34,7 @@ class NvrtcInputs(NamedTuple):
 
 
 class BuildInputs(NamedTuple):
-    """An op's sources and flags for one CPU target. They hold no -march and no -gencode: the plan adds those."""
+    """An op's sources and flags for one CPU target. The flags hold no -march and no -gencode: the plan adds those."""
 
     sources: tuple[Path, ...]
     include_dirs: tuple[Path, ...] = ()
@@ -41,12 +42,17 @@ class BuildInputs(NamedTuple):
     nvcc_flags: tuple[str, ...] = ()
     link_flags: tuple[str, ...] = ()
     wants_simd_macro: bool = False
-    features: frozenset[str] = frozenset()  # CPU features that the op's own flags turn on
+    # The op's own choice of GPUs. Each option is one -gencode, or an -arch with any -code.
+    gpu_options: tuple[tuple[str, ...], ...] = ()
+    nvcc_host: tuple[str, ...] = ()  # the compiler that its -ccbin names
+    torch_flags_removed: tuple[str, ...] = ()  # from cpp_extension.COMMON_NVCC_FLAGS, by the program
+    cuda_home: str = ""  # what the program has set cpp_extension.CUDA_HOME to
     notes: tuple[str, ...] = ()  # flags that were overruled, and why
     nvrtc: NvrtcInputs | None = None
     # Searched last. They come from this site's CFLAGS and LDFLAGS, so they are no part of what the op is.
     site_include_dirs: tuple[str, ...] = ()
     site_library_dirs: tuple[str, ...] = ()
+    before_response_files: BuildInputs | None = None  # the same with each @file left as it was given, if there is any
 
 
 class Result(enum.Enum):
@@ -62,8 +68,11 @@ class OpDefinition(NamedTuple):
 
     name: str
     inputs_for: Callable[[CpuTarget], BuildInputs]
-    tuned: bool  # built for each CPU target, or else for the baseline alone
+    tuned: bool  # its flags say something about the CPU, so one of the portable levels can be chosen for it
     cuda: bool = False
+    asked_target: CpuTarget | None = None  # what its own flags make; None if it leaves the choice of a level to us
+    # If it has `gpu_options`, TORCH_CUDA_ARCH_LIST adds nothing to them.
+    own_gpus_replace_the_list: bool = False
     oldest_gpu: Version = (0, 0)
     # It is compiled with torch's and Python's headers and torch's flags, so its nvcc must be of torch's CUDA version.
     torch_headers: bool = True
@@ -78,6 +87,7 @@ class OpDefinition(NamedTuple):
     verify: Verifier | None = None
     instead_of_cuda: str = ""  # advice for a user whose torch cannot build it
     result: Result = Result.MODULE_OR_OPERATORS
+    terms: Terms = Terms()  # how advice names what its user can change
     package_store: Path | None = None  # the folder `prebuilt` in the package that the op belongs to
     accepts_gpu: Callable[[Version], bool] = lambda _: True  # beyond `oldest_gpu`
     check_buildable: Callable[[], None] = lambda: None

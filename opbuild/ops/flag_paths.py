@@ -1,74 +1,123 @@
-"""Finds the folders and files that an op's resolved flags name."""
+"""Finds the search folders and the input files that an op's flags name."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable
 
-_HEADER_OPTIONS = ("-iquote", "-isystem", "-idirafter")  # in the order of the search, where -I comes second
-_PATH_FOLLOWS = ("-I", "-L", "-include", *_HEADER_OPTIONS)
-_PATH_ATTACHED = r"(-iquote|-idirafter|-include|-L|-Wl,-L,?|)(/[^,]*)"
+FOLDER_OPTIONS = (
+    *("-I", "-iquote", "-isystem", "-idirafter", "-cxx-isystem", "--include-directory", "--include-directory-after"),
+    *("--include-path", "--system-include"),  # nvcc's
+    *("-L", "--library-directory", "--library-path"),
+)
+# If such a header is not in the working directory, the compiler searches for it.
+FORCED_HEADER_OPTIONS = ("-include", "-imacros", "--include", "--imacros", "--pre-include")
+_FILE_OPTIONS = (*FORCED_HEADER_OPTIONS, "-include-pch", "--version-script", "--dynamic-list", "--script", "-T")
+_OPTIONS = frozenset({*FOLDER_OPTIONS, *_FILE_OPTIONS})
+_ATTACHED = r"(--[a-z-]+=|-I|-L|-iquote|-isystem|-idirafter|-include|-imacros|-T(?=[./]))([^-=].*)"
+_LISTS = ("-Wl,", "-Wp,", "-Wa,", "-Xcompiler=")  # the rest of the word is flags for another tool, between commas
+_FORWARDERS = ("-Xlinker", "-Xpreprocessor", "-Xassembler", "-Xclang")  # the next word is one
 _LINKED_FILES = (".a", ".o")
 
 
-def _paths_in(flags: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Each flag as (option, path) if it names a search folder or an input by its path, and else as (flag, "")."""
-    words = iter(flags)
-    for word in words:
-        if word in _PATH_FOLLOWS:
-            yield word, next(words, "")
-        elif "/" in word and (attached := re.fullmatch(_PATH_ATTACHED, word)):
-            option, path = attached.groups()
-            yield "-L" if "-L" in option else option, path
+class NamedPath(str):
+    """A path in a flag."""
+
+    option: str  # such as -I; empty for a file that is linked
+    route: str  # such as "-Wp,", if the option goes through the driver to another tool
+
+
+def rewritten(flags: Iterable[str], replace: Callable[[NamedPath], str]) -> list[str]:
+    """The flags, with `replace` applied to each path of a search folder or of an input."""
+    words, awaited, route = [], "", ""
+
+    def replaced(option: str, text: str) -> str:
+        path = NamedPath(text)
+        path.option, path.route = option, route
+        return replace(path)
+
+    def one(flag: str) -> str:
+        nonlocal awaited
+        option, awaited = awaited, ""
+        if option:
+            return replaced(option, flag)
+        attached = re.fullmatch(_ATTACHED, flag) if flag.startswith(("-I", "-L", "-i", "-T", "--")) else None
+        if flag in _OPTIONS:
+            awaited = flag
+        elif attached and attached[1].rstrip("=") in _OPTIONS:
+            return attached[1] + replaced(attached[1].rstrip("="), attached[2])
+        elif flag.endswith(_LINKED_FILES) and not flag.startswith("-"):
+            return replaced("", flag)
+        return flag
+
+    for word in flags:
+        if word in _FORWARDERS:
+            route = word
+            words.append(word)
+        elif word.startswith(_LISTS):
+            route = next(filter(word.startswith, _LISTS))
+            words.append(route + ",".join(map(one, word.removeprefix(route).split(","))))
+            route = ""
         else:
-            yield word, ""
+            words.append(one(word))
+            route = ""
+    return words
 
 
-def without_folders(flags: Iterable[str]) -> list[str]:
-    """What is left of the flags when the op is moved: the paths of files that are checked by content go.
+def paths_in(flags: Iterable[str]) -> list[NamedPath]:
+    found: list[NamedPath] = []
+
+    def note(path: NamedPath) -> str:
+        found.append(path)
+        return path
+
+    rewritten(flags, note)
+    return found
+
+
+def absolute(path: str) -> str:
+    """As os.path.abspath, but `..` after a symlink leads where it does for a compiler."""
+    if ".." in path and os.path.realpath(path) != os.path.realpath(os.path.abspath(path)):
+        return os.path.realpath(path)
+    return os.path.abspath(path)
+
+
+def made_absolute(flags: Iterable[str]) -> tuple[str, ...]:
+    """Builds run in another folder. A file that is not in this one is left for the tool to search for."""
+
+    def resolve(path: NamedPath) -> str:
+        return absolute(path) if path.option in FOLDER_OPTIONS or os.path.isfile(path) else path
+
+    return tuple(rewritten(flags, resolve))
+
+
+def without_folders(flags: tuple[str, ...]) -> list[str]:
+    """What is left of the flags when the op is moved. What the folders hold is checked apart from this.
 
     Any other path stays, such as a shared library's, which the op may hold on to.
     """
-    kept = []
-    for option, path in _paths_in(flags):
-        is_checked = option == "-include" or path.endswith(_LINKED_FILES)
-        if option == "-iquote":  # unlike the other folders, it serves only some of the #includes
-            kept.append(option)
-        elif option not in ("-L", *_HEADER_OPTIONS):
-            kept.append(option + (os.path.basename(path) if is_checked else path))
-    return kept
+    if "-I-" in flags:  # its place among the folders counts
+        return list(flags)
+    gone = "\0"
 
+    def remains(path: NamedPath) -> str:
+        if path.option in FOLDER_OPTIONS:
+            return gone
+        return os.path.basename(path) if os.path.isabs(path) else path
 
-def header_folders(flags: Iterable[str], include_dirs: Iterable[Path]) -> list[str]:
-    """The folders that the compiler searches, in its order, after those of the headers that -include names."""
-    found = list(_paths_in(flags))
-
-    def given_to(wanted: str) -> list[str]:
-        return [path for option, path in found if option == wanted]
-
-    forced = [os.path.dirname(path) for path in given_to("-include") if os.path.isabs(path)]
-    folders = [*forced, *given_to("-iquote"), *map(str, include_dirs), *given_to("-isystem"), *given_to("-idirafter")]
-    return list(map(os.path.normpath, folders))
-
-
-def library_folders(flags: Iterable[str]) -> list[str]:
-    """The folders of the files that are linked by their paths, and then those that the linker searches."""
-    found = list(_paths_in(flags))
-    of_files = [os.path.dirname(path) for option, path in found if not option and path.endswith(_LINKED_FILES)]
-    searched = [path for option, path in found if option == "-L"]
-    return list(map(os.path.normpath, [*of_files, *searched]))
+    only_a_folder = {gone, *FOLDER_OPTIONS, *(option + gone for option in FOLDER_OPTIONS)}
+    return [word for word in rewritten(flags, remains) if word not in only_a_folder]
 
 
 def is_system_folder(folder: str) -> bool:
     return bool(re.fullmatch(r"/usr/include|/(?:usr/)?lib(?:32|64)?(?:/[\w-]+-linux-\w+)?", folder))
 
 
-def files_named_in(flags: Iterable[str]) -> list[str]:
-    """Response files, version scripts, plugins and the like, which no tool lists among what it read."""
+def other_files_in(flags: Iterable[str]) -> list[str]:
+    """Plugins, profiles, lists of symbols and the like, which no tool lists among what it read."""
     paths = []
-    for word in flags:
+    for word in rewritten(flags, lambda _: ""):
         if not word.startswith("-D"):
-            paths += re.findall(r"(?:^@|[=,]|^-T)(/[^,]+)", word)
+            paths += re.findall(r"(?:^@?|[=,]@?)(/[^,]+)", word)
     return list(filter(os.path.isfile, paths))

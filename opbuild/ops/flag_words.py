@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator
 
-from opbuild.errors import OpBuildError
+from opbuild.errors import OpBuildError, Unsupported
+from opbuild.ops import flag_paths
 
 PATH_OPTIONS = ("-I", "-L", "-isystem", "-iquote", "-idirafter", "-include")
 NVCC_ARCH = ("-gencode", "--generate-code", "-arch", "--gpu-architecture", "-code", "--gpu-code")
@@ -16,10 +18,17 @@ NVCC_THREADS = ("-t", "--threads")
 NVCC_TO_HOST = ("-Xcompiler", "--compiler-options")
 _TAKES_VALUE = (*PATH_OPTIONS, *NVCC_ARCH, *NVCC_HOST, *NVCC_THREADS, *NVCC_TO_HOST, "-D", "-U", "-l", "-std")
 _TAKES_NEXT_WORD = ("--param", "-x", "-mllvm", "-Xlinker", "-Xptxas", "-Xcudafe", "-maxrregcount", "--maxrregcount")
+_FORWARDS_NEXT_WORD = ("-Xlinker", "-Xpreprocessor", "-Xassembler", "-Xclang")
 _TAKES_ATTACHED_VALUE = ("-isystem", "-I", "-L", "-D", "-U", "-l")
-_NOT_LIBRARIES = ("-lineinfo", "-lib")  # nvcc's, though they start as -l does
+_TAKE_NO_VALUE = ("-lineinfo", "-lib", "-I-")  # though they start as -l and -I do
 # One flag within a string of several. The next starts at a dash after a space, outside quotes.
 _ONE_FLAG = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\S|\s+(?=[^\s-]))+"""
+
+
+_WORD_IN_A_FILE = r"""(?:\\.|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[^ \t\n\r\f\v])+"""
+_QUOTED_PART = r"""\\(.)|"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'"""
+_NVCC_FILE_OPTIONS = ("-optf", "--options-file")
+_DEEPEST_FILE = 20
 
 
 class Word(str):
@@ -41,26 +50,91 @@ def _is_a_path(flag: str) -> bool:
 
 
 def as_a_shell_would(op: str, flags: Iterable[object] | None) -> list[Word]:
-    """The words of flags that were written for torch's `load`, which hands them to a shell. Nothing is expanded."""
+    """The words of flags that were written for torch's `load`, which hands them to ninja and that to a shell.
+
+    ninja's $$ is one $. Nothing is expanded.
+    """
     words: list[str] = []
     for line in filter(None, _lines(op, flags or ())):
         try:
-            words += [line] if _is_a_path(line) else shlex.split(line)
+            words += [line] if _is_a_path(line) else shlex.split(line.replace("$$", "$"))
         except ValueError as error:
-            raise OpBuildError(f"cannot build {op}", "flags with balanced quotes", f"{flags}: {error}") from None
+            raise Unsupported(f"cannot build {op}", "flags with balanced quotes", f"{flags}: {error}") from None
     return list(map(Word, words))
 
 
-def starting_at(folder: str | os.PathLike[str], words: Iterable[Word]) -> list[Word]:
+def needs_a_shell(flag: str) -> bool:
+    """Whether torch's shell would run a command in this flag, or expand a variable, a pattern or a ~."""
+    live = re.sub(r"""\\\$\$|\\.|'[^']*'|("(?:\\.|[^"\\])*")""", lambda part: part[1] or "", flag)
+    if re.search(r"`|\$\$", re.sub(r"\\\$\$|\\.", "", live)):
+        return True
+    unquoted = re.sub(r'"(?:\\.|[^"\\])*"', "", live).split()
+    return any(word.startswith("~") or ("*" in word and not word.startswith("-")) for word in unquoted)
+
+
+def starting_at(folder: str | os.PathLike[str], words: Iterable[str]) -> list[Word]:
     """The words, with each relative path that exists in `folder` made to start there."""
-    moved = []
-    for word in words:
-        option = word[:2] if word.startswith(("-I", "-L")) else ""
-        path = word.removeprefix(option)
+
+    def moved(path: str) -> str:
         there = os.path.join(folder, path)
         is_there = path and not path.startswith("-") and os.path.exists(there)
-        moved.append(Word(option + os.path.abspath(there)) if is_there else word)
-    return moved
+        return flag_paths.absolute(there) if is_there else path
+
+    whole_words = (f"@{moved(word[1:])}" if word.startswith("@") else moved(word) for word in words)
+    return list(map(Word, flag_paths.rewritten(whole_words, moved)))
+
+
+def words_of_response_file(text: str) -> list[str]:
+    """As gcc, clang and the linkers split it. Unlike in a shell, a backslash escapes any character, anywhere."""
+
+    def unquoted(part: re.Match[str]) -> str:
+        return part[1] or re.sub(r"\\(.)", r"\1", part[2] or part[3] or "", flags=re.DOTALL)
+
+    return [
+        re.sub(_QUOTED_PART, unquoted, word, flags=re.DOTALL) for word in re.findall(_WORD_IN_A_FILE, text, re.DOTALL)
+    ]
+
+
+def with_response_files(op: str, words: Iterable[str], folder: str | os.PathLike[str], depth: int = 0) -> list[Word]:
+    """The words, with each @file and nvcc's --options-file replaced by what it holds. One may lie in `folder`."""
+
+    def located(path: str) -> str:
+        return next(filter(os.path.isfile, (os.path.join(folder, path), path)), "")
+
+    def held_by(path: str) -> list[Word]:
+        if depth > _DEEPEST_FILE:
+            raise OpBuildError(f"cannot build {op}", "response files that do not name each other in a circle", path)
+        try:
+            with open(located(path) or path, "rb") as file:
+                return with_response_files(op, words_of_response_file(os.fsdecode(file.read())), folder, depth + 1)
+        except OSError as error:
+            found = f"{path}: {error.strerror}"
+            raise OpBuildError(f"cannot read a response file of {op}", found=found, fix="correct the path") from None
+
+    expanded: list[str] = []
+    remaining = iter(words)
+    for word in remaining:
+        previous = expanded[-1] if expanded else ""
+        option, _, value = word.partition("=")
+        forwarded = re.fullmatch(r"(-W[lpa],|-Xcompiler=)@([^,]+)", word)
+        if option in _NVCC_FILE_OPTIONS:
+            expanded += [each for path in (value or next(remaining, "")).split(",") for each in held_by(path)]
+        elif forwarded and located(forwarded[2]):
+            expanded += [forwarded[1] + each for each in held_by(forwarded[2])]
+        elif word.startswith("@") and previous in NVCC_TO_HOST:
+            expanded[-1:] = [f"-Xcompiler={each}" for each in held_by(word[1:])]
+        elif word.startswith("@") and (previous != "-Xlinker" or located(word[1:])):
+            expanded += held_by(word[1:])
+        else:
+            expanded.append(word)
+    return list(map(Word, expanded))
+
+
+def libraries_in(words: Iterable[str]) -> list[str]:
+    """What follows each -l of a link command, however it reaches the linker."""
+    parts = [part for word in words if word != "-Xlinker" for part in word.removeprefix("-Wl,").split(",")]
+    attached = [match[1] for part in parts if (match := re.fullmatch(r"(?:-l|--library=)(.+)", part))]
+    return attached + [name for option, name in itertools.pairwise(parts) if option in ("-l", "--library")]
 
 
 def _split(flag: str) -> Iterator[str]:
@@ -76,7 +150,7 @@ def _split(flag: str) -> Iterator[str]:
             yield part.strip()
 
 
-def _words(op: str, flags: Iterable[object]) -> Iterator[str]:
+def words_of(op: str, flags: Iterable[object]) -> Iterator[str]:
     for flag in filter(None, _lines(op, flags)):
         if isinstance(flag, Word) or _is_a_path(flag):
             yield flag
@@ -86,14 +160,16 @@ def _words(op: str, flags: Iterable[object]) -> Iterator[str]:
 
 def options(op: str, flags: Iterable[object]) -> Iterator[tuple[str, str | None]]:
     """(option, value) for options that take a value, however it was attached; otherwise (flag, None)."""
-    words = _words(op, flags)
+    words = words_of(op, flags)
     for word in words:
         name, equals, value = word.partition("=")
-        if word in _TAKES_VALUE:
+        if word in _FORWARDS_NEXT_WORD:
+            yield from ((word, None), (next(words, ""), None))
+        elif word in _TAKES_VALUE:
             yield word, next(words, "")
         elif equals and name in _TAKES_VALUE:
             yield name, value
-        elif word.startswith(_TAKES_ATTACHED_VALUE) and word not in _NOT_LIBRARIES:
+        elif word.startswith(_TAKES_ATTACHED_VALUE) and word not in _TAKE_NO_VALUE:
             option = next(filter(word.startswith, _TAKES_ATTACHED_VALUE))
             yield option, word.removeprefix(option)
         else:

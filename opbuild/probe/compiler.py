@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opbuild import settings
 from opbuild.errors import OpBuildError
-from opbuild.probe import tools
+from opbuild.probe import cpu, tools
 from opbuild.problems import Kind, Problem
-from opbuild.targets import macros
+from opbuild.targets import features, macros
 from opbuild.targets.cpu import CpuTarget
 
 Command = tuple[str, ...]
@@ -28,6 +28,13 @@ class Trial:
     flags: tuple[str, ...]
     macros: macros.Macros
     problem: Problem | None = None
+    may_exceed: bool = False  # the op's own flags can add features to the target's
+    features_for_nvcc: frozenset[str] = frozenset()  # what its flags for nvcc's host compiler add
+    cpu_model: str = ""  # this CPU's, if the result depends on that
+
+    @property
+    def features(self) -> frozenset[str]:
+        return self.target.features | macros.features_of(self.macros) | self.features_for_nvcc
 
 
 def located(words: Command) -> Command | None:
@@ -89,18 +96,33 @@ def _attempt(command: Command, target: CpuTarget, before: Command, flags: Comman
     return Trial(target, flags, defined, problem)
 
 
-def try_target(command: Command, target: CpuTarget, op_flags: Command) -> Trial:
+def _as_a_row(command: Command, target: CpuTarget, op_flags: Command, *, may_exceed: bool) -> Trial:
     trial = _attempt(command, target, op_flags, target.flags)
     if trial.problem and target.features and target.spelled_out:
         spelled = _attempt(command, target, op_flags, target.spelled_out)
         # If both fail, a failure that may pass is the one to report, so that no limit is recorded.
         if not spelled.problem or (trial.problem.kind.is_lasting and not spelled.problem.kind.is_lasting):
             trial = spelled
-    extra = macros.features_of(trial.macros) - target.features
-    if extra and not trial.problem and target.machine == "x86_64":
-        # -mno-<feature> beats any -march, wherever a wrapper puts it. Old compilers know only some spellings.
-        off = tuple(f"-mno-{feature}" for feature in sorted(extra) if "." not in feature or feature.startswith("sse"))
+    extra = (trial.features - target.features) & features.OF_X86
+    if extra and not (trial.problem or may_exceed) and target.machine == "x86_64":
+        # -mno-<feature> beats any -march, wherever a wrapper puts it.
+        off = tuple(f"-mno-{feature}" for feature in sorted(extra))
         overridden = _attempt(command, target, op_flags, trial.flags + off)
         if not (overridden.problem and overridden.problem.kind.is_lasting):
             trial = overridden
     return trial
+
+
+def try_target(
+    command: Command, target: CpuTarget, op_flags: Command, *, for_nvcc: Command = (), may_exceed: bool = False
+) -> Trial:
+    """`op_flags` and `for_nvcc` are those of the op's flags for this compiler that can change its code."""
+    may_exceed |= target.is_as_asked
+    trial = replace(_as_a_row(command, target, op_flags, may_exceed=may_exceed), may_exceed=may_exceed)
+    if may_exceed and (for_nvcc or target.nvcc_flags) and not trial.problem:
+        of_host = _attempt(command, target, for_nvcc, target.nvcc_flags)
+        trial = replace(trial, problem=of_host.problem, features_for_nvcc=of_host.features)
+    depends_on_model = target.is_native
+    if (cannot_be_probed := trial.features - features.KNOWN) and not depends_on_model:
+        depends_on_model = cannot_be_probed <= _attempt(command, target, (), ("-march=native",)).features
+    return replace(trial, cpu_model=cpu.probe().model) if depends_on_model else trial

@@ -9,34 +9,25 @@ import ctypes
 import functools
 import mmap
 import os
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from opbuild import host
 from opbuild.errors import logger
+from opbuild.targets import cpu as cpu_targets
+from opbuild.targets import features as known
 
-# void f(uint32_t leaf, uint32_t out[4]), twice. Bytes, because no compiler may be present.
+# void f(uint32_t leaf, uint32_t out[4], uint32_t subleaf), twice. Bytes, because no compiler may be present.
 _CPUID = bytes.fromhex(
     "53"  # push rbx
-    "89f8 31c9 0fa2"  # mov eax, edi; xor ecx, ecx; cpuid
+    "89f8 89d1 0fa2"  # mov eax, edi; mov ecx, edx; cpuid
     "8906 895e04 894e08 89560c"  # store eax, ebx, ecx, edx
     "5b c3"  # pop rbx; ret
 )
 _XGETBV = bytes.fromhex("89f9 0f01d0 8906 c3")  # mov ecx, edi; xgetbv; store eax; ret
 
-_EBX, _ECX = 1, 2
-_BITS = {
-    (1, _ECX): {
-        **{"sse3": 0, "ssse3": 9, "fma": 12, "cx16": 13, "sse4.1": 19, "sse4.2": 20, "movbe": 22, "popcnt": 23},
-        **{"xsave": 27, "avx": 28, "f16c": 29},  # bit 27 is OSXSAVE: present, and enabled by the OS
-    },
-    (7, _EBX): {
-        **{"bmi": 3, "avx2": 5, "bmi2": 8},
-        **{"avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31},
-    },
-    (0x80000001, _ECX): {"sahf": 0, "lzcnt": 5},
-}
-_YMM_STATE, _ZMM_STATE = 0x06, 0xE6
 _KERNEL_NAMES = {
     "pni": "sse3",
     "sse4_1": "sse4.1",
@@ -44,6 +35,9 @@ _KERNEL_NAMES = {
     "lahf_lm": "sahf",
     "abm": "lzcnt",
     "bmi1": "bmi",
+    "pclmulqdq": "pclmul",
+    "rdrand": "rdrnd",
+    "sha_ni": "sha",
 }
 
 
@@ -54,51 +48,71 @@ class Cpu(NamedTuple):
     features: frozenset[str]
     glibc: tuple[int, ...]  # empty for another C library
     probed_by: str = ""
+    model: str = ""  # a digest that is equal on two CPUs only if -march=native means the same on both
+
+    def why_not_runnable(self, machine: str, features: frozenset[str], built_on: object) -> str:
+        """Empty if it runs such code. A feature that cannot be probed is taken to be on the model that it came from."""
+        if self.model and built_on == self.model:
+            features &= known.KNOWN
+        return cpu_targets.why_not_runnable(machine, features, self.machine, self.features)
 
 
-def decode_x86(cpuid: Callable[[int], tuple[int, ...]], saved_state: Callable[[], int]) -> frozenset[str]:
+_Answer = tuple[frozenset[str], object]  # the features, and whatever else tells one model from another
+
+
+def decode_x86(cpuid: Callable[[int, int], tuple[int, ...]], saved_state: Callable[[], int]) -> frozenset[str]:
     features = set()
-    for (leaf, register), bits in _BITS.items():
-        if cpuid(leaf & 0x80000000)[0] >= leaf:
-            value = cpuid(leaf)[register]
+    for (leaf, subleaf, register), bits in known.X86.items():
+        has_subleaf = leaf != 7 or cpuid(7, 0)[0] >= subleaf
+        if cpuid(leaf & 0x80000000, 0)[0] >= leaf and has_subleaf:
+            value = cpuid(leaf, subleaf)[register]
             features |= {name for name, bit in bits.items() if value >> bit & 1}
     # Wide registers are usable only if the OS saves them. Without OSXSAVE, even asking is illegal.
     state = saved_state() if "xsave" in features else 0
-    if state & _ZMM_STATE != _ZMM_STATE:
-        features = {name for name in features if not name.startswith("avx512")}
-    if state & _YMM_STATE != _YMM_STATE:
-        features -= {"avx", "avx2", "fma", "f16c"}
+    for bits_needed, starts in known.X86_STATE.items():
+        if state & bits_needed != bits_needed:
+            features = {name for name in features if not name.startswith(starts)}
     return frozenset(features)
 
 
-def _ask_x86() -> frozenset[str]:
+def _ask_x86() -> _Answer:
     with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as page:
         page.write(_CPUID + _XGETBV)
         address = ctypes.addressof(ctypes.c_char.from_buffer(page))
         libc = ctypes.CDLL(None, use_errno=True)
         if libc.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(len(page)), mmap.PROT_READ | mmap.PROT_EXEC):
             raise OSError(ctypes.get_errno(), "executable memory is not allowed")
+        function = ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_void_p, ctypes.c_uint32)
 
-        def call(offset: int, leaf: int) -> tuple[int, ...]:
+        def call(offset: int, leaf: int, subleaf: int) -> tuple[int, ...]:
             out = (ctypes.c_uint32 * 4)()
-            ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_void_p)(address + offset)(leaf, out)
+            function(address + offset)(leaf, out, subleaf)
             return tuple(out)
 
-        return decode_x86(functools.partial(call, 0), lambda: call(len(_CPUID), 0)[0])
+        cpuid = functools.cache(functools.partial(call, 0))
+        vendor, family_and_model = cpuid(0, 0), cpuid(1, 0)[0]
+        return decode_x86(cpuid, lambda: call(len(_CPUID), 0, 0)[0]), (vendor, family_and_model)
 
 
-def _ask_arm() -> frozenset[str]:
-    at_hwcap, sve_bit = 16, 22
-    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
-    return frozenset({"sve"} if getauxval(at_hwcap) >> sve_bit & 1 else ())
+def _ask_arm() -> _Answer:
+    libc = ctypes.CDLL(None)
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", libc))
+    words = {key: getauxval(key) for key in (known.HWCAP, known.HWCAP2)}
+    features = {name for name, key, bit in known.ARM.values() if words[key] >> bit & 1}
+    if "sve" in features:
+        pr_sve_get_vl = 51
+        features.add(known.fixed_length_sve(8 * (libc.prctl(pr_sve_get_vl, 0, 0, 0, 0) & 0xFFFF)))
+    part = Path("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1")
+    return frozenset(features), (words, os.access(part, os.R_OK) and part.read_text())
 
 
-def _ask_py_cpuinfo() -> frozenset[str]:
+def _ask_py_cpuinfo() -> _Answer:
     import cpuinfo
 
-    flags = {_KERNEL_NAMES.get(flag, flag) for flag in cpuinfo.get_cpu_info().get("flags", ())}
+    info = cpuinfo.get_cpu_info()
+    flags = {_KERNEL_NAMES.get(flag, flag) for flag in info.get("flags", ())}
     # It cannot see the OS's register state, and AVX-512 is what hypervisors and emulators most often withhold.
-    return frozenset(flag for flag in flags if not flag.startswith("avx512"))
+    return frozenset(flag for flag in flags if not flag.startswith("avx512")), info.get("brand_raw")
 
 
 def _glibc() -> tuple[int, ...]:
@@ -116,7 +130,8 @@ def probe() -> Cpu:
     ways = [direct[machine], ("py-cpuinfo", _ask_py_cpuinfo)] if machine in direct else []
     for name, ask in ways:
         try:
-            return Cpu(machine, ask(), _glibc(), name)
+            features, model = ask()
+            return Cpu(machine, features, _glibc(), name, f"{zlib.crc32(repr((sorted(features), model)).encode()):08x}")
         except Exception as error:
             logger.warning("opbuild: the %s probe failed (%s), so a lower CPU target may be used", name, error)
     return Cpu(machine, frozenset(), _glibc(), "nothing")

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from opbuild import settings
 from opbuild.children import Answer
+from opbuild.errors import OpBuildError
 from opbuild.probe import scratch, tools
 from opbuild.probe.compiler import Command
 from opbuild.problems import Kind, Problem
-from opbuild.targets.gpu import Version, dotted
+from opbuild.targets.gpu import CudaArch, Version, dotted, merged
 
 _USUAL_FOLDERS = ("/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda", "/opt/nvidia/hpc_sdk/Linux_*/*/cuda/[0-9]*")
 # Every .cu file includes the C and C++ maths headers, which is where a too-new gcc or glibc breaks nvcc.
@@ -50,10 +51,10 @@ def wheel_folders() -> list[str]:
     return [os.path.abspath(folder) for pattern in patterns for folder in sorted(glob.glob(pattern))]
 
 
-def candidates() -> list[Toolkit]:
-    """In order of preference, with nothing run yet."""
+def candidates(set_by_program: str = "") -> list[Toolkit]:
+    """In order of preference, with nothing run yet. A program may have set torch's idea of the toolkit's folder."""
     found = []
-    if home := settings.cuda_home():
+    if home := ("cpp_extension.CUDA_HOME", Path(set_by_program)) if set_by_program else settings.cuda_home():
         found.append(Toolkit(str(home[1] / "bin" / "nvcc"), home[0], chosen_by_user=True))
     places = [
         *((f"{folder}/bin", "pip") for folder in wheel_folders()),
@@ -140,14 +141,32 @@ def _flaw(toolkit: Toolkit) -> str:
     return "" if toolkit.capabilities else "lists no architectures"
 
 
-def _compile(nvcc: str, host: Command, flags: Command) -> Answer:
+def _compile(nvcc: str, host: Command, flags: Command, goal: str = "-cubin") -> Answer:
     with scratch.private_folder() as folder:
         (folder / "trial.cu").write_text(_TRIAL)
         ccbin = host[0]
         if len(host) > 1 or shlex.quote(ccbin) != ccbin:  # -ccbin takes one plain word
             ccbin = "./host"
             tools.write_program(folder / ccbin, tools.script_for(host))
-        return tools.ask([nvcc, "-ccbin", ccbin, *flags, "-std=c++17", "-cubin", "trial.cu"], cwd=folder)
+        return tools.ask([nvcc, "-ccbin", ccbin, *flags, "-std=c++17", goal, "trial.cu"], cwd=folder)
+
+
+def images_of(op: str, host: Command, toolkit: Toolkit, flags: Command) -> tuple[CudaArch, ...]:
+    """The code that this nvcc would put into a library, given these flags for architectures."""
+    # The last flag changes no image, but without it nvcc refuses code=lto_80.
+    answer = _compile(toolkit.nvcc, host, ("--dryrun", *flags, "-rdc=true"), "-c")
+    # nvcc 11 says profile=sm_80 or compute_80, and later ones kind=elf or ptx, sm=80.
+    images = re.findall(
+        r"--image3?=(?:kind|profile)=(elf|ptx|sm|compute)(?:,sm=|_)([0-9]+)([0-9])([af]?)", answer.output
+    )
+    if answer.problem or not images:
+        found = answer.problem.text if answer.problem else "it would build no image"
+        fix = "correct those flags"
+        raise OpBuildError(f"cannot build {op}", f"flags that {toolkit} takes", [shlex.join(flags), found], fix)
+    return merged(
+        CudaArch((int(major), int(minor)), suffix, ptx=kind in ("ptx", "compute"), cubin=kind in ("elf", "sm"))
+        for kind, major, minor, suffix in images
+    )
 
 
 def why_not_host(toolkit: Toolkit, host: Command, flags: Command) -> Problem | None:

@@ -20,11 +20,11 @@ def environment() -> dict[str, str]:
     return settings.child_environment() | ({"TMPDIR": str(temporary)} if temporary else {})
 
 
-def ask(command: Sequence[str], *, stdin: str = "", cwd: Path | None = None) -> Answer:
+def ask(command: Sequence[str], *, stdin: str = "", cwd: Path | None = None, patience: float | None = None) -> Answer:
     """Run a tool to its end, with the variables that compilers get."""
     if not locate(command[0]):
         return Answer("", Problem(Kind.NO_PROGRAM, "is not a program", command[0]))
-    return children.run(command, environment(), stdin=stdin, cwd=cwd)
+    return children.run(command, environment(), stdin=stdin, cwd=cwd, patience=patience or children.PATIENCE)
 
 
 def locate(word: str) -> str | None:

@@ -15,7 +15,8 @@ from opbuild.store.selection import LoadRequirements, Rank
 
 
 def _cuda_compilers(required: LoadRequirements) -> list[str]:
-    found = [candidate.nvcc for candidate in toolkit.candidates()] if "nvcc" in required.cuda_compilers else []
+    cuda_home = required.sources[required.targets[0].name].inputs.cuda_home
+    found = [candidate.nvcc for candidate in toolkit.candidates(cuda_home)] if "nvcc" in required.cuda_compilers else []
     library = nvrtc.find() if "nvrtc" in required.cuda_compilers else None
     return [*found, library] if library else found
 
@@ -40,12 +41,18 @@ def record(
         records.write(_path(store, required, command), limit)
 
 
+def why_nothing_can_be_built(required: LoadRequirements) -> str:
+    """Empty if this machine has the tools for a build. Runs nothing."""
+    if not compiler.find():
+        return "there is no compiler"
+    return "there is no CUDA toolkit" if required.gpus and not _cuda_compilers(required) else ""
+
+
 def why_no_better(stores: Sequence[Store], required: LoadRequirements, rank: Rank) -> str:
     """Empty if an entry better than `rank` might be built. Runs nothing."""
-    if not (command := compiler.find()):
-        return "there is no compiler"
-    if required.gpus and not _cuda_compilers(required):
-        return "there is no CUDA toolkit"
+    command, lack = compiler.find(), why_nothing_can_be_built(required)
+    if lack or not command:
+        return lack
     for store in stores:
         limit = records.read(_path(store, required, command))
         try:

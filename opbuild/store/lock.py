@@ -13,7 +13,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import filelock
@@ -30,8 +30,9 @@ _LEAST_PATIENCE = 6 * _HEARTBEAT  # so that a late beat is not taken for none
 class SharedFailure:
     """Passes a failure to those who waited for it, so that many ranks do not each repeat a failing build."""
 
-    def __init__(self, store: Store, name: str) -> None:
-        """Make this before the wait: only a failure that is newer counts."""
+    def __init__(self, store: Store, name: str, places: Sequence[str]) -> None:
+        """Make this before the wait: only a failure that is newer counts. `places` are the build's folders."""
+        self._places = places
         self._path = store.home / "locks" / f"{name}.failed"
         self._earlier = records.read(self._path)
 
@@ -45,15 +46,15 @@ class SharedFailure:
         try:
             yield
         except OpBuildError as error:
-            records.write(
-                self._path, {"attempt": os.urandom(8).hex(), "settings": self._settings(), "error": error.args}
-            )
+            if type(error) is OpBuildError:  # any subclass tells its caller to try something else
+                note = {"attempt": os.urandom(8).hex(), "settings": self._settings(), "error": error.args}
+                records.write(self._path, note)
             raise
 
-    @staticmethod
-    def _settings() -> list[str]:
-        """A waiter with another compiler or toolkit may well succeed."""
-        return [socket.gethostname(), *map(settings.text, ("CXX", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST", "PATH"))]
+    def _settings(self) -> list[str]:
+        """A waiter with another compiler, toolkit or checkout may well succeed."""
+        variables = map(settings.text, ("CXX", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST", "PATH"))
+        return [socket.gethostname(), *variables, *self._places]
 
 
 def _acquired(lock: filelock.BaseFileLock, seconds: float) -> bool:

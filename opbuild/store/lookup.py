@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from opbuild.errors import logger
+from opbuild.ops.freshness import Leniency
+from opbuild.ops.sources import Sources
 from opbuild.problems import Kind, Problem
 from opbuild.store import selection
 from opbuild.store.layout import Entry, Origin, Store, children, read_entry
 from opbuild.store.manifest import Unreadable
 from opbuild.store.selection import LoadRequirements
 
+# The source digest under which today's entries lie, and those of each earlier release.
+_GENERATIONS: tuple[Callable[[Sources], str | None], ...] = (
+    lambda sources: sources.digest,
+    lambda sources: sources.earlier.second_digest,
+    lambda sources: sources.earlier.first_digest,
+)
 
-def _judge(folder: Path, store: Store, required: LoadRequirements) -> Entry | Problem:
+
+def leniency_for(origin: Origin, *, can_build: bool) -> Leniency:
+    if origin.is_shipped:
+        return Leniency.SHIPPED
+    return Leniency.NONE if can_build else Leniency.CANNOT_BUILD
+
+
+def _judge(folder: Path, store: Store, required: LoadRequirements, *, can_build: bool) -> Entry | Problem:
     """By the manifest alone, which is much cheaper than reading the library."""
     try:
         entry = read_entry(folder, store.origin)
     except Unreadable as damage:
         return Problem(Kind.DAMAGED, str(damage), required.op).about(f"{folder.parent.parent.name} in {store.root}")
-    problem = selection.rejection(entry.manifest, required, is_shipped=store.origin.is_shipped)
+    problem = selection.rejection(entry.manifest, required, leniency_for(store.origin, can_build=can_build))
     return problem.about(f"{entry.manifest.target} in {store.root}") if problem else entry
 
 
@@ -31,54 +46,47 @@ def _flaw(entry: Entry) -> Problem | None:
     return None
 
 
-def _abi_of(folder: Path) -> str | None:
-    try:
-        return read_entry(folder, Origin.CACHE).manifest.abi
-    except Unreadable:
-        return None
-
-
-def _on_shelves(stores: Sequence[Store], op: str, target: str, source_digest: str) -> list[tuple[Store, Path]]:
-    return [(store, folder) for store in stores for folder in children(store.shelf(op, target, source_digest))]
-
-
-def _has_a_tracked_entry(stores: Sequence[Store], required: LoadRequirements) -> bool:
-    """Whether these sources have an entry that lists what it read, for this torch and Python and any target."""
-    for target, sources in required.sources.items():
-        for _, folder in _on_shelves(stores, required.op, target, sources.digest):
-            if _abi_of(folder) == required.abi:
-                return True
-    return False
-
-
-def _folders(stores: Sequence[Store], required: LoadRequirements, target: str) -> list[tuple[Store, Path]]:
-    sources = required.sources[target]
-    folders = _on_shelves(stores, required.op, target, sources.digest)
-    # An entry with no such list cannot always tell when a header has changed. So it serves only until one with a
-    # list exists. Without torch's headers that one is simply on this shelf, which saves reading its manifest twice.
-    if (folders and not required.abi) or _has_a_tracked_entry(stores, required):
-        return folders
-    return _on_shelves(stores, required.op, target, sources.earlier_digest) if sources.earlier_digest else []
-
-
-def usable(stores: Sequence[Store], required: LoadRequirements) -> Iterator[Entry]:
-    """Verified entries, best first; among equals the earlier store, then the newer entry."""
-    for target in required.targets:
-        accepted = []
-        for store, folder in _folders(stores, required, target.name):
-            if isinstance(verdict := _judge(folder, store, required), Problem):
-                logger.info("passed over %s", verdict)
+def _verdicts(
+    stores: Sequence[Store], required: LoadRequirements, target: str, source_digest: str | None, *, can_build: bool
+) -> tuple[list[Entry], list[Problem]]:
+    """The entries on one shelf of each store that may serve, best first, and the reasons against the others."""
+    accepted, problems = [], []
+    for place, store in enumerate(stores if source_digest else ()):
+        for folder in children(store.shelf(required.op, target, source_digest or "")):
+            verdict = _judge(folder, store, required, can_build=can_build)
+            if isinstance(verdict, Problem):
+                problems.append(verdict)
             else:
-                order = (selection.preference(verdict.manifest, required), stores.index(store), -verdict.published)
-                accepted.append((order, verdict))
-        for _, entry in sorted(accepted, key=lambda pair: pair[0]):
-            if problem := _flaw(entry):
+                accepted.append(
+                    ((selection.preference(verdict.manifest, required), place, -verdict.published), verdict)
+                )
+    return [entry for _, entry in sorted(accepted, key=lambda pair: pair[0])], problems
+
+
+def usable(stores: Sequence[Store], required: LoadRequirements, *, can_build: bool) -> Iterator[Entry]:
+    """Verified entries, best first; among equals the earlier store, then the newer entry.
+
+    An earlier release's entry may have missed a change that a later one has noticed. So it serves only while no later
+    one would serve but for its files.
+    """
+    for digest_of in _GENERATIONS:
+        is_last = False
+        for target in required.targets:
+            source_digest = digest_of(required.sources[target.name])
+            entries, problems = _verdicts(stores, required, target.name, source_digest, can_build=can_build)
+            is_last |= bool(entries) or any(problem.kind is Kind.OTHER_SOURCES for problem in problems)
+            for problem in problems:
                 logger.info("passed over %s", problem)
-            else:
-                yield entry
+            for entry in entries:
+                if flaw := _flaw(entry):
+                    logger.info("passed over %s", flaw)
+                else:
+                    yield entry
+        if is_last:
+            return
 
 
-def rejections(stores: Sequence[Store], required: LoadRequirements) -> list[Problem]:
+def rejections(stores: Sequence[Store], required: LoadRequirements, *, can_build: bool) -> list[Problem]:
     """Why each stored entry of the op does not serve. This reads them all, so it is for misses only."""
     problems = []
     for store in stores:
@@ -86,7 +94,7 @@ def rejections(stores: Sequence[Store], required: LoadRequirements) -> list[Prob
             text = f"{folder}: a format that this opbuild does not read"
             problems.append(Problem(Kind.OTHER_SOURCES, text, required.op))
         for folder in store.folders(required.op):
-            verdict = _judge(folder, store, required)
+            verdict = _judge(folder, store, required, can_build=can_build)
             if problem := verdict if isinstance(verdict, Problem) else _flaw(verdict):
                 problems.append(problem)
     return list(dict.fromkeys(problems))

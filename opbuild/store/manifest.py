@@ -5,14 +5,18 @@ from __future__ import annotations
 import json
 import os
 import stat
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opbuild.errors import OpBuildError
 from opbuild.ops import digest
-from opbuild.ops.dependencies import Dependency
+from opbuild.ops.freshness import Record
 from opbuild.probe.elf import LibraryFacts
 from opbuild.targets import gpu
+
+if TYPE_CHECKING:
+    from opbuild.ops.earlier.second import Dependency
 
 FORMAT = 1
 FILE_NAME = "manifest.json"
@@ -44,7 +48,8 @@ class Manifest(NamedTuple):
     library_size: int
     built_with: dict[str, Any]  # the inputs of `key`, so that a person can see why two keys differ
     # Entries of earlier releases may lack the rest.
-    files_read: tuple[Dependency, ...] | None = None  # all that the build read
+    looked_for: tuple[Record, ...] | None = None  # all that the build looked for, and what it found
+    files_read: tuple[Dependency, ...] | None = None  # what the second release kept in place of that
     library_facts: LibraryFacts | None = None
     # What opening the library registers with torch. Also None if the machine that built it could not open it.
     registrations: tuple[str, ...] | None = None
@@ -66,7 +71,7 @@ def dumps(manifest: Manifest) -> str:
         "library_facts": manifest.library_facts and manifest.library_facts._asdict(),
     }
     fields = {name: value for name, value in fields.items() if value is not None}
-    text = json.dumps(fields | {"checksum": digest.of_value(fields)}, indent=1, sort_keys=True) + "\n"
+    text = json.dumps(fields | {"checksum": digest.of_value(fields)}, sort_keys=True) + "\n"
     if len(text) > LARGEST:
         raise OpBuildError(f"cannot record all that {manifest.op} read", f"a manifest of at most {LARGEST} bytes")
     return text
@@ -79,11 +84,12 @@ def _field(fields: dict[str, Any], name: str, kind: type, items: type | None = N
     return value
 
 
-def _dependency(row: Any) -> Dependency:
+def _rows(fields: dict[str, Any], name: str, from_json: Callable[[Any], Any]) -> tuple[Any, ...]:
+    rows = _field(fields, name, list)
     try:
-        return Dependency.from_json(row)
+        return tuple(map(from_json, rows))
     except (TypeError, ValueError):
-        raise Unreadable("its manifest has no valid files_read") from None
+        raise Unreadable(f"its manifest has no valid {name}") from None
 
 
 def _library_facts(fields: dict[str, Any]) -> LibraryFacts:
@@ -98,7 +104,11 @@ def _library_facts(fields: dict[str, Any]) -> LibraryFacts:
 def _optional_fields(fields: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if "files_read" in fields:
-        found["files_read"] = tuple(map(_dependency, _field(fields, "files_read", list)))
+        from opbuild.ops.earlier.second import Dependency
+
+        found["files_read"] = _rows(fields, "files_read", Dependency.from_json)
+    if "looked_for" in fields:
+        found["looked_for"] = _rows(fields, "looked_for", Record.from_json)
     if "library_facts" in fields:
         found["library_facts"] = _library_facts(_field(fields, "library_facts", dict))
     if "registrations" in fields:
@@ -119,8 +129,7 @@ def loads(data: bytes) -> Manifest:
         if fields.pop("checksum", None) != digest.of_value(fields):
             raise Unreadable("its manifest does not match its checksum")
         major, minor = _field(fields, "cuda_version", list, int)
-        listed = _field(fields, "cuda_archs", str)
-        archs = gpu.parse_list(listed, "cuda_archs") if listed else ()
+        archs = gpu.from_manifest(_field(fields, "cuda_archs", str))
     except Unreadable:
         raise
     except (ValueError, RecursionError, OpBuildError):

@@ -59,7 +59,7 @@ def publish(store: Store, built: Entry, unopenable: Collection[Path] = ()) -> En
     """Move a staged entry into the store. Returns it, or an equal one that was there first and is not `unopenable`."""
     record = built.manifest
     shelf = store.shelf(record.op, record.cpu_target, record.source_digest)
-    name = (digest.of_value([record.key, record.files_read]) if record.files_read else record.key)[:SHORT]
+    name = digest.of_value([record.key, record.looked_for])[:SHORT]
     for _ in range(_MOST_TRIES):
         folder = shelf / name
         try:

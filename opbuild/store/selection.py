@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from opbuild.errors import OpBuildError
 from opbuild.ops import digest
+from opbuild.ops.freshness import Leniency
 from opbuild.ops.sources import Sources
 from opbuild.probe.cpu import Cpu
 from opbuild.problems import Kind, Problem
@@ -20,6 +21,7 @@ class Rank(NamedTuple):
     """How far an entry is from the best that this machine could run. Lower is better."""
 
     cpu_targets_above: int = 0
+    is_native_to_another_cpu: bool = False
     gpus_left_out: int = 0
     gpus_on_ptx: int = 0
 
@@ -38,13 +40,15 @@ class LoadRequirements(NamedTuple):
     gpus: gpu.Gpus | None = None
     archs: tuple[gpu.CudaArch, ...] = ()  # must be present, beyond what the GPUs need
     cuda_compilers: tuple[str, ...] = ("nvcc",)  # those that may have built it
+    own_archs: tuple[gpu.CudaArch, ...] = ()  # that the op's own flags name
 
     @property
     def identity(self) -> str:
         """The same in all processes that would build the same thing."""
         gpus = (self.gpus.capabilities, self.gpus.driver, self.cuda_compilers) if self.gpus else None
         digests = {target: sources.digest for target, sources in self.sources.items()}
-        return digest.of_value([self.op, digests, self.abi, gpus, gpu.label(self.archs)])[:16]
+        cpu = self.cpu.model if self.targets[0].is_native else ""
+        return digest.of_value([self.op, digests, self.abi, cpu, gpus, gpu.label(self.archs)])[:16]
 
 
 def runnable_targets(cpu: Cpu, pinned: CpuTarget | None = None) -> tuple[tuple[CpuTarget, ...], tuple[str, ...]]:
@@ -65,7 +69,7 @@ def runnable_targets(cpu: Cpu, pinned: CpuTarget | None = None) -> tuple[tuple[C
 
 def why_not_here(manifest: Manifest, cpu: Cpu, gpus: gpu.Gpus | None) -> str:
     """Empty if this machine can run the entry, whatever its sources."""
-    if reason := cpu_targets.why_not_runnable(manifest.machine, manifest.cpu_features, cpu.machine, cpu.features):
+    if reason := cpu.why_not_runnable(manifest.machine, manifest.cpu_features, manifest.built_with.get("cpu")):
         return reason
     if manifest.glibc > cpu.glibc:
         return f"it needs glibc {gpu.dotted(manifest.glibc)}, and this system has {gpu.dotted(cpu.glibc) or 'none'}"
@@ -74,17 +78,40 @@ def why_not_here(manifest: Manifest, cpu: Cpu, gpus: gpu.Gpus | None) -> str:
     return ""
 
 
-def why_stale(manifest: Manifest, sources: Sources, *, is_shipped: bool) -> str:
-    """Empty if the entry was built from these sources. A shipped one may lack the files that only its build needed."""
-    expected = sources.earlier_digest if manifest.files_read is None else sources.digest
+def why_stale(manifest: Manifest, sources: Sources, leniency: Leniency) -> str:
+    """Empty if the entry was built from these sources, but for the doubts that `leniency` allows."""
+    if manifest.looked_for is not None:
+        expected: str | None = sources.digest
+    else:
+        expected = sources.earlier.first_digest if manifest.files_read is None else sources.earlier.second_digest
     if manifest.source_digest != expected:
         return "it was built from other sources or flags"
-    if change := sources.folders.first_change(manifest.files_read or (), may_be_absent=is_shipped):
+    if manifest.looked_for is not None:
+        change = sources.first_change(manifest.looked_for, leniency)
+    else:
+        change = sources.earlier.first_change(manifest.files_read or (), is_shipped=leniency is Leniency.SHIPPED)
+    if change:
         return f"it was built from other sources: {change}"
+    if leniency:
+        return ""
+    if manifest.looked_for is None:
+        return "an earlier release built it, and recorded too little to be sure of its sources"
+    cuda_home = sources.inputs.cuda_home
+    if manifest.built_with.get("cuda_home", "") != (cuda_home and digest.of_value(cuda_home)):
+        return "it was built with another cpp_extension.CUDA_HOME"
     return ""
 
 
-def rejection(manifest: Manifest, required: LoadRequirements, *, is_shipped: bool = False) -> Problem | None:
+def _why_lowered(manifest: Manifest, required: LoadRequirements) -> str:
+    """Empty unless a GPU here would get plain code, where the op's own flags ask for code that is special to it."""
+    for device in required.gpus.capabilities if required.gpus else ():
+        wanted = gpu.special_to(required.own_archs, device)
+        if wanted and not gpu.special_to(manifest.cuda_archs, device):
+            return f"the op's own flags ask for {gpu.label(wanted)}"
+    return ""
+
+
+def rejection(manifest: Manifest, required: LoadRequirements, leniency: Leniency) -> Problem | None:
     """None if the entry may be opened."""
     op = required.op
     if manifest.op != op:
@@ -97,10 +124,12 @@ def rejection(manifest: Manifest, required: LoadRequirements, *, is_shipped: boo
         return Problem(Kind.OTHER_ABI, f"it is for {manifest.abi}, and this is {required.abi}", op)
     if gpu.merged((*manifest.cuda_archs, *required.archs)) != manifest.cuda_archs:
         return Problem(Kind.OTHER_TARGET, f"TORCH_CUDA_ARCH_LIST asks for {gpu.label(required.archs)}", op)
+    if reason := _why_lowered(manifest, required):
+        return Problem(Kind.OTHER_MACHINE, reason, op)
     if manifest.cuda_archs and manifest.cuda_compiler not in required.cuda_compilers:
         text = f"{manifest.cuda_compiler} built it, and OPBUILD_CUDA_COMPILER asks for {required.cuda_compilers[0]}"
         return Problem(Kind.OTHER_TARGET, text, op)
-    if reason := why_stale(manifest, required.sources[manifest.cpu_target], is_shipped=is_shipped):
+    if reason := why_stale(manifest, required.sources[manifest.cpu_target], leniency):
         return Problem(Kind.OTHER_SOURCES, reason, op)
     return None
 
@@ -109,14 +138,23 @@ def fits(archs: tuple[gpu.CudaArch, ...], toolkit: gpu.Version, gpus: gpu.Gpus |
     return [gpu.fit(archs, toolkit, device, gpus.driver) for device in gpus.capabilities] if gpus else []
 
 
-def rank(cpu_target: str, archs: tuple[gpu.CudaArch, ...], toolkit: gpu.Version, required: LoadRequirements) -> Rank:
+def rank(
+    cpu_target: str,
+    cpu_model: object,
+    archs: tuple[gpu.CudaArch, ...],
+    toolkit: gpu.Version,
+    required: LoadRequirements,
+) -> Rank:
     on_each_gpu = fits(archs, toolkit, required.gpus)
     place = [target.name for target in required.targets].index(cpu_target)
-    return Rank(place, on_each_gpu.count(gpu.Fit.NONE), on_each_gpu.count(gpu.Fit.PTX))
+    is_native_to_another_cpu = required.targets[place].is_native and (cpu_model or "") != required.cpu.model
+    on_ptx = 0 if required.own_archs else on_each_gpu.count(gpu.Fit.PTX)  # the op's own flags may ask for just that
+    return Rank(place, is_native_to_another_cpu, on_each_gpu.count(gpu.Fit.NONE), on_ptx)
 
 
 def rank_of(manifest: Manifest, required: LoadRequirements) -> Rank:
-    return rank(manifest.cpu_target, manifest.cuda_archs, manifest.cuda_version, required)
+    cpu_model = manifest.built_with.get("cpu")
+    return rank(manifest.cpu_target, cpu_model, manifest.cuda_archs, manifest.cuda_version, required)
 
 
 def preference(manifest: Manifest, required: LoadRequirements) -> tuple[Rank, int]:

@@ -1,7 +1,9 @@
-"""The CPU target table. One row gives the features to require, the flags and the SIMD macro."""
+"""CPU targets: a table of portable levels, and the target that an op's own flags make."""
 
 from __future__ import annotations
 
+import re
+import zlib
 from typing import NamedTuple
 
 from opbuild.errors import OpBuildError, shorten
@@ -20,10 +22,22 @@ class CpuTarget(NamedTuple):
     spelled_out: tuple[str, ...] = ()
     # Compiled once, to catch a missing header or an assembler that is older than the compiler.
     trial: str = "int f() { return 0; }"
+    # It is no row of the table. Its flags are the op's own, and the compiler will say which further features they mean.
+    is_as_asked: bool = False
+    nvcc_flags: tuple[str, ...] = ()  # of such a target, for nvcc's host compiler
 
     @property
     def is_baseline(self) -> bool:
         return not self.features
+
+    @property
+    def is_native(self) -> bool:
+        """Whether its flags mean other things on other CPUs."""
+        return any(flag.lower().endswith(("=native", "-xhost")) or "=native+" in flag for flag in self._all_flags)
+
+    @property
+    def _all_flags(self) -> tuple[str, ...]:
+        return (*self.flags, *self.nvcc_flags)
 
 
 def _x86(name: str, features: tuple[str, ...], macro: str, instruction: str) -> CpuTarget:
@@ -82,6 +96,20 @@ def generic(machine: str) -> CpuTarget:
 
 def of_machine(machine: str) -> tuple[CpuTarget, ...]:
     return tuple(target for target in TABLE if target.machine == machine) or (generic(machine),)
+
+
+def as_asked(machine: str, flags: tuple[str, ...], nvcc_flags: tuple[str, ...], features: tuple[str, ...]) -> CpuTarget:
+    """The target of an op with these -march and similar flags, and with -m flags for these features.
+
+    Its name is that of a folder in a store, and differs for any two lists of the former.
+    """
+    every = (*nvcc_flags, *flags)
+    named = [flag.partition("=")[2] for flag in every if flag.startswith(("-march=", "-mcpu="))]
+    name = re.sub(r"[^\w.+-]", "_", named[-1])[:60] if named else of_machine(machine)[-1].name
+    if every and (flags, nvcc_flags) != ((f"-march={name}",), ()):
+        name += f"-{zlib.crc32(repr((flags, nvcc_flags)).encode()):08x}"
+    name += "".join(f"+{feature}" for feature in features[:4])
+    return CpuTarget(name, machine, frozenset(), flags, "", is_as_asked=True, nvcc_flags=nvcc_flags)
 
 
 def parse(text: str, machine: str, source: str) -> CpuTarget:

@@ -12,6 +12,7 @@ from opbuild.errors import OpBuildError, shorten
 Version = tuple[int, int]
 
 LONGEST_LIST = 1024
+_ONLY_PTX = "ptx:"
 # Jetson parts take only cubins made for them.
 _TEGRA = frozenset({(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)})
 # The oldest GPU that each major version of CUDA builds for.
@@ -35,13 +36,16 @@ _ENTRY = r"(?:([1-9][0-9]?)\.|(?:sm_?|compute_)?([1-9][0-9]?))([0-9])([af]?)(\+p
 
 
 class CudaArch(NamedTuple):
-    """A cubin for one architecture, with its PTX beside it if `ptx` is set."""
+    """The code for one architecture: a cubin, its PTX, or both."""
 
     capability: Version
     suffix: str = ""
     ptx: bool = False
+    cubin: bool = True  # only an op's own flags can leave it out
 
     def __str__(self) -> str:
+        if not self.cubin:
+            return f"{_ONLY_PTX}{dotted(self.capability)}{self.suffix}"
         return f"{dotted(self.capability)}{self.suffix}{'+PTX' if self.ptx else ''}"
 
     @property
@@ -79,13 +83,33 @@ def dotted(version: Iterable[int]) -> str:
 
 
 def label(archs: Iterable[CudaArch]) -> str:
-    return ",".join(f"sm_{arch.number}{'+PTX' if arch.ptx else ''}" for arch in archs)
+    return ",".join(
+        f"sm_{arch.number}{'+PTX' if arch.ptx else ''}" if arch.cubin else f"compute_{arch.number}" for arch in archs
+    )
 
 
 def merged(archs: Iterable[CudaArch]) -> tuple[CudaArch, ...]:
     """In numeric order, each once."""
-    everything = set(archs)
-    return tuple(sorted(arch for arch in everything if arch.ptx or arch._replace(ptx=True) not in everything))
+    found: dict[str, CudaArch] = {}
+    for arch in archs:
+        known = found.get(arch.number, arch)
+        found[arch.number] = arch._replace(ptx=arch.ptx or known.ptx, cubin=arch.cubin or known.cubin)
+    return tuple(sorted(found.values()))
+
+
+def named_in(flags: Iterable[str]) -> tuple[CudaArch, ...]:
+    """Every architecture that nvcc's flags mention, as real or as virtual."""
+    found = re.findall(r"(?:sm|compute|lto)_([0-9]{1,2})([0-9])([af]?)", " ".join(flags))
+    return merged(CudaArch((int(major), int(minor)), suffix) for major, minor, suffix in found)
+
+
+def from_manifest(text: str) -> tuple[CudaArch, ...]:
+    """Reads what `str` gives, between spaces."""
+    archs: list[CudaArch] = []
+    for word in text.split():
+        found = parse_list(word.removeprefix(_ONLY_PTX), "cuda_archs")
+        archs += [arch._replace(ptx=True, cubin=False) for arch in found] if word.startswith(_ONLY_PTX) else found
+    return merged(archs)
 
 
 def parse_list(text: str, source: str) -> tuple[CudaArch, ...]:
@@ -128,15 +152,19 @@ def fit(archs: Iterable[CudaArch], toolkit: Version, device: Version, driver: Ve
     best = Fit.NONE
     for arch in archs:
         built = arch.capability
-        if built == device:
-            best = Fit.EXACT
-        elif built > device or arch.suffix == "a":
+        if built > device or (arch.suffix == "a" and built != device):
             continue
-        elif built[0] == device[0] and not {built, device} & _TEGRA:
-            best = min(best, Fit.COMPATIBLE)
-        elif arch.ptx and not arch.suffix and not (driver and driver < toolkit):
+        is_of_the_family = built == device or (built[0] == device[0] and not {built, device} & _TEGRA)
+        if arch.cubin and is_of_the_family:
+            best = min(best, Fit.EXACT if built == device else Fit.COMPATIBLE)
+        elif arch.ptx and (is_of_the_family or not arch.suffix) and not (driver and driver < toolkit):
             best = min(best, Fit.PTX)
     return best
+
+
+def special_to(archs: Iterable[CudaArch], device: Version) -> tuple[CudaArch, ...]:
+    """Those with the suffix a or f that run on the device. Plain code for it lacks their instructions."""
+    return tuple(arch for arch in archs if arch.suffix and fit([arch], (0, 0), device, None) is not Fit.NONE)
 
 
 def best_image(archs: Iterable[CudaArch], toolkit: Version, device: Version, driver: Version | None) -> str | None:

@@ -5,9 +5,9 @@ import shutil
 import types
 
 import pytest
+from opbuild.ops.dependencies import SearchFolders
 
 from opbuild.ops import digest
-from opbuild.ops.dependencies import SearchFolders
 from opbuild.store import layout, lookup, manifest, places, prune, publish, requirements, selection
 from opbuild.store.layout import Origin, Store
 from opbuild.targets import gpu

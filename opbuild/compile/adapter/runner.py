@@ -24,7 +24,8 @@ from opbuild.errors import OpBuildError, logger
 from opbuild.probe import scratch, tools
 from opbuild.problems import Problem
 
-LINKED = "linked.txt"  # gets the linker's output, which is its list of the files that it read
+# These get the linker's two outputs. It lists the files that it read on the first, and an old gold on the second.
+_LINKED, _LINKER_ERRORS = "linked.txt", "linker-errors.txt"
 
 _STEP = "bin/opbuild-step"
 _LINK_NAME = "opbuild-link"  # no op can have this name, so cpp_extension never takes it for a later version of one
@@ -42,6 +43,7 @@ class Outcome(NamedTuple):
     finished: frozenset[str]  # the outputs of the commands that succeeded
     printed: str  # by the tools and by ninja
     transcript: str  # each command as it ran, and what it printed
+    linker_output: str
     crash: Problem | None  # why the worker ended, if it did
 
 
@@ -66,6 +68,11 @@ def _environment(folder: Path) -> dict[str, str]:
         "CUDA_HOME": "cuda",  # or it searches for one
         "MAX_JOBS": str(job_count()),
         "NINJA_STATUS": "[%f/%t] ",
+        # A compiler cache that skips the preprocessor misses a header that has come to hide another.
+        "CCACHE_NODIRECT": "1",
+        "CCACHE_NODEPEND": "1",
+        "SCCACHE_DIRECT": "false",
+        "CCACHE_BASEDIR": "",  # or it rewrites the paths in the compiler's list
         "CUDA_VISIBLE_DEVICES": "",
         "CUDA_CACHE_DISABLE": "1",  # NVRTC's own, in the home folder
         "OPENBLAS_NUM_THREADS": "1",  # numpy's pool would count against the limit on processes
@@ -86,7 +93,10 @@ def _step_script(commands: Commands, reused: Collection[str]) -> str:
         'while [ $# -gt 1 ] && [ "$1" != -o ]; do shift; done',
         "case $2 in",
         *cases,
-        f"{_LINK_NAME}*.so) exec {shlex.join(commands.link)} >{LINKED};;",
+        f"{_LINK_NAME}*.so) {shlex.join(commands.link)} >{_LINKED} 2>{_LINKER_ERRORS}",
+        "  status=$?",
+        f"""  while IFS= read -r line || [ -n "$line" ]; do printf '%s\\n' "$line"; done <{_LINKER_ERRORS}""",
+        "  exit $status;;",
         "esac",
         "exit 1",
     ]
@@ -199,7 +209,9 @@ class Worker:
         ninja_log = self.folder / ".ninja_log"
         finished = frozenset(ninja_log.read_text().split() if ninja_log.exists() else ())
         printed = self._child.output
-        return Outcome(has_succeeded, finished, printed, _transcript(commands, printed, reused), crash)
+        linked = [self.folder / name for name in (_LINKED, _LINKER_ERRORS)] if has_succeeded else []
+        linker_output = "\n".join(os.fsdecode(path.read_bytes()) for path in linked)
+        return Outcome(has_succeeded, finished, printed, _transcript(commands, printed, reused), linker_output, crash)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,6 @@
-"""The files that a build read, recorded so that a load can check them by content, with no compiler.
+"""The second release's check of `files_read`, which looks each name up in one flat list of folders.
 
-A file is recorded by the name under which it was found in a search folder, and never by its path. A load looks that
-name up in today's search folders, as the compiler or the linker would. So moving the sources changes nothing, while
-an edit, another folder with a different file, and a new file that would be found first are all noticed.
+Where several folders hold headers of one name, it can miss a change.
 """
 
 from __future__ import annotations
@@ -13,10 +11,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from opbuild import settings
-from opbuild.ops import digest, flag_paths
+from opbuild.ops import digest
 from opbuild.ops.definition import BuildInputs
-
-HEADER, LIBRARY = "header", "library"
+from opbuild.ops.earlier import flags
+from opbuild.ops.folders import HEADER, LIBRARY
+from opbuild.ops.scanner import is_shared_library
 
 _DIGEST_LENGTH, _MARK_LENGTH = 32, 12
 
@@ -54,10 +53,6 @@ class Found(NamedTuple):
     digest: str
 
 
-def is_shared_library(path: str) -> bool:
-    return ".so" in path and bool(re.search(r"\.so(?:\.[0-9]+)*$", path))
-
-
 def _digest_of(path: str) -> str:
     if not is_shared_library(path):
         return digest.of_file(path)
@@ -71,9 +66,9 @@ class SearchFolders:
 
     def __init__(self, inputs: BuildInputs) -> None:
         self._beside_sources = [str(source.parent) for source in inputs.sources]
-        in_flags = flag_paths.header_folders((*inputs.cxx_flags, *inputs.nvcc_flags), inputs.include_dirs)
+        in_flags = flags.header_folders((*inputs.cxx_flags, *inputs.nvcc_flags), inputs.include_dirs)
         # By kind: the op's own folders, and those followed by the ones that depend on the machine or the environment.
-        self.own = {HEADER: [*self._beside_sources, *in_flags], LIBRARY: flag_paths.library_folders(inputs.link_flags)}
+        self.own = {HEADER: [*self._beside_sources, *in_flags], LIBRARY: flags.library_folders(inputs.link_flags)}
         site_headers = [*inputs.site_include_dirs, *settings.search_folders("CPATH", "CPLUS_INCLUDE_PATH")]
         site_libraries = [*inputs.site_library_dirs, *settings.search_folders("LIBRARY_PATH")]
         self.all = {
@@ -136,12 +131,3 @@ class SearchFolders:
             elif not (may_be_absent or self._has_no_folder_here(dependency, copy)):
                 return f"{unmatched.path} has changed" if unmatched else f"{name} is no longer found where it was"
         return f"{unmatched.path} has changed" if unmatched else ""
-
-    def first_change(self, dependencies: Iterable[Dependency], *, may_be_absent: bool) -> str:
-        for dependency in dependencies:
-            if change := self.why_changed(dependency, may_be_absent=may_be_absent):
-                return change
-        return ""
-
-    def all_present(self, dependencies: Iterable[Dependency]) -> bool:
-        return all(len(list(self.search(self.all[kind], name))) >= len(copies) for kind, name, copies in dependencies)

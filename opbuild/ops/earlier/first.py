@@ -1,8 +1,4 @@
-"""Follows each #include in the text of some files, for where no compiler lists what it read.
-
-NVRTC gives no such list, and entries of earlier releases may lack one. Every #include is followed, whatever #if
-surrounds it, which can only cause a needless rebuild.
-"""
+"""The source digest of the first release, which followed each #include in the text of the sources."""
 
 from __future__ import annotations
 
@@ -27,7 +23,7 @@ def _all_headers(folders: list[str]) -> Iterator[str]:
             yield from (os.path.join(parent, name) for name in sorted(names) if name.endswith(_HEADERS))
 
 
-def reached_from(roots: list[str], folders: list[str]) -> Iterator[tuple[str, bytes]]:
+def _reached_from(roots: list[str], folders: list[str]) -> Iterator[tuple[str, bytes]]:
     """The path and the text of each root and of each file that they include, every file once."""
     queue, queued_or_absent = list(roots), set(roots)
     identities_read = set()
@@ -71,7 +67,7 @@ def digest_with_headers(inputs: BuildInputs) -> str:
         roots += map(str, inputs.nvrtc.sources)
         flags += [list(inputs.nvrtc.flags), list(inputs.nvrtc.link_flags)]
 
-    files = [(os.path.basename(path), hashlib.sha256(text).hexdigest()) for path, text in reached_from(roots, folders)]
+    files = [(os.path.basename(path), hashlib.sha256(text).hexdigest()) for path, text in _reached_from(roots, folders)]
     link = [digest.of_file(flag) if _is_linked_file(flag) else flag for flag in inputs.link_flags]
     return digest.of_value([files, flags, link, inputs.wants_simd_macro])
 
