@@ -93,7 +93,7 @@ def test_flags_are_split_as_by_a_shell_with_nothing_expanded(source, tmp_path):
     flags = ["-DA=1 -DB=20", "--param max-inline-insns-auto=5", r"-DTEXT=\"\$HOME\"", "'-DSUM=100 + 200'", "-I."]
     path = source("split", "A + B + SUM + OWN + 10000 * sizeof TEXT", "#include <own.h>\n")
     assert cpp_extension.load("split", [path], flags, None, None, [""], None, built).number == 61321
-    assert sorted(os.listdir(built)) == ["compile_commands.json", "own.h"]
+    assert sorted(os.listdir(built)) == ["compile_commands.json", "own.h", "split.so"]
 
 
 def test_a_plain_library_gives_its_path(tmp_path, cache):
@@ -118,7 +118,8 @@ def test_a_plain_library_gives_its_path(tmp_path, cache):
         ({"build_directory": "/no/such"}, "build_directory that exists"),
         ({"is_standalone": True, "is_python_module": False}, "is_standalone is not supported"),
         ({"with_sycl": True}, "with_sycl is not supported"),
-        pytest.param({"extra_cflags": ["-mavx512bf16"]}, "own flags ask for -mavx512bf16", marks=support.on_x86),
+        ({"extra_cflags": ["@/no/such.rsp"]}, "/no/such.rsp: No such file"),
+        pytest.param({"extra_cflags": ["-mavx512er", "-mxop"]}, "this CPU or its OS lacks", marks=support.on_x86),
     ],
 )
 def test_bad_input_gets_one_clear_error_and_publishes_nothing(source, cache, arguments, message):
@@ -141,7 +142,9 @@ def test_a_header_among_the_sources_and_an_archive_among_the_compilers_flags_do_
 
 
 def test_a_link_that_leaves_no_library_gets_a_clear_error(source, cache, tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", str(support.wrapper(tmp_path, first='case "$*" in *.so) : >empty.so; exit;; esac')))
+    monkeypatch.setenv(
+        "CXX", str(support.wrapper(tmp_path, first='case "$*" in *.so) : >empty.so; echo unit0.o; exit;; esac'))
+    )
     with pytest.raises(OpBuildError, match="empty.so: not a shared library"):
         cpp_extension.load("empty", source("empty", 1))
     assert not support.libraries(cache)

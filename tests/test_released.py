@@ -172,10 +172,10 @@ def test_its_pickles_checkpoints_and_distributed_checkpoints_open_whole_and_go_o
     python(OPTIMIZERS + READ, tmp_path, release.commit)
 
 
-def prebuilt_by(release, folder, source):
+def prebuilt_by(release, folder, source, builder=BUILDER):
     """The options for a process of today that may use only what the release has built from this source."""
     (folder / "include").mkdir()
-    for name, text in {"mine.py": BUILDER, "kept.cpp": source, "include/number.h": "#define NUMBER 7"}.items():
+    for name, text in {"mine.py": builder, "kept.cpp": source, "include/number.h": "#define NUMBER 7"}.items():
         (folder / name).write_text(text)
     support.cli("prebuild", "mine:Builder", "--output", folder / "store", **release.options | {"cwd": folder})
     return {"cwd": folder, "OPBUILD_PATH": folder / "store", "OPBUILD_NO_COMPILE": 1}
@@ -206,6 +206,29 @@ def test_its_operators_load_beside_others_and_are_refused_if_registered_already(
         assert mine.Builder().load().one
     """
     python(code, **options)
+
+
+FLAGS = {
+    "native": ["-march=native"],
+    "a feature": ["-mavx2"],
+    "folders": ["-Iinclude", "-isystem", "other"],
+    "a response file": ["@{folder}/flags.rsp"],
+    "a forced header": ["-include", "{folder}/include/number.h"],
+}
+
+
+@pytest.mark.slow
+@support.on_x86
+@pytest.mark.parametrize("kind", FLAGS)
+def test_its_entries_load_whatever_their_flags_and_the_cache_builds_them_once_more(release, cache, tmp_path, kind):
+    (tmp_path / "flags.rsp").write_text("-DUNUSED=1")
+    builder = f"{BUILDER}    def cxx_args(self): return {[flag.format(folder=tmp_path) for flag in FLAGS[kind]]}"
+    options = prebuilt_by(release, tmp_path, MODULE, builder)
+    code = "import mine; print(mine.Builder().load().number)"
+    assert python(code, **options).stdout == "7\n"
+    (tmp_path / "store").rename(cache)
+    assert python(code, cwd=tmp_path, OPBUILD_NO_COMPILE=1).stdout == "7\n"
+    assert ["building" in python(code, cwd=tmp_path).stderr for _ in range(2)] == [True, False]
 
 
 def test_its_own_kernel_is_listed_and_passed_over_with_the_reason(release):

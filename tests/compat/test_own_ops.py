@@ -1,7 +1,6 @@
 import json
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -10,7 +9,6 @@ from opbuild import OpBuildError
 from opbuild.compile import planning
 from opbuild.ops import flags
 from opbuild.store import requirements
-from opbuild.targets import cpu
 from tests import support
 from tests.support import BEST, on_x86, python
 
@@ -34,13 +32,11 @@ def test_march_and_macro_follow_the_compiler_together(tmp_path, monkeypatch):
 
 
 @on_x86
-def test_contradicting_flags_are_resolved_or_refused(tmp_path):
+def test_the_ops_own_flags_are_passed_on_as_they_are(tmp_path):
     resolved = plan(builder(tmp_path, lambda self: ["-march=native", "-march=znver1", "-D__NEON__", ""]))
-    assert resolved.cxx_flags == (f"-march={BEST}", f"-D{resolved.target.simd_macro}")
-    assert len(resolved.inputs.notes) == 2
+    assert (resolved.cxx_flags, resolved.inputs.notes) == (("-march=native", "-march=znver1", "-D__NEON__"), ())
     assert plan(builder(tmp_path, lambda self: [self.cpu_arch(), "-mno-avx"])).target.name == "x86-64"
-    with pytest.raises(OpBuildError, match="own flags ask for -mavx512bf16"):
-        plan(builder(tmp_path, lambda self: ["-mavx512bf16"]))
+    assert {"avx512bf16", "avx512f"} <= plan(builder(tmp_path, lambda self: ["-mavx512bf16"])).trial.features
 
 
 def test_an_op_that_says_nothing_of_the_cpu_gets_one_variant_for_all(tmp_path):
@@ -48,8 +44,8 @@ def test_an_op_that_says_nothing_of_the_cpu_gets_one_variant_for_all(tmp_path):
 
 
 def test_flags_keep_their_text_and_lose_only_what_the_plan_owns():
-    cxx = flags.resolve_cxx("op", ["-O3 -g", "-I /a b", '-DX="a -b $c"', "-std=c++17", "-isystem/s"], (), 20)
-    assert (cxx.flags, cxx.include_dirs) == (("-O3", "-g", '-DX="a -b $c"', "-isystem", "/s"), (Path("/a b"),))
+    cxx = flags.resolve_cxx("op", ["-O3 -g", "-I /a b", '-DX="a -b $c"', "-std=c++17", "-isystem/s"], 20)
+    assert cxx.flags == ("-O3", "-g", "-I", "/a b", '-DX="a -b $c"', "-isystem", "/s")
     given = ["-gencode", "arch=compute_70,code=sm_70", "--threads=8", "-lineinfo", "-Xcompiler", "-march=native,-fPIC"]
     assert flags.resolve_nvcc("op", given).flags == ("-lineinfo", "-Xcompiler=-fPIC")
     for bad in ("-O3", ["-DX=a\nb"], ["-DX=$(id)"]):
@@ -100,7 +96,7 @@ def test_prebuild_refuses_an_op_with_an_undefined_symbol(cache, tmp_path):
     assert not support.libraries(cache)
 
 
-def test_sources_that_change_during_the_build_are_not_published(cache, tmp_path, monkeypatch):
+def test_sources_that_change_during_every_build_are_not_published(cache, tmp_path, monkeypatch):
     edit = support.when_compiling(f"echo >> {tmp_path}/k.cpp")
     monkeypatch.setenv("CXX", str(support.wrapper(tmp_path, first=edit)))
     with pytest.raises(OpBuildError, match="changed while it was built"):
@@ -181,7 +177,7 @@ def test_the_example_registers_a_torch_library_op():
     ],
 )
 def test_several_flags_in_one_string_are_split(given, words):
-    assert flags.resolve_cxx("op", [given], (), 17).flags == words
+    assert flags.resolve_cxx("op", [given], 17).flags == words
 
 
 @on_x86
@@ -189,7 +185,7 @@ def test_a_feature_for_nvccs_host_compiler_selects_a_target(tmp_path):
     (tmp_path / "k.cu").touch()
     members = {"sources": lambda self: [tmp_path / "k.cu"], "nvcc_args": lambda self: ["-Xcompiler=-mf16c"]}
     definition = builder(tmp_path, **members)._definition()
-    assert (definition.tuned, definition.inputs_for(cpu.TABLE[0]).features) == (True, {"f16c"})
+    assert (definition.tuned, definition.asked_target.name) == (True, "x86-64+f16c")
 
 
 def test_a_library_that_defines_nothing_says_so(cache, tmp_path):

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 import opbuild
-from opbuild import cpp_extension
-from opbuild.compile import files_read
+from opbuild.compile.tracking import lists
 from opbuild.jit import load
 from tests import support
 from tests.support import need, python
@@ -168,77 +167,6 @@ def test_a_header_that_is_deleted_from_a_folder_that_remains_is_an_edit(project)
 
 
 @pytest.fixture
-def number(tmp_path, cache, monkeypatch):
-    """Writes some files, and gives the value of V in an op with this opening text and these arguments."""
-    monkeypatch.setattr(load, "_versions", {})
-    monkeypatch.chdir(tmp_path)
-
-    def loaded(opening, files=None, source="src/ops/k.cpp", **arguments):
-        for name, text in {source: f"{opening}\n{support.c_module('k', 'V')}", **(files or {})}.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(f"{text}\n")
-        return cpp_extension.load("k", source, **arguments).number
-
-    return loaded
-
-
-def test_a_folder_that_is_dropped_or_misspelt_is_an_edit(number):
-    opening = '#if __has_include("v.h")\n#include "v.h"\n#else\n#define V 0\n#endif'
-    assert number(opening, {"inc/v.h": "#define V 1"}, extra_include_paths=["inc"]) == 1
-    assert [number(opening), number(opening, extra_include_paths=["icn"])] == [0, 0]
-
-
-def test_a_flag_that_would_shorten_the_compilers_list_hides_no_edit(number):
-    flags = ["-MMD", "-isystem dep"]
-    assert [number("#include <v.h>", {"dep/v.h": f"#define V {n}"}, extra_cflags=flags) for n in (1, 2)] == [1, 2]
-
-
-def test_clang_follows_a_source_in_a_folder_whose_name_it_would_misspell(number, monkeypatch):
-    monkeypatch.setenv("CXX", need("clang++"))
-    assert [number('#include "v.h"', {"a\\b\t/v.h": f"#define V {n}"}, "a\\b\t/k.cpp") for n in (1, 2)] == [1, 2]
-
-
-def test_a_header_can_be_hidden_under_any_name_by_which_it_is_reached(number):
-    for folder, value in (("src", 1), ("first", 2)):
-        files = {f"{folder}/ops/v.h": f"#define V {value}"}
-        assert number("#include <ops/v.h>", files, extra_include_paths=["first", "src"]) == value
-
-
-def test_a_copy_of_a_project_reads_its_own_files_where_a_system_header_reaches_out(number):
-    for copy in (1, 2):
-        files = {f"{copy}/dep/include/dep.h": '#include "../v.h"', f"{copy}/dep/v.h": f"#define V {copy}"}
-        flags = [f"-isystem {copy}/dep/include"]
-        assert number("#include <dep.h>", files, f"{copy}/src/k.cpp", extra_cflags=flags) == copy
-
-
-def test_another_path_or_another_kind_of_folder_in_the_flags_gives_other_code(number):
-    assert [number("", {f"{n}/v.h": f"#define V {n}"}, extra_cflags=[f"-imacros {n}/v.h"]) for n in (1, 2)] == [1, 2]
-    assert [number("#include <v.h>", extra_cflags=[f"{option} 2 -I 1"]) for option in ("-iquote", "-I")] == [1, 2]
-
-
-@pytest.mark.parametrize("way", ["by its path", "by -L"])
-def test_another_shared_library_gives_other_code(number, tmp_path, way):
-    rpath = f"-Wl,-rpath,{tmp_path}/1:{tmp_path}/2"
-    for version in (1, 2):
-        (folder := tmp_path / str(version)).mkdir()
-        (folder / "f.cpp").write_text(f"int f() {{ return {version}; }}")
-        soname = [f"-Wl,-soname,libf.so.{version}"] * (way == "by -L")
-        support.run(need("g++"), "-shared", "-fPIC", *soname, "f.cpp", "-o", f"libf.so.{version}", cwd=folder)
-        (folder / "libf.so").symlink_to(f"libf.so.{version}")
-        link = [f"-L{folder}", "-lf", rpath] if soname else [f"{folder}/libf.so"]
-        assert number("int f();\n#define V f()", extra_ldflags=link) == version
-
-
-def test_an_absent_folder_does_not_block_an_op_that_has_a_header_of_the_same_name(number, tmp_path, monkeypatch):
-    files = {"src/ops/v.h": "#define V (W + 1)", "dep/dep.h": '#include "v.h"', "dep/v.h": "#define W 10"}
-    opening = '#include "v.h"\n#include <dep.h>'
-    assert number(opening, files, extra_include_paths=["dep"]) == 11
-    shutil.rmtree(tmp_path / "dep")
-    monkeypatch.setenv("OPBUILD_NO_COMPILE", "1")
-    assert number(opening, extra_include_paths=["dep"]) == 11
-
-
-@pytest.fixture
 def compiled(tmp_path, monkeypatch):
     """Gives the units that the compiler has really been run on since the last call."""
     (log := tmp_path / "compiled").touch()
@@ -275,13 +203,16 @@ def test_a_failed_build_publishes_nothing_and_keeps_the_objects_that_compiled(pr
     assert (project.load(), compiled()) == (project.expected, ["unit1"])
 
 
-def test_a_header_that_is_edited_while_it_is_compiled_leaves_nothing_stale(project, tmp_path, monkeypatch):
-    edit = f'g++ "$@" && echo "static const long v0 = 9;" > {project.folder}/beside.h; exit'
-    monkeypatch.setenv("CXX", str(support.wrapper(tmp_path, first=support.when_compiling(edit))))
-    with pytest.raises(opbuild.OpBuildError, match="changed while it was built"):
-        project.load()
-    support.wrapper(tmp_path)
-    project.digits["beside.h"] = 9
+@pytest.mark.parametrize(
+    ("name", "text"), [("beside.h", "static const long v0 = 9;"), ("include/as_system.h", "static const long v5 = 9;")]
+)
+def test_a_header_that_is_written_as_the_compiler_ends_makes_the_build_start_again(
+    project, tmp_path, monkeypatch, name, text
+):
+    once = f'mkdir {tmp_path}/done 2>/dev/null && echo "{text}" > {project.folder}/{name}'
+    edit = support.when_compiling(f'g++ "$@" || exit; {once}; exit 0')
+    monkeypatch.setenv("CXX", str(support.wrapper(tmp_path, first=edit)))
+    project.digits["beside.h" if name == "beside.h" else "system/as_system.h"] = 9
     assert project.load() == project.expected
 
 
@@ -300,7 +231,7 @@ def test_the_compilers_list_is_read_right_whatever_the_names(tmp_path):
     for header in headers:
         Path(header).touch()
     (source := tmp_path / "k.cpp").write_text("".join(f'#include "{header}"\n' for header in headers))
-    listed = files_read.listed_in_depfile(support.run(need("g++"), "-MM", source).stdout)
+    listed = lists.listed_in_depfile(support.run(need("g++"), "-MM", source).stdout)
     assert listed == [str(source), *headers]
 
 

@@ -157,8 +157,7 @@ def test_a_users_cuda_op_builds_against_torchs_headers_with_a_slim_toolkit(tmp_p
     """
     done = python(code, cwd=tmp_path, TORCH_CUDA_ARCH_LIST="7.5 9.0", CUDA_VISIBLE_DEVICES="")
     assert done.stdout.split()[0] == "4"
-    assert images(done.stdout.split()[1]) == ["sm_90"]
-    assert "-arch=sm_75 gives way" in done.stderr
+    assert images(done.stdout.split()[1]) == ["compute_75", "sm_75", "sm_90"]
 
 
 def test_a_containers_list_does_not_keep_a_users_op_from_the_gpu(cache, tmp_path, driver, wheels):

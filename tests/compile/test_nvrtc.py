@@ -51,9 +51,11 @@ def library(store):
     return path
 
 
-def test_the_library_steps_three_devices_from_two_threads_to_cpu_adams_bits(store, strict):
+def test_the_library_steps_three_devices_from_two_threads_to_cpu_adams_bits(store, strict, portable):
     script, slots = support.ROOT / "tests/kernels/on_strict_driver.py", 256 if cuda.major() >= 13 else 56
-    done = support.run(sys.executable, script, slots, OPBUILD_PATH=store, **strict("90,86,120"))
+    # Or an nvcc, if there is one, would build a cubin for the sm_120, which is to get the PTX.
+    only_stored = {"OPBUILD_PATH": f"{store}:{portable('cpu_adam')}", "OPBUILD_NO_COMPILE": 1}
+    done = support.run(sys.executable, script, slots, **only_stored, **strict("90,86,120"))
     assert "all compared" in done.stdout
 
 

@@ -81,7 +81,9 @@ def test_one_that_its_builder_could_not_run_is_caught_before_any_weight(cache, s
 
 def test_cxx_may_be_several_words_and_no_python_header_is_read(cache, tmp_path):
     compiler = f"{need('ccache')} g++ -H"
-    listing = support.script(tmp_path / "listing", f'exec "$@" 2>>{tmp_path}/headers')
+    listing = support.script(
+        tmp_path / "listing", support.when_compiling(f'exec "$@" 2>>{tmp_path}/headers') + '\nexec "$@"'
+    )
     assert load(LOAD_ADAM, CXX=f"{listing} {compiler}", CCACHE_DIR=tmp_path / "ccache") == (BEST, "built")
     headers = (tmp_path / "headers").read_text()
     assert "stdlib.h" in headers

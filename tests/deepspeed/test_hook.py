@@ -1,6 +1,9 @@
 """The real DeepSpeed, always in a child process, since the hook cannot be taken off."""
 
 import importlib.metadata
+import importlib.util
+import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -75,28 +78,49 @@ def test_deepspeeds_optimizers_run_on_our_kernel_and_trade_checkpoints_with_ours
     """)
 
 
+AS_ROCM = "from opbuild.probe import torch_build as t; rocm = t.probe()._replace(rocm=True); t.probe = lambda: rocm"
+
+
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("change", "line", "is_served"),
     [
-        ("deepspeed.__version__ = '0.21.0'", "DeepSpeed 0.16 to 0.20"),
-        ("deepspeed.get_accelerator()._name = 'xpu'", "the xpu accelerator"),
-        ("del builder.CUDAOpBuilder.compute_capability_args", "usual builder classes"),
+        ("deepspeed.__version__ = '0.21.0'", "0.21.0 is outside the tested 0.16 to 0.20. Its native Adam has", True),
+        ("accelerator._name = 'xpu'", "all ops but cpu_adam are left to DeepSpeed's own builder", True),
+        (f"accelerator._name = 'cuda'; {AS_ROCM}", "opbuild does not build for ROCm", True),
+        ("del builder.CUDAOpBuilder.compute_capability_args", "it lacks its usual builder classes", False),
     ],
 )
 @pytest.mark.slow
-def test_what_is_not_supported_gets_a_message_and_no_part_of_the_hook(spoil, message):
+def test_what_is_not_tested_is_served_or_left_to_deepspeed_with_one_line(change, line, is_served):
     code = f"""
-        import deepspeed, opbuild
-        from deepspeed.ops.op_builder import builder
-        {spoil}
-        before = dict(vars(builder.OpBuilder))
-        try:
-            import opbuild.deepspeed
-        except opbuild.OpBuildError as error:
-            print(error)
-        assert dict(vars(builder.OpBuilder)) == before
+        import deepspeed, opbuild, os, pytest
+        from deepspeed.ops.op_builder import builder, CPUAdamBuilder
+        accelerator, before = deepspeed.get_accelerator(), dict(vars(builder.OpBuilder))
+        {change}
+        import opbuild.deepspeed
+        if {is_served}:
+            assert CPUAdamBuilder().load().info.target
+            os.environ["OPBUILD_NO_COMPILE"] = "1"
+            with pytest.raises(opbuild.OpBuildError, match="OPBUILD_NO_COMPILE is set"):
+                accelerator.create_op_builder("ShareMemCommBuilder").jit_load()
+        else:
+            assert dict(vars(builder.OpBuilder)) == before
     """
-    assert message in python(code).stdout
+    assert python(code).stderr.count(line) == 1
+
+
+def test_the_interface_of_this_release_checks_out_and_a_changed_one_does_not(tmp_path):
+    installed = importlib.util.find_spec("deepspeed").submodule_search_locations[0]
+    for name in ("ops/adam", "ops/csrc/adam", "ops/csrc/includes"):
+        shutil.copytree(f"{installed}/{name}", tmp_path / name)
+    why_unlike = runpy.run_path(support.ROOT / "opbuild/deepspeed/interface.py")["why_unlike"]  # without the hook
+    assert why_unlike(tmp_path) == ""
+    caller = tmp_path / "ops/adam/cpu_adam.py"
+    text = caller.read_text()
+    caller.write_text(text.replace(".create_adam(", ".create_adam(0, "))
+    assert why_unlike(tmp_path) == "its create_adam takes 9 arguments, not 8"
+    caller.write_text(text.replace(".destroy_adam(", ".free_adam("))
+    assert why_unlike(tmp_path) == "it has a new function, free_adam"
 
 
 @pytest.mark.slow

@@ -5,13 +5,12 @@ import shutil
 import types
 
 import pytest
-from opbuild.ops.dependencies import SearchFolders
 
 from opbuild.ops import digest
+from opbuild.ops.freshness import Leniency
 from opbuild.store import layout, lookup, manifest, places, prune, publish, requirements, selection
 from opbuild.store.layout import Origin, Store
 from opbuild.targets import gpu
-from opbuild.targets.cpu import TABLE
 from tests import support, tiny
 from tests.support import BEST, LOAD, load, python
 
@@ -43,8 +42,8 @@ def test_damage_is_noticed_before_opening(fill, cache, reason):
     [library] = fill(BEST)
     DAMAGE[reason](library, library.with_name("manifest.json"))
     stores, required = [Store(cache, Origin.CACHE)], requirements.of(tiny.definition())
-    assert not list(lookup.usable(stores, required))
-    assert reason in lookup.rejections(stores, required)[0].text
+    assert not list(lookup.usable(stores, required, can_build=True))
+    assert reason in lookup.rejections(stores, required, can_build=True)[0].text
 
 
 def test_a_damaged_entry_is_replaced(fill, cache):
@@ -114,6 +113,7 @@ def test_a_mangled_manifest_is_refused_or_unchanged():
     for name in (
         *FORMAT_1,
         "files_read",
+        "looked_for",
         "library_facts",
         "registrations",
     ):  # with a checksum to match, as a faulty writer would give
@@ -143,11 +143,12 @@ def test_a_mangled_manifest_is_refused_or_unchanged():
 )
 def test_a_variant_that_does_not_fit_is_passed_over_with_the_reason(change, reason):
     cpu = selection.Cpu("x86_64", frozenset(), (2, 36))
-    sources = types.SimpleNamespace(earlier_digest="d", folders=SearchFolders(tiny.definition().inputs_for(TABLE[0])))
+    earlier = types.SimpleNamespace(first_digest="d", first_change=lambda *_, is_shipped: "")
+    sources = types.SimpleNamespace(earlier=earlier)
     required = selection.LoadRequirements(
         "fused_adam", cpu, (), {"x86-64": sources}, "", gpu.Gpus((("RTX 3090", (8, 6)),), (12, 2))
     )
-    found = selection.rejection(RECORD._replace(**change), required)
+    found = selection.rejection(RECORD._replace(**change), required, Leniency.SHIPPED)
     assert reason in str(found)
     assert bool(found) == bool(reason)
 

@@ -27,7 +27,11 @@ MACHINES = {
 def test_the_target_follows_the_features_and_the_os(name):
     (highest, one, seven, extended), state, best = MACHINES[name]
     leaves = {0: (highest,), 1: (0, 0, one), 7: (0, seven), 0x80000000: (0x80000008,), 0x80000001: (0, 0, extended)}
-    features = decode_x86(leaves.__getitem__, lambda: state or pytest.fail("illegal instruction"))
+
+    def cpuid(leaf, subleaf):
+        return (*leaves.get(leaf, ()), 0, 0, 0, 0)[:4]
+
+    features = decode_x86(cpuid, lambda: state or pytest.fail("illegal instruction"))
     targets, reasons = selection.runnable_targets(Cpu("x86_64", features, (2, 36)))
     assert targets[0].name == best
     assert len(targets) + len(reasons) == 3
@@ -58,10 +62,10 @@ def test_targets_are_read_as_people_type_them(typed, name):
 
 def test_generic_is_held_to_the_baseline():
     forced = {"__x86_64__": "1", "__AVX2__": "1"}
-    assert macros.why_not_honoured(cpu.generic("x86_64"), forced, True) == "forces avx2, beyond generic"
-    assert not macros.why_not_honoured(cpu.generic("ppc64le"), {"__powerpc64__": "1"}, True)
+    assert macros.why_not_honoured(cpu.generic("x86_64"), forced, exact_math=True) == "forces avx2, beyond generic"
+    assert not macros.why_not_honoured(cpu.generic("ppc64le"), {"__powerpc64__": "1"}, exact_math=True)
 
 
 def test_a_fixed_sve_length_is_not_portable_sve():
     defined = {"__aarch64__": "1", "__ARM_FEATURE_SVE": "1", "__ARM_FEATURE_SVE_BITS": "512"}
-    assert "fixed-length" in macros.why_not_honoured(cpu.parse("sve", "", ""), defined, True)
+    assert "fixed-length" in macros.why_not_honoured(cpu.parse("sve", "", ""), defined, exact_math=True)

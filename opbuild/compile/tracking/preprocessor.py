@@ -21,6 +21,8 @@ _SEARCH_LIST = re.compile(r'#include "\.\.\." search starts here:\n(.*)\nEnd of 
 _NOT_SEARCHED = re.compile(r'^ignoring nonexistent directory "(.*)"$', re.MULTILINE)
 _DEFINITION = re.compile(r"^#(define|undef) (\w+)(.*)$", re.MULTILINE)
 _INCLUDE = re.compile(r"^#(?:include|include_next|import) .*$", re.MULTILINE)
+# clang shows each -include flag there as a directive. Those are known from the flags, and by less than a full path.
+_BUILT_IN_TEXT = re.compile(r'^# [0-9]+ "<built-in>".*\n(?:(?!# [0-9]).*\n)*', re.MULTILINE)
 _STRING = r'"((?:\\.|[^"\\\n])*)"'
 _TESTS = ("__has_include", "__has_include_next", "__has_embed")
 _STAND_IN, _END = "OPBUILD_TESTED", "OPBUILD_END"
@@ -104,7 +106,8 @@ class Preprocessor:
         found = Mentions()
         for words in self._passes:
             text = self._preprocessed(words)
-            found.update(mentions.in_source("\n".join(_INCLUDE.findall(text))))
+            includes = _INCLUDE.findall(_BUILT_IN_TEXT.sub("", text))
+            found.update(mentions.in_source("\n".join(includes)))
             tested = self._tested_names(text, conditions)
             found.update(Mentions(searched=tested, beside=tested, tested=tested))
             found.add_assembler_inputs(_assembly_in(text))
