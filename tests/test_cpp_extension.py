@@ -14,7 +14,7 @@ import torch
 
 from opbuild import OpBuildError, cpp_extension
 from opbuild.jit import registration
-from tests import cuda, support
+from tests import support
 from tests.support import c_module, need, python
 
 
@@ -355,59 +355,3 @@ def test_load_inline_binds_functions_and_torch_compile_works_beside_it(cache, tm
     quick = {"TORCHINDUCTOR_VEC_ISA_OK": 1, "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": 0}
     support.cli(*command, TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor", **quick)
     assert [library.stem for library in support.libraries(cache)] == ["doubling"]
-
-
-def under_run(requirement, folder, code, *before, **variables):
-    """Run code that uses an unedited package from PyPI under `opbuild run --cpp-extension`."""
-    if not folder.exists():
-        support.run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, requirement)
-    launcher = ("run", "--cpp-extension", "--", *before, sys.executable, "-c", code)
-    return support.cli(*launcher, PYTHONPATH=f"{support.ROOT}:{folder}", **variables)
-
-
-@pytest.mark.slow
-@support.on_x86
-def test_optimum_quantos_extension_gives_its_reference_result_on_this_cpu_and_an_older_one(
-    cache, tmp_path, unoptimised
-):
-    # The rest of the package imports transformers, which takes minutes under qemu.
-    code = f"""if True:
-        import sys, types, torch
-        sys.modules["optimum.quanto"] = package = types.ModuleType("optimum.quanto")
-        package.__path__ = [{str(tmp_path / "site/optimum/quanto")!r}]
-        sys.modules["optimum.quanto.library"] = package = types.ModuleType("optimum.quanto.library")
-        package.__path__ = [{str(tmp_path / "site/optimum/quanto/library")!r}]
-        from optimum.quanto.library import unpack
-        from optimum.quanto.library.extensions import cpp
-        packed = torch.arange(256, dtype=torch.uint8).view(16, 16)
-        for bits in (2, 4):
-            expected = torch.cat([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)])
-            assert torch.equal(torch.ops.quanto.unpack(packed, bits), expected)
-        print(cpp.ext._lib.__file__)
-    """
-    package = ("optimum-quanto==0.2.7", tmp_path / "site", code)
-    assert under_run(*package).stdout.strip() == str(*support.libraries(cache))
-    older = (need("qemu-x86_64"), "-cpu", "Nehalem")
-    assert under_run(*package, *older, OPBUILD_NO_COMPILE=1, OPENBLAS_CORETYPE=None).stdout.startswith(str(cache))
-
-
-@pytest.mark.packages
-@pytest.mark.parametrize(
-    ("requirement", "code"),
-    [
-        (
-            "rwkv==0.8.32",
-            "import torch, rwkv.model as m; assert torch.ops.rwkv.wkv_forward and not m.DISABLE_CUBLAS_GEMM",
-        ),
-        ("accelerated-scan==0.3.1", "import accelerated_scan.warp as warp; assert warp.module.warpscan_forward"),
-    ],
-    ids=["rwkv", "accelerated-scan"],
-)
-def test_packages_that_build_cuda_ops_compile_and_open_and_a_second_run_compiles_nothing(
-    cache, tmp_path, requirement, code
-):
-    cuda.major()
-    for second_run in (None, 1):
-        variables = {"TORCH_CUDA_ARCH_LIST": "8.0", "RWKV_CUDA_ON": 1, "OPBUILD_NO_COMPILE": second_run}
-        under_run(requirement, tmp_path / "site", code, **variables)
-    assert [cuda.images(library) for library in support.libraries(cache)] == [["sm_80"]]

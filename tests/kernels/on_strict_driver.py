@@ -113,12 +113,13 @@ if python_api._describe_function():
     module.multi_tensor_adam(1, None, copies, *numbers)
     expected = after_steps(opbuild.FusedAdam(adam.simple()))
     with pretend_gpus.every_plain_tensor_on(1):
+        library.kernel_for(1)  # binding it anew checks each of its kernels, with launches of its own
         optimizer, before = opbuild.FusedAdam(adam.simple()), driver.fake_launches(1)
         optimizer.step()
         Step._add = None  # the path through Python
         assert_same_bits(after_steps(optimizer, 2), expected)
         module.multi_tensor_adam(1, None, lists, *numbers)
-    assert driver.fake_launches(1) == before + 4
+        assert driver.fake_launches(1) == before + 4
     assert_same_bits(lists[1], copies[1])
 assert not torch.cuda.is_initialized()
 print("all compared")

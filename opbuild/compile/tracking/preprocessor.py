@@ -40,9 +40,12 @@ class Preprocessor:
         unit = self._unit
         if not is_cuda(unit.source):
             return [(*unit.compiler, "-E")]
-        steps = self._ask([*unit.compiler, "--dryrun", "-c", unit.input])
+        one_thread = (word for word in unit.compiler if not word.startswith("--threads="))  # or nvcc 12.0 fails
+        steps = self._ask([*one_thread, "--dryrun", "-c", unit.input])
         lines = map(shlex.split, re.findall(r"^#\$ (.* -E .*)$", steps, re.MULTILINE))
-        return [tuple(words[: words.index(unit.input)]) for words in lines if unit.input in words]
+        passes = (words[: words.index(unit.input)] for words in lines if unit.input in words)
+        # The host compiler may be a script in the build folder.
+        return [(re.sub(r"^\./", lambda _: f"{self._folder}/", program), *flags) for program, *flags in passes]
 
     def _cannot_tell(self, needed: str) -> Unsupported:
         return Unsupported(f"cannot tell what {self._op} was built from", needed, fix="set CXX to gcc or clang")
