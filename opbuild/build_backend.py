@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import shutil
 import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,12 @@ from setuptools.errors import CompileError
 
 from opbuild import settings
 from opbuild.errors import OpBuildError, announce
-from opbuild.kernels import definitions
+from opbuild.kernels.definitions import BUILT_IN
 from opbuild.store import layout, places
 
 _BUILD_TOOLS = [
     "torch>=2.7",
+    "auditwheel>=6",
     "ninja>=1.11",
     "filelock>=3.30",
     "packaging>=23",
@@ -31,16 +33,17 @@ _BUILD_TOOLS = [
 ]
 
 
-def _requested() -> tuple[str, ...] | None:
+def _wants_ops() -> bool:
     try:
         settings.refuse_misspelt_names()
-        return settings.wheel_ops(tuple(definitions.BUILT_IN))
+        return settings.wheel_ops(tuple(BUILT_IN)) != () or bool(settings.deepspeeds_switches(tuple(BUILT_IN)))
     except OpBuildError as error:
         sys.exit(str(error))
 
 
 def _extra_requirements() -> list[str]:
-    return [] if _requested() == () else _BUILD_TOOLS  # torch brings NVRTC, so no toolkit is among them
+    """torch brings NVRTC, so no toolkit is among them. DeepSpeed's ops are built only with the user's own tools."""
+    return _BUILD_TOOLS if _wants_ops() and settings.wheel_ops(tuple(BUILT_IN)) != () else []
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:  # type: ignore[no-redef]
@@ -51,79 +54,91 @@ def get_requires_for_build_editable(config_settings: Any = None) -> list[str]:  
     return [*build_meta.get_requires_for_build_editable(config_settings), *_extra_requirements()]
 
 
-def platform_tag(machine: str, glibc: tuple[int, ...]) -> str:
-    """The oldest manylinux policy that the libraries' own symbol versions allow."""
-    if not glibc:
-        return f"linux_{machine}"
-    policies = (5, 12, 17) if machine == "x86_64" else (17,)
-    return f"manylinux_2_{next((minor for minor in policies if minor >= glibc[1]), glibc[1])}_{machine}"
-
-
 class _Distribution(Distribution):
     """Makes a wheel with prebuilt ops one for a platform."""
 
     def has_ext_modules(self) -> bool:  # type: ignore[override]
-        return _requested() != ()
+        return _wants_ops()
 
 
 class _BuildPy(build_py):
     """Also builds the ops, into the package's own store."""
 
-    def store(self) -> layout.Store:
-        root = places.WHEEL.root if self.editable_mode else Path(self.build_lib, "opbuild", places.WHEEL.root.name)
-        return layout.Store(root.absolute(), layout.Origin.WHEEL)
-
     def run(self) -> None:
+        root = places.WHEEL.root if self.editable_mode else Path(self.build_lib, "opbuild", places.WHEEL.root.name)
         # setuptools reuses its build folder, and would ship whatever an earlier build left there.
-        shutil.rmtree(self.store().root if self.editable_mode else self.store().root.parent, ignore_errors=True)
+        shutil.rmtree(root if self.editable_mode else root.parent, ignore_errors=True)
         super().run()
-        if (ops := _requested()) == ():
+        switches = settings.deepspeeds_switches(tuple(BUILT_IN))
+        if switches and not find_spec("deepspeed"):  # they may be meant for its own install
+            announce(f"the wheel leaves out {', '.join(switches)}: that needs DeepSpeed and --no-build-isolation")
+            switches = []
+        if settings.wheel_ops(tuple(BUILT_IN)) == () and not switches:
             return
         try:
-            from opbuild.jit import prebuild
+            from opbuild.ahead import wheels
+
+            wheels.fill_our_store(root.absolute(), switches)
         except ImportError as error:
             raise CompileError(f"opbuild: {error}; without build isolation, install {' '.join(_BUILD_TOOLS)}") from None
-        try:
-            wanted = tuple(map(definitions.named, ops or definitions.BUILT_IN))
-            jobs, left_out = prebuild.make_jobs(prebuild.Request(wanted, portable=True, are_named=bool(ops)))
-            for name, reason in left_out.items():
-                announce(f"the wheel leaves out {name}:\n{reason}")
-            for job in jobs:
-                announce(f"{job.plan.op} for {job.plan.label}: {'; '.join(job.reasons)}")
-            prebuild.run(jobs, self.store().root)
         except OpBuildError as error:
             raise CompileError(str(error)) from None
 
 
 class _BdistWheel(bdist_wheel):
-    """Tags the wheel by what its libraries really need."""
+    """Tags the wheel by what its entries really need, and adds the torch that they need to its requirements."""
+
+    def _entries(self) -> list[layout.Entry]:
+        builder: Any = self.get_finalized_command("build_py")
+        stores = (layout.Store(root, layout.Origin.WHEEL) for root in Path(builder.build_lib).glob("*/prebuilt"))
+        return [layout.read_entry(folder, store.origin) for store in stores for folder in store.folders()]
 
     def get_tag(self) -> tuple[str, str, str]:
-        builder: Any = self.get_finalized_command("build_py")
-        manifests = [layout.read_entry(folder, layout.Origin.WHEEL).manifest for folder in builder.store().folders()]
-        if _requested() == () or not manifests:
-            return super().get_tag()
-        # The libraries use no Python ABI.
-        return "py3", "none", platform_tag(manifests[0].machine, max(manifest.glibc for manifest in manifests))
+        python, abi, platform = super().get_tag()
+        if self.distribution.ext_modules:  # setuptools has built those, and what they need is not known
+            return python, abi, platform
+        if not (self.distribution.has_ext_modules() and (entries := self._entries())):
+            return ("py3", "none", "any") if type(self.distribution) is _Distribution else (python, abi, platform)
+        from opbuild.ahead import wheel_tags
+
+        return (*(wheel_tags.python_and_abi(entries) or (python, abi)), wheel_tags.platform_of(entries).tag)
+
+    def write_wheelfile(self, wheelfile_base: str, *arguments: Any, **named: Any) -> None:
+        super().write_wheelfile(wheelfile_base, *arguments, **named)
+        if not (self.distribution.has_ext_modules() and (entries := self._entries())):
+            return
+        from opbuild.ahead import wheel_tags
+
+        if foreign := wheel_tags.platform_of(entries).foreign_libraries:
+            announce(f"the wheel needs {', '.join(foreign)}, so no index takes it before `auditwheel repair`")
+        if requirement := wheel_tags.torch_requirement(entries):
+            metadata = Path(wheelfile_base, "METADATA")
+            headers, _, description = metadata.read_bytes().partition(b"\n\n")
+            metadata.write_bytes(b"%b\nRequires-Dist: %b\n\n%b" % (headers.rstrip(), requirement.encode(), description))
 
 
 SETUP: dict[str, Any] = {"distclass": _Distribution, "cmdclass": {"build_py": _BuildPy, "bdist_wheel": _BdistWheel}}
 
 
-def shipping(*builders: str, cuda_archs: str = "") -> dict[str, Any]:
+def shipping(*builders: str | os.PathLike[str], cuda_archs: str = "") -> dict[str, Any]:
     """Arguments for `setuptools.setup` that put prebuilt ops into your package's wheel.
 
-        setup(**shipping("my_package.ops:MyBuilder", cuda_archs="8.0 9.0+PTX"))
+        setup(**shipping("my_package.ops:MyBuilder", "ops.json", cuda_archs="8.0 9.0+PTX"))
 
-    Each builder is named as for `opbuild prebuild`, and its op is built for every CPU target and for `cuda_archs`. The
-    entries go into the folder `prebuilt` of the builder's top-level package, where its `load` looks first. The op's
-    sources must be in the wheel too, as package data, since a load checks them.
+    Each argument names a builder as for `opbuild prebuild`, or is the path of a recording. Its ops are built for every
+    CPU target and for `cuda_archs`. The entries go into the folder `prebuilt` of a top-level package, where a load
+    looks first. An op's sources must be in the wheel too, as package data, since a load checks them. The wheel gets the
+    widest tags that are true, and requires the torch that its entries need.
     """
-    if not builders or not all(isinstance(name, str) and ":" in name for name in builders):
-        raise OpBuildError("shipping needs builders", "names such as my_package.ops:MyBuilder", repr(builders))
+    named = [each for each in builders if isinstance(each, str) and ":" in each and not os.path.isfile(each)]
+    paths = [each for each in builders if each not in named]
+    if not builders or not all(isinstance(path, str | os.PathLike) and os.path.isfile(path) for path in paths):
+        needed = "names such as my_package.ops:MyBuilder, or recordings that exist (list them in MANIFEST.in)"
+        raise OpBuildError("shipping needs builders or recordings", needed, repr(builders))
+    recordings = [Path(os.path.abspath(path)) for path in paths]
 
     class WithOps(Distribution):
-        """The ops are tied to this platform and this Python."""
+        """The ops are tied to this platform."""
 
         def has_ext_modules(self) -> bool:  # type: ignore[override]
             return True
@@ -134,39 +149,26 @@ def shipping(*builders: str, cuda_archs: str = "") -> dict[str, Any]:
         def run(self) -> None:
             super().run()
             if not self.editable_mode:
-                _prebuild_into(Path(self.build_lib).absolute(), builders, cuda_archs)
+                _prebuild_into(Path(self.build_lib).absolute(), named, recordings, cuda_archs)
 
-    return {"distclass": WithOps, "cmdclass": {"build_py": BuildPyAndOps}}
+    return {"distclass": WithOps, "cmdclass": {"build_py": BuildPyAndOps, "bdist_wheel": _BdistWheel}}
 
 
-def _prebuild_into(build_lib: Path, builders: tuple[str, ...], cuda_archs: str) -> None:
-    """From the package as the wheel will hold it, so that a source that is not shipped fails the build."""
+def _prebuild_into(build_lib: Path, builders: Sequence[str], recordings: Sequence[Path], cuda_archs: str) -> None:
+    """In a child process, which has not imported the package from its source folder."""
     from opbuild import children  # it needs Linux, and a plain wheel can be made anywhere
+    from opbuild.ahead import wheels
 
-    for package in dict.fromkeys(name.partition(":")[0].partition(".")[0] for name in builders):
-        if not (build_lib / package).is_dir():
-            raise CompileError(f"opbuild: {package} is not a package in this wheel, so it cannot hold prebuilt ops")
-        store = build_lib / package / "prebuilt"
-        shutil.rmtree(store / layout.HOME, ignore_errors=True)  # setuptools reuses its build folder
-        names = [name for name in builders if name.partition(":")[0].partition(".")[0] == package]
-        variables = settings.environment() | ({"TORCH_CUDA_ARCH_LIST": cuda_archs} if cuda_archs else {})
-        try:
-            with children.Python(variables) as child:
-                child.watch(_pass_on)
-                status = child.call(_prebuild_from, build_lib, [*names, "--portable", "--output", str(store)])
-        except children.ChildFailed as failure:
-            raise CompileError(f"opbuild: the ops of {package} could not be prebuilt: {failure}") from None
-        if status:
-            raise CompileError(f"opbuild: the ops of {package} could not be prebuilt; the cause is above")
+    variables = settings.environment() | ({"TORCH_CUDA_ARCH_LIST": cuda_archs} if cuda_archs else {})
+    try:
+        with children.Python(variables) as child:
+            child.watch(_pass_on)
+            child.call(wheels.fill_users_stores, build_lib, builders, recordings, Path.cwd())
+    except children.ChildFailed as failure:
+        raise CompileError(f"opbuild: the ops could not be prebuilt: {failure}") from None
+    except OpBuildError as error:
+        raise CompileError(str(error)) from None
 
 
 def _pass_on(output: bytes) -> None:
     sys.stderr.write(output.decode(errors="replace"))
-
-
-def _prebuild_from(build_lib: Path, arguments: list[str]) -> int:
-    """It runs in a child process, which has not imported the package from its source folder."""
-    os.chdir(build_lib)
-    sys.dont_write_bytecode = True  # it would end up in the wheel
-    sys.path.insert(0, str(build_lib))
-    return int(importlib.import_module("opbuild.cli.main").main(["prebuild", *arguments]))

@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from opbuild import host
-from opbuild.compat import definition, handing_over, inline, packages, target, torch_edits
+from opbuild.compat import answers, definition, handing_over, inline, target, torch_edits
 from opbuild.compat.after_import import AfterImport
 from opbuild.errors import OpBuildError, Unsupported, logger
 from opbuild.ops import flag_words
@@ -53,6 +53,7 @@ class _Arguments:
     ldflags: _Flags
     folders: Sequence[_Path] | None
     build_directory: _Path | None
+    function: str = "load"
 
     def sources(self) -> Sequence[_Path]:
         return self.files
@@ -116,6 +117,15 @@ def _with_note(defined: OpDefinition, note: str) -> OpDefinition:
     return defined._replace(inputs_for=inputs_for)
 
 
+def as_torch_would(defined: OpDefinition, *, is_python_module: bool) -> OpDefinition:
+    """With what sets a call of `load` apart from a builder."""
+    return defined._replace(
+        result=Result.MODULE if is_python_module else Result.LIBRARY,
+        own_gpus_replace_the_list=torch_build.probe().release >= (2, 9),  # before that, torch built both
+        terms=_TERMS,
+    )
+
+
 @host.forks_postponed()
 def _load(arguments: _Arguments, *, with_cuda: bool | None, is_python_module: bool, verbose: bool) -> Any:
     name, folder = arguments.name, arguments.build_directory
@@ -124,7 +134,9 @@ def _load(arguments: _Arguments, *, with_cuda: bool | None, is_python_module: bo
             f"cannot build {name}", "a build_directory that exists", str(folder), "make it, or leave it out"
         )
     start = os.fspath(folder or "")  # torch runs the compilers there
-    defined = definition.of_builder(arguments, _TERMS, cuda=bool(with_cuda), start=start, deepspeeds_bf16=False)
+    defined = definition.of_builder(
+        arguments, _TERMS, cuda=bool(with_cuda), kind=arguments.function, start=start, deepspeeds_bf16=False
+    )
     if with_cuda is False and defined.cuda:
         raise Unsupported(f"cannot build {name}", "no CUDA source with with_cuda=False", fix="leave with_cuda out")
     inputs = defined.inputs_for(target.current_target())
@@ -133,12 +145,7 @@ def _load(arguments: _Arguments, *, with_cuda: bool | None, is_python_module: bo
         defined = _with_note(
             defined, f"it is built for the GPUs or the list, where {misleading[0]} makes torch name none"
         )
-    result = Result.MODULE if is_python_module else Result.LIBRARY
-    defined = defined._replace(
-        result=result,
-        package_store=packages.store_for(name, inputs.sources[0]),
-        own_gpus_replace_the_list=torch_build.probe().release >= (2, 9),  # before that, torch built both
-    )
+    defined = as_torch_would(defined, is_python_module=is_python_module)
     database = Path(folder, "compile_commands.json") if folder and os.access(folder, os.W_OK) else None
     op = definition.load_op(defined, verbose=verbose, compile_commands=database)
     if folder:
@@ -218,8 +225,10 @@ def load_inline(
     with host.forks_postponed():
         files = inline.sources(name, cpp_sources, cuda_sources, module, implicit_headers=not no_implicit_headers)
     # torch writes the sources into the build directory, so they can include the caller's own files from there.
-    folders = [*([build_directory] if build_directory else []), *definition.listed(name, extra_include_paths or [])]
-    arguments = _Arguments(name, files, extra_cflags, extra_cuda_cflags, extra_ldflags, folders, build_directory)
+    folders = [*([build_directory] if build_directory else []), *answers.listed(name, extra_include_paths or [])]
+    arguments = _Arguments(
+        name, files, extra_cflags, extra_cuda_cflags, extra_ldflags, folders, build_directory, "load_inline"
+    )
     return _load(arguments, with_cuda=with_cuda, is_python_module=is_python_module, verbose=verbose)
 
 

@@ -19,6 +19,7 @@ OWN = (
     "OPBUILD_NUM_THREADS",
     "OPBUILD_LOCK_TIMEOUT",
     "OPBUILD_PREBUILD",
+    "OPBUILD_RECORD",
 )
 BORROWED = (
     "CXX",
@@ -128,6 +129,10 @@ def no_compile() -> bool:
     return _switch("OPBUILD_NO_COMPILE")
 
 
+def recording() -> Path | None:
+    return path("OPBUILD_RECORD")
+
+
 def num_threads() -> int | None:
     return _count("OPBUILD_NUM_THREADS")
 
@@ -198,18 +203,25 @@ def openmp_binds_threads() -> bool:
     return bind != "false" and bool(bind or text("OMP_PLACES") or text("GOMP_CPU_AFFINITY"))
 
 
-def wheel_ops(known: tuple[str, ...]) -> tuple[str, ...] | None:
-    """The ops that a wheel must hold, or None for all that this machine can build."""
+def wheel_ops(ours: tuple[str, ...]) -> tuple[str, ...] | None:
+    """The ops that a wheel must hold, or None for all of ours that this machine can build."""
     value = text("OPBUILD_PREBUILD").lower()
     if value in _TRUE:
         return None
     if value:
         names = () if value in _FALSE else tuple(dict.fromkeys(re.findall(r"[^\s,;:]+", value.replace("-", "_"))))
-        if not set(names) <= set(known):
-            raise _refuse("OPBUILD_PREBUILD", f"1, 0, or a list of {', '.join(known)}")
+        if not all(name.isidentifier() for name in names):
+            raise _refuse("OPBUILD_PREBUILD", f"1, 0, or a list of ops such as {', '.join(ours)}")
         return names
     everything = _switch("DS_BUILD_OPS")
-    each = {op: _switch(name) for op in known if text(name := f"DS_BUILD_{op.upper()}")}
+    each = {op: _switch(name) for op in ours if text(name := f"DS_BUILD_{op.upper()}")}
     if everything and not each:
         return None
-    return tuple(op for op in known if each.get(op, everything))
+    return tuple(op for op in ours if each.get(op, everything))
+
+
+def deepspeeds_switches(ours: tuple[str, ...]) -> list[str]:
+    """The DS_BUILD_ variables that ask for one of its other ops. OPBUILD_PREBUILD overrides them."""
+    known = ("DS_BUILD_OPS", "DS_BUILD_STRING", *(f"DS_BUILD_{op.upper()}" for op in ours))
+    names = [name for name in os.environ if name.startswith("DS_BUILD_") and name not in known]
+    return [] if text("OPBUILD_PREBUILD") else sorted(name for name in names if text(name).lower() in _TRUE)

@@ -7,7 +7,8 @@ import re
 from typing import Any
 
 from opbuild import settings
-from opbuild.cli import op_names, output
+from opbuild.ahead import names
+from opbuild.cli import output
 from opbuild.errors import OpBuildError, announce, shorten
 from opbuild.kernels.definitions import BUILT_IN
 from opbuild.ops.sources import Sources
@@ -50,7 +51,7 @@ def _why_not(manifest: Manifest, store: Store, gpus: Gpus | None) -> str:
         return str(gpus)
     if manifest.abi:  # whose sources only its builder knows
         try:
-            return "" if manifest.abi == torch_build.probe().abi else f"it is for {manifest.abi}"
+            return manifest.runs_on.why_not(torch_build.probe())
         except OpBuildError as error:
             return error.summary
     if ours := BUILT_IN.get(manifest.op):
@@ -78,17 +79,20 @@ def _list(stores: list[Store], as_json: bool) -> int:
     rows: list[dict[str, Any]] = []
     for item in items:
         reason = _why_not(item.manifest, item.store, gpus) if item.manifest else item.problem
-        rows.append(_fields(item) | {"runs_here": not reason, "reason": reason})
+        rows.append(
+            _fields(item)
+            | {"runs_here": not reason, "reason": reason, "runs_on": item.manifest and item.manifest.runs_on.text}
+        )
     if as_json:
         output.print_json(
             {"caches": [str(store.root) for store in stores if store.origin is Origin.CACHE], "entries": rows}
         )
         return 0
-    table = [("OP", "TARGET", "SIZE", "AGE", "STORE", "RUNS HERE")] if rows else []
+    table = [("OP", "TARGET", "SIZE", "AGE", "STORE", "RUNS HERE", "SERVES")] if rows else []
     for row in rows:
         verdict = "yes" if row["runs_here"] else f"no: {row['reason']}" + ("" if row["op"] else f" ({row['path']})")
         size, age = output.size_text(row["bytes"]), _age_text(row["age_seconds"])
-        table.append((row["op"] or "?", row["target"] or "?", size, age, row["origin"], verdict))
+        table.append((row["op"] or "?", row["target"] or "?", size, age, row["origin"], verdict, row["runs_on"] or ""))
     output.print_table(table)
     used = (
         dict.fromkeys(item.store for item in items) or [store for store in stores if store.origin is Origin.CACHE][:1]
@@ -120,13 +124,13 @@ def _remove(items: list[prune.Item], arguments: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-def _of_ops(items: list[prune.Item], names: list[str]) -> list[prune.Item]:
+def _of_ops(items: list[prune.Item], given: list[str]) -> list[prune.Item]:
     """A name is that of a cached op, which `load` may have given it, or else any that `prebuild` takes."""
     cached, ops = {item.op for item in items}, set()
-    for name in names:
+    for name in given:
         try:
             with output.stdout_to_stderr():
-                ops.add(name if name in cached else op_names.definition_named(name).name)
+                ops.add(name if name in cached else names.definition_named(name).name)
         except OpBuildError as error:
             found = f"the cache holds {', '.join(sorted(filter(None, cached))) or 'nothing'}"
             raise OpBuildError(error.summary, found=[found, *error.found], fix=error.fix) from None

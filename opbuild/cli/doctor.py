@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from opbuild import settings
+from opbuild.ahead import names, replay
 from opbuild.cli import doctor_report, output
 from opbuild.errors import OpBuildError
 
@@ -74,7 +75,8 @@ def _print_op(name: str, op: dict[str, Any]) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    report = _without_home(doctor_report.gather(arguments.ops))
+    recorded = replay.wanted_in(map(settings.as_path, arguments.recordings))
+    report = _without_home(doctor_report.gather([*map(names.wanted, arguments.ops), *recorded]))
     if arguments.json:
         output.print_json(report)
     else:

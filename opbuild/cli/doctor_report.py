@@ -11,6 +11,8 @@ from typing import Any
 
 import opbuild
 from opbuild import children, settings
+from opbuild.ahead import names
+from opbuild.ahead.batch import Wanted
 from opbuild.cli import doctor_trial, output
 from opbuild.compile.adapter import runner
 from opbuild.errors import OpBuildError, announce
@@ -125,7 +127,7 @@ def _op(name: str, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any]:
     report: dict[str, Any] = dict.fromkeys(_OP_FIELDS)
     definition = BUILT_IN[name]
     try:
-        [job] = prebuild.jobs_for(definition, prebuild.Request((definition,)))
+        [job] = prebuild.jobs_for(definition, prebuild.Request())
         report["plan"] = output.job_fields(job, runner.commands_for(job.plan))
     except OpBuildError as error:
         report["plan_error"] = output.error_fields(error)
@@ -137,7 +139,7 @@ def _op(name: str, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any]:
         devices = [f"cuda:{ordinal}" for ordinal, device in enumerate(gpus.devices) if device in usable]
         trial, success = functools.partial(doctor_trial.load_and_step, name, devices), OK
     elif report["plan"] and not torch["error"]:
-        trial, success = functools.partial(doctor_trial.build_or_open, name, may_open=False), BUILT
+        trial, success = functools.partial(doctor_trial.build_only, names.wanted(name)), BUILT
     else:
         return report | {"status": NOT_APPLICABLE}
     announce(f"trying {name}")
@@ -145,11 +147,11 @@ def _op(name: str, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any]:
     return report | result | {"status": FAILED if "error" in result else success}
 
 
-def _named_op(name: str, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any]:
-    if name in BUILT_IN:
-        return _op(name, gpus, torch)
-    announce(f"trying {name}")
-    result = _trial(name, functools.partial(doctor_trial.build_or_open, name, may_open=True), _PATIENCE_WITH_ANY_OP)
+def _wanted_op(op: Wanted, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any]:
+    if op.is_ours:
+        return _op(op.label, gpus, torch)
+    announce(f"trying {op.label}")
+    result = _trial(op.label, functools.partial(doctor_trial.build_or_open, op), _PATIENCE_WITH_ANY_OP)
     return dict.fromkeys(_OP_FIELDS) | result | {"status": FAILED if "error" in result else OPENED}
 
 
@@ -160,7 +162,7 @@ def _deepspeed_ops() -> dict[str, str]:
     return dict(result.get("lacks") or {"all": " ".join(result["error"]["found"])})
 
 
-def gather(ops: Sequence[str]) -> dict[str, Any]:
+def gather(ops: Sequence[Wanted]) -> dict[str, Any]:
     """With no `ops` named, it tries our own and lists DeepSpeed's."""
     problems: list[str] = []
 
@@ -197,7 +199,7 @@ def gather(ops: Sequence[str]) -> dict[str, Any]:
         "deepspeed": _deepspeed(),
         "threads": _threads(policy, imported.get("threads")),
         "settings": {name: settings.text(name) for name in settings.OWN + settings.BORROWED if settings.text(name)},
-        "ops": {name: _named_op(name, gpus, torch) for name in ops or BUILT_IN},
+        "ops": {op.label: _wanted_op(op, gpus, torch) for op in ops or map(names.wanted, BUILT_IN)},
         "deepspeed_ops": _deepspeed_ops() if _deepspeed() and not ops and not torch["error"] else {},
         "stores": guarded(_stores, []),
         "warnings": guarded(places.problems, []),

@@ -11,11 +11,12 @@ from typing import Any
 
 import opbuild
 from opbuild import settings
-from opbuild.cli import op_names
+from opbuild.ahead.batch import Wanted
 from opbuild.compat.definition import load_op
 from opbuild.errors import OpBuildError
 from opbuild.jit import prebuild
-from opbuild.ops.definition import OpDefinition
+from opbuild.jit.op import OpInfo
+from opbuild.jit.search import Search
 from opbuild.probe import gpu as gpu_probe
 from opbuild.targets.gpu import CudaArch
 
@@ -46,31 +47,35 @@ def _step(device: str) -> None:
         raise OpBuildError(f"a step on {device} is wrong", "torch's result within 1e-5", f"an error of {error:.3g}")
 
 
+def _fields(info: OpInfo) -> dict[str, Any]:
+    return {"target": info.target, "origin": info.origin, "path": str(info.path)}
+
+
 def load_and_step(op: str, devices: list[str]) -> dict[str, Any]:
     info = opbuild.load(op).info
     for device in devices:
         _step(device)
-    return {"target": info.target, "origin": info.origin, "path": str(info.path)}
+    return _fields(info)
 
 
-def _build_only(definition: OpDefinition) -> dict[str, Any]:
+def build_only(op: Wanted) -> dict[str, Any]:
     """One architecture shows that the toolchain works, and does not belong in the cache."""
+    definition = op.define()
     archs = settings.cuda_archs() or (CudaArch(max((8, 0), definition.oldest_gpu)),)
-    jobs, _ = prebuild.make_jobs(prebuild.Request((definition,), cuda_archs=archs))
-    with tempfile.TemporaryDirectory(prefix="opbuild-") as folder:
-        [built] = prebuild.run(jobs, Path(folder, "store"))
-    return {"target": built.info.target, "origin": "built"}
+    [job] = prebuild.jobs_for(definition, prebuild.Request(cuda_archs=archs))
+    with tempfile.TemporaryDirectory(prefix="opbuild-") as folder, prebuild.store_at(Path(folder, "store")) as store:
+        return {"target": prebuild.run(job, store).info.target, "origin": "built"}
 
 
-def build_or_open(name: str, *, may_open: bool) -> dict[str, Any]:
-    """A CUDA op is loaded only if there is a GPU. Otherwise it is built for one, and opened in a further child."""
-    definition = op_names.definition_named(name)
-    if not may_open or (definition.cuda and not gpu_probe.probe().devices):
-        return _build_only(definition)
+def build_or_open(op: Wanted) -> dict[str, Any]:
+    """With no GPU, a CUDA op is opened if it is stored. Or else it is built for one, and opened in a child."""
+    definition = op.define()
+    if definition.cuda and not gpu_probe.probe().devices and not settings.no_compile():
+        stored = Search(definition).open_best(can_build=False)
+        return _fields(stored.info) if stored else build_only(op)
     if definition.own_load:
         definition.own_load()
-    info = load_op(definition, verbose=False).info
-    return {"target": info.target, "origin": info.origin, "path": str(info.path)}
+    return _fields(load_op(definition, verbose=False).info)
 
 
 def survey_deepspeed() -> dict[str, Any]:
@@ -90,7 +95,7 @@ def survey_deepspeed() -> dict[str, Any]:
         definition = builders.definition_of(kind())
         if definition.cuda not in of_tools:
             only_tools = definition._replace(check_buildable=lambda: None)
-            of_tools[definition.cuda] = lack_of(lambda: prebuild.jobs_for(only_tools, prebuild.Request((only_tools,))))
+            of_tools[definition.cuda] = lack_of(lambda: prebuild.jobs_for(only_tools, prebuild.Request()))
         if of_tools[definition.cuda]:
             raise OpBuildError(definition.name, found=of_tools[definition.cuda])
         definition.check_buildable()

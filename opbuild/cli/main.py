@@ -42,8 +42,13 @@ def _parser() -> argparse.ArgumentParser:
         "prebuild cpu_adam --cpu-target avx512,avx2 --dry-run",
         "prebuild fused_adam --cuda-arch '8.0 9.0+PTX'",
         "prebuild --portable --output /opt/ops",
+        "prebuild --from ops.json --cuda-arch 9.0 --output /opt/ops",
+        "prebuild --deepspeed",
     )
     prebuild.add_argument("ops", nargs="*", metavar="OP", help="cpu_adam, fused_adam, DeepSpeed's ops, or module:Class")
+    prebuild.add_argument(
+        "--deepspeed", action="store_true", help="every op of DeepSpeed's that this machine can build"
+    )
     prebuild.add_argument("--cpu-target", metavar="LIST", action="append", help="build each of these CPU targets")
     prebuild.add_argument("--cuda-arch", metavar="LIST", action="append", help="build exactly these GPU architectures")
     prebuild.add_argument("--portable", action="store_true", help="every CPU target, and GPUs in general")
@@ -56,6 +61,9 @@ def _parser() -> argparse.ArgumentParser:
         commands, "doctor", summary, "doctor", "doctor async_io my_package.ops:MyBuilder", "doctor --json"
     )
     doctor.add_argument("ops", nargs="*", metavar="OP", help="try these, named as for prebuild, instead of ours")
+    for reader in (prebuild, doctor):
+        about = "the ops that a job has noted there, with OPBUILD_RECORD"
+        reader.add_argument("--from", dest="recordings", metavar="FILE", action="append", default=[], help=about)
 
     cache = _command(commands, "cache", "look after the cache", "cache list", reports=False)
     actions = cache.add_subparsers(dest="action", required=True, metavar="ACTION")

@@ -45,7 +45,7 @@ def job_fields(job: Job, commands: Commands | None) -> dict[str, Any]:
     return {
         "op": plan.op,
         "target": plan.label,
-        "reasons": [*job.reasons, *plan.inputs.notes],
+        "reasons": [*job.reasons, *plan.notes],
         "tools": plan.tools,
         "cxx_flags": plan.cxx_flags,
         "nvcc_flags": plan.nvcc_flags,

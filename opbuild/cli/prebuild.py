@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import argparse
 import re
+from typing import Any
 
 from opbuild import settings
-from opbuild.cli import op_names, output
+from opbuild.ahead import names, replay
+from opbuild.ahead.batch import Batch, Wanted
+from opbuild.cli import output
 from opbuild.compile import clangd
 from opbuild.compile.adapter import runner
 from opbuild.errors import OpBuildError
 from opbuild.jit import prebuild
-from opbuild.kernels.definitions import BUILT_IN
 from opbuild.probe import cpu as cpu_probe
 from opbuild.store.layout import Origin
 from opbuild.targets import cpu, gpu
 
 
 def _request(arguments: argparse.Namespace) -> prebuild.Request:
-    names = re.findall(r"[^\s,;]+", " ".join(arguments.cpu_target or ()))
-    targets = tuple(dict.fromkeys(cpu.parse(name, cpu_probe.probe().machine, "--cpu-target") for name in names))
+    listed = re.findall(r"[^\s,;]+", " ".join(arguments.cpu_target or ()))
+    targets = tuple(dict.fromkeys(cpu.parse(name, cpu_probe.probe().machine, "--cpu-target") for name in listed))
     archs = gpu.parse_list(" ".join(arguments.cuda_arch or ()), "--cuda-arch")
     options = {
         "--cpu-target": (arguments.cpu_target, targets),
@@ -29,33 +31,65 @@ def _request(arguments: argparse.Namespace) -> prebuild.Request:
     for option, (typed, value) in options.items():
         if typed is not None and not value:
             raise OpBuildError(f"{option} is empty", fix="give it a value, or leave it out")
-    ops = tuple(map(op_names.definition_named, dict.fromkeys(arguments.ops)))
-    return prebuild.Request(ops or tuple(BUILT_IN.values()), targets, archs, arguments.portable, are_named=bool(ops))
+    return prebuild.Request(targets, archs, arguments.portable)
+
+
+def _wanted(arguments: argparse.Namespace, request: prebuild.Request) -> list[Wanted]:
+    named = [names.wanted(name) for name in dict.fromkeys(arguments.ops)]
+    recorded = replay.wanted_in(map(settings.as_path, arguments.recordings))
+    of_deepspeed = (
+        [op for op in names.all_of_deepspeed() if op.label not in arguments.ops] if arguments.deepspeed else []
+    )
+    needs_cuda = bool(request.cuda_archs or (request.portable and settings.text("TORCH_CUDA_ARCH_LIST")))
+    return [*named, *recorded, *of_deepspeed] or names.ours(needs_cuda=needs_cuda)
+
+
+def _reports(batch: Batch, arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    """Do what the arguments ask, and describe each job."""
+    jobs = [job for _, job in batch.jobs]
+    wants_commands = arguments.dry_run or arguments.compile_commands is not None
+    commands = [runner.commands_for(job.plan) if wants_commands else None for job in jobs]
+    if arguments.compile_commands is not None:
+        clangd.write_database(filter(None, commands), settings.as_path(arguments.compile_commands))
+    planned = {"status": "planned", "path": None, "runs_on": None}
+    reports = [fields | planned for fields in map(output.job_fields, jobs, commands)]
+    if arguments.dry_run:
+        return reports
+    done = []
+    for report, op in zip(
+        reports, batch.run(settings.as_path(arguments.output) if arguments.output else None), strict=True
+    ):
+        if op:
+            status = "built" if op.origin is Origin.BUILT else "already built"
+            done.append(report | {"status": status, "path": str(op.info.path), "runs_on": op.manifest.runs_on.text})
+    return done
+
+
+def _print(reports: list[dict[str, Any]], batch: Batch) -> None:
+    for report in reports:
+        print(f"{report['op']} for {report['target']}: {report['status']}")
+        rows = output.job_rows(report)
+        if report["path"]:
+            rows = [*(row for row in rows if row[0] == "why"), ("serves", report["runs_on"]), ("path", report["path"])]
+        output.print_rows(rows)
+    for label, error in batch.left_out.items():
+        print(f"{label}: left out", *str(error).splitlines()[1:], sep="\n")
+    for label, error in batch.failed.items():
+        print(f"{label}: FAILED: {str(error).removeprefix('opbuild: ')}")
 
 
 def main(arguments: argparse.Namespace) -> int:
     with output.stdout_to_stderr():
-        jobs, left_out = prebuild.make_jobs(_request(arguments))
-        wants_commands = arguments.dry_run or arguments.compile_commands is not None
-        commands = [runner.commands_for(job.plan) if wants_commands else None for job in jobs]
-        if arguments.compile_commands is not None:
-            clangd.write_database(filter(None, commands), settings.as_path(arguments.compile_commands))
-        reports = [fields | {"status": "planned", "path": None} for fields in map(output.job_fields, jobs, commands)]
-        if not arguments.dry_run:
-            folder = settings.as_path(arguments.output) if arguments.output else None
-            for report, op in zip(reports, prebuild.run(jobs, folder), strict=True):
-                report.update(status="built" if op.origin is Origin.BUILT else "already built", path=str(op.info.path))
+        request = _request(arguments)
+        keeps_going = bool(arguments.recordings or arguments.deepspeed)
+        batch = Batch(_wanted(arguments, request), request, keeps_going=keeps_going)
+        reports = _reports(batch, arguments)
     if arguments.json:
-        output.print_json(
-            {"ops": reports, "left_out": {name: output.error_fields(error) for name, error in left_out.items()}}
-        )
-        return 0
-    for report in reports:
-        print(f"{report['op']} for {report['target']}: {report['status']}")
-        rows = output.job_rows(report)
-        if not arguments.dry_run:
-            rows = [*((label, text) for label, text in rows if label == "why"), ("path", str(report["path"]))]
-        output.print_rows(rows)
-    for name, error in left_out.items():
-        print(f"{name}: left out", *str(error).splitlines()[1:], sep="\n")
-    return 0
+        errors = {"left_out": batch.left_out, "failed": batch.failed}
+        as_fields = {
+            key: {op: output.error_fields(error) for op, error in each.items()} for key, each in errors.items()
+        }
+        output.print_json({"ops": reports, **as_fields})
+    else:
+        _print(reports, batch)
+    return 1 if batch.failed else 0

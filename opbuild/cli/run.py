@@ -26,6 +26,8 @@ def main(arguments: argparse.Namespace) -> int:
     existing = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
     ours = [_SITE, os.path.join(_SITE, "cpp-extension")] if arguments.cpp_extension else [_SITE]
     environment["PYTHONPATH"] = os.pathsep.join([*ours, *(entry for entry in existing if entry not in ours)])
+    if recording := settings.recording():
+        environment["OPBUILD_RECORD"] = str(recording)  # the job may change its working directory
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
     try:

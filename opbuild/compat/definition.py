@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
-from opbuild import host
-from opbuild.compat import packages, torch_edits
-from opbuild.compat.target import Question, considered, current_target
+from opbuild import host, settings
+from opbuild.compat import packages
+from opbuild.compat.answers import Answers, ask, paths_of
+from opbuild.compat.target import current_target
 from opbuild.errors import OpBuildError, Unsupported, announce
 from opbuild.jit import importable, load
 from opbuild.jit.op import BuildOptions, LoadedOp
-from opbuild.ops import flag_words, flags
+from opbuild.ops import flags
 from opbuild.ops.definition import BuildInputs, OpDefinition
 from opbuild.probe import torch_build
 from opbuild.problems import Terms
@@ -28,18 +28,6 @@ from opbuild.targets.cpu import CpuTarget
 from opbuild.targets.gpu import Version, dotted
 
 _OTHER_LANGUAGES = (".s", ".S", ".sx", ".hip", ".m", ".mm", ".f", ".f90", ".F90", ".i", ".ii")
-_BF16_FLAGS = tuple(f"-U__CUDA_NO_BFLOAT{part}__" for part in ("16_OPERATORS", "162_OPERATORS", "16_CONVERSIONS"))
-
-
-def listed(op: str, paths: Any) -> list[str]:
-    if isinstance(paths, (str, os.PathLike)):
-        raise Unsupported(f"cannot build {op}", "a list of paths", repr(paths), "put it in a list")
-    return [os.fspath(path) for path in paths if path]
-
-
-def _paths(builder: Any, method: str) -> tuple[Path, ...]:
-    paths = listed(builder.name, getattr(builder, method)())
-    return tuple(Path(os.path.abspath(builder.deepspeed_src_path(path))) for path in paths)
 
 
 def require_valid_name(name: object) -> None:
@@ -48,84 +36,22 @@ def require_valid_name(name: object) -> None:
         raise Unsupported("the op has no valid name", "a name of letters, digits and underscores", repr(name), fix)
 
 
-class _Answers(NamedTuple):
-    """What a builder's methods say for one CPU target."""
-
-    inputs: BuildInputs
-    # Its -march flags and their like, for each tool, less those that cpu_arch() and simd_width() gave.
-    cpu_flags: tuple[str, ...]
-    nvcc_cpu_flags: tuple[str, ...]
-    follows: frozenset[str] = frozenset()  # those
-    asks_for_the_target: bool = False  # so its lists may differ from one to the next
-
-
-def _resolved(name: str, cxx_words: Sequence[str], nvcc_words: Sequence[str], link_words: Sequence[str]) -> _Answers:
-    standard = torch_build.probe().cxx_standard
-    cxx, nvcc = flags.resolve_cxx(name, cxx_words, standard), flags.resolve_nvcc(name, nvcc_words, standard=standard)
-    link = flags.resolve_link(name, link_words)
-    inputs = BuildInputs(
-        sources=(),
-        cxx_flags=cxx.flags,
-        nvcc_flags=nvcc.flags,
-        link_flags=(*link, *(flag for flag in cxx.flags if flag.startswith("-fopenmp") and flag not in link)),
-        wants_simd_macro=any(flag.startswith("-D") for flag in cxx.cpu_flags),
-        gpu_options=nvcc.gpu_options,
-        nvcc_host=nvcc.host,
-        notes=(*cxx.notes, *nvcc.notes),
-    )
-    return _Answers(inputs, cxx.cpu_flags, nvcc.cpu_flags)
-
-
-def _ask(builder: Any, target: CpuTarget, *, start: str, cuda: bool, bf16: bool) -> _Answers:
-    name, question = builder.name, Question(target)
-    edits = torch_edits.find() if cuda else torch_edits.Edits()
-    token = considered.set(question)
-    try:
-        builder.enable_bf16 = bf16
-        lists = [builder.nvcc_args() if cuda else (), builder.cxx_args(), builder.extra_ldflags()]
-        nvcc, cxx, link = ([*map(flag_words.Word, flag_words.words_of(name, each))] for each in lists)
-        link += [flag_words.Word(f"-l{library}") for library in getattr(builder, "libraries_args", list)() if library]
-        sources, folders = _paths(builder, "sources"), tuple(dict.fromkeys(_paths(builder, "include_paths")))
-    finally:
-        considered.reset(token)
-    nvcc[:0] = flag_words.as_a_shell_would(name, edits.added_flags)
-    if cuda and builder.enable_bf16:
-        cxx.append(flag_words.Word("-DBF16_AVAILABLE"))
-        nvcc += map(flag_words.Word, ("-DBF16_AVAILABLE", *_BF16_FLAGS))
-
-    def resolved(lists: list[list[flag_words.Word]]) -> _Answers:
-        answers = _resolved(name, *(flag_words.starting_at(start, words) if start else words for words in lists))
-        return answers._replace(inputs=answers.inputs._replace(sources=sources, include_dirs=folders))
-
-    given = [cxx, nvcc, link]
-    expanded = [flag_words.with_response_files(name, words, start) for words in given]
-    answers = resolved(expanded)
-    inputs = answers.inputs._replace(
-        torch_flags_removed=edits.removed_flags,
-        cuda_home=edits.cuda_home,
-        before_response_files=None if expanded == given else resolved(given).inputs,
-    )
-    follows = frozenset(question.answers.intersection((*answers.cpu_flags, *answers.nvcc_cpu_flags)))
-    own, for_nvcc = (tuple(flag for flag in each if flag not in follows) for each in answers[1:3])
-    return _Answers(inputs, own, for_nvcc, follows, asks_for_the_target=bool(question.answers))
-
-
 def _features_named(inputs: BuildInputs) -> tuple[str, ...]:
     return flags.features_turned_on((*inputs.cxx_flags, *flags.for_host_compiler(inputs.nvcc_flags)))
 
 
-def _asked_target(answers: _Answers, best: CpuTarget) -> CpuTarget | None:
+def _asked_target(answers: Answers, best: CpuTarget) -> CpuTarget | None:
     """None if the builder leaves the choice to cpu_arch() or simd_width(), and does not also say `native`."""
     asked = cpu.as_asked(best.machine, answers.cpu_flags, answers.nvcc_cpu_flags, _features_named(answers.inputs))
     if not asked.is_native:
         return None if answers.follows else asked
     asked = asked._replace(trial=best.trial)
-    if f"-D{best.simd_macro}" in answers.follows:  # its code will take the instructions of that level for granted
+    if "simd_width" in answers.follows:  # its code will take the instructions of that level for granted
         return asked._replace(simd_macro=best.simd_macro, features=best.features)
     return asked
 
 
-def _for_a_level(answers: _Answers, level: CpuTarget) -> BuildInputs:
+def _for_a_level(answers: Answers, level: CpuTarget) -> BuildInputs:
     own = (flag for flag in (*answers.cpu_flags, *answers.nvcc_cpu_flags) if flag not in level.flags)
     notes = [f"{flag} gives way to the portable level {level.name}" for flag in own if flag != f"-D{level.simd_macro}"]
     return answers.inputs._replace(notes=(*answers.inputs.notes, *notes))
@@ -154,7 +80,8 @@ def _has_bf16(oldest: Version, *, before_ampere_too: bool) -> bool:
     """DeepSpeed's rule: with sm_80 or later throughout, and in its newer releases also from CUDA 12.2 on."""
     from opbuild.probe import gpu
 
-    if before_ampere_too and (torch_build.probe().cuda or (0, 0)) >= (12, 2):
+    cuda = torch_build.probe().cuda  # with none, the op can only be one that was built elsewhere
+    if before_ampere_too and (not cuda or cuda >= (12, 2)):
         return True
     gpus = gpu.probe()
     capabilities = [*gpus.capabilities, *(arch.capability for arch in requirements.listed_archs(gpus))]
@@ -167,24 +94,42 @@ def _overrides_load(builder: Any) -> bool:
     return len(classes_with_load) > 1
 
 
+def of_answers(name: str, answers_for: Callable[[CpuTarget], Answers], terms: Terms, *, cuda: bool) -> OpDefinition:
+    best = current_target()
+    answers = answers_for(best)
+
+    def inputs_for(target: CpuTarget) -> BuildInputs:
+        return answers.inputs if target.is_as_asked else _for_a_level(answers_for(target), target)
+
+    return OpDefinition(
+        name,
+        inputs_for=inputs_for,
+        tuned=any((answers.follows, answers.cpu_flags, answers.nvcc_cpu_flags, _features_named(answers.inputs))),
+        cuda=cuda,
+        asked_target=_asked_target(answers, best),
+        terms=terms,
+    )
+
+
 @host.forks_postponed()
 def of_builder(
     builder: Any,
     terms: Terms,
     *,
     cuda: bool,
+    kind: str = "builder",
     start: str = "",
     deepspeeds_bf16: bool = True,
     bf16_before_ampere: bool = True,
 ) -> OpDefinition:
-    """A relative path in a flag may begin at the folder `start`.
+    """`kind` is what a recording calls the interface. A relative path in a flag may begin at the folder `start`.
 
     `deepspeeds_bf16` adds the macros by which DeepSpeed's builders turn bf16 on.
     """
     host.require_supported()
     name = builder.name
     require_valid_name(name)
-    sources = _paths(builder, "sources")
+    sources = paths_of(builder, "sources")
     if not sources:
         raise OpBuildError(f"cannot build {name}", "at least one source file", fix=terms.add_source)
     for source in sources:
@@ -195,14 +140,16 @@ def of_builder(
     cuda = cuda or any(source.suffix in (".cu", ".cuh") for source in sources)
     oldest = (getattr(builder, "MIN_COMPUTE_CAPABILITY", None) or 0, 0)
     bf16 = cuda and deepspeeds_bf16 and _has_bf16(oldest, before_ampere_too=bf16_before_ampere)
-    ask_builder = functools.cache(functools.partial(_ask, builder, start=start, cuda=cuda, bf16=bf16))
-    best = current_target()
-    answers = ask_builder(best)
+    ask_builder = functools.cache(functools.partial(ask, builder, start=start, cuda=cuda, bf16=bf16))
+    for_the_best = ask_builder(current_target())
 
-    def inputs_for(target: CpuTarget) -> BuildInputs:
-        if target.is_as_asked:
-            return answers.inputs
-        return _for_a_level(ask_builder(target) if answers.asks_for_the_target else answers, target)
+    def answers_for(target: CpuTarget) -> Answers:
+        return ask_builder(target) if for_the_best.asks_for_the_target else for_the_best
+
+    def describe(definition: OpDefinition) -> dict[str, Any]:
+        from opbuild.compat import recorded
+
+        return recorded.describe(definition, kind, answers_for)
 
     def check_buildable() -> None:
         with blamed_on(builder):
@@ -213,15 +160,10 @@ def of_builder(
                 f"cannot build {name}", found=f"is_compatible() is false: {found}", fix="install what it asks for"
             )
 
-    return OpDefinition(
-        name,
-        inputs_for=inputs_for,
-        tuned=any((answers.follows, answers.cpu_flags, answers.nvcc_cpu_flags, _features_named(answers.inputs))),
-        cuda=cuda,
-        asked_target=_asked_target(answers, best),
-        terms=terms,
+    return of_answers(name, answers_for, terms, cuda=cuda)._replace(
         oldest_gpu=oldest,
-        package_store=packages.store_of_module(type(builder).__module__),
+        package_store=packages.store_for(name, sources[0], type(builder).__module__),
+        describe=describe,
         check_buildable=check_buildable,
         own_load=builder.load if _overrides_load(builder) else None,
     )
@@ -260,6 +202,10 @@ def accepted_by(filter_ccs: Callable[[list[Any]], list[Any]]) -> Callable[[Versi
 
 def load_op(definition: OpDefinition, *, verbose: bool, compile_commands: Path | None = None) -> LoadedOp:
     op = load.load_current(definition, BuildOptions(verbose, compile_commands))
+    if definition.describe and (recording := settings.recording()):
+        from opbuild.recording import file
+
+        file.note(recording, definition.describe(definition))
     if isinstance(op.handle, ModuleType) and vars(op.handle).get("__file__") == str(op.info.path):
         importable.offer(definition.name, op.handle)
     if verbose:

@@ -37,7 +37,7 @@ def bindings(op: str, functions: Functions, *, translate_errors: bool, gil_not_u
     return [f"PYBIND11_MODULE(TORCH_EXTENSION_NAME, module{option}) {{", *lines, "}"]
 
 
-def _as_file(op: str, name: str, lines: Sequence[str]) -> Path:
+def as_file(op: str, name: str, lines: Sequence[str]) -> Path:
     """In a cache, under a digest of its text, so that ranks share it and a later load writes nothing."""
     text = "".join(f"{line}\n" for line in lines).encode()
     place = Path("inline", op, hashlib.sha256(text).hexdigest()[:SHORT], name)
@@ -64,7 +64,7 @@ def sources(op: str, cpp: Texts, cuda: Texts, module: Sequence[str], *, implicit
     def including(*headers: str) -> list[str]:
         return [f"#include <{header}>" for header in headers if implicit_headers]
 
-    files = [_as_file(op, "main.cpp", [*including("torch/extension.h"), *_listed(op, cpp), *module])]
+    files = [as_file(op, "main.cpp", [*including("torch/extension.h"), *_listed(op, cpp), *module])]
     if device := _listed(op, cuda or None):
-        files.append(_as_file(op, "cuda.cu", [*including("torch/types.h", "cuda.h", "cuda_runtime.h"), *device]))
+        files.append(as_file(op, "cuda.cu", [*including("torch/types.h", "cuda.h", "cuda_runtime.h"), *device]))
     return files

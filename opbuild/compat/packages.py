@@ -20,22 +20,15 @@ def _folders_of(package: object) -> list[Path]:
     return [Path(os.path.abspath(path)) for path in paths or () if isinstance(path, str)]
 
 
-def store_of_module(module_name: str) -> Path | None:
-    for folder in _folders_of(sys.modules.get(module_name.partition(".")[0])):
-        if (folder / _STORE).is_dir():
-            return folder / _STORE
-    return None
-
-
-def store_for(op: str, source: Path) -> Path | None:
-    """That of the package that holds the source, or else that of any package that ships the op.
+def store_for(op: str, source: Path, module_name: str = "") -> Path | None:
+    """That of the module's package, or of the package that holds the source, or else of any package that ships the op.
 
     Only imported packages count, as their code is trusted already. A folder above the source may be anybody's.
     """
     top_level = [module for name, module in sys.modules.copy().items() if "." not in name]
     folders = [folder for module in top_level for folder in _folders_of(module)]
     holders = [folder for folder in folders if str(source).startswith(f"{folder}/")]
-    for folder in (*holders, *folders):
+    for folder in (*_folders_of(sys.modules.get(module_name.partition(".")[0])), *holders, *folders):
         if os.path.isdir(f"{folder}/{_STORE}/{HOME}/ops/{op}"):
             return folder / _STORE
     return None

@@ -206,7 +206,9 @@ class Commands:
         return f"-l{name}"
 
     def _link_command(self) -> Words:
-        words = [*self._plan.link_flags, *self._base.link]
+        # The op is to need only those of torch's libraries that it uses, as with Debian's and Ubuntu's gcc.
+        of_torch = ["-Wl,--push-state,--as-needed", *self._base.link, "-Wl,--pop-state"] if self._base.link else []
+        words = [*self._plan.link_flags, *of_torch]
         if kit := self._plan.toolkit:
             by_name = re.compile(r"(?<![^,])-l(\w+)(?![^,])")  # a whole word, or a part of a -Wl list
             words = [by_name.sub(lambda flag: self._cuda_library(kit, flag[1]), word) for word in words]

@@ -17,6 +17,7 @@ from opbuild.errors import SourcesChanged
 from opbuild.ops.freshness import Record
 from opbuild.store import logs
 from opbuild.store.layout import Store
+from opbuild.store.ties import Ties
 
 
 class Compiled(NamedTuple):
@@ -24,6 +25,7 @@ class Compiled(NamedTuple):
 
     library: Path
     looked_for: tuple[Record, ...]
+    ties: Ties
     log: str  # the commands, and all that the compilers printed
 
 
@@ -47,6 +49,8 @@ def build(plan: Plan, commands: Commands, worker: Worker, store: Store, activity
         to_keep = [] if store.origin.is_shipped else compiled
         of_objects = {unit: tracker.record_of_unit(unit, evidence[unit]) for unit in to_keep}
         looked_for = tracker.records_of_library(evidence.values(), outcome.linker_output) if has_succeeded else ()
+        uses_torch = has_succeeded and plan.definition.is_built_with_torch
+        ties = tracker.ties_of(library, evidence, outcome.linker_output) if uses_torch else Ties()
     finally:
         if changes := tracker.changes():  # which also explains any failure to read a file
             raise SourcesChanged.of(plan.op, *changes)
@@ -56,7 +60,7 @@ def build(plan: Plan, commands: Commands, worker: Worker, store: Store, activity
     ending = f"the build process: {outcome.crash}" if outcome.crash else ""
     log = f"# {plan.op} for {plan.label} with {plan.tools}\n{outcome.transcript}{ending}"
     if has_succeeded:
-        return Compiled(library, looked_for, log)
+        return Compiled(library, looked_for, ties, log)
     printed = commands.real_paths(outcome.printed)
     problem = plan.true_cause(diagnose.of_output(printed, worker.folder.parent, otherwise=ending))
     found = [problem, *diagnose.own_line(printed, problem, tracker.is_own)]

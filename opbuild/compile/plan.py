@@ -10,7 +10,7 @@ from typing import Any
 from opbuild import diagnose
 from opbuild.compile.cuda_choice import CudaChoice
 from opbuild.errors import OpBuildError, shorten
-from opbuild.ops import digest
+from opbuild.ops import digest, flags
 from opbuild.ops.definition import BuildInputs, NvrtcInputs, OpDefinition
 from opbuild.probe import compiler
 from opbuild.probe.compiler import Command, Trial
@@ -29,7 +29,7 @@ class Plan:
     definition: OpDefinition
     inputs: BuildInputs
     source_digest: str
-    abi: str  # empty if the op is not tied to one torch and one Python
+    abi: str  # empty if the op is built without torch's and Python's headers
     command: Command  # the host compiler
     trial: Trial
     cuda: CudaChoice | None
@@ -79,6 +79,14 @@ class Plan:
         return (*(f"not {problem}" for problem in self.rejections), *for_cuda)
 
     @property
+    def notes(self) -> tuple[str, ...]:
+        """Which of the op's flags are overruled, and why."""
+        standard = self.inputs.oldest_standard
+        too_old = flags.standards_before(standard, (*self.inputs.cxx_flags, *self.inputs.nvcc_flags))
+        why = f"gives way to C++{standard}, which this torch's headers are written for"
+        return tuple(dict.fromkeys((*self.inputs.notes, *(f"{flag} {why}" for flag in too_old))))
+
+    @property
     def sources(self) -> tuple[Path, ...]:
         return self.nvrtc_inputs.host_sources if self.nvrtc_inputs else self.inputs.sources
 
@@ -87,7 +95,8 @@ class Plan:
         simd = (f"-D{self.target.simd_macro}",) if self.inputs.wants_simd_macro and self.target.simd_macro else ()
         # NVRTC tells the device code its version, and the host code must size a launch's argument alike.
         version = (f"-DOPBUILD_CUDA_MAJOR={self.cuda_version[0]}",) if self.nvrtc else ()
-        return (*self.inputs.cxx_flags, *self._site_headers, *version, *self.trial.flags, *simd)
+        own = flags.without_standards_before(self.inputs.oldest_standard, self.inputs.cxx_flags)
+        return (*own, *self._site_headers, *version, *self.trial.flags, *simd)
 
     @property
     def _site_headers(self) -> list[str]:
@@ -99,7 +108,8 @@ class Plan:
             return ()
         for_the_cpu = self.target.nvcc_flags if self.target.is_as_asked else self.trial.flags
         host = (f"-Xcompiler={flag}" for flag in for_the_cpu)
-        return (*self.cuda.user_flags, *self.inputs.nvcc_flags, *self._site_headers, *host, *self.cuda.flags)
+        own = flags.without_standards_before(self.inputs.oldest_standard, self.inputs.nvcc_flags)
+        return (*self.cuda.user_flags, *own, *self._site_headers, *host, *self.cuda.flags)
 
     @property
     def nvrtc_flags(self) -> tuple[str, ...]:

@@ -59,7 +59,7 @@ def make(
         definition=definition,
         inputs=inputs,
         source_digest=sources.Sources(definition, inputs).digest,
-        abi=requirements.abi_of(definition),
+        abi=torch.abi if (torch := requirements.torch_for(definition)) else "",
         command=command,
         trial=trial,
         cuda=cuda,

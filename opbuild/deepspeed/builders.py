@@ -29,11 +29,11 @@ def accelerator() -> str:
     return str(importlib.import_module("deepspeed.accelerator").get_accelerator()._name)
 
 
-def by_name() -> dict[str, Any]:
-    """DeepSpeed's buildable ops: the accelerator's own, and the CUDA ones even with no GPU here."""
+def by_name(for_accelerator: str | None = None) -> dict[str, Any]:
+    """DeepSpeed's buildable ops: those of that accelerator or this one, and the CUDA ones even with no GPU here."""
     found: dict[str, Any] = {}
     packages = [importlib.import_module(name) for name in (_PACKAGE, f"{_PACKAGE}.cpu")]
-    for package in packages if accelerator() == "cuda" else packages[::-1]:
+    for package in packages if (for_accelerator or accelerator()) == "cuda" else packages[::-1]:
         for listed in pkgutil.iter_modules(package.__path__):
             if listed.ispkg or listed.name in ("all_ops", "no_impl"):
                 continue
@@ -76,10 +76,24 @@ def is_deepspeeds_own(builder: Any) -> bool:
     return type(builder).__module__.startswith(tuple(f"{package}." for package in BUILDER_PACKAGES))
 
 
+def _name_for_commands(builder: Any) -> str:
+    return "zenflow" if builder.name == "cpu_adam" else str(builder.name)
+
+
 def _terms(builder: Any) -> Terms:
     if not is_deepspeeds_own(builder):
         return definition.builders_terms(builder)
-    return Terms.of_command("zenflow" if builder.name == "cpu_adam" else builder.name)
+    return Terms.of_command(_name_for_commands(builder))
+
+
+def _by_name_alone(builder: Any) -> dict[str, Any]:
+    """A recording names DeepSpeed's own ops, and so follows an upgrade. Some have a builder for each accelerator."""
+    is_for_the_cpu = ".cpu." in type(builder).__module__
+    return {
+        "name": _name_for_commands(builder),
+        "kind": "deepspeed",
+        "accelerator": "cpu" if is_for_the_cpu else "cuda",
+    }
 
 
 def definition_of(stock: Any) -> OpDefinition:
@@ -108,4 +122,5 @@ def definition_of(stock: Any) -> OpDefinition:
         "site_include_dirs": _folders_in("CFLAGS", "-I", "-isystem"),
         "site_library_dirs": _folders_in("LDFLAGS", "-L"),
     }
-    return defined._replace(inputs_for=lambda target: defined.inputs_for(target)._replace(**site))
+    describe = (lambda _: _by_name_alone(builder)) if is_deepspeeds_own(builder) else defined.describe
+    return defined._replace(inputs_for=lambda target: defined.inputs_for(target)._replace(**site), describe=describe)

@@ -98,7 +98,7 @@ def record_any_limit(plan: Plan, required: selection.LoadRequirements, store: St
 def _announce(plan: Plan) -> None:
     why = f", because {plan.cuda.why_not_nvcc}" if plan.cuda and plan.nvrtc else ""
     announce(f"building {plan.op} for {plan.label} with {plan.tools}{why}")
-    for note in dict.fromkeys((*plan.inputs.notes, *(plan.cuda.changes if plan.cuda else ()))):
+    for note in dict.fromkeys((*plan.notes, *(plan.cuda.changes if plan.cuda else ()))):
         logger.warning("opbuild: %s: %s", plan.op, note)
 
 
@@ -126,6 +126,8 @@ def _describe(plan: Plan, compiled: library.Compiled) -> Manifest:
         built_with=plan.key_inputs,
         looked_for=compiled.looked_for,
         library_facts=elf.facts_of(compiled.library),
+        ties=compiled.ties,
+        code_sha256=elf.code_digest(compiled.library),
     )
 
 

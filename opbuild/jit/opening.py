@@ -49,7 +49,10 @@ def _link(entry: Entry, options: OpenOptions, facts: elf.LibraryFacts) -> ctypes
 
     library = _open_and_register(entry, facts) if facts.registers else ctypes.CDLL(str(entry.library))
     if lacks_module and not facts.registers:
-        raise NothingToLoad("the library defines no Python module and registers no operator")
+        if options.result is Result.MODULE:
+            raise NothingToLoad("the library defines no Python module")
+        if not facts.has_c_functions:
+            raise NothingToLoad("the library defines no Python module and registers no operator, and has no C function")
     return library
 
 
@@ -104,6 +107,8 @@ def open_entry(entry: Entry, options: OpenOptions) -> Any:
         return library
     if name in facts.modules:
         return _import(name, entry.library)
+    if not facts.registers:
+        return library
     import torch
 
     return getattr(torch.ops, name)

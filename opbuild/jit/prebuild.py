@@ -1,24 +1,21 @@
-"""Builds ahead of time, for this machine or for others. The command and the wheel build both come here."""
+"""Builds one op ahead of time, for this machine or for others."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opbuild import diagnose, settings
-from opbuild.compile import commands, planning
+from opbuild.compile import planning
 from opbuild.compile.plan import Plan
-from opbuild.errors import OpBuildError
 from opbuild.jit import again, build
 from opbuild.jit.op import BuildOptions, LoadedOp
 from opbuild.ops.definition import OpDefinition
 from opbuild.ops.freshness import Leniency
 from opbuild.ops.sources import Sources
 from opbuild.probe import cpu as cpu_probe
-from opbuild.probe import gpu as gpu_probe
 from opbuild.store import layout, places, publish, requirements, selection
 from opbuild.store.layout import Origin, Store
 from opbuild.store.selection import LoadRequirements
@@ -27,13 +24,11 @@ from opbuild.targets import cpu, gpu
 
 @dataclass(frozen=True)
 class Request:
-    """What to build ahead of time, and for which machines."""
+    """The machines to build for. The default is this one."""
 
-    ops: tuple[OpDefinition, ...]
     cpu_targets: tuple[cpu.CpuTarget, ...] = ()
     cuda_archs: tuple[gpu.CudaArch, ...] = ()
     portable: bool = False
-    are_named: bool = True  # or else a CUDA op is left out where it cannot be built or has no use
 
 
 @dataclass(frozen=True)
@@ -68,42 +63,6 @@ def jobs_for(definition: OpDefinition, request: Request) -> list[Job]:
     return [Job(plan, (*plan.reasons, *reasons), required)]
 
 
-def _refuse_idle_options(definitions: Sequence[OpDefinition], request: Request) -> None:
-    names = ", ".join(definition.name for definition in definitions)
-    if request.cuda_archs and not any(definition.cuda for definition in definitions):
-        raise OpBuildError(f"--cuda-arch does not apply to {names}", fix="leave it out, or name a CUDA op")
-    if request.cpu_targets and not any(definition.tuned for definition in definitions):
-        raise OpBuildError(f"--cpu-target does not apply to {names}", fix="leave it out: one entry serves every CPU")
-
-
-def _require_a_use_here(op: str) -> None:
-    if not (settings.cuda_archs() or settings.wants_every_cuda_arch() or (found := gpu_probe.probe()).devices):
-        fix = f"to build for other machines: prebuild {op} --cuda-arch LIST"
-        raise OpBuildError(f"{op} has no use here", found=str(found), fix=fix)
-
-
-def make_jobs(request: Request) -> tuple[list[Job], dict[str, OpBuildError]]:
-    """The builds, and for each op that a request without names leaves out, the reason."""
-    settings.refuse_misspelt_names()
-    definitions = request.ops
-    _refuse_idle_options(definitions, request)
-    if any(definition.cuda for definition in definitions):
-        settings.cuda_compiler()  # a bad value is an error, and no reason to leave an op out
-    names_gpus = request.cuda_archs or (request.portable and settings.text("TORCH_CUDA_ARCH_LIST"))
-    jobs, left_out = [], {}
-    for definition in definitions:
-        is_optional = definition.cuda and not request.are_named and not names_gpus
-        try:
-            if is_optional and not request.portable:
-                _require_a_use_here(definition.name)
-            jobs += jobs_for(definition, request)
-        except OpBuildError as error:
-            if not is_optional:
-                raise
-            left_out[definition.name] = error
-    return jobs, left_out
-
-
 class _ExactRequest:
     """A request for exactly one plan's entry, which this process will not use."""
 
@@ -134,7 +93,9 @@ class _ExactRequest:
         return self._plan
 
 
-def _run_job(job: Job, store: Store) -> LoadedOp:
+def run(job: Job, store: Store) -> LoadedOp:
+    """The job's op, not opened."""
+
     def attempt() -> LoadedOp:
         plan = replace(job.plan, source_digest=Sources(job.plan.definition, job.plan.inputs).digest)
         return build.build_entry(_ExactRequest(replace(job, plan=plan), store))
@@ -145,22 +106,17 @@ def _run_job(job: Job, store: Store) -> LoadedOp:
     return op
 
 
-def run(jobs: Sequence[Job], output: Path | None) -> list[LoadedOp]:
-    """Each job's op, not opened. Its origin is "built" unless it was there already."""
+@contextlib.contextmanager
+def store_at(output: Path | None) -> Iterator[Store]:
+    """A store for OPBUILD_PATH or a wheel, or else the cache."""
     store = Store(output, Origin.PREBUILT) if output else places.writable()
     try:
         (store.home / "staging").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise diagnose.of_os_error(error, store.root).error(f"cannot write to {store.root}") from None
-    # A source with torch's headers takes gigabytes to compile, so only ops without them are built several at once.
-    is_heavy = any(job.plan.definition.torch_headers for job in jobs)
-    at_once = 1 if is_heavy else min(len(jobs), commands.job_count())
-    pool = ThreadPoolExecutor(max(1, at_once))
     try:
-        each = pool.map if at_once > 1 else map
-        return list(each(lambda job: _run_job(job, store), jobs))
+        yield store
     finally:
-        pool.shutdown(cancel_futures=True)
         if output:
             with contextlib.suppress(OSError):
                 (store.home / "staging").rmdir()

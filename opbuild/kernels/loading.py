@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from opbuild import settings
 from opbuild.jit.load import load_once
 from opbuild.jit.op import LoadedOp, Op
 from opbuild.kernels import definitions
 
 
 def loaded(name: str) -> LoadedOp:
-    return load_once(definitions.named(name))
+    op = load_once(definitions.named(name))
+    if recording := settings.recording():
+        from opbuild.recording import file
+
+        file.note(recording, {"name": name, "kind": "opbuild"})
+    return op
 
 
 def load(name: str) -> Op:

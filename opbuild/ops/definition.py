@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opbuild.problems import Terms
 from opbuild.targets.cpu import CpuTarget
@@ -48,6 +48,7 @@ class BuildInputs(NamedTuple):
     torch_flags_removed: tuple[str, ...] = ()  # from cpp_extension.COMMON_NVCC_FLAGS, by the program
     cuda_home: str = ""  # what the program has set cpp_extension.CUDA_HOME to
     notes: tuple[str, ...] = ()  # flags that were overruled, and why
+    oldest_standard: int = 0  # of C++, for torch's headers. A -std flag for an older one is left out of the build.
     nvrtc: NvrtcInputs | None = None
     # Searched last. They come from this site's CFLAGS and LDFLAGS, so they are no part of what the op is.
     site_include_dirs: tuple[str, ...] = ()
@@ -60,7 +61,7 @@ class Result(enum.Enum):
 
     LIBRARY = "a ctypes library, whatever it holds"
     MODULE = "the Python module that it defines"
-    MODULE_OR_OPERATORS = "that module, or else the namespace torch.ops.<name> that it fills"
+    WHATEVER_IT_HOLDS = "that module, or else the namespace torch.ops.<name> that it fills, or else a ctypes library"
 
 
 class OpDefinition(NamedTuple):
@@ -86,17 +87,18 @@ class OpDefinition(NamedTuple):
     # Checks a new library's results before it is published. It is called in a child process, so it must pickle.
     verify: Verifier | None = None
     instead_of_cuda: str = ""  # advice for a user whose torch cannot build it
-    result: Result = Result.MODULE_OR_OPERATORS
+    result: Result = Result.WHATEVER_IT_HOLDS
     terms: Terms = Terms()  # how advice names what its user can change
     package_store: Path | None = None  # the folder `prebuilt` in the package that the op belongs to
     accepts_gpu: Callable[[Version], bool] = lambda _: True  # beyond `oldest_gpu`
     check_buildable: Callable[[], None] = lambda: None
     # A builder's `load`, if it overrides that. It may first open a library whose symbols this one needs.
     own_load: Callable[[], object] | None = None
+    describe: Callable[[OpDefinition], dict[str, Any]] | None = None  # for a recording
 
     @property
-    def is_tied_to_torch(self) -> bool:
-        """Whether an entry serves only the torch and the Python that built it."""
+    def is_built_with_torch(self) -> bool:
+        """Whether its build could use anything of torch or Python. What it really uses is found out afterwards."""
         return self.torch_headers or self.torch_libraries
 
     def runs_on(self, gpu: Version) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from opbuild.errors import Unsupported
 from opbuild.ops import flag_paths
@@ -27,13 +27,19 @@ class Resolved:
         self.host: tuple[str, ...] = ()  # the host compiler that nvcc's flags named
         self.notes: tuple[str, ...] = ()
 
-    def add(self, option: str, value: str | None, standard: int) -> None:
-        """torch's headers need C++`standard`."""
-        year = re.fullmatch(r"(?:c|gnu)\+\+([0-2][0-9])", value or "") if option == "-std" else None
-        if year and int(year[1]) < standard:
-            self.notes += (f"-std={value} gives way to C++{standard}, which this torch's headers are written for",)
-        else:
-            self.flags += _render(option, value)
+    def add(self, option: str, value: str | None) -> None:
+        self.flags += _render(option, value)
+
+
+def standards_before(standard: int, flags: Iterable[str]) -> list[str]:
+    """The -std flags for a C++ that is older than that year's."""
+    years = (re.fullmatch(r"-std=(?:c|gnu)\+\+([0-2][0-9])", flag) for flag in flags)
+    return [year[0] for year in years if year and int(year[1]) < standard]
+
+
+def without_standards_before(standard: int, flags: Sequence[str]) -> tuple[str, ...]:
+    too_old = standards_before(standard, flags)
+    return tuple(flag for flag in flags if flag not in too_old)
 
 
 def features_turned_on(flags: Iterable[str]) -> tuple[str, ...]:
@@ -65,14 +71,14 @@ def _render(option: str, value: str | None) -> tuple[str, ...]:
     return (option, value) if option in PATH_OPTIONS else (f"{option}={value}",)
 
 
-def resolve_cxx(op: str, flags: Iterable[object], standard: int) -> Resolved:
+def resolve_cxx(op: str, flags: Iterable[object]) -> Resolved:
     resolved = Resolved()
     for option, value in options(op, flags):
         is_simd_macro = option == "-D" and (value or "").partition("=")[0] in SIMD_MACROS
         if is_simd_macro or _names_a_machine(option):
             resolved.cpu_flags += _render(option, value)
         else:
-            resolved.add(option, value, standard)
+            resolved.add(option, value)
     resolved.flags = flag_paths.made_absolute(resolved.flags)
     return resolved
 
@@ -92,7 +98,7 @@ def _as_gpu_options(words: list[str]) -> tuple[tuple[str, ...], ...]:
     return tuple(dict.fromkeys([*each_gencode, *([rest] if rest else [])]))
 
 
-def resolve_nvcc(op: str, flags: Iterable[object], *, exact_math: bool = False, standard: int = 0) -> Resolved:
+def resolve_nvcc(op: str, flags: Iterable[object], *, exact_math: bool = False) -> Resolved:
     resolved, for_gpus = Resolved(), list[str]()
     for option, value in options(op, flags):
         words = _render(option, value)
@@ -109,9 +115,9 @@ def resolve_nvcc(op: str, flags: Iterable[object], *, exact_math: bool = False, 
             _take_host_flags(resolved, value or "")
         elif option in ("-I", "-isystem") and value and not os.path.exists(value):  # nvcc takes a list
             for folder in value.split(","):
-                resolved.add(option, folder, standard)
+                resolved.add(option, folder)
         elif option not in NVCC_THREADS:
-            resolved.add(option, value, standard)
+            resolved.add(option, value)
     resolved.flags, resolved.gpu_options = flag_paths.made_absolute(resolved.flags), _as_gpu_options(for_gpus)
     return resolved
 

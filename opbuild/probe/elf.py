@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import hashlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ _BLOCKS = (
     r"(TORCH_LIBRARY)_init_(\w+?)(?:RN5torch|\0)",
     r"(TORCH_LIBRARY_(?:FRAGMENT|IMPL))_init_(\w+?)(?:_[0-9]+)?(?:RN5torch|\0)",
 )
+_CODE_AND_DATA = ("SHT_PROGBITS", "SHT_RELA", "SHT_INIT_ARRAY", "SHT_FINI_ARRAY")
 _LANGUAGE_RUNTIME = r"(?:lib(?:c|m|dl|rt|pthread|gcc_s|stdc\+\+)|ld-linux[\w-]*)\.so\.[0-9]+"
 
 
@@ -26,6 +28,18 @@ class LibraryFacts(NamedTuple):
     stands_alone: bool = False  # it needs nothing but Python and the runtimes of C and C++
     registers: bool = False  # opening it registers operators or classes with torch
     blocks: tuple[str, ...] = ()  # such as "TORCH_LIBRARY my_ops"; a stripped library names none
+    has_c_functions: bool = False  # for ctypes
+
+
+class Imports(NamedTuple):
+    """What one library takes from others."""
+
+    libraries: tuple[str, ...]
+    versions: dict[str, list[str]]  # of the symbols, such as GLIBC_2.17, by library
+    unversioned: frozenset[
+        str
+    ]  # the other symbols. The linker gives a version to each that the system's libraries have.
+    weak: frozenset[str]  # those that may be missing
 
 
 @contextlib.contextmanager
@@ -49,40 +63,66 @@ def _names_in(library: Any, table: str) -> str:
     return str(section.data().decode(errors="replace")) if section else ""
 
 
-def _stands_alone(library: Any) -> bool:
-    needed = [tag.needed for tag in library.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")]
-    if not all(re.fullmatch(_LANGUAGE_RUNTIME, name) for name in needed):
-        return False
-    versions = library.get_section_by_name(".gnu.version")
+def _imports(library: Any) -> Imports:
+    needed = tuple(tag.needed for tag in library.get_section_by_name(".dynamic").iter_tags("DT_NEEDED"))
+    wanted, of_symbols = (library.get_section_by_name(name) for name in (".gnu.version_r", ".gnu.version"))
+    versions = {file.name: [each.name for each in names] for file, names in (wanted.iter_versions() if wanted else ())}
+    unversioned, weak = set(), set()
     for number, symbol in enumerate(library.get_section_by_name(".dynsym").iter_symbols()):
-        is_required = symbol["st_shndx"] == "SHN_UNDEF" and symbol["st_info"]["bind"] == "STB_GLOBAL"
-        if is_required and not symbol.name.startswith(("Py", "_Py")):
-            # The linker gives a symbol a version if it found it in one of those runtimes.
-            version = versions.get_symbol(number)["ndx"] if versions else None
-            if not isinstance(version, int):
-                return False
-    return True
+        if symbol.name and symbol["st_shndx"] == "SHN_UNDEF":
+            if not (of_symbols and isinstance(of_symbols.get_symbol(number)["ndx"], int)):
+                unversioned.add(symbol.name)
+            if symbol["st_info"]["bind"] == "STB_WEAK":
+                weak.add(symbol.name)
+    return Imports(needed, versions, frozenset(unversioned), frozenset(weak))
+
+
+def imports_of(path: Path) -> Imports:
+    with _opened(path) as library:
+        return _imports(library)
+
+
+def dynamic_names(path: Path) -> str:
+    """The names of all that it defines or needs, each ended by a zero. Empty for a linker script."""
+    with contextlib.suppress(OSError), _opened(path) as library:
+        return _names_in(library, ".dynstr")
+    return ""
+
+
+def _stands_alone(imports: Imports) -> bool:
+    is_only_runtime = all(re.fullmatch(_LANGUAGE_RUNTIME, name) for name in imports.libraries)
+    return is_only_runtime and all(name.startswith(("Py", "_Py")) for name in imports.unversioned - imports.weak)
+
+
+def _is_c_function(symbol: Any) -> bool:
+    is_defined_function = symbol["st_shndx"] != "SHN_UNDEF" and symbol["st_info"]["type"] in ("STT_FUNC", "STT_LOOS")
+    return is_defined_function and not symbol.name.startswith("_")
 
 
 def facts_of(path: Path) -> LibraryFacts:
     with _opened(path) as library:
-        dynamic_names, all_names = _names_in(library, ".dynstr"), _names_in(library, ".strtab")
+        exported_names, all_names = _names_in(library, ".dynstr"), _names_in(library, ".strtab")
         blocks = {" ".join(found) for pattern in _BLOCKS for found in re.findall(pattern, all_names)}
         return LibraryFacts(
-            modules=tuple(sorted(re.findall(r"PyInit_(\w+)\0", dynamic_names))),
-            stands_alone=_stands_alone(library),
-            registers=bool(re.search(_REGISTERS, dynamic_names)),
+            modules=tuple(sorted(re.findall(r"PyInit_(\w+)\0", exported_names))),
+            stands_alone=_stands_alone(_imports(library)),
+            registers=bool(re.search(_REGISTERS, exported_names)),
             blocks=tuple(sorted(blocks)),
+            has_c_functions=any(map(_is_c_function, library.get_section_by_name(".dynsym").iter_symbols())),
         )
 
 
 def glibc_needed(path: Path) -> tuple[int, ...]:
     """The newest version of glibc that the library takes a symbol from. Empty if it takes none."""
-    versions = []
+    names = " ".join(name for names in imports_of(path).versions.values() for name in names)
+    return max(((int(a), int(b)) for a, b in re.findall(r"GLIBC_([0-9]+)\.([0-9]+)", names)), default=())
+
+
+def code_digest(path: Path) -> str:
+    """A digest of its code and data, which stays the same when it is stripped or its needed libraries are renamed."""
+    digest, is_loaded = hashlib.sha256(), 2  # SHF_ALLOC
     with _opened(path) as library:
-        section = library.get_section_by_name(".gnu.version_r")
-        for _, wanted in section.iter_versions() if section else ():
-            for version in wanted:
-                if match := re.match(r"GLIBC_([0-9]+)\.([0-9]+)", version.name):
-                    versions.append((int(match[1]), int(match[2])))
-    return max(versions, default=())
+        for section in sorted(library.iter_sections(), key=lambda section: str(section.name)):
+            if section["sh_flags"] & is_loaded and section["sh_type"] in _CODE_AND_DATA:
+                digest.update(section.data())
+    return digest.hexdigest()

@@ -24,7 +24,7 @@ class TorchBuild(NamedTuple):
 
     @property
     def release(self) -> tuple[int, ...]:
-        return tuple(map(int, re.findall(r"[0-9]+", self.version)[:2]))
+        return self.numbers[:2]
 
     @property
     def cxx_standard(self) -> int:
@@ -32,10 +32,23 @@ class TorchBuild(NamedTuple):
         return 20 if self.release >= (2, 12) else 17
 
     @property
+    def numbers(self) -> tuple[int, ...]:
+        """Its release and its patch level."""
+        return tuple(map(int, re.findall(r"[0-9]+", self.version)[:3]))
+
+    @property
+    def identity(self) -> str:
+        return f"{self.version} ({self.commit[:10]})"
+
+    @property
+    def python(self) -> str:
+        """The ABI of the Python that it runs in."""
+        return str(sysconfig.get_config_var("SOABI") or sys.implementation.cache_tag)
+
+    @property
     def abi(self) -> str:
-        """What an op that uses torch's and Python's headers is tied to."""
-        python = sysconfig.get_config_var("SOABI") or sys.implementation.cache_tag
-        return f"torch {self.version} ({self.commit[:10]}), {python}"
+        """What an op that is built with torch's and Python's headers may be tied to."""
+        return f"torch {self.identity}, {self.python}"
 
 
 @functools.cache

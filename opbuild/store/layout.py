@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opbuild.ops import digest
+from opbuild.probe import elf
 from opbuild.store import manifest
 from opbuild.store.manifest import Manifest, Unreadable
 
@@ -78,14 +79,25 @@ class Entry(NamedTuple):
     def library(self) -> Path:
         return self.folder / f"{self.manifest.op}.so"
 
+    def _damage(self) -> str:
+        if self.library.stat().st_size != self.manifest.library_size:
+            return "its library has the wrong size"
+        is_same = digest.of_file(self.library) == self.manifest.library_sha256
+        return "" if is_same else "its library does not match its checksum"
+
     def verify(self) -> None:
         try:
-            if self.library.stat().st_size != self.manifest.library_size:
-                raise Unreadable("its library has the wrong size")
-            if digest.of_file(self.library) != self.manifest.library_sha256:
-                raise Unreadable("its library does not match its checksum")
+            damage = self._damage()
         except OSError as error:
             raise Unreadable(f"its library cannot be read: {error.strerror}") from None
+        if damage and not self._was_only_repaired():
+            raise Unreadable(damage)
+
+    def _was_only_repaired(self) -> bool:
+        """The tools that finish a wheel strip its libraries, and point them at copies of those that they need."""
+        with contextlib.suppress(OSError):
+            return self.origin is Origin.WHEEL and elf.code_digest(self.library) == self.manifest.code_sha256
+        return False
 
     @property
     def published(self) -> float:

@@ -13,6 +13,7 @@ from opbuild.errors import OpBuildError
 from opbuild.ops import digest
 from opbuild.ops.freshness import Record
 from opbuild.probe.elf import LibraryFacts
+from opbuild.store.ties import Ties
 from opbuild.targets import gpu
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Manifest(NamedTuple):
     cuda_archs: tuple[gpu.CudaArch, ...]
     cuda_version: gpu.Version
     glibc: tuple[int, ...]
-    abi: str
+    abi: str  # the torch and the Python that built it, if it was built with their headers
     library_sha256: str
     library_size: int
     built_with: dict[str, Any]  # the inputs of `key`, so that a person can see why two keys differ
@@ -53,6 +54,12 @@ class Manifest(NamedTuple):
     library_facts: LibraryFacts | None = None
     # What opening the library registers with torch. Also None if the machine that built it could not open it.
     registrations: tuple[str, ...] | None = None
+    ties: Ties | None = None  # which others it serves
+    code_sha256: str | None = None  # by which a wheel's library is known after auditwheel has changed it
+
+    @property
+    def runs_on(self) -> Ties:
+        return self.ties or Ties.of_earlier_release(self.abi)
 
     @property
     def target(self) -> str:
@@ -98,6 +105,7 @@ def _library_facts(fields: dict[str, Any]) -> LibraryFacts:
         stands_alone=_field(fields, "stands_alone", bool),
         registers=_field(fields, "registers", bool),
         blocks=tuple(_field(fields, "blocks", list, str)),
+        has_c_functions=fields.get("has_c_functions") is True,
     )
 
 
@@ -113,6 +121,10 @@ def _optional_fields(fields: dict[str, Any]) -> dict[str, Any]:
         found["library_facts"] = _library_facts(_field(fields, "library_facts", dict))
     if "registrations" in fields:
         found["registrations"] = tuple(_field(fields, "registrations", list, str))
+    if "ties" in fields:
+        [found["ties"]] = _rows({"ties": [fields["ties"]]}, "ties", Ties.from_json)
+    if "code_sha256" in fields:
+        found["code_sha256"] = _field(fields, "code_sha256", str)
     return found
 
 

@@ -52,7 +52,8 @@ def withdraw(store: Store, folder: Path) -> None:
 
 def _is_same_build(first: Manifest, second: Manifest) -> bool:
     """The bytes of two equal builds may differ: with -g they hold the name of the build folder."""
-    return first._replace(library_sha256=second.library_sha256, library_size=second.library_size) == second
+    of_bytes = {name: getattr(second, name) for name in ("library_sha256", "library_size", "code_sha256")}
+    return first._replace(**of_bytes) == second
 
 
 def publish(store: Store, built: Entry, unopenable: Collection[Path] = ()) -> Entry:

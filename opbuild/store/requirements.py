@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import TYPE_CHECKING
 
 from opbuild import settings
 from opbuild.errors import OpBuildError, logger
@@ -12,6 +13,9 @@ from opbuild.probe import cpu as cpu_probe
 from opbuild.store import selection
 from opbuild.store.selection import LoadRequirements
 from opbuild.targets import cpu, gpu
+
+if TYPE_CHECKING:
+    from opbuild.probe.torch_build import TorchBuild
 
 
 def targets_for(definition: OpDefinition) -> tuple[tuple[cpu.CpuTarget, ...], tuple[str, ...]]:
@@ -64,12 +68,12 @@ def beside_own_gpus(definition: OpDefinition, listed: tuple[gpu.CudaArch, ...]) 
     return tuple(arch for arch in listed if arch.suffix or arch.capability not in special)
 
 
-def abi_of(definition: OpDefinition) -> str:
-    if not definition.is_tied_to_torch:
-        return ""
+def torch_for(definition: OpDefinition) -> TorchBuild | None:
+    if not definition.is_built_with_torch:
+        return None
     from opbuild.probe import torch_build
 
-    return torch_build.probe().abi
+    return torch_build.probe()
 
 
 def cuda_compilers_for(definition: OpDefinition) -> tuple[str, ...]:
@@ -115,7 +119,7 @@ def of(definition: OpDefinition) -> LoadRequirements:
         cpu=cpu_probe.probe(),
         targets=targets,
         sources={target.name: sources_of(definition.inputs_for(target)) for target in targets},
-        abi=abi_of(definition),
+        torch=torch_for(definition),
         gpus=gpus,
         archs=archs_required(definition, gpus, beside_own_gpus(definition, listed_archs(gpus))) if gpus else (),
         cuda_compilers=cuda_compilers_for(definition),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from opbuild.errors import OpBuildError
 from opbuild.ops import digest
@@ -15,6 +15,9 @@ from opbuild.store.manifest import Manifest
 from opbuild.targets import cpu as cpu_targets
 from opbuild.targets import gpu
 from opbuild.targets.cpu import CpuTarget
+
+if TYPE_CHECKING:
+    from opbuild.probe.torch_build import TorchBuild
 
 
 class Rank(NamedTuple):
@@ -36,7 +39,7 @@ class LoadRequirements(NamedTuple):
     cpu: Cpu
     targets: tuple[CpuTarget, ...]  # acceptable, best first
     sources: Mapping[str, Sources]  # by target name
-    abi: str = ""
+    torch: TorchBuild | None = None  # None if the op is built without torch's and Python's headers
     gpus: gpu.Gpus | None = None
     archs: tuple[gpu.CudaArch, ...] = ()  # must be present, beyond what the GPUs need
     cuda_compilers: tuple[str, ...] = ("nvcc",)  # those that may have built it
@@ -48,7 +51,8 @@ class LoadRequirements(NamedTuple):
         gpus = (self.gpus.capabilities, self.gpus.driver, self.cuda_compilers) if self.gpus else None
         digests = {target: sources.digest for target, sources in self.sources.items()}
         cpu = self.cpu.model if self.targets[0].is_native else ""
-        return digest.of_value([self.op, digests, self.abi, cpu, gpus, gpu.label(self.archs)])[:16]
+        abi = self.torch.abi if self.torch else ""
+        return digest.of_value([self.op, digests, abi, cpu, gpus, gpu.label(self.archs)])[:16]
 
 
 def runnable_targets(cpu: Cpu, pinned: CpuTarget | None = None) -> tuple[tuple[CpuTarget, ...], tuple[str, ...]]:
@@ -120,8 +124,8 @@ def rejection(manifest: Manifest, required: LoadRequirements, leniency: Leniency
         return Problem(Kind.OTHER_MACHINE, reason, op)
     if manifest.cpu_target not in required.sources:
         return Problem(Kind.OTHER_TARGET, f"{' or '.join(required.sources)} is asked for", op)
-    if manifest.abi != required.abi:
-        return Problem(Kind.OTHER_ABI, f"it is for {manifest.abi}, and this is {required.abi}", op)
+    if required.torch and (reason := manifest.runs_on.why_not(required.torch)):
+        return Problem(Kind.OTHER_ABI, reason, op)
     if gpu.merged((*manifest.cuda_archs, *required.archs)) != manifest.cuda_archs:
         return Problem(Kind.OTHER_TARGET, f"TORCH_CUDA_ARCH_LIST asks for {gpu.label(required.archs)}", op)
     if reason := _why_lowered(manifest, required):

@@ -148,7 +148,7 @@ class Worker:
 
     def commands_for(self, plan: Plan) -> Commands:
         definition, base = plan.definition, BaseFlags()
-        if definition.is_tied_to_torch:
+        if definition.is_built_with_torch:
             with_cuda = bool(plan.toolkit)
             cxx, nvcc, link = self._call(lambda child: child.call(worker.torchs_flags, plan.op, with_cuda=with_cuda))
             if definition.torch_headers:
@@ -226,7 +226,7 @@ def started(op: str, *last_resorts: Path) -> Iterator[Worker]:
 
 def commands_for(plan: Plan) -> Commands:
     """The commands that a build of this plan would run."""
-    if not plan.definition.is_tied_to_torch:
+    if not plan.definition.is_built_with_torch:
         return Commands(plan, BaseFlags())
     with started(plan.op) as asked:
         return asked.commands_for(plan)

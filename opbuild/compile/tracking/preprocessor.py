@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from opbuild.compile.commands import Unit, Words, is_cuda
@@ -25,7 +25,9 @@ _INCLUDE = re.compile(r"^#(?:include|include_next|import) .*$", re.MULTILINE)
 _BUILT_IN_TEXT = re.compile(r'^# [0-9]+ "<built-in>".*\n(?:(?!# [0-9]).*\n)*', re.MULTILINE)
 _STRING = r'"((?:\\.|[^"\\\n])*)"'
 _TESTS = ("__has_include", "__has_include_next", "__has_embed")
-_STAND_IN, _END = "OPBUILD_TESTED", "OPBUILD_END"
+_LINE_MARKER = re.compile(r'^# [0-9]+ "(.*)"[ 0-9]*$', re.MULTILINE)
+_STAND_IN, _BIT, _END = "OPBUILD_TESTED", "OPBUILD_BIT", "OPBUILD_END"
+_OUTPUT = "preprocessed.txt"
 
 
 class Preprocessor:
@@ -70,9 +72,21 @@ class Preprocessor:
         return [line[1:] for line in listed[1].split("\n") if line.startswith(" ")] + _NOT_SEARCHED.findall(output)
 
     def _preprocessed(self, words: Words) -> str:
-        output = self._folder / "preprocessed.txt"
-        self._ask([*words, "-dD", "-dI", "-w", self._unit.input, "-o", output.name])
-        return os.fsdecode(output.read_bytes())
+        self._ask([*words, "-dD", "-dI", "-w", self._unit.input, "-o", _OUTPUT])
+        return os.fsdecode((self._folder / _OUTPUT).read_bytes())
+
+    def value_and_words(self, macro: str, is_wanted: Callable[[str], object]) -> tuple[int | None, set[str]]:
+        """The number that a macro has at the end of the unit, and the words that come from the wanted files."""
+        tests = [f"#if ({macro} + 0) >> {bit} & 1\n{_BIT} {bit}\n#endif" for bit in range(64)]
+        question = self._folder / f"question{Path(self._unit.input).suffix}"
+        question.write_text("\n".join([f"#ifdef {macro}", _END, *tests, "#endif", ""]))
+        for_the_host = next(words for words in self._passes if not any("__CUDA_ARCH__=" in word for word in words))
+        self._ask([*for_the_host, "-w", "-include", self._unit.input, question.name, "-o", _OUTPUT])
+        _, *pieces = _LINE_MARKER.split(os.fsdecode((self._folder / _OUTPUT).read_bytes()))
+        wanted = [text for file, text in zip(pieces[::2], pieces[1::2], strict=True) if is_wanted(file)]
+        answer = "".join(text for file, text in zip(pieces[::2], pieces[1::2], strict=True) if file == question.name)
+        value = sum(1 << int(bit) for bit in re.findall(rf"{_BIT} ([0-9]+)", answer))
+        return value if _END in answer else None, set(re.findall(r"\w+", " ".join(wanted)))
 
     def _tested_names(self, text: str, conditions: Iterable[str]) -> set[str]:
         """No option shows what __has_include was given. So the preprocessor expands each condition again, as text.

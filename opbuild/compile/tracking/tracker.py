@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import stat
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from opbuild.compile.commands import Commands, Unit, is_cuda
 from opbuild.compile.plan import Plan
-from opbuild.compile.tracking import lists
+from opbuild.compile.tracking import interfaces, lists
 from opbuild.compile.tracking.mentions import Mentions
 from opbuild.compile.tracking.preprocessor import Preprocessor
 from opbuild.compile.tracking.recording import Evidence, Files, Recorder
@@ -20,6 +20,7 @@ from opbuild.ops.definition import BuildInputs
 from opbuild.ops.folders import HEADER, LIBRARY
 from opbuild.ops.freshness import Leniency, Record
 from opbuild.ops.sources import Sources
+from opbuild.store.ties import Ties
 
 
 def _signature(status: os.stat_result | None) -> object:
@@ -137,6 +138,18 @@ class Tracker:
         return (
             self._record(HEADER, plan.inputs, compiled, all_are_read=bool(plan.nvrtc)),
             self._record(LIBRARY, plan.inputs, linked, all_are_read=True),
+        )
+
+    def ties_of(self, library: Path, evidence: Mapping[Unit, Evidence], linker_output: str) -> Ties:
+        units = []
+        for unit, of_unit in evidence.items():
+            own_mentions = Mentions()
+            for found in (of_unit.from_macros, *map(self._files.in_header, filter(self.is_own, of_unit.listed))):
+                own_mentions.update(found)
+            preprocessor = Preprocessor(self._plan, unit, self._folder)
+            units.append(interfaces.UnitsFiles(preprocessor, of_unit.listed, own_mentions))
+        return interfaces.ties_of(
+            library, units, map(self._real_path, lists.listed_by_linker(linker_output, self._folder))
         )
 
     def _is_newer_than_the_build(self, path: str) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from opbuild.ops.definition import BuildInputs
+from opbuild.ops.flags import without_standards_before
 
 _HEADER_OPTIONS = ("-iquote", "-isystem", "-idirafter")  # in the order of the search, where -I comes second
 _PATH_FOLLOWS = ("-I", "-L", "-include", *_HEADER_OPTIONS)
@@ -21,7 +22,7 @@ _HOST_FEATURE = (
 
 def as_they_were(inputs: BuildInputs) -> BuildInputs:
     """Each -I went to the include folders, and nvcc's host compiler lost the flags that turn a feature on."""
-    inputs = inputs.before_response_files or inputs
+    standard, inputs = inputs.oldest_standard, inputs.before_response_files or inputs
     folders = list(inputs.include_dirs)
 
     def kept(flags: Iterable[str]) -> Iterator[str]:
@@ -32,7 +33,8 @@ def as_they_were(inputs: BuildInputs) -> BuildInputs:
             elif not re.fullmatch(_HOST_FEATURE, word):
                 yield word
 
-    cxx_flags, nvcc_flags = tuple(kept(inputs.cxx_flags)), tuple(kept(inputs.nvcc_flags))
+    each_compilers = (without_standards_before(standard, each) for each in (inputs.cxx_flags, inputs.nvcc_flags))
+    cxx_flags, nvcc_flags = (tuple(kept(each)) for each in each_compilers)
     return inputs._replace(cxx_flags=cxx_flags, nvcc_flags=nvcc_flags, include_dirs=tuple(dict.fromkeys(folders)))
 
 

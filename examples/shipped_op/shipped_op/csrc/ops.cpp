@@ -1,13 +1,18 @@
-#include <ATen/core/Tensor.h>
-#include <torch/library.h>
+// x * x * x, as the operator torch.ops.shipped_op.cube.
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+
+using torch::stable::Tensor;
 
 // The compiler vectorises the loop for each CPU target.
-at::Tensor cube(const at::Tensor& x) {
-  TORCH_CHECK(x.is_cpu() && x.scalar_type() == at::kFloat, "cube takes a float32 CPU tensor");
-  at::Tensor result = x.clone(at::MemoryFormat::Contiguous);
-  float* values = result.data_ptr<float>();
-  for (int64_t i = 0, count = result.numel(); i < count; ++i) values[i] *= values[i] * values[i];
+static Tensor cube(const Tensor& input) {
+  STD_TORCH_CHECK(input.scalar_type() == torch::headeronly::ScalarType::Float, "cube takes float32");
+  const Tensor x = torch::stable::contiguous(input), result = torch::stable::empty_like(x);
+  const float* from = x.const_data_ptr<float>();
+  float* to = result.mutable_data_ptr<float>();
+  for (int64_t i = 0, count = x.numel(); i < count; ++i) to[i] = from[i] * from[i] * from[i];
   return result;
 }
 
-TORCH_LIBRARY(shipped_op, library) { library.def("cube", cube); }
+STABLE_TORCH_LIBRARY(shipped_op, library) { library.def("cube(Tensor x) -> Tensor"); }
+STABLE_TORCH_LIBRARY_IMPL(shipped_op, CPU, library) { library.impl("cube", TORCH_BOX(&cube)); }

@@ -1,0 +1,1 @@
+"""The file in which a job notes the ops that it loads."""

@@ -1,0 +1,146 @@
+"""Reads a recording, and adds to one. It is a stored format: docs/store.md describes it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from opbuild import diagnose
+from opbuild.errors import OpBuildError, shorten
+from opbuild.recording import places
+
+Op = dict[str, Any]
+
+FORMAT = 1
+_FORMAT_KEY = "opbuild_recording"
+_KINDS = ("opbuild", "deepspeed", "builder", "load", "load_inline")
+# The shape of each field. Those of the first group may differ between portable levels.
+OF_A_LEVEL: dict[str, object] = {
+    **{name: [str] for name in ("sources", "include_paths", "cxx_flags", "nvcc_flags", "link_flags", "nvcc_host")},
+    **{name: [str] for name in ("cpu_flags", "nvcc_cpu_flags", "follows", "torch_flags_removed")},
+    **{"gpu_flags": [[str]], "has_simd_macro": bool, "cuda_home": str},
+}
+_SHAPES = OF_A_LEVEL | {
+    **{"name": str, "kind": str, "accelerator": str, "cuda": bool, "is_library": bool, "opens_others_first": bool},
+    **{"oldest_gpu": int, "refused_gpus": [str], "texts": {str: [str]}, "levels": {str: OF_A_LEVEL}},
+}
+
+_noted: dict[Path, dict[str, Op]] = {}  # by this process, in each file; by the text that each had before its symbols
+
+
+def _has_shape(value: Any, shape: Any) -> bool:
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_has_shape(item, shape[0]) for item in value)
+    if isinstance(shape, dict):
+        shape_of = (lambda _: shape[str]) if str in shape else shape.get
+        return isinstance(value, dict) and all(_has_shape(item, shape_of(key)) for key, item in value.items())
+    return type(value) is shape
+
+
+def _why_invalid(op: Any) -> str:
+    if not (isinstance(op, dict) and op.get("kind") in _KINDS and re.fullmatch(r"\w+", str(op.get("name", "")))):
+        return f"an op has no valid name or kind: {shorten(json.dumps(op), 80)}"
+    wrong = [field for field, value in op.items() if not _has_shape(value, _SHAPES.get(field))]
+    return f"{op['name']} has an invalid field, {wrong[0]}" if wrong else ""
+
+
+def _parse(path: Path, data: bytes) -> list[Op]:
+    def damaged(found: str) -> OpBuildError:
+        return OpBuildError(
+            f"{path} is not a whole recording", found=found, fix="restore it, or delete it and record again"
+        )
+
+    if not data:  # a writer was killed before its first op
+        return []
+    try:
+        content = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise damaged(f"it is not JSON: {error}") from None
+    if not (isinstance(content, dict) and _FORMAT_KEY in content):
+        raise damaged(f"it has no {_FORMAT_KEY}")
+    if content[_FORMAT_KEY] != FORMAT:
+        found = f"format {shorten(str(content[_FORMAT_KEY]), 20)}"
+        raise OpBuildError(f"cannot read the recording {path}", f"format {FORMAT}", found, "upgrade opbuild")
+    if not isinstance(ops := content.get("ops"), list):
+        raise damaged("it has no list of ops")
+    for reason in filter(None, map(_why_invalid, ops)):
+        raise damaged(reason)
+    return ops
+
+
+def _with_paths(value: Any, change: Callable[[str], str]) -> Any:
+    """The value, with `change` applied to each string but those of inline sources."""
+    if isinstance(value, dict):
+        return {key: item if key == "texts" else _with_paths(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_paths(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def read(path: Path) -> list[Op]:
+    """Its ops, with the symbols still in their paths."""
+    try:
+        ops = _parse(path, path.read_bytes())
+    except OSError as error:
+        fix = "correct the path, or make the file by running your job with OPBUILD_RECORD set to it"
+        raise OpBuildError(f"cannot read the recording {path}", found=str(error.strerror), fix=fix) from None
+    if not ops:
+        raise OpBuildError(f"the recording {path} holds no op", fix="record a run that gets as far as its ops")
+    return ops
+
+
+def with_real_paths(op: Op, path: Path) -> Op:
+    resolved: Op = _with_paths(op, lambda text: places.read(text, path.parent))
+    return resolved
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[bytes]:
+    """Gives the file's contents. The lock is on the file itself, so that none is left in a user's checkout."""
+    while True:
+        with open(path, "a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # or the last holder has replaced it
+                    file.seek(0)
+                    yield file.read()
+                    return
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # a child that was forked meanwhile keeps the file open
+
+
+def _replace(path: Path, ops: list[Op]) -> None:
+    """At once, and in an order that does not depend on which process came first."""
+    in_order = sorted(ops, key=lambda op: (op["name"], json.dumps(op, sort_keys=True)))
+    text = json.dumps({_FORMAT_KEY: FORMAT, "ops": in_order}, indent=1)
+    temporary = path.with_name(f".{path.name}.{os.uname().nodename}")  # some file systems lock within one node only
+    temporary.write_text(f"{text}\n")
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        temporary.chmod(path.stat().st_mode)
+    temporary.replace(path)
+
+
+def note(path: Path, op: Op) -> None:
+    """Add the op, and again any earlier one of this process that has been lost where locks do not work."""
+    noted, key = _noted.setdefault(path, {}), json.dumps(op)
+    if key in noted:
+        return
+    real = Path(os.path.realpath(path))
+    try:
+        written = _with_paths(json.loads(key), places.Writer(path.parent))
+        with _locked(real) as data:
+            ops = _parse(path, data)
+            every = {json.dumps(each, sort_keys=True): each for each in (*ops, *noted.values(), written)}
+            if len(every) != len(ops):
+                _replace(real, list(every.values()))
+    except OSError as error:
+        fix = "set OPBUILD_RECORD to a file in a folder that you can write, on a file system with locks"
+        found = diagnose.of_os_error(error, path).text
+        raise OpBuildError(f"cannot note {op['name']} in {path}", found=found, fix=fix) from None
+    noted[key] = written
