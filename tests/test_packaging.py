@@ -10,24 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from opbuild.build_backend import platform_tag
 from tests import support
 from tests.support import BEST, STEP, run
+from tests.wheels import OUTSIDE, PIP, auditwheel, prebuilt_in, requirements_of, wheel_of
 
 slow = pytest.mark.slow
-PIP = (sys.executable, "-m", "pip")
-OUTSIDE = {"PYTHONPATH": None, "cwd": "/"}
-
-
-def wheel_of(source, *options, ok=True, **variables):
-    shutil.rmtree(out := source.with_name(f"{source.name}-dist"), ignore_errors=True)
-    done = run(*PIP, "wheel", "--no-deps", "-w", out, *options, source, ok=ok, **OUTSIDE, **variables)
-    return next(out.glob("*.whl")) if ok else done.stdout + done.stderr
-
-
-def prebuilt_in(wheel):
-    with zipfile.ZipFile(wheel) as archive:
-        return {name: archive.read(name) for name in archive.namelist() if "/prebuilt/" in name}
 
 
 def environment_with(folder, *requirement):
@@ -38,19 +25,6 @@ def environment_with(folder, *requirement):
     return folder / "bin/python"
 
 
-@pytest.mark.parametrize(
-    ("machine", "glibc", "tag"),
-    [
-        ("x86_64", (2, 2), "manylinux_2_5_x86_64"),
-        ("x86_64", (2, 14), "manylinux_2_17_x86_64"),
-        ("aarch64", (2, 34), "manylinux_2_34_aarch64"),
-        ("x86_64", (), "linux_x86_64"),
-    ],
-)
-def test_the_platform_tag_follows_the_libraries(machine, glibc, tag):
-    assert platform_tag(machine, glibc) == tag
-
-
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     source = support.copy_of_project(tmp_path_factory.mktemp("wheel") / "source")
@@ -59,9 +33,8 @@ def wheel(tmp_path_factory):
 
 @slow
 def test_the_wheel_is_small_manylinux_and_free_of_this_machines_paths(wheel):
-    support.need_module("auditwheel")
     assert "-py3-none-manylinux_" in wheel.name
-    assert f'"{wheel.stem.split("-")[-1]}"' in run(sys.executable, "-m", "auditwheel", "show", wheel).stdout
+    assert f'"{wheel.stem.split("-")[-1]}"' in auditwheel("show", wheel).stdout
     assert wheel.stat().st_size < 2_000_000
     with zipfile.ZipFile(wheel) as archive:
         contents = b"".join(map(archive.read, archive.namelist()))
@@ -106,6 +79,18 @@ def test_a_requested_op_that_cannot_be_built_fails_the_build_and_a_plain_one_has
 
 
 @slow
+def test_deepspeeds_own_variable_puts_its_op_into_our_wheel(cache, tmp_path, unoptimised):
+    support.need_module("deepspeed")
+    source = support.copy_of_project(tmp_path / "source")
+    wheel = wheel_of(source, "--no-build-isolation", DS_BUILD_PIN_MEMORY=1, DS_ACCELERATOR="cpu")
+    assert f"torch=={torch.__version__.partition('+')[0]}" in requirements_of(wheel)
+    python = environment_with(tmp_path / "env", wheel)
+    code = "import opbuild.deepspeed, deepspeed.ops.op_builder as b; print(b.PinMemoryBuilder().load().__file__)"
+    found = run(python, "-c", code, DS_ACCELERATOR="cpu", OPBUILD_NO_COMPILE=1, **OUTSIDE).stdout
+    assert "/opbuild/prebuilt/" in found
+
+
+@slow
 @pytest.mark.parametrize("form", ["sdist", "editable", "prebuilt editable", "git"])
 def test_each_kind_of_install_runs_the_main_job(cache, tmp_path, monkeypatch, form):
     source = support.copy_of_project(tmp_path / "source")
@@ -137,27 +122,3 @@ def test_the_plain_wheel_fine_tunes_distilgpt2_and_a_second_run_compiles_nothing
     example = Path(shutil.copy(support.ROOT / "examples/finetune.py", tmp_path))
     assert f"target {BEST}, origin built" in run(python, example, "--steps", 6, **OUTSIDE).stdout
     assert f"target {BEST}, origin cache" in run(python, example, "--steps", 1, CXX="false", **OUTSIDE).stdout
-
-
-@slow
-@support.on_x86
-def test_a_users_wheel_ships_its_op_for_every_cpu_and_runs_with_no_compiler(cache, tmp_path, unoptimised):
-    source = Path(shutil.copytree(support.ROOT / "examples/shipped_op", tmp_path / "source"))
-    run(*PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source, cwd="/")
-    [wheel] = tmp_path.glob("shipped_op-1.0-cp3*-linux_x86_64.whl")
-    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
-    shutil.rmtree(source)
-    bare = {"PYTHONPATH": f"{support.ROOT}:{tmp_path}/site", "PATH": "", "CXX": None, "cwd": "/"}
-    code = """
-        import shipped_op, torch
-        from opbuild.jit import load
-        assert shipped_op.cube(torch.arange(40.0))[-1] == 39**3
-        [[op]] = load._versions.values()
-        print(op.info.target, op.info.origin)
-    """
-    assert support.python(code, **bare).stdout.split() == [BEST, "wheel"]
-    assert support.emulated("Nehalem", code, **bare).stdout.split() == ["x86-64", "wheel"]
-    assert not cache.exists()
-    with (tmp_path / "site/shipped_op/csrc/ops.cpp").open("a") as edited:
-        edited.write("\n")
-    assert "built from other sources" in support.python(code, ok=False, **bare).stderr

@@ -51,7 +51,8 @@ def _definition_of(op: file.Op, recording: Path) -> OpDefinition:
 def wanted_in(recordings: Iterable[Path]) -> list[Wanted]:
     """Ops that share a name are numbered from the second on."""
     wanted, seen = [], collections.Counter[str]()
-    for recording, op in ((recording, op) for recording in recordings for op in file.read(recording)):
+    recorded_ops = [(recording, op) for recording in recordings for op in file.read(recording)]
+    for recording, op in recorded_ops:
         seen[op["name"]] += 1
         label = op["name"] if seen[op["name"]] == 1 else f"{op['name']} #{seen[op['name']]}"
         is_ours = op["kind"] == "opbuild" and label in definitions.BUILT_IN

@@ -1,6 +1,7 @@
 // x * x * x, as the operator torch.ops.shipped_op.cube.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
 
 using torch::stable::Tensor;
 
