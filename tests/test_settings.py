@@ -58,7 +58,7 @@ def test_settings_are_read_as_people_type_them(monkeypatch, name, typed, value):
         *(("OPBUILD_LOCK_TIMEOUT", typed) for typed in ("-1", "nan", "inf", "5min")),
         ("OPBUILD_PATH", "/a:" * 1000),
         ("OPBUILD_CPU_TARGET", "native"),
-        ("OPBUILD_PREBUILD", "cpu_lion"),
+        ("OPBUILD_PREBUILD", "cpu/lion"),
         ("TORCH_CUDA_ARCH_LIST", "8.x"),
         ("OPBUILD_CUDA_COMPILER", "clang"),
         ("MAX_JOBS", "all"),

@@ -44,8 +44,16 @@ def test_an_op_that_says_nothing_of_the_cpu_gets_one_variant_for_all(tmp_path):
 
 
 def test_flags_keep_their_text_and_lose_only_what_the_plan_owns():
-    cxx = flags.resolve_cxx("op", ["-O3 -g", "-I /a b", '-DX="a -b $c"', "-std=c++17", "-isystem/s"], 20)
-    assert cxx.flags == ("-O3", "-g", "-I", "/a b", '-DX="a -b $c"', "-isystem", "/s")
+    cxx = flags.resolve_cxx("op", ["-O3 -g", "-I /a b", '-DX="a -b $c"', "-std=c++17", "-isystem/s"])
+    assert flags.without_standards_before(20, cxx.flags) == (
+        "-O3",
+        "-g",
+        "-I",
+        "/a b",
+        '-DX="a -b $c"',
+        "-isystem",
+        "/s",
+    )
     given = ["-gencode", "arch=compute_70,code=sm_70", "--threads=8", "-lineinfo", "-Xcompiler", "-march=native,-fPIC"]
     assert flags.resolve_nvcc("op", given).flags == ("-lineinfo", "-Xcompiler=-fPIC")
     for bad in ("-O3", ["-DX=a\nb"], ["-DX=$(id)"]):
@@ -177,7 +185,7 @@ def test_the_example_registers_a_torch_library_op():
     ],
 )
 def test_several_flags_in_one_string_are_split(given, words):
-    assert flags.resolve_cxx("op", [given], 17).flags == words
+    assert flags.resolve_cxx("op", [given]).flags == words
 
 
 @on_x86

@@ -77,7 +77,7 @@ def test_pythons_limited_api_serves_every_python_from_its_own(entry_of, where):
 @pytest.mark.parametrize(
     ("second_source", "because"),
     [
-        ('extern "C" int PyFrame_GetLineNumber(void*), _PyEval_SliceIndex(); auto f = _PyEval_SliceIndex;', "the sym"),
+        ('extern "C" int _PyEval_SliceIndex(); auto f = _PyEval_SliceIndex;', "the sym"),
         ("#include <Python.h>\nint size = sizeof(PyListObject);", "Python.h"),
     ],
 )

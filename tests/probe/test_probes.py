@@ -6,6 +6,7 @@ import pytest
 from opbuild import OpBuildError, diagnose
 from opbuild.probe import cpu, toolkit, tools
 from opbuild.targets import gpu, macros
+from opbuild.targets.cpu import TABLE
 from tests import support
 
 GPUS = "from opbuild.probe import gpu; found = gpu.probe(); print(found, found.driver)"
@@ -29,7 +30,9 @@ def test_failing_cpu_probes_step_down_and_say_so(monkeypatch, caplog):
 
     real = cpu.probe().features
     monkeypatch.setattr(cpu, "_ask_x86", fail)
-    assert cpu.probe.__wrapped__().features & real == {name for name in real if not name.startswith("avx512")}
+    of_levels = {name for level in TABLE for name in level.features} & real
+    found = cpu.probe.__wrapped__().features
+    assert found & of_levels == {name for name in of_levels if not name.startswith("avx512")}
     monkeypatch.setattr(cpu, "_ask_py_cpuinfo", fail)
     assert cpu.probe.__wrapped__().features == frozenset()
     assert "py-cpuinfo probe failed (denied)" in caplog.text

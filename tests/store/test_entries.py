@@ -8,6 +8,7 @@ import pytest
 
 from opbuild.ops import digest
 from opbuild.ops.freshness import Leniency
+from opbuild.probe import torch_build
 from opbuild.store import layout, lookup, manifest, places, prune, publish, requirements, selection
 from opbuild.store.layout import Origin, Store
 from opbuild.targets import gpu
@@ -136,7 +137,7 @@ def test_a_mangled_manifest_is_refused_or_unchanged():
         ({"cpu_features": frozenset({"avx"})}, "lacks avx"),
         ({"glibc": (2, 38)}, "needs glibc 2.38"),
         ({"source_digest": "e"}, "other sources"),
-        ({"abi": "torch 2.7"}, "it is for torch 2.7"),
+        ({"abi": "torch 2.7, cpython-311"}, "it is for torch 2.7"),
         ({"cuda_version": (13, 0)}, "needs a newer driver"),
         ({"cuda_archs": gpu.parse_list("9.0", "")}, "does not run on sm_86"),
     ],
@@ -146,7 +147,7 @@ def test_a_variant_that_does_not_fit_is_passed_over_with_the_reason(change, reas
     earlier = types.SimpleNamespace(first_digest="d", first_change=lambda *_, is_shipped: "")
     sources = types.SimpleNamespace(earlier=earlier)
     required = selection.LoadRequirements(
-        "fused_adam", cpu, (), {"x86-64": sources}, "", gpu.Gpus((("RTX 3090", (8, 6)),), (12, 2))
+        "fused_adam", cpu, (), {"x86-64": sources}, torch_build.probe(), gpu.Gpus((("RTX 3090", (8, 6)),), (12, 2))
     )
     found = selection.rejection(RECORD._replace(**change), required, Leniency.SHIPPED)
     assert reason in str(found)

@@ -87,16 +87,16 @@ def _symbol(name: str) -> str:
 
 
 def _targets(
-    units: Iterable[UnitsFiles], macro: str, name_of: Callable[[str], str], symbols: set[str]
+    units: Iterable[UnitsFiles], macro: str, name_of: Callable[[str], str]
 ) -> tuple[list[int | None], set[str]]:
-    """The macro's value in each unit that uses the interface, and those symbols that its headers did not declare."""
-    values, undeclared = [], set(symbols)
+    """The macro's value in each unit that uses the interface, and all the words that its headers gave."""
+    values, declared = [], set[str]()
     for unit in units:
         if _names([unit], name_of):
             value, words = unit.preprocessor.value_and_words(macro, name_of)
             values.append(value)
-            undeclared -= words
-    return values, undeclared
+            declared |= words
+    return values, declared
 
 
 def _torch_tie(units: list[UnitsFiles], headers: _Headers, symbols: set[str], through: str) -> Tie:
@@ -106,8 +106,8 @@ def _torch_tie(units: list[UnitsFiles], headers: _Headers, symbols: set[str], th
     unstable |= {name for name in tested if name.partition("/")[0] in headers.torchs_first_parts}
     if unstable or through:
         return Tie(torch.identity, because=_most_telling(unstable, units) if unstable else through)
-    values, undeclared = _targets(units, _TORCH_TARGET, headers.torchs, symbols)
-    if undeclared:
+    values, declared = _targets(units, _TORCH_TARGET, headers.torchs)
+    if undeclared := symbols - declared:
         return Tie(torch.identity, because=_symbol(min(undeclared)))
     if not names:
         return Tie()
@@ -117,10 +117,11 @@ def _torch_tie(units: list[UnitsFiles], headers: _Headers, symbols: set[str], th
 
 def _python_tie(units: list[UnitsFiles], headers: _Headers, symbols: set[str], through: str) -> Tie:
     this_one, names = torch_build.probe().python, _names(units, headers.pythons)
-    is_whole_api = any(name.startswith(("cpython/", "internal/")) for name in names)
+    is_whole_api = any(name.startswith(("cpython/object.h", "internal/")) for name in names)
     if through or is_whole_api or (names and not limited_api_version()):
         return Tie(this_one, because=through or _most_telling(names, units))
-    values, undeclared = _targets(units, _PYTHON_TARGET, headers.pythons, symbols)
+    values, declared = _targets(units, _PYTHON_TARGET, headers.pythons)
+    undeclared = symbols - declared
     if undeclared or None in values:
         return Tie(this_one, because=_symbol(min(undeclared)) if undeclared else _most_telling(names, units))
     if not names:
