@@ -54,6 +54,7 @@ class _Arguments:
     folders: Sequence[_Path] | None
     build_directory: _Path | None
     function: str = "load"
+    use_pch: bool = False
 
     def sources(self) -> Sequence[_Path]:
         return self.files
@@ -147,7 +148,7 @@ def _load(arguments: _Arguments, *, with_cuda: bool | None, is_python_module: bo
         )
     defined = as_torch_would(defined, is_python_module=is_python_module)
     database = Path(folder, "compile_commands.json") if folder and os.access(folder, os.W_OK) else None
-    op = definition.load_op(defined, verbose=verbose, compile_commands=database)
+    op = definition.load_op(defined, verbose=verbose, compile_commands=database, precompiles=arguments.use_pch)
     if folder:
         _link_into(folder, name, op.info.path)
     if is_python_module:
@@ -216,8 +217,8 @@ def load_inline(
     """As `load`, for sources that are given as strings.
 
     `functions` names those to bind, or maps each name to its docstring. torch's headers are included first, unless
-    `no_implicit_headers` is set. `gil_not_used` declares the functions safe in free-threaded Python. `use_pch` only
-    chooses how torch compiles, so it is accepted and changes nothing.
+    `no_implicit_headers` is set. `gil_not_used` declares the functions safe in free-threaded Python. `use_pch`
+    precompiles the headers with which the C++ source opens, and keeps them in the cache.
     """
     _refuse(name, with_sycl=with_sycl, sycl_sources=sycl_sources, extra_sycl_cflags=any(extra_sycl_cflags or ()))
     definition.require_valid_name(name)
@@ -227,7 +228,7 @@ def load_inline(
     # torch writes the sources into the build directory, so they can include the caller's own files from there.
     folders = [*([build_directory] if build_directory else []), *answers.listed(name, extra_include_paths or [])]
     arguments = _Arguments(
-        name, files, extra_cflags, extra_cuda_cflags, extra_ldflags, folders, build_directory, "load_inline"
+        name, files, extra_cflags, extra_cuda_cflags, extra_ldflags, folders, build_directory, "load_inline", use_pch
     )
     return _load(arguments, with_cuda=with_cuda, is_python_module=is_python_module, verbose=verbose)
 

@@ -20,6 +20,8 @@ OWN = (
     "OPBUILD_LOCK_TIMEOUT",
     "OPBUILD_PREBUILD",
     "OPBUILD_RECORD",
+    "OPBUILD_FAST_BUILD",
+    "OPBUILD_CACHE_MAX_SIZE",
 )
 BORROWED = (
     "CXX",
@@ -127,6 +129,32 @@ def cuda_compiler() -> str:
 
 def no_compile() -> bool:
     return _switch("OPBUILD_NO_COMPILE")
+
+
+def quantity(what: str, given: str, units: dict[str, int], examples: str) -> int:
+    """The value of a setting or an option that is a number and one of these units."""
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([a-z]*)", given.strip().lower())
+    if not match or match[2] not in units:
+        needed = f"a number and a unit, such as {examples}"
+        raise OpBuildError(f"{what} is not valid", needed, shorten(repr(given), 80))
+    return int(float(match[1]) * units[match[2]])
+
+
+def size(what: str, given: str) -> int:
+    """In bytes."""
+    units = {"": 1, "b": 1}
+    for power, prefix in enumerate("kmgt", 1):
+        units |= {prefix: 1000**power, f"{prefix}b": 1000**power, f"{prefix}ib": 1024**power}
+    return quantity(what, given, units, "500M or 2G")
+
+
+def cache_max_size() -> int:
+    """0 for no limit."""
+    return size("OPBUILD_CACHE_MAX_SIZE", text("OPBUILD_CACHE_MAX_SIZE") or "5G")
+
+
+def fast_build() -> bool:
+    return _switch("OPBUILD_FAST_BUILD")
 
 
 def recording() -> Path | None:

@@ -18,7 +18,7 @@ import torch
 from opbuild.jit import load
 from shipped_op.ops import cube
 assert cube(torch.arange(40.0))[-1] == 39**3
-[[op]] = load._versions.values()
+[op] = (op for versions in load._versions.values() for op in versions.values())
 print(op.info.target, op.info.origin)
 """
 CHECK_EXAMPLE = """

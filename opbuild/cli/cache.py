@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import re
+import os
 from typing import Any
 
 from opbuild import settings
@@ -22,21 +22,7 @@ from opbuild.targets import cpu
 from opbuild.targets.gpu import Gpus
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "day": 86400, "days": 86400, "w": 604800}
-_BYTES = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
-}
-
-
-def quantity(option: str, text: str | None, units: dict[str, int], examples: str) -> int | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([a-z]*)", text.strip().lower())
-    if not match or match[2] not in units:
-        needed = f"a number and a unit, such as {examples}"
-        raise OpBuildError(f"{option} is not valid", needed, shorten(repr(text), 80))
-    return int(float(match[1]) * units[match[2]])
+_KINDS = {"entry": "entries", "object": "objects", "header": "headers", "source": "inline sources", "note": "logs"}
 
 
 def _age_text(seconds: float) -> str:
@@ -73,45 +59,75 @@ def _fields(item: prune.Item) -> dict[str, Any]:
     }
 
 
+def _files_read(manifest: Manifest) -> set[tuple[str, str]]:
+    holdings = (holding for record in manifest.looked_for or () for holding in record.holdings)
+    return {file for holding in holdings for file in holding.files.items()}
+
+
+def _difference(manifest: Manifest, newest: Manifest) -> str:
+    """What sets an entry apart from the newest one of its op and target."""
+    files = sorted({name for name, _ in _files_read(manifest) ^ _files_read(newest)})
+    inputs = [name for name, value in manifest.built_with.items() if newest.built_with.get(name) != value]
+    return shorten(", ".join(files or ["flags" if name == "sources" else name for name in inputs]), 40)
+
+
+def _sizes(cache: Store, entries: list[prune.Item]) -> dict[str, int]:
+    """All that the cache takes on the disk, by kind."""
+    sizes = dict.fromkeys(_KINDS.values(), 0)
+    for item in (*entries, *prune.leftovers(cache)):
+        if item.store == cache and item.kind in _KINDS:
+            sizes[_KINDS[item.kind]] += item.size
+    return sizes | {"other": max(0, prune.size_on_disk(cache.root) - sum(sizes.values()))}
+
+
+def _rows(items: list[prune.Item]) -> list[dict[str, Any]]:
+    manifests = [item.manifest for item in sorted(items, key=lambda item: -item.age) if item.manifest]
+    newest = {(manifest.op, manifest.target): manifest for manifest in manifests}
+    gpus = gpu_probe.probe() if any(manifest.cuda_archs for manifest in manifests) else None
+    rows = []
+    for item in items:
+        manifest = item.manifest
+        reason = _why_not(manifest, item.store, gpus) if manifest else item.problem
+        row = _fields(item) | {"runs_here": not reason, "reason": reason, "runs_on": manifest and manifest.runs_on.text}
+        rows.append(
+            row | {"differs_in": _difference(manifest, newest[manifest.op, manifest.target]) if manifest else ""}
+        )
+    return rows
+
+
 def _list(stores: list[Store], as_json: bool) -> int:
     items = [item for store in stores for item in prune.entries(store)]
-    gpus = gpu_probe.probe() if any(item.manifest and item.manifest.cuda_archs for item in items) else None
-    rows: list[dict[str, Any]] = []
-    for item in items:
-        reason = _why_not(item.manifest, item.store, gpus) if item.manifest else item.problem
-        rows.append(
-            _fields(item)
-            | {"runs_here": not reason, "reason": reason, "runs_on": item.manifest and item.manifest.runs_on.text}
-        )
+    rows, caches = _rows(items), [store for store in stores if store.origin is Origin.CACHE]
+    sizes = {str(cache.root): _sizes(cache, items) for cache in caches if cache.home.is_dir()}
     if as_json:
-        output.print_json(
-            {"caches": [str(store.root) for store in stores if store.origin is Origin.CACHE], "entries": rows}
-        )
+        output.print_json({"caches": [str(cache.root) for cache in caches], "entries": rows, "sizes": sizes})
         return 0
-    table = [("OP", "TARGET", "SIZE", "AGE", "STORE", "RUNS HERE", "SERVES")] if rows else []
+    table = [("OP", "TARGET", "ID", "DIFFERS IN", "SIZE", "AGE", "STORE", "RUNS HERE", "SERVES")] if rows else []
     for row in rows:
         verdict = "yes" if row["runs_here"] else f"no: {row['reason']}" + ("" if row["op"] else f" ({row['path']})")
+        which = (row["op"] or "?", row["target"] or "?", os.path.basename(row["path"])[:8], row["differs_in"])
         size, age = output.size_text(row["bytes"]), _age_text(row["age_seconds"])
-        table.append((row["op"] or "?", row["target"] or "?", size, age, row["origin"], verdict, row["runs_on"] or ""))
+        table.append((*which, size, age, row["origin"], verdict, row["runs_on"] or ""))
     output.print_table(table)
-    used = (
-        dict.fromkeys(item.store for item in items) or [store for store in stores if store.origin is Origin.CACHE][:1]
-    )
-    total = output.size_text(sum(item.size for item in items))
-    print(f"{len(items)} in {', '.join(str(store.root) for store in used) or 'no usable cache'}, {total}")
+    used = dict.fromkeys(item.store for item in items) or caches[:1]
+    print(f"{len(items)} in {', '.join(str(store.root) for store in used) or 'no usable cache'}")
+    for root, of_kinds in sizes.items():
+        parts = ", ".join(f"{kind} {output.size_text(size)}" for kind, size in of_kinds.items() if size)
+        print(f"{root} takes {output.size_text(sum(of_kinds.values()))}: {parts}")
     return 0
 
 
 def _remove(items: list[prune.Item], arguments: argparse.Namespace) -> int:
     removed, failures = [], []
-    for item in items:
-        try:
-            if not arguments.dry_run:
-                prune.remove(item)
-            removed.append(item)
-        except OSError as error:
-            failures.append(f"cannot remove {item.path}: {error.strerror}")
-            announce(failures[-1])
+    with prune.removing() as remove:
+        for item in items:
+            try:
+                if not arguments.dry_run:
+                    remove(item)
+                removed.append(item)
+            except OSError as error:
+                failures.append(f"cannot remove {item.path}: {error.strerror}")
+                announce(failures[-1])
     total = sum(item.size for item in removed)
     if arguments.json:
         report = {"dry_run": arguments.dry_run, "removed": list(map(_fields, removed)), "bytes": total}
@@ -144,11 +160,12 @@ def main(arguments: argparse.Namespace) -> int:
         announce(problem)
     if arguments.action == "list":
         return _list(places.readable(), arguments.json)
-    older_than: int | None = 0
+    older_than = 0 if arguments.action == "clear" else None
     max_size = None
-    if arguments.action == "prune":
-        older_than = quantity("--older-than", arguments.older_than, _SECONDS, "12h or 30d")
-        max_size = quantity("--max-size", arguments.max_size, _BYTES, "500M or 2G")
+    if arguments.action == "prune" and arguments.older_than is not None:
+        older_than = settings.quantity("--older-than", arguments.older_than, _SECONDS, "12h or 30d")
+    if arguments.action == "prune" and arguments.max_size is not None:
+        max_size = settings.size("--max-size", arguments.max_size)
     items = [item for store in stores for item in (*prune.entries(store), *prune.leftovers(store))]
     if arguments.action == "clear" and arguments.ops:
         items = _of_ops(items, arguments.ops)

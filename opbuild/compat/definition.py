@@ -200,8 +200,10 @@ def accepted_by(filter_ccs: Callable[[list[Any]], list[Any]]) -> Callable[[Versi
     return accepts
 
 
-def load_op(definition: OpDefinition, *, verbose: bool, compile_commands: Path | None = None) -> LoadedOp:
-    op = load.load_current(definition, BuildOptions(verbose, compile_commands))
+def load_op(
+    definition: OpDefinition, *, verbose: bool, compile_commands: Path | None = None, precompiles: bool = False
+) -> LoadedOp:
+    op = load.load_current(definition, BuildOptions(verbose, compile_commands, precompiles))
     if definition.describe and (recording := settings.recording()):
         from opbuild.recording import file
 

@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,6 +54,10 @@ class Unit(NamedTuple):
         return (*self.compiler, "-MD", "-MF", self.depfile, "-c", self.input, "-o", self.output)
 
     @property
+    def is_cuda(self) -> bool:
+        return is_cuda(self.source)
+
+    @property
     def output(self) -> str:
         return f"{self.name}.o"
 
@@ -70,6 +74,13 @@ def is_cuda(source: Path) -> bool:
     return source.suffix in (".cu", ".cuh")
 
 
+def with_real_paths(text: str, links: Mapping[str, str]) -> str:
+    """A tool's output, with each link replaced by the folder that it stands for."""
+    for name, folder in links.items():
+        text = f"{folder}/".join(re.split(rf"(?<![\w/.])(?:\./)?{name}/", text))
+    return text
+
+
 def _as_system_folders(folders: Iterable[str]) -> list[str]:
     return [word for folder in folders for word in ("-isystem", folder)]
 
@@ -81,6 +92,7 @@ class Commands:
         self._plan, self._base = plan, base
         self.links: dict[str, str] = {}  # plain names for the folders whose paths a tool cannot take
         self.files: dict[str, str] = {}  # the text of each
+        self.quicker: dict[str, Unit] = {}  # by output: another way to compile that unit, which is tried first
         self.library = f"{plan.op}.so"
         sources = [*plan.sources, *([Path(IMAGES_SOURCE)] if plan.nvrtc else [])]
         self.units = [self._unit(f"unit{number}", source) for number, source in enumerate(sources)]
@@ -98,10 +110,7 @@ class Commands:
         return [*map(str, of_torch), *self._cuda_header_folders(), *(self._cuda_library_folders(kit) if kit else ())]
 
     def real_paths(self, text: str) -> str:
-        """A tool's output, with each link replaced by the folder that it stands for."""
-        for name, folder in self.links.items():
-            text = f"{folder}/".join(re.split(rf"(?<![\w/.])(?:\./)?{name}/", text))
-        return text
+        return with_real_paths(text, self.links)
 
     def _unit(self, name: str, source: Path) -> Unit:
         kit = self._plan.toolkit
@@ -220,6 +229,8 @@ class Commands:
     def shell_lines(self) -> list[str]:
         """Shell commands that make the links and the files, so that the rest can be pasted in any empty folder."""
         lines = [shlex.join(["ln", "-s", folder, name]) for name, folder in self.links.items()]
+        if folders := sorted(set(map(os.path.dirname, self.files)) - {""}):
+            lines.append(shlex.join(["mkdir", "-p", *folders]))
         for name, text in self.files.items():
             lines.append(f"{shlex.join(['printf', '%s', text])} >{name} && chmod +x {name}")
         return lines

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from pathlib import Path
 from typing import NamedTuple
 
-from opbuild import diagnose
+from opbuild import diagnose, settings
 from opbuild.compile.adapter.runner import Worker
 from opbuild.compile.commands import Commands, Unit
+from opbuild.compile.fast.shortcuts import Shortcuts, mention_the_switch
 from opbuild.compile.objects import ObjectCache
 from opbuild.compile.plan import Plan
 from opbuild.compile.progress import Activity
@@ -19,6 +21,8 @@ from opbuild.store import logs
 from opbuild.store.layout import Store
 from opbuild.store.ties import Ties
 
+_SLOW = 8  # seconds
+
 
 class Compiled(NamedTuple):
     """What a build left. The library lasts as long as the worker."""
@@ -29,7 +33,9 @@ class Compiled(NamedTuple):
     log: str  # the commands, and all that the compilers printed
 
 
-def build(plan: Plan, commands: Commands, worker: Worker, store: Store, activity: Activity) -> Compiled:
+def build(
+    plan: Plan, commands: Commands, worker: Worker, store: Store, activity: Activity, *, precompiles: bool
+) -> Compiled:
     """Raises SourcesChanged if any input changes meanwhile, whether or not the commands succeed."""
     tracker = Tracker(plan, commands, worker.folder)
     objects = ObjectCache(plan, store, worker.folder, tracker)
@@ -39,13 +45,23 @@ def build(plan: Plan, commands: Commands, worker: Worker, store: Store, activity
         if of_object := objects.reuse(unit):
             evidence[unit] = of_object
 
+    shortcuts, trims = Shortcuts(plan, commands, tracker, store, worker.folder), settings.fast_build()
+    if plan.definition.torch_headers and (trims or precompiles):
+        worker.lay_out(commands)
+        to_compile = [unit for unit in units if unit not in evidence]
+        shortcuts.add_to_commands(to_compile, activity, trims=trims, precompiles=precompiles)
+    started = time.monotonic()
     outcome = worker.run(plan, commands, {unit.output for unit in evidence}, activity)
+    was_slow = time.monotonic() - started > _SLOW
+    taken = shortcuts.judge(finished=outcome.finished, fell_back=outcome.fell_back)
     # After a failure too, so that mending one file recompiles no other.
     compiled = [unit for unit in units if unit.output in outcome.finished and unit not in evidence]
     library = worker.folder / commands.library
     has_succeeded = outcome.has_succeeded and library.is_file()
     try:
-        evidence |= {unit: tracker.evidence_of(unit) for unit in compiled}
+        for unit in compiled:
+            as_if_whole = (taken[unit].listed, taken[unit].mentioned) if unit in taken else ()
+            evidence[unit] = tracker.evidence_of(unit, *as_if_whole)
         to_keep = [] if store.origin.is_shipped else compiled
         of_objects = {unit: tracker.record_of_unit(unit, evidence[unit]) for unit in to_keep}
         looked_for = tracker.records_of_library(evidence.values(), outcome.linker_output) if has_succeeded else ()
@@ -60,6 +76,8 @@ def build(plan: Plan, commands: Commands, worker: Worker, store: Store, activity
     ending = f"the build process: {outcome.crash}" if outcome.crash else ""
     log = f"# {plan.op} for {plan.label} with {plan.tools}\n{outcome.transcript}{ending}"
     if has_succeeded:
+        if was_slow and not trims:
+            mention_the_switch(path for unit in compiled for path in evidence[unit].listed)
         return Compiled(library, looked_for, ties, log)
     printed = commands.real_paths(outcome.printed)
     problem = plan.true_cause(diagnose.of_output(printed, worker.folder.parent, otherwise=ending))

@@ -18,11 +18,16 @@ from opbuild.compile.tracking.tracker import Tracker
 from opbuild.errors import logger
 from opbuild.ops import digest, folders
 from opbuild.ops.freshness import Record
-from opbuild.probe import tools
-from opbuild.store import publish, records
-from opbuild.store.layout import SHORT, Store, children
+from opbuild.store import publish, records, shelves, size_limit
+from opbuild.store.layout import SHORT, Store
 
 _OBJECT, _RECORD = "unit.o", "read.json"
+
+
+def _records_in(kept: Path) -> list[Record]:
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        return [Record.from_json(records.read(kept / _RECORD)["record"])]
+    return []
 
 
 class ObjectCache:
@@ -30,9 +35,7 @@ class ObjectCache:
 
     def __init__(self, plan: Plan, store: Store, folder: Path, tracker: Tracker) -> None:
         self._plan, self._store, self._folder, self._tracker = plan, store, folder, tracker
-        self._tools = {name: value for name, value in plan.key_inputs.items() if name != "sources"}
-        # A wrapper may spoil code without a trace in the macros, and its objects must not outlive it.
-        self._tools["programs"] = tools.file_identity(plan.command)
+        self._tools = plan.tools_inputs
 
     def _shelf(self, unit: Unit) -> Path:
         # The folders count by their real paths too, as a command may name them through links.
@@ -43,7 +46,7 @@ class ObjectCache:
     def reuse(self, unit: Unit) -> Evidence | None:
         """Put a current object in the place of the unit's output and return what it read, or else return None."""
         output = self._folder / unit.output
-        for kept in children(self._shelf(unit)):
+        for kept in shelves.candidates(self._shelf(unit), self._tracker.digests_for(unit)):
             with contextlib.suppress(OSError, LookupError, TypeError, ValueError):  # damaged, or pruned just now
                 note = records.read(kept / _RECORD)
                 is_whole = kept.name == digest.of_value([note["record"], note["evidence"]])[:SHORT]
@@ -64,6 +67,10 @@ class ObjectCache:
                 shutil.copyfile(output, folder / _OBJECT)
                 (folder / _RECORD).write_text(json.dumps(read | {"sha256": digest.of_file(output)}))
                 shelf.mkdir(parents=True, exist_ok=True)
-                folder.rename(shelf / digest.of_value(list(read.values()))[:SHORT])
+                kept = shelf / digest.of_value(list(read.values()))[:SHORT]
+                if not kept.exists():  # or the index has lost it
+                    folder.rename(kept)
+            shelves.note(kept, _records_in)
+            size_limit.note_growth(self._store, kept)
         except OSError as error:  # another builder was quicker, or the cache is full: this only saves work
             logger.info("the object of %s is not kept: %s", unit.source, error)

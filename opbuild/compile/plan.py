@@ -12,7 +12,7 @@ from opbuild.compile.cuda_choice import CudaChoice
 from opbuild.errors import OpBuildError, shorten
 from opbuild.ops import digest, flags
 from opbuild.ops.definition import BuildInputs, NvrtcInputs, OpDefinition
-from opbuild.probe import compiler
+from opbuild.probe import compiler, tools
 from opbuild.probe.compiler import Command, Trial
 from opbuild.probe.cpu import Cpu
 from opbuild.probe.nvrtc import Nvrtc
@@ -145,6 +145,15 @@ class Plan:
             "cuda_home": self.inputs.cuda_home and digest.of_value(self.inputs.cuda_home),
         }
         return inputs | {name: value for name, value in where_they_apply.items() if value}
+
+    @property
+    def tools_inputs(self) -> dict[str, Any]:
+        """All that an object depends on besides its command and its files.
+
+        A wrapper may spoil code without a trace in the macros, and its objects must not outlive it.
+        """
+        inputs = {name: value for name, value in self.key_inputs.items() if name != "sources"}
+        return inputs | {"programs": tools.file_identity(self.command)}
 
     def true_cause(self, problem: Problem) -> Problem:
         """A C source that was compiled as C++ fails in ways that say nothing of that, and so does another ABI."""

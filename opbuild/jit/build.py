@@ -9,7 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
-from opbuild import diagnose
+from opbuild import diagnose, settings
 from opbuild.compile import clangd, library
 from opbuild.compile.adapter import runner
 from opbuild.compile.plan import Plan
@@ -20,7 +20,7 @@ from opbuild.jit.op import BuildOptions, LoadedOp
 from opbuild.ops import digest, folders
 from opbuild.ops.definition import BuildInputs, OpDefinition
 from opbuild.probe import elf, scratch
-from opbuild.store import known_limits, lock, logs, publish, selection
+from opbuild.store import known_limits, lock, logs, publish, selection, size_limit
 from opbuild.store.layout import Entry, Origin, Store
 from opbuild.store.manifest import Manifest
 
@@ -47,7 +47,17 @@ class BuildRequest(Protocol):
 
 
 def build_entry(request: BuildRequest) -> LoadedOp:
-    """Lock, look again, compile, verify, publish."""
+    """Lock, look again, compile, verify, publish, and trim the cache."""
+    store = request.store
+    limit = 0 if store.origin.is_shipped else settings.cache_max_size()
+    op = _build_in_turn(request)
+    if limit and op.origin is Origin.BUILT:
+        size_limit.note_growth(store, op.info.path.parent)
+        size_limit.enforce(store, limit)
+    return op
+
+
+def _build_in_turn(request: BuildRequest) -> LoadedOp:
     op, store, activity = request.definition.name, request.store, Activity()
     with contextlib.ExitStack() as held:
         failure = None
@@ -78,7 +88,7 @@ def _plan_and_build(request: BuildRequest, activity: Activity) -> LoadedOp:
         commands = worker.commands_for(plan)
         if request.options.compile_commands:
             clangd.write_database([commands], request.options.compile_commands)
-        compiled = library.build(plan, commands, worker, store, activity)
+        compiled = library.build(plan, commands, worker, store, activity, precompiles=request.options.precompiles)
         _report(request, compiled.log)
         built = Entry(compiled.library.parent, Origin.BUILT, _describe(plan, compiled))
         built = verify.in_a_child(plan, built, is_opened_here=request.is_for_use)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from pathlib import Path
 
 from opbuild import host, settings
 from opbuild.jit import again
@@ -13,7 +15,9 @@ from opbuild.jit.search import Search
 from opbuild.ops.definition import OpDefinition, Result
 
 _by_settings: dict[tuple[str, tuple[str | None, ...]], LoadedOp] = {}
-_versions: dict[tuple[str, Result], list[LoadedOp]] = {}  # oldest first; a library cannot be closed again
+# By name, result and digest of the sources; and then by path, the latest last. A library cannot be closed again.
+_versions: dict[tuple[str, Result, str], dict[Path, LoadedOp]] = {}
+_LATEST_TRIED = 4  # any other is found through its store
 _turns: dict[str, threading.RLock] = {}
 host.after_fork(_turns.clear)  # a thread that holds one does not exist in the child
 
@@ -46,16 +50,18 @@ def load_once(definition: OpDefinition) -> LoadedOp:
 def load_current(definition: OpDefinition, options: BuildOptions) -> LoadedOp:
     """Load an op as its sources and flags are now. An open version serves only if nothing that it read has changed."""
     with _turn(definition.name):
-        versions = _versions.setdefault((definition.name, definition.result), [])
-        op = again.if_sources_change(lambda: _current(definition, versions, options))
-        if op not in versions:
-            versions.append(op)
-        return op
+        return again.if_sources_change(lambda: _current(definition, options))
 
 
-def _current(definition: OpDefinition, versions: Sequence[LoadedOp], options: BuildOptions) -> LoadedOp:
-    search = Search(definition, versions)
-    return next(filter(search.is_current, reversed(versions)), None) or _find_or_build(search, options)
+def _current(definition: OpDefinition, options: BuildOptions) -> LoadedOp:
+    search = Search(definition)
+    digest = search.required.sources[search.required.targets[0].name].digest
+    versions = search.open_already = _versions.setdefault((definition.name, definition.result, digest), {})
+    latest = itertools.islice(reversed(versions.values()), _LATEST_TRIED)
+    op = next(filter(search.is_current, latest), None) or _find_or_build(search, options)
+    versions.pop(op.info.path, None)
+    versions[op.info.path] = op
+    return op
 
 
 def _find_or_build(search: Search, options: BuildOptions) -> LoadedOp:

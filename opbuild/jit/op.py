@@ -37,7 +37,8 @@ class LoadedOp:
 
 
 class BuildOptions(NamedTuple):
-    """What the caller of a load wants to see of a build, if there is one."""
+    """What the caller of a load wants of a build, if there is one."""
 
     verbose: bool = False  # the commands and the warnings
     compile_commands: Path | None = None  # where to write that file
+    precompiles: bool = False  # torch's headers, whether or not that will pay

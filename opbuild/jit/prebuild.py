@@ -16,8 +16,9 @@ from opbuild.ops.definition import OpDefinition
 from opbuild.ops.freshness import Leniency
 from opbuild.ops.sources import Sources
 from opbuild.probe import cpu as cpu_probe
-from opbuild.store import layout, places, publish, requirements, selection
+from opbuild.store import layout, places, publish, requirements, selection, shelves
 from opbuild.store.layout import Origin, Store
+from opbuild.store.manifest import Unreadable
 from opbuild.store.selection import LoadRequirements
 from opbuild.targets import cpu, gpu
 
@@ -78,8 +79,14 @@ class _ExactRequest:
     def look_again(self) -> LoadedOp | None:
         plan = self._plan
         shelf = self.store.shelf(plan.op, plan.target.name, plan.source_digest)
-        for entry in layout.whole_entries(shelf, self.store.origin, plan.key):
-            if selection.why_stale(entry.manifest, Sources(plan.definition, plan.inputs), Leniency.NONE):
+        sources = Sources(plan.definition, plan.inputs)
+        for folder in shelves.candidates(shelf, sources.digest_of_file):
+            try:
+                entry = layout.read_entry(folder, self.store.origin)
+                if entry.manifest.key != plan.key or selection.why_stale(entry.manifest, sources, Leniency.NONE):
+                    continue
+                entry.verify()
+            except Unreadable:
                 continue
             try:
                 publish.make_newest(entry)  # what was asked for last is what loads should take
@@ -101,6 +108,9 @@ def run(job: Job, store: Store) -> LoadedOp:
         return build.build_entry(_ExactRequest(replace(job, plan=plan), store))
 
     op = again.if_sources_change(attempt)
+    if not store.origin.is_shipped:
+        with contextlib.suppress(OSError):  # where that cannot be written, nothing can be trimmed either
+            layout.pin_of(op.info.path.parent).touch()
     if job.required:
         build.record_any_limit(job.plan, job.required, store)
     return op

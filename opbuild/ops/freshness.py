@@ -9,7 +9,8 @@ so a tree can be moved.
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from opbuild.ops.folders import HEADER, LIBRARY, Folder
@@ -157,6 +158,23 @@ class _Check:
             elif not (self._leniency and self._has_no_folder_here(holding)):
                 return difference
         return f"{held.folder.path}/{held.names[0]} is new" if held else ""
+
+
+def digests_today(
+    folders_of: Callable[[str], Sequence[Folder]], scanner: Scanner
+) -> Callable[[Sequence[Any]], str | None]:
+    """A function from a kind of search, a folder's place or else its mark, and a name, to that file's digest."""
+
+    @functools.cache
+    def paths_for(kind: str) -> dict[int | str, str]:
+        return {each.mark if each.place is None else each.place: each.path for each in folders_of(kind)}
+
+    def digest_of(file: Sequence[Any]) -> str | None:
+        kind, folder, name = file
+        path = paths_for(kind).get(folder)
+        return path and scanner.digest(f"{path}/{name}")
+
+    return digest_of
 
 
 def why_changed(record: Record, folders: Sequence[Folder], scanner: Scanner, leniency: Leniency) -> str:

@@ -39,6 +39,7 @@ class Sources:
 
     def __init__(self, definition: OpDefinition, inputs: BuildInputs) -> None:
         self.inputs, self._contents, self._scanner = inputs, _contents(definition, inputs), Scanner()
+        self.digest_of_file = freshness.digests_today(lambda kind: folders.of(kind, inputs), self._scanner)
         each_tools_flags = (inputs.cxx_flags, inputs.nvcc_flags, inputs.link_flags)
         # Stored entries are found by this. It holds no folder's path, and that of an unchanged op must never change.
         self.digest = self.digest_with(

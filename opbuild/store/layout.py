@@ -28,6 +28,11 @@ def children(folder: Path) -> list[Path]:
         return []
 
 
+def pin_of(entry: Path) -> Path:
+    """The empty file that says that `prebuild` has asked for the entry in this folder of a cache."""
+    return entry.with_suffix(".prebuilt")
+
+
 class Origin(enum.Enum):
     """Where an entry comes from. Users see the values."""
 
@@ -51,6 +56,14 @@ class Store(NamedTuple):
     @property
     def home(self) -> Path:
         return self.root / HOME
+
+    @property
+    def headers(self) -> Path:
+        """The precompiled headers, and what is known about trimming them."""
+        return self.home / "headers"
+
+    def header_note(self, key: str) -> Path:
+        return self.headers / f"{key}.json"
 
     def shelf(self, op: str, cpu_target: str, source_digest: str) -> Path:
         """A lookup computes this path, so its cost does not grow with the store."""
@@ -108,13 +121,3 @@ class Entry(NamedTuple):
 
 def read_entry(folder: Path, origin: Origin) -> Entry:
     return Entry(folder, origin, manifest.read(folder))
-
-
-def whole_entries(shelf: Path, origin: Origin, key: str) -> Iterator[Entry]:
-    """The undamaged entries that were built with exactly this key."""
-    for folder in children(shelf):
-        with contextlib.suppress(Unreadable):
-            entry = read_entry(folder, origin)
-            if entry.manifest.key == key:
-                entry.verify()
-                yield entry

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -9,8 +10,8 @@ from opbuild.errors import logger
 from opbuild.ops.freshness import Leniency
 from opbuild.ops.sources import Sources
 from opbuild.problems import Kind, Problem
-from opbuild.store import selection
-from opbuild.store.layout import Entry, Origin, Store, children, read_entry
+from opbuild.store import selection, shelves
+from opbuild.store.layout import Entry, Origin, Store, read_entry
 from opbuild.store.manifest import Unreadable
 from opbuild.store.selection import LoadRequirements
 
@@ -20,6 +21,7 @@ _GENERATIONS: tuple[Callable[[Sources], str | None], ...] = (
     lambda sources: sources.earlier.second_digest,
     lambda sources: sources.earlier.first_digest,
 )
+_MOST_EXPLAINED = 40
 
 
 def leniency_for(origin: Origin, *, can_build: bool) -> Leniency:
@@ -52,14 +54,19 @@ def _verdicts(
     """The entries on one shelf of each store that may serve, best first, and the reasons against the others."""
     accepted, problems = [], []
     for place, store in enumerate(stores if source_digest else ()):
-        for folder in children(store.shelf(required.op, target, source_digest or "")):
-            verdict = _judge(folder, store, required, can_build=can_build)
+        shelf = store.shelf(required.op, target, source_digest or "")
+        folders = shelves.candidates(shelf, required.sources[target].digest_of_file)
+        verdicts = {folder: _judge(folder, store, required, can_build=can_build) for folder in folders}
+        has_found = any(isinstance(verdict, Entry) for verdict in verdicts.values())
+        if not has_found and leniency_for(store.origin, can_build=can_build):  # the index needs every file to be there
+            others = (folder for folder in shelves.everything_on(shelf) if folder not in verdicts)
+            verdicts |= {folder: _judge(folder, store, required, can_build=can_build) for folder in others}
+        for verdict in verdicts.values():
             if isinstance(verdict, Problem):
                 problems.append(verdict)
             else:
-                accepted.append(
-                    ((selection.preference(verdict.manifest, required), place, -verdict.published), verdict)
-                )
+                order = (selection.preference(verdict.manifest, required), place, -verdict.published)
+                accepted.append((order, verdict))
     return [entry for _, entry in sorted(accepted, key=lambda pair: pair[0])], problems
 
 
@@ -87,13 +94,20 @@ def usable(stores: Sequence[Store], required: LoadRequirements, *, can_build: bo
 
 
 def rejections(stores: Sequence[Store], required: LoadRequirements, *, can_build: bool) -> list[Problem]:
-    """Why each stored entry of the op does not serve. This reads them all, so it is for misses only."""
+    """Why the stored entries of the op do not serve: those for these sources, and some of the others."""
     problems = []
     for store in stores:
         for folder in store.other_formats():
             text = f"{folder}: a format that this opbuild does not read"
             problems.append(Problem(Kind.OTHER_SOURCES, text, required.op))
-        for folder in store.folders(required.op):
+        for_these_sources = (
+            folder
+            for target, sources in required.sources.items()
+            for folder in shelves.candidates(store.shelf(required.op, target, sources.digest), sources.digest_of_file)
+        )
+        for folder in dict.fromkeys(
+            [*for_these_sources, *itertools.islice(store.folders(required.op), _MOST_EXPLAINED)]
+        ):
             verdict = _judge(folder, store, required, can_build=can_build)
             if problem := verdict if isinstance(verdict, Problem) else _flaw(verdict):
                 problems.append(problem)

@@ -8,13 +8,13 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from opbuild.probe import scratch
-from opbuild.store import manifest, publish
-from opbuild.store.layout import HEX_NAME, Store, children
+from opbuild.store import manifest, publish, shelves
+from opbuild.store.layout import HEX_NAME, Store, children, pin_of
 from opbuild.store.manifest import Foreign, Manifest, Unreadable
 
 _DEBRIS = ("damaged", "staging")
@@ -23,6 +23,7 @@ _NOTES = {"logs": r"\w+-[0-9a-f]{16}\.log", "limits": r"\w+-[0-9a-f]{16}\.json",
 _REUSABLE = (
     ("object", "objects/*/*/*", {"unit.o", "read.json"}),
     ("source", "inline/*/*", {"main.cpp", "cuda.cu"}),
+    ("header", "headers/*", {"opening.h", "opening.h.gch", "opening.pch", "kept.json", "trimmed"}),
 )
 
 
@@ -32,11 +33,16 @@ class Item:
 
     store: Store
     path: Path
-    kind: str  # "entry", "damaged", "foreign", "staging" (abandoned), "note", "object" or "source"
-    size: int
+    kind: str  # "entry", "damaged", "foreign", "staging" (abandoned), "note", "object", "header" or "source"
+    size: int  # on the disk
     age: float  # seconds since it was written or, where the file system records that, last read
     manifest: Manifest | None = None
     problem: str = ""
+
+    @property
+    def was_built_by_a_load(self) -> bool:
+        """Whether it is an entry that neither `prebuild` nor an earlier release has made."""
+        return bool(self.manifest and self.manifest.looked_for is not None) and not pin_of(self.path).exists()
 
     @property
     def op(self) -> str | None:
@@ -57,16 +63,32 @@ def _is_inside(store: Store, path: Path) -> bool:
     return True
 
 
+def _statuses(path: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """Of it and all that it holds, as far as that is still there."""
+    waiting = [str(path)]
+    for each in waiting:  # it grows on the way
+        with contextlib.suppress(OSError):
+            yield each, (status := os.lstat(each))
+            if stat.S_ISDIR(status.st_mode):
+                waiting += (f"{each}/{name}" for name in os.listdir(each))
+
+
+def _bytes_taken(status: os.stat_result) -> int:
+    """Some file systems count a new file's blocks only later."""
+    return max(status.st_blocks * 512, 0 if stat.S_ISDIR(status.st_mode) else status.st_size)
+
+
+def size_on_disk(path: Path) -> int:
+    return sum(_bytes_taken(status) for _, status in _statuses(path))
+
+
 def _measure(path: Path) -> tuple[int, float]:
     """The size and the age."""
     size, newest = 0, 0.0
-    files = (os.path.join(parent, name) for parent, _, names in os.walk(path) for name in names)
-    for file in (str(path), *files):
-        with contextlib.suppress(OSError):
-            status = os.lstat(file)
-            size += 0 if stat.S_ISDIR(status.st_mode) else status.st_size
-            # A load reads the library and writes nothing, so its access time is the only sign of use.
-            newest = max(newest, status.st_mtime, status.st_atime if file.endswith((".so", ".o")) else 0)
+    for file, status in _statuses(path):
+        size += _bytes_taken(status)
+        # A load reads the library and writes nothing, so its access time is the only sign of use.
+        newest = max(newest, status.st_mtime, status.st_atime if file.endswith((".so", ".o", ".cpp", ".cu")) else 0)
     return size, max(0.0, time.time() - newest)
 
 
@@ -103,6 +125,9 @@ def leftovers(store: Store) -> Iterator[Item]:
             is_ours = HEX_NAME.fullmatch(folder.name) and {child.name for child in children(folder)} <= names
             if is_ours and _is_inside(store, folder) and folder.is_dir():
                 yield Item(store, folder, kind, *_measure(folder))
+    for file in store.headers.glob("*.json"):
+        if HEX_NAME.fullmatch(file.stem) and _is_inside(store, file) and file.is_file():
+            yield Item(store, file, "header", *_measure(file))
     for name, pattern in _NOTES.items():
         for file in children(store.home / name):
             if re.fullmatch(pattern, file.name) and _is_inside(store, file) and file.is_file():
@@ -122,16 +147,26 @@ def to_prune(items: Sequence[Item], older_than: float | None, max_size: int | No
     return chosen
 
 
-def remove(item: Item) -> None:
-    """Raises OSError if the item stays."""
-    with contextlib.suppress(FileNotFoundError):  # another process was quicker
-        if item.kind == "note":
-            item.path.unlink()
-        elif item.kind == "staging":
-            shutil.rmtree(item.path, ignore_errors=True)  # an orphaned compiler may still be writing
-            if item.path.exists():
-                shutil.rmtree(item.path)
-        else:
-            publish.withdraw(item.store, item.path)
-            with contextlib.suppress(OSError):
-                item.path.parent.rmdir()
+@contextlib.contextmanager
+def removing() -> Iterator[Callable[[Item], None]]:
+    """Gives a function that removes an item, and raises OSError if that stays. The shelves are tidied at the end."""
+    touched: set[Path] = set()
+
+    def remove(item: Item) -> None:
+        with contextlib.suppress(FileNotFoundError):  # another process was quicker
+            if item.kind == "staging":
+                shutil.rmtree(item.path, ignore_errors=True)  # an orphaned compiler may still be writing
+                if item.path.exists():
+                    shutil.rmtree(item.path)
+            elif item.path.suffix:
+                item.path.unlink()
+            else:
+                publish.withdraw(item.store, item.path)
+                touched.add(item.path.parent)
+                pin_of(item.path).unlink()
+
+    try:
+        yield remove
+    finally:
+        for shelf in touched:
+            shelves.tidy(shelf)

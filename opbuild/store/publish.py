@@ -13,8 +13,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from opbuild.ops import digest
+from opbuild.ops.freshness import Record
 from opbuild.probe import scratch
-from opbuild.store import manifest
+from opbuild.store import manifest, shelves
 from opbuild.store.layout import SHORT, Entry, Store, read_entry
 from opbuild.store.manifest import Foreign, Manifest, Unreadable
 
@@ -56,8 +57,20 @@ def _is_same_build(first: Manifest, second: Manifest) -> bool:
     return first._replace(**of_bytes) == second
 
 
+def _records_in(folder: Path) -> tuple[Record, ...]:
+    with contextlib.suppress(Unreadable):
+        return manifest.read(folder).looked_for or ()
+    return ()
+
+
 def publish(store: Store, built: Entry, unopenable: Collection[Path] = ()) -> Entry:
     """Move a staged entry into the store. Returns it, or an equal one that was there first and is not `unopenable`."""
+    entry = _move_in(store, built, unopenable)
+    shelves.note(entry.folder, _records_in)
+    return entry
+
+
+def _move_in(store: Store, built: Entry, unopenable: Collection[Path]) -> Entry:
     record = built.manifest
     shelf = store.shelf(record.op, record.cpu_target, record.source_digest)
     name = digest.of_value([record.key, record.looked_for])[:SHORT]

@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 from opbuild import children
 from opbuild.compile import images
 from opbuild.compile.adapter import worker
-from opbuild.compile.commands import IMAGES_SOURCE, BaseFlags, Commands, job_count
+from opbuild.compile.commands import IMAGES_SOURCE, BaseFlags, Commands, Unit, job_count
 from opbuild.compile.plan import Plan
 from opbuild.compile.progress import Activity, Progress
 from opbuild.errors import OpBuildError, logger
@@ -27,6 +27,7 @@ from opbuild.problems import Problem
 # These get the linker's two outputs. It lists the files that it read on the first, and an old gold on the second.
 _LINKED, _LINKER_ERRORS = "linked.txt", "linker-errors.txt"
 
+_FELL_BACK = ".fell-back"  # the ending of a file that says that a quicker command has failed
 _STEP = "bin/opbuild-step"
 _LINK_NAME = "opbuild-link"  # no op can have this name, so cpp_extension never takes it for a later version of one
 _STEP_LINE = re.compile(rf"(?P<count>\[[0-9]+/[0-9]+\] )?{_STEP} .* -o (?P<output>\S+) *")
@@ -44,6 +45,7 @@ class Outcome(NamedTuple):
     printed: str  # by the tools and by ninja
     transcript: str  # each command as it ran, and what it printed
     linker_output: str
+    fell_back: frozenset[str]  # the outputs whose quicker command failed
     crash: Problem | None  # why the worker ended, if it did
 
 
@@ -82,12 +84,19 @@ def _environment(folder: Path) -> dict[str, str]:
     }
 
 
+def _step_for(unit: Unit, quicker: Unit | None) -> str:
+    """What a quicker command prints is shown only if it succeeds. A user's mistake gets the ordinary error."""
+    ordinary = f"exec {shlex.join(unit.command)}"
+    if not quicker:
+        return ordinary
+    attempt = f"printed=$({shlex.join(quicker.command)} 2>&1) && {{ printf '%s\\n' \"$printed\"; exit 0; }}"
+    return f"{attempt}\n  : >{unit.output}{_FELL_BACK}; {ordinary}"
+
+
 def _step_script(commands: Commands, reused: Collection[str]) -> str:
     """The compiler that cpp_extension calls. It tells from the name after -o which command is meant."""
-    cases = [
-        f"{unit.output}) exit 0;;" if unit.output in reused else f"{unit.output}) exec {shlex.join(unit.command)};;"
-        for unit in commands.units
-    ]
+    steps = {unit.output: _step_for(unit, commands.quicker.get(unit.output)) for unit in commands.units}
+    cases = [f"{output}) {'exit 0' if output in reused else step};;" for output, step in steps.items()]
     lines = [
         "#!/bin/sh",
         'while [ $# -gt 1 ] && [ "$1" != -o ]; do shift; done',
@@ -103,9 +112,10 @@ def _step_script(commands: Commands, reused: Collection[str]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _transcript(commands: Commands, printed: str, reused: Collection[str]) -> str:
+def _transcript(commands: Commands, printed: str, reused: Collection[str], fell_back: Collection[str]) -> str:
     """What ninja printed, with each call of the script replaced by the command that it ran."""
     command_for = {unit.output: unit.command for unit in commands.units}
+    command_for |= {output: unit.command for output, unit in commands.quicker.items() if output not in fell_back}
     lines = commands.shell_lines()
     for line in printed.splitlines():
         step = _STEP_LINE.fullmatch(line)
@@ -157,12 +167,19 @@ class Worker:
                 base = base._replace(link=link)
         return Commands(plan, base)
 
+    def lay_out(self, commands: Commands) -> None:
+        """Make the links and the files that the commands need, as far as they are not there yet."""
+        for name, target in commands.links.items():
+            if not (self.folder / name).is_symlink():
+                (self.folder / name).symlink_to(target)
+        for name, text in commands.files.items():
+            if not (self.folder / name).exists():
+                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                tools.write_program(self.folder / name, text)
+
     def _fill_folder(self, commands: Commands, reused: Collection[str]) -> list[str]:
         """Returns the names of the empty files that stand for the units."""
-        for name, target in commands.links.items():
-            (self.folder / name).symlink_to(target)
-        for name, text in commands.files.items():
-            tools.write_program(self.folder / name, text)
+        self.lay_out(commands)
         tools.write_program(self.folder / _STEP, _step_script(commands, reused))
         stand_ins = [f"{unit.name}.cpp" for unit in commands.units]
         for name in stand_ins:
@@ -211,7 +228,9 @@ class Worker:
         printed = self._child.output
         linked = [self.folder / name for name in (_LINKED, _LINKER_ERRORS)] if has_succeeded else []
         linker_output = "\n".join(os.fsdecode(path.read_bytes()) for path in linked)
-        return Outcome(has_succeeded, finished, printed, _transcript(commands, printed, reused), linker_output, crash)
+        fell_back = frozenset(output for output in commands.quicker if (self.folder / f"{output}{_FELL_BACK}").exists())
+        transcript = _transcript(commands, printed, reused, fell_back)
+        return Outcome(has_succeeded, finished, printed, transcript, linker_output, fell_back, crash)
 
 
 @contextlib.contextmanager

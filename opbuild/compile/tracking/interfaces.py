@@ -23,6 +23,7 @@ from opbuild.ops.scanner import is_shared_library
 from opbuild.probe import elf, torch_build
 from opbuild.store.ties import Tie, Ties, limited_api_version
 
+FRONTEND = "torch/csrc/api/include/"  # a second search folder, inside the first
 _SHIM = "torch/csrc/inductor/aoti_torch"
 _STABLE_HEADERS = ("torch/csrc/stable/", "torch/headeronly/", f"{_SHIM}/c/", f"{_SHIM}/generated/")
 _FIRST_STABLE_TORCH, _FIRST_LIMITED_API = (2, 9, 0), (3, 2)
@@ -46,7 +47,7 @@ def is_brought_by_torch(library: str) -> bool:
     return bool(_TORCHS_LIBRARY.match(library) or _CUDA_LIBRARY.match(library))
 
 
-class _Headers:
+class HeaderNames:
     """Tells the headers of torch and of Python by their paths, and gives the name under which each is included."""
 
     def __init__(self, listed: Iterable[str]) -> None:
@@ -66,7 +67,7 @@ class _Headers:
         return next((start + real.removeprefix(root) for root, start in roots.items() if real.startswith(root)), "")
 
     def torchs(self, path: str) -> str:
-        return self._name(self._of_torch, path).removeprefix("torch/csrc/api/include/")
+        return self._name(self._of_torch, path).removeprefix(FRONTEND)
 
     def pythons(self, path: str) -> str:
         return self._name(self._of_python, path)
@@ -99,7 +100,7 @@ def _targets(
     return values, declared
 
 
-def _torch_tie(units: list[UnitsFiles], headers: _Headers, symbols: set[str], through: str) -> Tie:
+def _torch_tie(units: list[UnitsFiles], headers: HeaderNames, symbols: set[str], through: str) -> Tie:
     torch, names = torch_build.probe(), _names(units, headers.torchs)
     tested = {name for unit in units for name in unit.own_mentions.tested} - names
     unstable = {name for name in names if not name.startswith(_STABLE_HEADERS) or torch.numbers < _FIRST_STABLE_TORCH}
@@ -115,7 +116,7 @@ def _torch_tie(units: list[UnitsFiles], headers: _Headers, symbols: set[str], th
     return Tie(oldest=min(max(_FIRST_STABLE_TORCH, *targets), torch.numbers), because=_most_telling(names, units))
 
 
-def _python_tie(units: list[UnitsFiles], headers: _Headers, symbols: set[str], through: str) -> Tie:
+def _python_tie(units: list[UnitsFiles], headers: HeaderNames, symbols: set[str], through: str) -> Tie:
     this_one, names = torch_build.probe().python, _names(units, headers.pythons)
     is_whole_api = any(name.startswith(("cpython/object.h", "internal/")) for name in names)
     if through or is_whole_api or (names and not limited_api_version()):
@@ -133,7 +134,7 @@ def _python_tie(units: list[UnitsFiles], headers: _Headers, symbols: set[str], t
 
 def ties_of(library: Path, units: list[UnitsFiles], linked: Iterable[str]) -> Ties:
     """`linked` are the files that the linker read."""
-    imports, headers = elf.imports_of(library), _Headers(path for unit in units for path in unit.listed)
+    imports, headers = elf.imports_of(library), HeaderNames(path for unit in units for path in unit.listed)
     shared = {os.path.basename(path): path for path in linked if is_shared_library(path)}
     others = {name: elf.dynamic_names(Path(path)) for name, path in shared.items() if not _TORCHS_LIBRARY.match(name)}
 

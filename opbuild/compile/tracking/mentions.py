@@ -73,7 +73,7 @@ class Mentions:
         self.unlisted |= names
 
 
-def _text_of(path: str) -> str:
+def text_of(path: str) -> str:
     with open(path, "rb") as file:
         return os.fsdecode(file.read())
 
@@ -100,12 +100,12 @@ def in_source(text: str) -> Mentions:
 
 
 def in_header(path: str) -> Mentions:
-    return Mentions() if path.endswith(PRECOMPILED) else in_source(_text_of(path))
+    return Mentions() if path.endswith(PRECOMPILED) else in_source(text_of(path))
 
 
 def in_supplied(path: str) -> set[str]:
     """A quicker look, for the thousands of headers of the system and of torch."""
-    return {name["quoted"] or name["angled"] for name in _PLAIN_MENTION.finditer(_text_of(path))}
+    return {name["quoted"] or name["angled"] for name in _PLAIN_MENTION.finditer(text_of(path))}
 
 
 def in_library(path: str) -> Mentions:

@@ -37,15 +37,16 @@ class Preprocessor:
         self._op, self._host, self._unit, self._folder = plan.op, plan.command, unit, folder
 
     @functools.cached_property
-    def _passes(self) -> list[Words]:
-        """The command of each, less the files that it reads and writes."""
+    def passes(self) -> list[Words]:
+        """The command of each, less the files that it reads and writes. That for the host comes last."""
         unit = self._unit
         if not is_cuda(unit.source):
             return [(*unit.compiler, "-E")]
         one_thread = (word for word in unit.compiler if not word.startswith("--threads="))  # or nvcc 12.0 fails
         steps = self._ask([*one_thread, "--dryrun", "-c", unit.input])
         lines = map(shlex.split, re.findall(r"^#\$ (.* -E .*)$", steps, re.MULTILINE))
-        passes = (words[: words.index(unit.input)] for words in lines if unit.input in words)
+        passes = [words[: words.index(unit.input)] for words in lines if unit.input in words]
+        passes.sort(key=lambda words: not any("__CUDA_ARCH__=" in word for word in words))
         # The host compiler may be a script in the build folder.
         return [(re.sub(r"^\./", lambda _: f"{self._folder}/", program), *flags) for program, *flags in passes]
 
@@ -64,7 +65,7 @@ class Preprocessor:
         empty.touch()
         # The list comes before any header is read, so a failure after it does no harm.
         answers = [
-            tools.ask([*words, "-v", empty.name, "-o", os.devnull], cwd=self._folder) for words in self._passes[-1:]
+            tools.ask([*words, "-v", empty.name, "-o", os.devnull], cwd=self._folder) for words in self.passes[-1:]
         ]
         output = "".join(answer.output for answer in answers)
         if not (listed := _SEARCH_LIST.search(output)):
@@ -80,8 +81,7 @@ class Preprocessor:
         tests = [f"#if ({macro} + 0) >> {bit} & 1\n{_BIT} {bit}\n#endif" for bit in range(64)]
         question = self._folder / f"question{Path(self._unit.input).suffix}"
         question.write_text("\n".join([f"#ifdef {macro}", _END, *tests, "#endif", ""]))
-        for_the_host = next(words for words in self._passes if not any("__CUDA_ARCH__=" in word for word in words))
-        self._ask([*for_the_host, "-w", "-include", self._unit.input, question.name, "-o", _OUTPUT])
+        self._ask([*self.passes[-1], "-w", "-include", self._unit.input, question.name, "-o", _OUTPUT])
         _, *pieces = _LINE_MARKER.split(os.fsdecode((self._folder / _OUTPUT).read_bytes()))
         wanted = [text for file, text in zip(pieces[::2], pieces[1::2], strict=True) if is_wanted(file)]
         answer = "".join(text for file, text in zip(pieces[::2], pieces[1::2], strict=True) if file == question.name)
@@ -121,7 +121,7 @@ class Preprocessor:
     def names_from_macros(self, conditions: Iterable[str]) -> Mentions:
         """`conditions` are those of the op's own files."""
         found = Mentions()
-        for words in self._passes:
+        for words in self.passes:
             text = self._preprocessed(words)
             includes = _INCLUDE.findall(_BUILT_IN_TEXT.sub("", text))
             found.update(mentions.in_source("\n".join(includes)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,7 +55,18 @@ class Files:
         self._supplied = tuple(f"{path}/" for folder in supplied for path in (folder, os.path.realpath(folder)))
         self._named_by_op = tuple(f"{folder}/" for folder in named_by_op)
         self._folder_is_supplied = functools.cache(self._is_supplied)
-        self.in_header, self.in_supplied = functools.cache(mentions.in_header), functools.cache(mentions.in_supplied)
+        self.in_header = functools.cache(mentions.in_header)
+        self._in_supplied: dict[str, frozenset[str]] = {}
+
+    def know_supplied(self, paths: Iterable[str], mentioned: Iterable[str]) -> None:
+        """These names are all that the files mention, so they need not be read."""
+        self._in_supplied |= dict.fromkeys(paths, frozenset(mentioned))
+
+    def in_supplied(self, paths: Collection[str]) -> set[str]:
+        for path in paths:
+            if path not in self._in_supplied:
+                self._in_supplied[path] = frozenset(mentions.in_supplied(path))
+        return set[str]().union(*{self._in_supplied[path] for path in paths})
 
     def _is_supplied(self, folder: str) -> bool:
         spellings = (os.path.normpath(folder), os.path.realpath(folder))
@@ -161,18 +172,18 @@ class Recorder:
             elif (self._scanner.identity(path) or path) not in known:
                 self._add_folder("compiler", path, is_searched=True)
 
-    def _take_supplied_file(self, path: str) -> None:
-        """A header in any of the op's folders can hide this one, or one that this one includes."""
-        self._found.searched |= {name for name in self._files.in_supplied(path) if not os.path.isabs(name)}
-        self._found.searched.update(_names_under(self._supplied_folders, path))
+    def _take_supplied_files(self, paths: Collection[str]) -> None:
+        """A header in any of the op's folders can hide one of these, or one that they include."""
+        self._found.searched |= {name for name in self._files.in_supplied(paths) if not name.startswith("/")}
+        self._found.searched |= _names_under(self._supplied_folders, paths)
 
     def take(self, evidence: Evidence, sources: Iterable[str]) -> None:
         self._take_folders(evidence.folders)
         own = sorted(filter(self._files.is_own, evidence.listed))
         self._listed = set(own)
         self._read = set(map(self._scanner.identity, own))
-        for path in evidence.listed - self._listed if self._kind == HEADER else ():
-            self._take_supplied_file(path)
+        if self._kind == HEADER:
+            self._take_supplied_files(evidence.listed - self._listed)
         self._from_macros = evidence.from_macros
         self._add(evidence.from_flags, "", in_search_folder=False)
         self._found.beside.update(map(os.path.basename, sources))
@@ -181,7 +192,7 @@ class Recorder:
         for path in own:
             if self._scanner.identity(path) not in self._reached:
                 searched = [folder.path for folder in self._folders if folder.is_searched]
-                self._found.searched.update(names := _names_under(searched, path))
+                self._found.searched.update(names := _names_under(searched, [path]))
                 if not (names or is_shared_library(path)):
                     self._add_absolute(path)
                 self._follow()
@@ -227,5 +238,6 @@ class Recorder:
         )
 
 
-def _names_under(folders: Iterable[str], path: str) -> set[str]:
-    return {path.removeprefix(f"{folder}/") for folder in folders if path.startswith(f"{folder}/")}
+def _names_under(folders: Iterable[str], paths: Collection[str]) -> set[str]:
+    starts = [f"{folder}/" for folder in folders]
+    return {path.removeprefix(start) for start in starts for path in paths if path.startswith(start)}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import stat
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from opbuild.compile.commands import Commands, Unit, is_cuda
 from opbuild.compile.plan import Plan
@@ -37,9 +38,9 @@ class Tracker:
         self._plan, self._commands, self._folder = plan, commands, folder
         self._scanner, self._started = scanner.Scanner(), time.time()
         self._search_folders: dict[bool, list[str]] = {}  # by whether the unit is CUDA
-        supplied = [str(folder), *commands.supplied_folders, *(plan.toolkit.folders if plan.toolkit else ())]
+        self.supplied = [str(folder), *commands.supplied_folders, *(plan.toolkit.folders if plan.toolkit else ())]
         every = [each for kind in folders.KINDS for each in folders.of(kind, plan.inputs)]
-        self._files = Files(self._scanner, supplied, [each.path for each in every if each.place is not None])
+        self._files = Files(self._scanner, self.supplied, [each.path for each in every if each.place is not None])
 
         self._follow(HEADER, plan.inputs, self._of_compiler_flags(), all_are_read=True)
         self._follow(LIBRARY, plan.inputs, self._of_link_flags(), all_are_read=True)
@@ -81,12 +82,21 @@ class Tracker:
     def _real_path(self, listed: str) -> str:
         return os.path.join(self._folder, self._commands.real_paths(listed))
 
-    def evidence_of(self, unit: Unit) -> Evidence:
-        """What the compiler says of a unit that it has compiled."""
+    def _listed_in_depfile(self, unit: Unit) -> Iterable[str]:
         depfile = self._folder / unit.depfile
         text = os.fsdecode(depfile.read_bytes()) if depfile.exists() else ""
+        return map(self._real_path, lists.listed_in_depfile(text))
+
+    def evidence_of(self, unit: Unit, listed: Iterable[str] = (), mentioned: Iterable[str] = ()) -> Evidence:
+        """What the compiler says of a unit that it has compiled.
+
+        After a quicker compile, `listed` is what the ordinary one would have read, and `mentioned` the names in those
+        of these files that are not the op's own.
+        """
         evidence = self._of_compiler_flags()
-        listed = map(self._real_path, lists.listed_in_depfile(text))
+        if listed:
+            self._files.know_supplied(listed, mentioned)
+        listed = listed or self._listed_in_depfile(unit)
         evidence.listed = {path for path in listed if not path.startswith(f"{self._folder}/")}
         if str(unit.source) not in evidence.listed:
             needed, fix = "a compiler that lists what it reads, with -MD", "take -MF or -MT out of its flags"
@@ -119,6 +129,9 @@ class Tracker:
     def is_current(self, unit: Unit, record: Record) -> bool:
         today = folders.of(HEADER, self.inputs_of(unit))
         return not freshness.why_changed(record, today, self._scanner, Leniency.NONE)
+
+    def digests_for(self, unit: Unit) -> Callable[[Sequence[Any]], str | None]:
+        return freshness.digests_today(lambda kind: folders.of(kind, self.inputs_of(unit)), self._scanner)
 
     def records_of_library(self, of_units: Iterable[Evidence], linker_output: str) -> tuple[Record, Record]:
         plan, compiled, linked = self._plan, Evidence(), self._of_link_flags()

@@ -1,0 +1,94 @@
+"""Keeps a cache within OPBUILD_CACHE_MAX_SIZE, as far as that can harm no process on any node."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from opbuild.errors import logger
+from opbuild.store import prune, publish, records
+from opbuild.store.layout import Store
+from opbuild.store.prune import Item
+
+_DAY = 86400
+_SAFE_AGE = 8 * _DAY  # a week, and the day by which a `relatime` mount lets the time of a read lag
+_MEASURED, _ADDED = "size.json", "size.added"
+_UNIT = 1 << 16  # bytes of the cache for each byte of the second file, to which many can append at once
+_QUICK = 0.05  # seconds. A cache that is measured more quickly is measured after every build.
+_SHARE_OF_TIME = 0.01  # that measuring any other may take
+
+
+def note_growth(store: Store, path: Path) -> None:
+    """Call this for each large thing that is added to a cache."""
+    with contextlib.suppress(OSError), open(store.home / _ADDED, "ab") as added:
+        added.write(b"." * (prune.size_on_disk(path) // _UNIT + 1))
+
+
+def _is_time_to_measure(store: Store, limit: int) -> bool:
+    last = records.read(store.home / _MEASURED)
+    with contextlib.suppress(OSError, LookupError, TypeError):
+        if last["limit"] == limit and last["seconds"] > _QUICK:
+            since = abs(time.time() - last["time"])
+            may_be_too_large = last["bytes"] + os.path.getsize(store.home / _ADDED) * _UNIT > limit or since > _DAY
+            return bool(may_be_too_large and since * _SHARE_OF_TIME > last["seconds"])
+    return True
+
+
+def _records_reads(store: Store) -> bool:
+    """Whether reading a file changes its time of access. A load writes nothing, so there is no other sign of use."""
+    with publish.staging(store) as folder:
+        (trial := folder / "trial").write_bytes(b".")
+        os.utime(trial, (long_ago := time.time() - _SAFE_AGE, long_ago))
+        trial.read_bytes()
+        return trial.stat().st_atime > long_ago + _DAY
+
+
+def _removable(items: list[Item], *, ages_are_known: bool) -> list[Item]:
+    """In the order in which they go."""
+
+    def is_unused(item: Item) -> bool:
+        return ages_are_known and item.age > _SAFE_AGE
+
+    oldest_first = sorted(items, key=lambda item: -item.age)
+    # An error may just have named a log, and a load that is under way needs its inline source.
+    made_again = [item for item in oldest_first if item.kind in ("header", "object", "staging")]
+    made_again += [item for item in oldest_first if item.kind == "note" and item.age > _DAY]
+    built_by_loads = (item for item in oldest_first if item.kind == "source" or item.was_built_by_a_load)
+    return [*made_again, *filter(is_unused, built_by_loads)]
+
+
+def _trim(store: Store, size: int, limit: int) -> int:
+    """Returns the size that is left."""
+    items = [*prune.entries(store), *prune.leftovers(store)]
+    with prune.removing() as remove:
+        for item in _removable(items, ages_are_known=_records_reads(store)):
+            if size <= limit:
+                break
+            with contextlib.suppress(OSError):  # it may be a colleague's
+                remove(item)
+                size -= item.size
+    return size
+
+
+def enforce(store: Store, limit: int) -> None:
+    """Call this after a build. It never fails."""
+    if not limit or not _is_time_to_measure(store, limit):
+        return
+    last, started = records.read(store.home / _MEASURED), time.time()
+    try:
+        (store.home / _ADDED).unlink(missing_ok=True)
+        if (size := prune.size_on_disk(store.home)) > limit:
+            size = _trim(store, size, limit)
+    except OSError as error:
+        logger.info("%s cannot be trimmed: %s", store.root, error)
+        return
+    if size > limit and not (last.get("is_too_large") and last.get("limit") == limit):
+        logger.warning(
+            "opbuild: the cache %s stays larger than OPBUILD_CACHE_MAX_SIZE, as the rest was prebuilt or may be in use;"
+            " `opbuild cache prune` can remove more",
+            store.root,
+        )
+    measured = {"limit": limit, "bytes": size, "time": time.time(), "seconds": time.time() - started}
+    records.write(store.home / _MEASURED, measured | {"is_too_large": size > limit})
