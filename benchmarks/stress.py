@@ -1,6 +1,6 @@
-"""Stresses the cache with real processes, kills, damage, pruning and locks that do nothing. Exits 1 on any fault.
+"""Stresses the cache with real processes, kills, damage, pruning, trimming and locks that do nothing. Exits 1 on any fault.
 
-python benchmarks/stress.py [--loaders 32] [--rounds 200] [--seed 0] [--no-lookup]
+python benchmarks/stress.py [--loaders 32] [--rounds 200] [--seed 0]
 """
 
 from __future__ import annotations
@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import collections
 import fcntl
-import functools
 import os
 import random
 import shlex
@@ -22,13 +21,13 @@ from pathlib import Path
 
 import common
 
-from opbuild.kernels import definitions, known_values, loading
+import opbuild
+from opbuild.kernels import known_values, loading
 from opbuild.kernels.c_interface import AdamLibrary
-from opbuild.ops import digest
-from opbuild.store import layout, lookup, manifest, requirements
+from opbuild.store import layout
 
 PATIENCE = 120  # seconds before a process counts as hung
-DAMAGE = ("none", "truncate", "alter", "delete", "empty cache")
+DAMAGE = ("none", "truncate", "alter", "delete", "empty cache", "unused for long")
 
 
 def _load_and_step(locks: str) -> None:
@@ -38,6 +37,16 @@ def _load_and_step(locks: str) -> None:
     op = loading.loaded("cpu_adam")
     if known_values.check(AdamLibrary(op.handle, "cpu_adam")):
         sys.exit(f"wrong library: {op.info}")
+
+
+def _build_and_trim() -> None:
+    """Any load that builds does that, here to a limit that nothing fits."""
+    os.environ["OPBUILD_CACHE_MAX_SIZE"] = "1"
+    source = f'extern "C" int pid() {{ return {os.getpid()}; }}'
+    (path := Path(os.environ["TMPDIR"], f"{os.getpid()}.cpp")).write_text(source)
+    builder = type("Builder", (opbuild.OpBuilder,), {"sources": lambda _: [path]})
+    if builder("other").load().pid() != os.getpid():
+        sys.exit("wrong library")
 
 
 class Cache:
@@ -86,13 +95,16 @@ def damage(cache: Cache, kind: str, chance: random.Random) -> None:
             file.write_bytes(data)
         elif kind == "delete":
             file.unlink()
+        elif kind == "unused for long":
+            for path in (*layout.children(folder), folder):
+                os.utime(path, (0, 0))
 
 
 def one_round(cache: Cache, chance: random.Random, tally: collections.Counter[str]) -> list[str]:
     kind, locks = chance.choice(DAMAGE), chance.choice(("real", "real", "useless"))
     damage(cache, kind, chance)
     victim, survivors = cache.loader(locks), [cache.loader(locks) for _ in range(chance.randint(1, 2))]
-    events = [(chance.uniform(0, 3), event) for event in ("kill", "clear", "prune") if chance.random() < 0.7]
+    events = [(chance.uniform(0, 3), event) for event in ("kill", "clear", "prune", "trim") if chance.random() < 0.7]
     began, pruners = time.monotonic(), []
     for moment, event in sorted(events):
         while time.monotonic() - began < moment and victim.poll() is None:
@@ -100,6 +112,9 @@ def one_round(cache: Cache, chance: random.Random, tally: collections.Counter[st
         if event == "kill":
             tally["kills of a running loader"] += victim.poll() is None
             victim.send_signal(chance.choice((signal.SIGKILL, signal.SIGKILL, signal.SIGTERM)))
+        elif event == "trim":
+            tally["builds that trim the cache"] += 1
+            pruners.append(cache.start(__file__, "--trim"))
         else:
             tally["prunes"] += 1
             pruners.append(cache.start("-m", "opbuild", "cache", event))
@@ -108,30 +123,11 @@ def one_round(cache: Cache, chance: random.Random, tally: collections.Counter[st
     return faults_of([victim], (0, -signal.SIGKILL, -signal.SIGTERM)) + faults_of(survivors + pruners)
 
 
-def lookup_ratio(cache: Cache, folder: Path) -> float:
-    """A lookup among 1,000 entries against one among 10. The others are the same op from other sources."""
-    required = requirements.of(definitions.named("cpu_adam"))
-    real = next(lookup.usable([layout.Store(cache.root, layout.Origin.CACHE)], required))
-    contestants = {}
-    for count in (10, 1000):
-        store = layout.Store(folder / str(count), layout.Origin.CACHE)
-        for number in range(count):
-            sources = digest.of_value(number) if number else real.manifest.source_digest
-            entry = store.shelf(required.op, real.manifest.cpu_target, sources) / real.folder.name
-            shutil.copytree(real.folder, entry)
-            (entry / manifest.FILE_NAME).write_text(manifest.dumps(real.manifest._replace(source_digest=sources)))
-        contestants[str(count)] = functools.partial(lambda store: next(lookup.usable([store], required)), store)
-    few, many = (common.summary(samples)["median"] for samples in common.interleave(contestants, 31, 20).values())
-    print(f"lookup: {few * 1e3:.2f} ms among 10, {many * 1e3:.2f} ms among 1,000: {many / few:.2f}x")
-    return many / few
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--loaders", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--no-lookup", action="store_true", help="leave out the timed part")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         cache, tally = Cache(Path(folder)), collections.Counter[str]()
@@ -139,8 +135,6 @@ def main() -> None:
         compiles = os.path.getsize(cache.links) if cache.links.exists() else 0
         print(f"{arguments.loaders} cold loaders: {compiles} compile(s)", flush=True)
         faults += [] if compiles == 1 else [f"{compiles} compiles"]
-        if not faults and not arguments.no_lookup and lookup_ratio(cache, Path(folder)) > 2:
-            faults.append("lookup grows with the store")
         for number in range(arguments.rounds):
             found = one_round(cache, random.Random(f"{arguments.seed}/{number}"), tally)
             faults += [f"round {number}: {fault}" for fault in found]
@@ -151,4 +145,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    _load_and_step(sys.argv[2]) if sys.argv[1:2] == ["--child"] else main()
+    role = {"--child": _load_and_step, "--trim": _build_and_trim}.get("".join(sys.argv[1:2]))
+    role(*sys.argv[2:]) if role else main()

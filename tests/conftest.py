@@ -61,7 +61,8 @@ def fill(portable, cache):
 
 @pytest.fixture
 def unoptimised(tmp_path, monkeypatch):
-    """Halves the time of a build on torch's headers, for a test that does not care how fast the op is."""
+    """Shortens a build on torch's headers, for a test that does not care how fast the op is."""
+    monkeypatch.setenv("OPBUILD_FAST_BUILD", "1")
     quick = 'case "$*" in *TORCH_EXTENSION_NAME*) set -- "$@" -O0 -g0;; esac'
     monkeypatch.setenv("CXX", str(support.script(tmp_path / "quick/g++", f'{quick}\nexec {support.need("g++")} "$@"')))
 

@@ -48,6 +48,7 @@ import runpy, importlib.util
 folder = importlib.util.find_spec("bigvgan").submodule_search_locations[0]
 assert runpy.run_path(f"{folder}/alias_free_activation/cuda/load.py")["load"]().forward
 """
+VARIABLES = {"RWKV_CUDA_ON": 1, "FAST_COMPILE": 1, "MAX_JOBS": 2}
 CUDA_PACKAGES = {
     "rwkv==0.8.32": "import torch, rwkv.model as m; assert torch.ops.rwkv.wkv_forward and not m.DISABLE_CUBLAS_GEMM",
     "accelerated-scan==0.3.1": "import accelerated_scan.warp as warp; assert warp.module.warpscan_forward",
@@ -60,7 +61,7 @@ CUDA_PACKAGES = {
 @pytest.mark.parametrize("requirement", CUDA_PACKAGES, ids=lambda requirement: requirement.partition("=")[0])
 def test_packages_that_build_cuda_ops_compile_and_open_and_a_second_run_compiles_nothing(cache, tmp_path, requirement):
     cuda.major()
-    for_packages = {"RWKV_CUDA_ON": 1, "FAST_COMPILE": 1, "MAX_JOBS": 2, "TORCH_EXTENSIONS_DIR": tmp_path / "torchs"}
+    for_packages = VARIABLES | {"TORCH_EXTENSIONS_DIR": tmp_path / "torchs"}
     for second_run in (None, 1):
         variables = {"TORCH_CUDA_ARCH_LIST": "8.0", "OPBUILD_NO_COMPILE": second_run, **for_packages}
         under_run(requirement, tmp_path / "site", CUDA_PACKAGES[requirement], timeout=3600, **variables)

@@ -15,8 +15,8 @@ from opbuild.jit.search import Search
 from opbuild.ops.definition import OpDefinition, Result
 
 _by_settings: dict[tuple[str, tuple[str | None, ...]], LoadedOp] = {}
-# By name, result and digest of the sources; and then by path, the latest last. A library cannot be closed again.
-_versions: dict[tuple[str, Result, str], dict[Path, LoadedOp]] = {}
+# By library, the latest last. A library cannot be closed again.
+_versions: dict[tuple[str, Result], dict[Path, LoadedOp]] = {}
 _LATEST_TRIED = 4  # any other is found through its store
 _turns: dict[str, threading.RLock] = {}
 host.after_fork(_turns.clear)  # a thread that holds one does not exist in the child
@@ -54,9 +54,8 @@ def load_current(definition: OpDefinition, options: BuildOptions) -> LoadedOp:
 
 
 def _current(definition: OpDefinition, options: BuildOptions) -> LoadedOp:
-    search = Search(definition)
-    digest = search.required.sources[search.required.targets[0].name].digest
-    versions = search.open_already = _versions.setdefault((definition.name, definition.result, digest), {})
+    versions = _versions.setdefault((definition.name, definition.result), {})
+    search = Search(definition, versions)
     latest = itertools.islice(reversed(versions.values()), _LATEST_TRIED)
     op = next(filter(search.is_current, latest), None) or _find_or_build(search, options)
     versions.pop(op.info.path, None)

@@ -17,8 +17,8 @@ from opbuild.store.layout import Entry, Store
 class Search:
     """One load's view of the stores, which remembers the entries that would not open."""
 
-    def __init__(self, definition: OpDefinition) -> None:
-        self.open_already: Mapping[Path, LoadedOp] = {}  # by library
+    def __init__(self, definition: OpDefinition, open_already: Mapping[Path, LoadedOp] | None = None) -> None:
+        self._open_already = open_already or {}
         self.definition = definition
         self.required = requirements.of(definition)
         self.unopenable: dict[Path, str] = {}
@@ -69,8 +69,8 @@ class Search:
         return next((entry for entry in entries if entry.folder not in self.unopenable), None)
 
     def _open(self, entry: Entry) -> LoadedOp | None:
-        if entry.library in self.open_already:
-            return self.open_already[entry.library]
+        if entry.library in self._open_already:
+            return self._open_already[entry.library]
         try:
             return LoadedOp(entry, opening.open_entry(entry, opening.OpenOptions.of(self.definition)))
         except (OSError, ImportError) as error:  # it was pruned just now, or needs a library that is missing

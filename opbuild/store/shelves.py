@@ -1,7 +1,7 @@
 """Finds on a shelf the entries or objects that may be current, in a time that does not grow with their number.
 
 Versions that differ only in their headers share a shelf. One that is crowded gets an index, which leads from the
-contents of the files that builds read to the versions that read those. It only says where to look: each is still checked.
+contents of the files that builds read to the versions that read those. It only says where to look.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def candidates(shelf: Path, digest_of: DigestOf) -> list[Path]:
 
 
 def note(folder: Path, looked_for: Callable[[Path], Iterable[Record]]) -> None:
-    """Call this for each new folder on a shelf. `looked_for` reads the records of any, and gives none if it is damaged."""
+    """Call this for each new folder on a shelf. `looked_for` reads the records of any, or none if it is damaged."""
     shelf = folder.parent
     sets = records.read(shelf / _INDEX / _LATEST).get("sets_of_files")
     new = [folder]

@@ -87,7 +87,7 @@ def test_prune_goes_by_age_and_then_by_size(fill, cache):
     assert not cli_json("cache", "prune")["removed"]
     cli("cache", "prune", "--older-than", "30 D")
     assert support.libraries(cache) == libraries[1:]
-    cli("cache", "prune", "--max-size", str(libraries[2].stat().st_size + 4000))
+    cli("cache", "prune", "--max-size", support.run("du", "-sB1", libraries[2].parent).stdout.split()[0])
     assert support.libraries(cache) == libraries[2:]
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 _LITERAL = re.compile(
     r"""R"([^ ()\\\n]{0,16})\((?s:.*?)\)\1"|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\[^\n][0-9a-fA-F]*)'|\n#.*"""
 )
-_ATTRIBUTE = re.compile(r"__attribute__ *\(\((?:[^()]|\([^()]*\))*\)\)|\[\[.*?\]\]|alignas\([^()]*\)")
+_ATTRIBUTE = re.compile(r"__attribute(?:__)? *\(\((?:[^()]|\([^()]*\))*\)\)|\[\[.*?\]\]|alignas\([^()]*\)")
 _NAMESPACE = re.compile(r"\s*(?:(inline\s+)?namespace\b\s*([\w:]*)|extern)\s*")
 _TEMPLATE_PARAMETERS = re.compile(r"\btemplate\s*<(?:[^<>]|<(?:[^<>]|<(?:[^<>]|<[^<>]*>)*>)*>)*>")
 _CLASS = re.compile(r"\s*(?:struct|class|union|enum)\s+(?:class\s+|struct\s+)?((?:\w+::)*)(\w+)\s*(<|$|final|:(?!:))")

@@ -1,0 +1,69 @@
+"""Builds others' ops with and without OPBUILD_FAST_BUILD, and compares each function and kernel. It fails if any differs.
+
+python benchmarks/same_program.py [--flags=FLAGS] NAME...
+
+A name is that of an op of DeepSpeed's, or of a package in tests/test_packages.py. FLAGS go to the host compiler.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import sys
+import tempfile
+from pathlib import Path
+
+import common
+
+from tests import same_program, support, test_packages
+
+
+def _build(name: str, folder: Path, **variables: object) -> str:
+    variables |= {"TORCH_CUDA_ARCH_LIST": "8.0", "timeout": 36000}
+    for requirement, code in test_packages.CUDA_PACKAGES.items():
+        if requirement.startswith(f"{name}=="):
+            variables |= test_packages.VARIABLES
+            return test_packages.under_run(requirement, folder / "site", code, **variables).stderr
+    return support.cli("prebuild", name, DS_ACCELERATOR="cpu", **variables).stderr
+
+
+def _compared(name: str, flags: str) -> tuple[collections.Counter[str], list[str]]:
+    counts, differences = collections.Counter[str](), []
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        compiler = same_program.compiler_in(folder, more=flags)
+        _build(name, folder, CXX=compiler, OPBUILD_CACHE_DIR=folder / "ordinary")
+        said = _build(name, folder, CXX=compiler, OPBUILD_CACHE_DIR=folder / "quick", OPBUILD_FAST_BUILD=1)
+        fell_back = [line for line in said.splitlines() if "gets all of torch's headers" in line]
+        print(*fell_back, sep="\n", end="\n" * bool(fell_back))
+        log = "".join(path.read_text() for path in folder.glob("quick/*/logs/*"))
+        counts.update(
+            {
+                "fell back": len(fell_back),
+                "trimmed": sum("-trimmed " in line and " -c " in line for line in log.splitlines()),
+            }
+        )
+        quick = same_program.objects_in(folder / "quick")
+        for source, ordinary in same_program.objects_in(folder / "ordinary").items():
+            functions, kernels, different = same_program.compare(ordinary, quick[source])
+            counts.update({"sources": 1, "functions": functions, "kernels": kernels, "different": len(different)})
+            differences += [f"{source[1]}: {each}" for each in different]
+    return counts, differences
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+")
+    parser.add_argument("--flags", default="")
+    arguments = parser.parse_args()
+    columns, rows = ["sources", "trimmed", "fell back", "functions", "kernels", "different"], []
+    for name in arguments.names:
+        counts, differences = _compared(name, arguments.flags)
+        rows.append([name, *(counts[column] for column in columns)])
+        print(rows[-1], *differences[:20], sep="\n", flush=True)
+    common.print_table(["Op", *map(str.capitalize, columns)], rows)
+    sys.exit(any(row[-1] for row in rows))
+
+
+if __name__ == "__main__":
+    main()
