@@ -2,8 +2,8 @@
 
 python benchmarks/cache_growth.py [--versions 10000]
 
-All but ten of the versions are copies of a real entry and its object, filed under other contents. The own work is the CPU
-time of the loading process, which leaves out the compiler's.
+All but ten of the versions are copies of a real entry and its object, filed under other contents. The own work is
+the CPU time of the loading process, which leaves out the compiler's.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Measures the CPU time of builds on torch's headers: by torch or DeepSpeed, and by opbuild without and with the switch.
+"""Measures the CPU time of builds on torch's headers: theirs, and ours without and with OPBUILD_FAST_BUILD.
 
 python benchmarks/fast_build.py [--only WORK...] [--jobs N]
 

@@ -1,4 +1,4 @@
-"""Builds others' ops with and without OPBUILD_FAST_BUILD, and compares each function and kernel. It fails if any differs.
+"""Builds others' ops with and without OPBUILD_FAST_BUILD, and fails if any function or kernel differs.
 
 python benchmarks/same_program.py [--flags=FLAGS] NAME...
 

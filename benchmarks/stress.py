@@ -1,4 +1,4 @@
-"""Stresses the cache with real processes, kills, damage, pruning, trimming and locks that do nothing. Exits 1 on any fault.
+"""Stresses the cache with real processes, kills, damage, pruning, trimming and useless locks. Exits 1 on any fault.
 
 python benchmarks/stress.py [--loaders 32] [--rounds 200] [--seed 0]
 """

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib
 import os
 import re
 from collections.abc import Iterable
@@ -35,8 +36,8 @@ def _is_claimed(namespace: str) -> bool:
     import torch
 
     try:
-        torch.library.Library(namespace, "DEF")._destroy()
-    except (RuntimeError, ValueError):
+        torch._C._dispatch_library("DEF", namespace, "").reset()
+    except RuntimeError:
         return True
     return False
 
@@ -124,10 +125,22 @@ def _open_what_it_needs(library: Path) -> None:
                 ctypes.CDLL(path)
 
 
-def _open_and_list(library: Path) -> tuple[str, ...] | None:
-    """It runs in a fresh process. None if the library does not open there."""
-    import torch  # noqa: F401
+def _import_the_dispatcher() -> None:
+    """torch's native module alone, which takes a fifth of the time that all of torch takes."""
+    from opbuild.compile.adapter import outline
+    from opbuild.probe import torch_build
 
+    with contextlib.suppress(OSError):  # or torch itself must find the libraries that it needs
+        ctypes.CDLL(str(torch_build.probe().folder / "lib/libtorch_global_deps.so"), os.RTLD_GLOBAL)
+        outline.install()
+    importlib.import_module("torch._C")
+
+
+def _open_and_list(library: Path, *, all_of_torch: bool) -> tuple[str, ...] | None:
+    """It runs in a fresh process. None if the library does not open there."""
+    if all_of_torch:
+        importlib.import_module("torch")
+    _import_the_dispatcher()
     _open_what_it_needs(library)
     before = _listed_by_torch()
     try:
@@ -143,12 +156,15 @@ def _open_and_list(library: Path) -> tuple[str, ...] | None:
     return tuple(sorted(found))
 
 
-def found_in(child: children.Python, op: str, library: Path) -> tuple[str, ...] | None:
-    """What the library registers as this fresh process opens it. None if that cannot be told."""
+def found_in(child: children.Python, op: str, library: Path, *, all_of_torch: bool) -> tuple[str, ...] | None:
+    """What the library registers as this fresh process opens it. None if that cannot be told.
+
+    Without `all_of_torch`, the process is of no use afterwards.
+    """
     from opbuild import children
 
     try:
-        return child.call(_open_and_list, library)
+        return child.call(_open_and_list, library, all_of_torch=all_of_torch)
     except children.ChildFailed as failure:
         if fault := re.search(_OWN_FAULT, failure.output):
             raise _refusal(op, shorten(fault[1])) from None
@@ -177,7 +193,7 @@ def _registrations(entry: Entry, facts: LibraryFacts) -> tuple[str, ...]:
     from opbuild.jit import trial
 
     with trial.fresh_process() as child:
-        return found_in(child, entry.manifest.op, entry.library) or ()
+        return found_in(child, entry.manifest.op, entry.library, all_of_torch=False) or ()
 
 
 def refuse_a_second_time(entry: Entry, facts: LibraryFacts) -> None:

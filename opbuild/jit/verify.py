@@ -50,7 +50,8 @@ def in_a_child(plan: Plan, entry: Entry, *, is_opened_here: bool) -> Entry:
     try:
         with trial.fresh_process() as child:
             if registers:
-                manifest = manifest._replace(registrations=registration.found_in(child, plan.op, entry.library))
+                found = registration.found_in(child, plan.op, entry.library, all_of_torch=needs_a_verdict)
+                manifest = manifest._replace(registrations=found)
             if needs_a_verdict:
                 _open_and_verify_in(child, plan, entry._replace(manifest=manifest._replace(registrations=())))
     except children.ChildFailed as failure:

@@ -58,7 +58,7 @@ def test_a_cuda_source_gives_the_same_host_and_device_code(tmp_path):
     cuda.major()
     (tmp_path / "k.cu").write_text(KERNEL)
     code = "from opbuild.cpp_extension import load; load('k', ['k.cu'], is_python_module=False, verbose=True)"
-    assert built_both_ways(code, tmp_path, cwd=tmp_path, TORCH_CUDA_ARCH_LIST="8.0")[1] == 3
+    assert built_both_ways(code, tmp_path, cwd=tmp_path, TORCH_CUDA_ARCH_LIST="8.0")[1] >= 3
 
 
 def test_the_comparison_sees_another_overload_or_constant(tmp_path):

@@ -12,7 +12,7 @@ struct Anything {
 };
 
 // torch's own overloads fit better: one is found through its argument's namespace, and one has a pasted name.
-static int logcumsumexp(Anything, int) { return -1; }
+static int logcumsumexp(Anything, int64_t) { return -1; }
 static int bitwise_not(Anything) { return -1; }
 template <class T>
 static int operator%(const T&, Anything) {
