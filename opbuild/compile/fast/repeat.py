@@ -52,11 +52,12 @@ def _outline(unit: Reading) -> Outline:
     for part in unit.own_parts():
         if isinstance(part, Include):
             name = part.spelling[1:-1]
-            if part.opened and not part.opened.owner.is_own:
+            if not part.opened:
+                is_own = any(reading.path.endswith(f"/{os.path.normpath(name)}") for reading in unit.own)
+            elif not (is_own := part.opened.owner.is_own):
                 macros += "".join(_MACRO_LINE.findall("".join(part.opened.texts())))
-            if name and not any(reading.path.endswith(f"/{os.path.basename(name)}") for reading in unit.own):
-                outline.setdefault(name, f"#pragma once\n// {name}{macros}\n")
-                macros = ""
+            if name and not is_own and name not in outline:
+                outline[name], macros = f"#pragma once\n// {name}{macros}\n", ""
     return outline
 
 
@@ -69,7 +70,7 @@ def _expanded_with(job: Job, outlines: list[Outline]) -> list[Reading] | None:
         first_folder = next(number for number, word in enumerate(command) if word.startswith(("-I", "-isystem")))
         reading = job.expanded((*command[:first_folder], f"-I{folder.name}", *command[first_folder:]))
         shutil.rmtree(folder, ignore_errors=True)
-        if not reading:
+        if not reading or any(other.owner.torchs_name for other in reading.others):
             return None
         expanded.append(reading)
     return expanded
