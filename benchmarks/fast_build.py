@@ -3,6 +3,7 @@
 python benchmarks/fast_build.py [--only WORK...] [--jobs N]
 
 It needs a CUDA build of torch, nvcc, clang and DeepSpeed. Each build is in a fresh process that has imported torch.
+torch and DeepSpeed need CUDA_HOME, and CPATH if the toolkit lacks cuSPARSE's headers.
 """
 
 from __future__ import annotations
@@ -95,7 +96,9 @@ def _seconds(work: str, who: str) -> list[float]:
         variables |= {"TORCH_CUDA_ARCH_LIST": "8.0", "TORCH_NO_COMPILER_WRAPPER": "1", "MAX_JOBS": "1"}
         variables |= {"DS_ACCELERATOR": "cuda", "DS_SKIP_CUDA_CHECK": "1"}
         numbers = range(2, 2 + WORKS.get(work, (1, 1))[who == "on"])
-        return [common.results_of([__file__, "--child", work, who, folder, n], **variables)[0] for n in numbers]
+        seconds = [common.results_of([__file__, "--child", work, who, folder, n], **variables)[0] for n in numbers]
+    print(work, who, *(f"{each:.1f}" for each in seconds), flush=True)
+    return seconds
 
 
 def main() -> None:
@@ -125,7 +128,7 @@ def main() -> None:
                     f"{theirs / on:.2f}x",
                 ]
             )
-    print(common.machine(), {run: [round(time, 1) for time in times] for run, times in seconds.items()})
+    print(common.machine())
     common.print_table(["CPU seconds", "torch or DeepSpeed", "opbuild", "with the switch", "Speed-up"], rows)
     if "stable" in arguments.only:
         [stable], [unstable] = seconds["stable", "off"], seconds["unstable", "off"]

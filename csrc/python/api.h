@@ -53,7 +53,7 @@ struct DlTensor {
 // Five functions, None, five types, and the interned names of attributes and of state keys.
 #define OPBUILD_PYTHON_OBJECTS(X) \
   X(to_dlpack)                    \
-  X(storage_offset)               \
+  X(end_of_storage)               \
   X(is_neg)                       \
   X(get_num_threads)              \
   X(kind_of_type)                 \
@@ -82,6 +82,8 @@ struct PythonApi {
   intptr_t type_word;                             // which word of any object points to its type
   intptr_t impl_word;     // which word of a tensor object points to its C++ part, or 0 if none was found
   intptr_t negation_bit;  // which bit of that part says that the tensor is lazily negated, or 0 likewise
+  // Which word of that part points to its storage, or 0 likewise; and which of the storage give its memory.
+  intptr_t storage_word, address_word, size_word;
 };
 
 static PythonApi py;

@@ -38,6 +38,16 @@ inline bool is_negated(Object tensor) {
   return impl_of(tensor)[py.negation_bit / 8] >> py.negation_bit % 8 & 1;
 }
 
+// The address just past the memory that the tensor's storage has now. 0 if Python raised.
+inline uintptr_t end_of_storage(Object tensor) {
+  if (!py.impl_word || !py.storage_word) {
+    const long long end = ask(py.end_of_storage, tensor);
+    return end < 0 ? 0 : end;
+  }
+  const uintptr_t* storage = reinterpret_cast<const uintptr_t* const*>(impl_of(tensor))[py.storage_word];
+  return storage[py.address_word] + storage[py.size_word];
+}
+
 // Reading a tensor follows three pointers in a row, and the last step has pushed each out of the cache. This
 // fetches them level by level, so that the misses of many tensors overlap. No result depends on it.
 inline void prefetch_tensors(const Object* objects, int count) {
@@ -53,7 +63,11 @@ inline void prefetch_tensors(const Object* objects, int count) {
     impls[found++] = Words(impl);
   }
   // After its virtual table and reference counts come the storage and the autograd record.
-  for (int k = 0; k < found; ++k) __builtin_prefetch(impls[k][2] + 16), __builtin_prefetch(impls[k][3]);
+  for (int k = 0; k < found; ++k) {
+    __builtin_prefetch(impls[k][2] + 8 * py.address_word);
+    __builtin_prefetch(impls[k][2] + 8 * py.size_word);
+    __builtin_prefetch(impls[k][3]);
+  }
 }
 
 // One tensor as DLPack describes it.
@@ -104,15 +118,10 @@ struct Tensor {
     if (numel == 0) return true;  // as many shards are
     if (!dl.data || (dl.ndim > 0 && !dl.strides)) return false;
     data = dl.data + dl.byte_offset;
-    // DLPack tells of neither a lazy negation nor freed memory.
-    return uintptr_t(data) % width_of(dtype) == 0 && !is_negated(object) && !is_freed(object);
-  }
-
-  // A view of freed memory has its offset for an address, so only a low address is asked about.
-  bool is_freed(Object object) const {
-    if (uintptr_t(data) >> 40) return false;
-    const long long offset = ask(py.storage_offset, object);
-    return offset < 0 || uintptr_t(offset * width_of(dtype)) == uintptr_t(data);
+    // DLPack tells of neither a lazy negation nor memory that has been freed or shrunk. Only dense tensors
+    // are taken, and those end here.
+    const uintptr_t end = uintptr_t(data) + numel * width_of(dtype);
+    return uintptr_t(data) % width_of(dtype) == 0 && !is_negated(object) && end <= end_of_storage(object);
   }
 
   // Whether some order of the dimensions covers the memory with no gap and no overlap.

@@ -13,11 +13,12 @@ from opbuild.kernels import tensors
 from opbuild.kernels.c_interface import address_of, fill_imports
 
 _NAMES = ("grad", "_local_tensor", "_spec", "mesh", "placements", "step", "exp_avg", "exp_avg_sq", "master_param")
+_STORAGE_WORDS = ("storage_word", "address_word", "size_word")
 _MOST_IMPL_BYTES = 208  # the size limit that torch's headers set for a tensor's C++ part
 # The libraries borrow these for the life of the process.
 _OBJECTS = {
     "to_dlpack": torch._C._to_dlpack,
-    "storage_offset": torch.Tensor.storage_offset,
+    "end_of_storage": tensors.end_of_storage,
     "is_neg": torch.Tensor.is_neg,
     "get_num_threads": torch.get_num_threads,
     "kind_of_type": tensors.kind_of_type,
@@ -70,6 +71,18 @@ def _negation_bit() -> int:
     return 0
 
 
+@functools.cache
+def _storage_words() -> tuple[int, int, int]:
+    """The indices of the words that _STORAGE_WORDS names, or zeros if a sample does not show them."""
+    sample = torch.empty(12345, dtype=torch.uint8, device="cpu")
+    storage = sample.untyped_storage()
+    of_tensor, of_storage = (list((ctypes.c_size_t * 8).from_address(each._cdata)) for each in (sample, storage))
+    try:
+        return of_tensor.index(storage._cdata), of_storage.index(storage.data_ptr()), of_storage.index(storage.nbytes())
+    except ValueError:
+        return 0, 0, 0
+
+
 def _resolve(name: str) -> int:
     if name in _OBJECTS:
         return id(_OBJECTS[name])
@@ -81,6 +94,8 @@ def _resolve(name: str) -> int:
         return _impl_word()
     if name == "negation_bit":
         return _negation_bit()
+    if name in _STORAGE_WORDS:
+        return _storage_words()[_STORAGE_WORDS.index(name)]
     return address_of(ctypes.pythonapi, name)
 
 

@@ -38,6 +38,11 @@ def has_own_torch_function(kind: type[Tensor]) -> bool:
     return function not in (Tensor.__torch_function__.__func__, torch.nn.Parameter.__torch_function__)  # type: ignore[attr-defined]
 
 
+def end_of_storage(tensor: Tensor) -> int:
+    storage = Tensor.untyped_storage(tensor)
+    return storage.data_ptr() + storage.nbytes()
+
+
 def _extent(tensor: Tensor) -> tuple[int, bool]:
     """How many elements the tensor spans, and whether two indices may share one."""
     if tensor.is_contiguous():

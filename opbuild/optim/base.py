@@ -99,13 +99,21 @@ class AdamBase(torch.optim.Optimizer):
     def _refuse(self, name: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} does not support {name}=True; {_ELSEWHERE[name]}")
 
-    def _checked(self, group: dict[str, Any]) -> abi.Group:
+    def _checked(self, group: dict[str, Any], *, is_stepping: bool = False) -> abi.Group:
         """Runs at every step as well, since schedulers and users write into groups."""
         for name in _SUSPECT.intersection(group):
+            if name == "seed" and self._LIKE_TORCH and not self.stochastic_rounding:
+                continue  # it is the user's own key, as in torch
             if name in _NOT_IN_GROUPS:
                 raise ValueError(f"{name} is an argument of the optimizer, and cannot be set for one group")
-            if group[name] and not (name == "maximize" and self._LIKE_TORCH):
+            # torch.compile writes `capturable` into the groups. A real capture is refused by the kernel.
+            is_allowed = (name == "maximize" and self._LIKE_TORCH) or (name == "capturable" and is_stepping)
+            if group[name] and not is_allowed:
                 raise self._refuse(name)
+        if self._LIKE_TORCH and not group.get("bias_correction", True):
+            warnings.warn(
+                "bias_correction=False takes effect here, though torch's class ignores that key", stacklevel=1
+            )
         return hyperparameters.make_group(
             group["lr"],
             group["betas"],
@@ -152,11 +160,15 @@ class AdamBase(torch.optim.Optimizer):
                 )
                 self._has_warned_of_bf16 = True
 
+    def _as_norm(self, value: float) -> Tensor:
+        """For a step that measures none. It lies where a measured one would."""
+        return torch.tensor(value, device=library.torch_device(max(self._kernels, default=abi.CPU)))
+
     @torch.compiler.disable
     def _update(self, scale: float = 1.0, launch: Callable[[Step, float | Tensor], None] | None = None) -> None:
         limit = self._clip_at()
         options = abi.MASTER * self.master_weights | abi.STOCHASTIC * self.stochastic_rounding
-        groups = [self._checked(group) for group in self.param_groups]
+        groups = [self._checked(group, is_stepping=True) for group in self.param_groups]
         collector = next(iter(self._kernels.values()), None)
         step = Step(self.param_groups, groups, self.state, options, self._new_state, tensor_counters=self._LIKE_TORCH)
         step.gather(collector)
@@ -168,12 +180,12 @@ class AdamBase(torch.optim.Optimizer):
         # does with most optimizers, because the counters are kept on the host.
         if self.amp_scaling:
             if getattr(self, "found_inf", False):
-                self.grad_norm = None if limit is None else torch.tensor(math.inf)
+                self.grad_norm = None if limit is None else self._as_norm(math.inf)
                 return
             if (loss_scale := getattr(self, "grad_scale", None)) is not None:
                 scale /= float(loss_scale)
         if not step.params:
-            self.grad_norm = None if limit is None else torch.tensor(0.0)
+            self.grad_norm = None if limit is None else self._as_norm(0.0)
             return
         factor: float | Tensor = scale
         if limit is not None:

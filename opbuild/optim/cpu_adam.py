@@ -198,7 +198,9 @@ class CPUAdam(DeepSpeedStyleAdam):
             done, row = int(state["step"]), (param, param.grad, state["exp_avg"], state["exp_avg_sq"])
             step = done + 1 if entry == "step" else done
             where = f"subgroup {subgroup}"
-            table = uniform_call.table_of([row], self._checked(group), where=where, step=step, entry=entry, state=state)
+            table = uniform_call.table_of(
+                [row], self._checked(group, is_stepping=True), where=where, step=step, entry=entry, state=state
+            )
             kernels = {device: self._kernel(device) for device in table.devices}
             states[subgroup] = state
             torch.autograd.graph.increment_version(param)

@@ -112,6 +112,15 @@ class Step:
 
         done, as_tensor = whole_number(f"{where}: step", whole.get("step"), 0), self.table.tensor_counters
         keeps_its_counter = as_tensor and _is_tensor_counter(whole["step"])
+        if (
+            not keeps_its_counter
+            and isinstance(whole["step"], Tensor)
+            and whole["step"].is_cpu
+            and whole["step"].is_shared()
+        ):
+            raise RuntimeError(
+                f"{where}: a step that processes share must be a float32 tensor, in opbuild.Adam or AdamW"
+            )
         additions["step"] = whole["step"] if keeps_its_counter else make_counter(done, as_tensor=as_tensor)
         counter, bucket = additions["step"] if as_tensor else state, self.buckets.number_of(param, index)
         self.table.put(

@@ -272,6 +272,27 @@ def test_a_subgroups_state_survives_a_checkpoint():
     torch.testing.assert_close(dict(second.state), dict(first.state), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("can_peek", [True, False])
+@pytest.mark.parametrize("role", ["param", "grad", "exp_avg", "exp_avg_sq"])
+def test_a_storage_that_shrinks_after_the_first_step_is_refused(make, role, can_peek, monkeypatch, unbound):
+    assert all(python_api._storage_words())
+    if not can_peek:
+        monkeypatch.setattr(python_api, "_storage_words", lambda: (0, 0, 0))
+    [p] = adam.simple(sizes=(1000,))
+    optimizer = make([p])
+    optimizer.step()
+    {"param": p, "grad": p.grad, **optimizer.state[p]}[role].untyped_storage().resize_(3996)
+    with pytest.raises(RuntimeError, match=f"{role} has had its memory freed"):
+        optimizer.step()
+    assert optimizer.state[p]["step"] == 1
+
+
+def test_capturable_in_a_group_as_torch_compile_writes_it_does_not_stop_a_step(make):
+    optimizer = make(adam.simple())
+    optimizer.param_groups[0]["capturable"] = True
+    assert_same_bits(after_steps(optimizer), after_steps(make(adam.simple())))
+
+
 def test_a_lazily_negated_number_keeps_its_sign(make):
     optimizer = make([p := parameter(torch.tensor(0.0), torch.tensor(1j).conj().imag)], lr=1.0)
     after_steps(optimizer)

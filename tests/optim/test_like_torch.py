@@ -178,3 +178,19 @@ def test_a_pickled_or_resumed_run_keeps_its_options_and_its_bits(pair, dtype):
 def test_fused_leaves_the_unscaling_to_the_grad_scaler(pair):
     # Lightning refuses to clip for an optimizer that unscales by itself.
     assert not pair[0](adam.simple(), fused=True)._step_supports_amp_scaling
+
+
+def test_group_keys_that_torch_ignores_change_nothing_in_silence(pair):
+    ours, theirs = (kind([{"params": adam.simple(), "seed": 7}]) for kind in pair)
+    torch.testing.assert_close(after_steps(ours), after_steps(theirs))
+    with pytest.warns(UserWarning, match="bias_correction=False takes effect"):
+        pair[0]([{"params": adam.simple(), "bias_correction": False}])
+
+
+def test_a_shared_step_of_another_dtype_is_refused_and_not_replaced(pair):
+    optimizer = pair[0](params := adam.simple())
+    optimizer.step()
+    shared = optimizer.state[params[0]]["step"] = torch.tensor(1).share_memory_()
+    with pytest.raises(RuntimeError, match="a step that processes share"):
+        optimizer.step()
+    assert optimizer.state[params[0]]["step"] is shared
