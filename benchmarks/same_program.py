@@ -1,8 +1,8 @@
 """Builds others' ops with and without OPBUILD_FAST_BUILD, and fails if any function or kernel differs.
 
-python benchmarks/same_program.py [--flags=FLAGS] NAME...
+python benchmarks/same_program.py [--optimisation=-O0] NAME...
 
-A name is that of an op of DeepSpeed's, or of a package in tests/test_packages.py. FLAGS go to the host compiler.
+A name is that of an op of DeepSpeed's, or of a package in tests/test_packages.py.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ def _build(name: str, folder: Path, **variables: object) -> str:
     return support.cli("prebuild", name, DS_ACCELERATOR="cpu", **variables).stderr
 
 
-def _compared(name: str, flags: str) -> tuple[collections.Counter[str], list[str]]:
+def _compared(name: str, optimisation: str) -> tuple[collections.Counter[str], list[str]]:
     counts, differences = collections.Counter[str](), []
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        compiler = same_program.compiler_in(folder, more=flags)
+        compiler = same_program.compiler_in(folder, optimisation=optimisation)
         _build(name, folder, CXX=compiler, OPBUILD_CACHE_DIR=folder / "ordinary")
         said = _build(name, folder, CXX=compiler, OPBUILD_CACHE_DIR=folder / "quick", OPBUILD_FAST_BUILD=1)
         fell_back = [line for line in said.splitlines() if "gets all of torch's headers" in line]
@@ -54,11 +54,11 @@ def _compared(name: str, flags: str) -> tuple[collections.Counter[str], list[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+")
-    parser.add_argument("--flags", default="")
+    parser.add_argument("--optimisation", default="-O0", help="of the host code")
     arguments = parser.parse_args()
     columns, rows = ["sources", "trimmed", "fell back", "functions", "kernels", "different"], []
     for name in arguments.names:
-        counts, differences = _compared(name, arguments.flags)
+        counts, differences = _compared(name, arguments.optimisation)
         rows.append([name, *(counts[column] for column in columns)])
         print(rows[-1], *differences[:20], sep="\n", flush=True)
     common.print_table(["Op", *map(str.capitalize, columns)], rows)

@@ -14,11 +14,14 @@ _APART = "-g0 -ffunction-sections -fdata-sections -fmerge-constants"
 _NUMBERED = re.compile(r"\d+\._anon_\d+|\d+\$_\d+|\d+_(?:GLOBAL__N_|INTERNAL)_\w+?_cu_[0-9a-f]{8}(?:_\d+)?|\.\d+\b")
 # These set up the variables of every header that was read.
 _OF_HEADERS = re.compile(r"_GLOBAL__sub_I|__static_initialization|__cxx_global|__sti__|__nv_cudaEntityRegisterCall")
+# In these gcc drops a cleanup if it happens to know by then that a callee cannot throw.
+_OF_THE_STANDARD_LIBRARY = re.compile(r"\.text\.(?:unlikely\.)?_ZN?K?(?:S[tasiod]|9__gnu_cxx)")
 _MERGEABLE, _STRINGS, _CODE = 0x10, 0x20, 0x4
 
 
-def compiler_in(folder, compiler="g++", more=""):
-    return support.wrapper(folder, after=f"{_APART} {more}", compiler=compiler)
+def compiler_in(folder, compiler="g++", optimisation="-O0"):
+    """An optimising gcc chooses what to inline by all that a unit holds, so only unoptimised host code is comparable."""
+    return support.wrapper(folder, after=f"{_APART} {optimisation}", compiler=compiler)
 
 
 def _target(elf, symbol, addend):
@@ -66,8 +69,12 @@ def objects_in(cache):
 
 
 def compare(ordinary, quick):
-    """How many functions and kernels the quick object has, and the names of those that are not the ordinary ones."""
+    """How many functions and kernels the quick object has, and the names of those that are not the ordinary ones.
+
+    Those of the standard library do not count, though every call of one does.
+    """
     (expected, expected_names), (found, names) = _functions(ordinary), _functions(quick)
+    found = {name: versions for name, versions in found.items() if not _OF_THE_STANDARD_LIBRARY.match(name)}
     expected_kernels, kernels = _kernels(ordinary), _kernels(quick)
     different = [name for name, versions in found.items() if not versions <= expected.get(name, set())]
     different += [name for name in {*kernels, *expected_kernels} if kernels.get(name) != expected_kernels.get(name)]

@@ -34,7 +34,7 @@ extern "C" void entry() {}
 
 def built_both_ways(code, tmp_path, **variables):
     """The counts of functions and of kernels, which are all the same."""
-    variables["CXX"] = same_program.compiler_in(tmp_path, more="-O0")
+    variables["CXX"] = same_program.compiler_in(tmp_path)
     ordinary = support.python(code, OPBUILD_CACHE_DIR=tmp_path / "ordinary", **variables).stderr
     quick = support.python(code, OPBUILD_CACHE_DIR=tmp_path / "quick", OPBUILD_FAST_BUILD=1, **variables).stderr
     assert "-isystem unit0-trimmed" in quick
