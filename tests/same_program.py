@@ -20,7 +20,7 @@ _MERGEABLE, _STRINGS, _CODE = 0x10, 0x20, 0x4
 
 
 def compiler_in(folder, compiler="g++", optimisation="-O0"):
-    """An optimising gcc chooses what to inline by all that a unit holds, so only unoptimised host code is comparable."""
+    """gcc chooses what to inline by all that a unit holds, so only unoptimised host code is comparable."""
     return support.wrapper(folder, after=f"{_APART} {optimisation}", compiler=compiler)
 
 

@@ -19,9 +19,9 @@ static int operator%(const T&, Anything) {
   return -1;
 }
 
+static int expit(Anything) { return -1; }
 namespace opened {
 using namespace torch::special;
-static int expit(Anything) { return -1; }
 static bool takes_torchs(const at::Tensor& x) { return !std::is_same_v<decltype(expit(x)), int>; }
 }  // namespace opened
 
