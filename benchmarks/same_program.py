@@ -32,7 +32,9 @@ def _compared(name: str, optimisation: str) -> tuple[collections.Counter[str], l
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         compiler = same_program.compiler_in(folder, optimisation=optimisation)
-        _build(name, folder, CXX=compiler, OPBUILD_CACHE_DIR=folder / "ordinary")
+        # In one place, since the path of an inline source ends up in the code.
+        _build(name, folder, CXX=compiler, OPBUILD_CACHE_DIR=folder / "quick")
+        (folder / "quick").rename(folder / "ordinary")
         said = _build(name, folder, CXX=compiler, OPBUILD_CACHE_DIR=folder / "quick", OPBUILD_FAST_BUILD=1)
         fell_back = [line for line in said.splitlines() if "gets all of torch's headers" in line]
         print(*fell_back, sep="\n", end="\n" * bool(fell_back))
