@@ -116,7 +116,7 @@ def parse(output: bytes, real_path: Callable[[str], str], owner_of: Callable[[st
         return path, owner_of(path)
 
     _, *rest = _LINE_MARKER.split(f"\n{os.fsdecode(output)}")
-    stack = [Reading(described(rest[0])[0], Owner(is_own=True))]
+    stack = [Reading(described(rest[0])[0] if rest else "", Owner(is_own=True))]  # with -P there are no markers
     for path, move, text in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
         is_a_file = not path.startswith("<")
         if move == " 1" and is_a_file:
@@ -127,7 +127,7 @@ def parse(output: bytes, real_path: Callable[[str], str], owner_of: Callable[[st
             stack.append(last.opened)
         elif move == " 1":
             stack.append(stack[-1])
-        elif move:
+        elif move and len(stack) > 1:
             stack.pop()
         if is_a_file and text.strip():
             _add(stack[-1], text)

@@ -59,7 +59,7 @@ class Shortcuts:
         self._mistaken: list[Unit] = []  # those that failed both ways in their last build
 
     def _note_of(self, unit: Unit) -> Path | None:
-        key = digest.of_value([self._plan.op, unit.name, unit.source.name, self._tools])
+        key = digest.of_value([self._plan.op, unit.name, unit.source.name, self._tools, settings.fast_build()])
         return self._cache and self._cache.header_note(key[:SHORT])
 
     def _remember(self, unit: Unit, **note: object) -> None:

@@ -44,6 +44,9 @@ class _Reach:
 
         self._named = named
         self._namespaces = {"at", "c10", "std", *named}  # torch's own has all that is in the first two
+        for alias in (each for each in staying if each.kind is Kind.ALIAS and each.name in named):
+            if alias.heading.split()[0] == "namespace":  # such as py
+                self._namespaces.update(WORD.findall(alias.heading))
         self._of_arguments = {each.namespaces for each in staying if each.kind is Kind.CLASS}
         self._types = names_in(staying, Kind.CLASS, Kind.ALIAS)
         self._absent = full_names_in(leaving) - full_names_in(staying)
