@@ -62,6 +62,11 @@ class Store(NamedTuple):
         """The precompiled headers, and what is known about trimming them."""
         return self.home / "headers"
 
+    @property
+    def size_note(self) -> Path:
+        """What the cache took when it was last measured."""
+        return self.home / "size.json"
+
     def header_note(self, key: str) -> Path:
         return self.headers / f"{key}.json"
 

@@ -154,6 +154,7 @@ def removing() -> Iterator[Callable[[Item], None]]:
 
     def remove(item: Item) -> None:
         with contextlib.suppress(FileNotFoundError):  # another process was quicker
+            item.store.size_note.unlink(missing_ok=True)
             if item.kind == "staging":
                 shutil.rmtree(item.path, ignore_errors=True)  # an orphaned compiler may still be writing
                 if item.path.exists():

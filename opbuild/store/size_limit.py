@@ -14,8 +14,8 @@ from opbuild.store.prune import Item
 
 _DAY = 86400
 _SAFE_AGE = 8 * _DAY  # a week, and the day by which a `relatime` mount lets the time of a read lag
-_MEASURED, _ADDED = "size.json", "size.added"
-_UNIT = 1 << 16  # bytes of the cache for each byte of the second file, to which many can append at once
+_ADDED = "size.added"
+_UNIT = 1 << 16  # bytes of the cache for each byte of that file, to which many can append at once
 _QUICK = 0.05  # seconds. A cache that is measured more quickly is measured after every build.
 _SHARE_OF_TIME = 0.01  # that measuring any other may take
 
@@ -27,7 +27,7 @@ def note_growth(store: Store, path: Path) -> None:
 
 
 def _is_time_to_measure(store: Store, limit: int) -> bool:
-    last = records.read(store.home / _MEASURED)
+    last = records.read(store.size_note)
     with contextlib.suppress(OSError, LookupError, TypeError):
         if last["limit"] == limit and last["seconds"] > _QUICK:
             since = abs(time.time() - last["time"])
@@ -76,7 +76,7 @@ def enforce(store: Store, limit: int) -> None:
     """Call this after a build. It never fails."""
     if not limit or not _is_time_to_measure(store, limit):
         return
-    last, started = records.read(store.home / _MEASURED), time.time()
+    last, started = records.read(store.size_note), time.time()
     try:
         (store.home / _ADDED).unlink(missing_ok=True)
         if (size := prune.size_on_disk(store.home)) > limit:
@@ -91,4 +91,4 @@ def enforce(store: Store, limit: int) -> None:
             store.root,
         )
     measured = {"limit": limit, "bytes": size, "time": time.time(), "seconds": time.time() - started}
-    records.write(store.home / _MEASURED, measured | {"is_too_large": size > limit})
+    records.write(store.size_note, measured | {"is_too_large": size > limit})

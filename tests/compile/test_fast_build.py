@@ -103,6 +103,7 @@ def test_edits_come_to_share_a_precompiled_header_that_never_goes_stale(edit, ca
     fallback = "struct Any { Any(at::Tensor) {} }; static at::Tensor erfinv(Any) { return {}; }"
     assert edit("erfinv(at::zeros(6)).numel()", after=fallback) == (6, ["precompiled"])
     assert len(list(cache.rglob("*.pch"))) == 1
+    assert edit("first", before="const int first = 9;") == (9, ["trimmed"])
     # It hides a header that the precompiled one has read, and that the trimmed ones would not.
     (tmp_path / "include/ATen").mkdir(parents=True)
     (tmp_path / "include/ATen/Version.h").write_text("#define HIDDEN 7")

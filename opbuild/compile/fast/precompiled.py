@@ -90,6 +90,7 @@ class Opening:
     cache: Store
     key: str
     text: str
+    headers: list[str]  # those of torch's that it reads when nothing is left out, in order
 
     @classmethod
     def of(cls, job: Job, whole: Reading, mentioned: set[str], kept: set[str]) -> Opening | None:
@@ -109,7 +110,8 @@ class Opening:
         flags = [word for word in without_name(job.unit.compiler) if not word.startswith("-I")]
         with_pybind11 = any(name.startswith("pybind11/") for name in kept)
         key = digest.of_value([job.tools, flags, includes, job.state_of(paths, mentioned), job.trims, with_pybind11])
-        return cls(job, job.cache, key[:SHORT], "".join(includes))
+        headers = dict.fromkeys(each.owner.torchs_name for each in opened if each.owner.torchs_name)
+        return cls(job, job.cache, key[:SHORT], "".join(includes), list(headers))
 
     def _stored(self) -> Precompiled | None:
         folder = self.cache.headers / str(records.read(self.cache.header_note(self.key)).get("folder"))

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from opbuild.compile.fast import precompiled
-from opbuild.compile.fast.expansion import Include, Reading
+from opbuild.compile.fast.expansion import Include, Reading, code_in
 from opbuild.compile.fast.job import Job, without_name, write_files
 from opbuild.compile.fast.survey import Shortcut, Survey, names_in
 from opbuild.compile.tracking import mentions
@@ -38,12 +38,15 @@ def _place(job: Job) -> Path | None:
 
 
 def _shape(unit: Reading) -> str:
-    """A digest of what the op's files include, of their conditions, and of any macro that a header can have seen."""
-    parts = list(unit.own_parts())
-    includes = [number for number, part in enumerate(parts) if isinstance(part, Include) and part.spelling]
-    up_to_the_last = parts[: max(includes, default=0) + 1]
-    steps = [part.spelling if isinstance(part, Include) else _MACRO_LINE.findall(part) for part in up_to_the_last]
-    return digest.of_value([list(filter(None, steps)), [_steering(reading.path) for reading in unit.own]])
+    """A digest of what the op's files include, of their conditions, and of what comes before each include."""
+    steps, text = [], ""
+    for part in unit.own_parts():
+        if isinstance(part, str):
+            text += part
+        elif part.spelling:
+            steps.append((_MACRO_LINE.findall(text), bool(code_in(text).strip()), part.spelling))
+            text = ""
+    return digest.of_value([steps, [_steering(reading.path) for reading in unit.own]])
 
 
 def _outline(unit: Reading) -> Outline:

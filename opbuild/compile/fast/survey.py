@@ -79,11 +79,12 @@ def make(job: Job) -> Survey:
 
     opening = Opening.of(job, whole[-1], mentioned, kept)
     precompiled = opening and opening.precompiled(kept, texts)
-    if precompiled:
+    if opening and precompiled:
         if job.trims:
             kept = headers.needed_for(written=written, named=named, kept_anyway=precompiled.kept)
         rest = f"{job.unit.name}-rest.h"
-        files = {rest: "".join(f"#include <{name}>\n" for name in headers.in_order(kept - precompiled.kept))}
+        missing = kept - precompiled.kept
+        files = {rest: "".join(f"#include <{name}>\n" for name in opening.headers if name in missing)}
         as_text = (*precompiled.flags(as_text=True), "-include", rest)
         flags = (*precompiled.flags(as_text=not job.is_clang), "-include", rest)
     elif job.trims:

@@ -200,6 +200,3 @@ class Headers:
                 replacements[f"#include {include.spelling}\n"] = "".join(f"#include {each}\n" for each in new)
         with Path(umbrella.path).open(errors="surrogateescape") as lines:
             return "".join(replacements.get(line, line) for line in lines)
-
-    def in_order(self, headers: set[str]) -> list[str]:
-        return [header for header in self._readings if header in headers]
