@@ -46,7 +46,7 @@ def calls_cuda(paths):
 
 with mock.patch("opbuild.compat.deepspeed_import.tolerate_no_toolkit"):
     jit_loads = {kind: vars(kind).get("jit_load") for kind in (stock_module.OpBuilder, stock_module.CUDAOpBuilder)}
-    from opbuild.compat import definition, target
+    from opbuild.compat import answers, target
     from opbuild.deepspeed import builders
 
 plans = {name: builders.definition_of(kind()) for name, kind in builders.by_name().items() if "ccl" not in name}
@@ -67,7 +67,7 @@ for name in sorted(set(plans) - {"deepspeed_shm_comm"}):
         "link": (words(ours.link_flags), words(stock["extra_ldflags"])),
     }
     # What later releases add is added for all: bf16's operators, and OpenMP at the link. Host code has no bf16 type.
-    harmless = {"-fopenmp", "-D__DISABLE_CUDA__", *definition._BF16_FLAGS}
+    harmless = {"-fopenmp", "-D__DISABLE_CUDA__", *answers._BF16_FLAGS}
     for part, (own, theirs) in pairs.items():
         missing = theirs - own - unneeded - (set() if is_cuda else {"-DBF16_AVAILABLE"})
         assert not missing, (name, part, missing)

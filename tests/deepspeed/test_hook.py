@@ -91,7 +91,7 @@ AS_ROCM = "from opbuild.probe import torch_build as t; rocm = t.probe()._replace
     ],
 )
 @pytest.mark.slow
-def test_what_is_not_tested_is_served_or_left_to_deepspeed_with_one_line(change, line, is_served):
+def test_what_is_not_tested_is_served_or_left_to_deepspeed_with_one_line(change, line, is_served, tmp_path):
     code = f"""
         import deepspeed, opbuild, os, pytest
         from deepspeed.ops.op_builder import builder, CPUAdamBuilder
@@ -100,7 +100,7 @@ def test_what_is_not_tested_is_served_or_left_to_deepspeed_with_one_line(change,
         import opbuild.deepspeed
         if {is_served}:
             assert CPUAdamBuilder().load().info.target
-            os.environ["OPBUILD_NO_COMPILE"] = "1"
+            os.environ.update(OPBUILD_NO_COMPILE="1", OPBUILD_CACHE_DIR={str(tmp_path)!r})
             with pytest.raises(opbuild.OpBuildError, match="OPBUILD_NO_COMPILE is set"):
                 accelerator.create_op_builder("ShareMemCommBuilder").jit_load()
         else:
