@@ -62,8 +62,8 @@ def _build(work: str, who: str, folder: str, number: str) -> Iterator[None]:
     if work in ("fused_lamb", "cpu_lion"):
         if who != "theirs":
             importlib.import_module("opbuild.deepspeed")
-        module = importlib.import_module(f"deepspeed.ops.op_builder.{work}")
-        builder = module.FusedLambBuilder() if work == "fused_lamb" else module.CPULionBuilder()
+        builders = importlib.import_module("deepspeed.ops.op_builder")
+        builder = builders.FusedLambBuilder() if work == "fused_lamb" else builders.CPULionBuilder()
         yield
         builder.load(verbose=False)
         return

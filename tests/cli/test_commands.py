@@ -72,7 +72,7 @@ def test_list_says_what_runs_here(fill):
     code = "import sys; from opbuild.cli.main import main; main(['cache', 'list'])"
     text = support.emulated("Haswell", code).stdout
     assert re.search(
-        r"tiny +x86-64 +\d+ kB +\d+ \w+ +cache +yes\ntiny +x86-64-v4 .* no: this CPU or its OS lacks avx512",
+        r"tiny +x86-64 +\w{8} +\d+ kB +\d+ \w+ +cache +yes .*\ntiny +x86-64-v4 .* no: this CPU or its OS lacks avx512",
         text,
     )
 

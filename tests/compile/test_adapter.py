@@ -90,7 +90,7 @@ def test_the_flags_are_those_of_torchs_own_build(cache, tmp_path):
             import os, ninja
             from {package}.cpp_extension import load
             os.environ["PATH"] += ":" + ninja.BIN_DIR
-            load("own", ["k.cpp"], ["-DN=4", "-I" + os.getcwd()], build_directory="{package}")
+            load("own", ["k.cpp"], ["-DN=4", "-I", os.getcwd()], build_directory="{package}")
         """
         (tmp_path / "n.h").touch()
         python(code, cwd=tmp_path, CXX=compiler, TORCH_NO_COMPILER_WRAPPER=1)
@@ -100,6 +100,7 @@ def test_the_flags_are_those_of_torchs_own_build(cache, tmp_path):
     theirs, ours = commands
     assert theirs - ours == {"-MMD"}
     added = {"-MD", "-Wl,--trace,--trace", "-fno-gnu-unique", "-fno-canonical-system-headers"}
+    added |= {"-Wl,--push-state,--as-needed", "-Wl,--pop-state"}
     assert {word for word in ours - theirs if not word.startswith("-march=")} == added
 
 

@@ -21,7 +21,8 @@ USE_HOSTILE = f"""
     assert op.casters({{1: 2j}}, [3, 4], cpu) == ({{1: 2j}}, 2, cpu)
 """
 KERNEL = """
-#include <ATen/ATen.h>
+#include <ATen/Dispatch.h>
+#include <ATen/Functions.h>
 template <class T> __global__ void absolute(T* x) { x[threadIdx.x] = abs(x[threadIdx.x]) * T(2); }
 at::Tensor launch(const at::Tensor& input) {
   at::Tensor x = at::clone(input);

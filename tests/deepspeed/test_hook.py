@@ -171,7 +171,7 @@ def test_cpu_lion_builds_and_steps_under_a_compiler_that_forces_v3(cache, tmp_pa
 
 
 @pytest.mark.slow
-def test_zenflow_gets_the_stock_kernel_through_our_store_and_it_agrees_with_ours(shared):
+def test_zenflow_gets_the_stock_kernel_through_our_store_and_it_agrees_with_ours(cache):
     if release() < (0, 19, 3):
         pytest.skip("this DeepSpeed has no native ZenFlow functions")
     code = """
@@ -187,7 +187,7 @@ def test_zenflow_gets_the_stock_kernel_through_our_store_and_it_agrees_with_ours
         torch.testing.assert_close(*results)
         print(module._stock.__file__)
     """
-    assert python(code).stdout.split()[-1].startswith(str(shared / "cache"))
+    assert python(code).stdout.split()[-1].startswith(str(cache))
 
 
 @pytest.mark.slow
