@@ -37,7 +37,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("scaled", scaled); }
 """
 # A macro whose name is pasted, which no trimming can foresee.
 FALLS_BACK = """#define JOIN(a, b) a##b
-static_assert(JOIN(TORCH_VERSION, _MAJOR) == 2);
+static_assert(JOIN(TORCH_VERS, ION_MAJOR) == 2);
 """
 EXAMPLE = common.ROOT / "examples/shipped_op/shipped_op/csrc/ops.cpp"
 EXAMPLE_ON_ALL_HEADERS = """#include <torch/extension.h>
