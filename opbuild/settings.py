@@ -200,9 +200,13 @@ def compiler_search_paths() -> dict[str, str]:
 
 
 def search_folders(*names: str) -> list[str]:
-    """The folders in variables such as CPATH. Builds run in another folder, so each is made absolute."""
+    """The folders in variables such as CPATH. Builds run in another folder, so each is made absolute.
+
+    No `..` is taken out: after a symlink it leads to the parent of the link's target.
+    """
     values = (os.environ[name] for name in names if os.environ.get(name))
-    return [str(as_path(folder or ".")) for value in values for folder in value.split(os.pathsep)]
+    folders = (os.path.expanduser(folder) for value in values for folder in value.split(os.pathsep))
+    return [str(Path(folder) if os.path.isabs(folder) else as_path(".") / folder) for folder in folders]
 
 
 def child_environment() -> dict[str, str]:

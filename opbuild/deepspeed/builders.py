@@ -69,7 +69,7 @@ def _without_toolkit(method: Callable[[], list[str]], libraries: tuple[str, ...]
 
 def _folders_in(variable: str, *options: str) -> tuple[str, ...]:
     folders = flag_words.values_of(variable, settings.words(variable), options)
-    return tuple(folder for folder in map(os.path.abspath, folders) if not flag_paths.is_system_folder(folder))
+    return tuple(folder for folder in map(flag_paths.absolute, folders) if not flag_paths.is_system_folder(folder))
 
 
 def is_deepspeeds_own(builder: Any) -> bool:

@@ -163,11 +163,11 @@ class _Check:
 def digests_today(
     folders_of: Callable[[str], Sequence[Folder]], scanner: Scanner
 ) -> Callable[[Sequence[Any]], str | None]:
-    """A function from a kind of search, a folder's place or else its mark, and a name, to that file's digest."""
+    """A function from a kind of search, a folder's place and a name to that file's digest."""
 
     @functools.cache
-    def paths_for(kind: str) -> dict[int | str, str]:
-        return {each.mark if each.place is None else each.place: each.path for each in folders_of(kind)}
+    def paths_for(kind: str) -> dict[int | None, str]:
+        return {each.place: each.path for each in folders_of(kind)}
 
     def digest_of(file: Sequence[Any]) -> str | None:
         kind, folder, name = file

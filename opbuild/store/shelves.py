@@ -21,7 +21,7 @@ _INDEX, _LATEST = "index", "latest.json"
 _CROWDED = 4
 _MOST_SETS_OF_FILES = 8
 
-# A file, by the kind of search, the place or else the mark of its folder, and its name.
+# A file, by the kind of search, the place of its folder, and its name.
 FileName = Sequence[str | int]
 DigestOf = Callable[[FileName], str | None]
 
@@ -31,13 +31,12 @@ def everything_on(shelf: Path) -> list[Path]:
 
 
 def _files_read(looked_for: Iterable[Record]) -> dict[tuple[str | int, ...], str]:
-    """Their digests. A folder that only a tool knew of is left out."""
+    """Their digests. A folder that the op does not name has no place by which it is known in a copy, and is left out."""
     found: dict[tuple[str | int, ...], str] = {}
     for record in looked_for:
-        of_tools = {folder.mark for folder in record.more_folders}
-        for holding in (each for each in record.holdings if each.mark not in of_tools):
-            folder = holding.mark if holding.place is None else holding.place
-            found |= {(record.kind, folder, name): contents for name, contents in holding.files.items() if contents}
+        for _, _, place, _, files in record.holdings:
+            if place is not None:
+                found |= {(record.kind, place, name): contents for name, contents in files.items() if contents}
     return found
 
 
@@ -52,11 +51,11 @@ def _names_on(card: Path) -> list[str]:
 
 
 def candidates(shelf: Path, digest_of: DigestOf) -> list[Path]:
-    """Those that have read what the files hold today. If there are none, the latest, which can say what has changed."""
+    """Those that have read what the files hold today, and the latest, which can say what has changed."""
     latest = shelf / _INDEX / _LATEST
     with contextlib.suppress(LookupError, TypeError, ValueError):  # there is no index, or it is damaged
         cards = [_card(shelf, files, digest_of) for files in records.read(latest)["sets_of_files"]]
-        names = {name for card in cards for name in _names_on(card)} or _names_on(latest)
+        names = {name for card in (*cards, latest) for name in _names_on(card)}
         return [shelf / name for name in sorted(names) if (shelf / name).exists()]
     return everything_on(shelf)
 

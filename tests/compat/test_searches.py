@@ -237,3 +237,11 @@ def test_an_absent_folder_does_not_block_an_op_that_has_a_header_of_the_same_nam
     shutil.rmtree(tmp_path / "dep")
     monkeypatch.setenv("OPBUILD_NO_COMPILE", "1")
     assert number(opening, extra_include_paths=["dep"]) == 11
+
+
+def test_two_dots_after_a_symlink_in_a_variable_lead_where_they_lead_the_compiler(number, tmp_path, monkeypatch):
+    (tmp_path / "far/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("far/inner")
+    monkeypatch.setenv("CPATH", "link/..")
+    assert number("#include <v.h>", {"v.h": "#define V 9", "far/v.h": "#define V 1"}) == 1
+    assert number("#include <v.h>", {"far/v.h": "#define V 2"}) == 2

@@ -31,13 +31,13 @@ def make_old(folder, days):
         os.utime(path, (time.time() - days * 86400,) * 2)
 
 
-def test_on_a_crowded_shelf_a_load_reads_one_manifest_and_finds_any_version(version, cache, monkeypatch, capfd):
+def test_on_a_crowded_shelf_a_load_reads_two_manifests_and_finds_any_version(version, cache, monkeypatch, capfd):
     libraries = [version(number) for number in range(7)]
     capfd.readouterr()
     read, real_read = [], manifest.read
     monkeypatch.setattr(manifest, "read", lambda folder: read.append(folder) or real_read(folder))
     assert [version(number) for number in range(7)] == libraries
-    assert len(read) == 7
+    assert len(read) == 6 * 2 + 1
     for index in list(cache.rglob("latest.json")):
         index.write_text("{")
     assert version(3) == libraries[3]
