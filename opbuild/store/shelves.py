@@ -31,7 +31,7 @@ def everything_on(shelf: Path) -> list[Path]:
 
 
 def _files_read(looked_for: Iterable[Record]) -> dict[tuple[str | int, ...], str]:
-    """Their digests. A folder that the op does not name has no place by which it is known in a copy, and is left out."""
+    """Their digests. A folder that the op does not name could not be known again in a copy, and is left out."""
     found: dict[tuple[str | int, ...], str] = {}
     for record in looked_for:
         for _, _, place, _, files in record.holdings:
