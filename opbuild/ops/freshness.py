@@ -13,6 +13,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from opbuild.ops import digest
 from opbuild.ops.folders import HEADER, LIBRARY, Folder
 from opbuild.ops.scanner import Identity, Scanner
 
@@ -72,7 +73,14 @@ class Held(NamedTuple):
     names: list[str]
 
 
-def look(scanner: Scanner, folders: Iterable[Folder], names: Iterable[str], beside: Iterable[str]) -> list[Held]:
+def _arrangement(scanner: Scanner, folders: Sequence[Folder]) -> str:
+    """A digest of the role of every search folder, empty ones included, and of which are absent or the same."""
+    numbers: dict[Identity | None, int] = {None: 0}
+    searched = ((each.role, scanner.identity(each.path)) for each in folders if each.is_searched)
+    return digest.of_value([(role, numbers.setdefault(identity, len(numbers))) for role, identity in searched])[:12]
+
+
+def look(scanner: Scanner, folders: Sequence[Folder], names: Iterable[str], beside: Iterable[str]) -> list[Held]:
     """Each folder that holds any of the names, once for each part that it plays."""
     wanted = {True: scanner.grouped(names), False: scanner.grouped(beside)}
     found: dict[tuple[str, Identity | None], tuple[Folder, list[str]]] = {}
@@ -82,6 +90,10 @@ def look(scanner: Scanner, folders: Iterable[Folder], names: Iterable[str], besi
             identity = scanner.identity(folder.path)
             found.setdefault((folder.role, identity), (folder, held))
             roles.setdefault(identity, set()).update([folder.role] if folder.is_searched else [])
+    # gcc drops the last -iquote folder if it is also the first of the others. So then even an empty folder counts.
+    for of_folder in roles.values():
+        if len(of_folder) > 1 and any("-iquote" in role for role in of_folder):
+            of_folder.add(_arrangement(scanner, folders))
     return [
         Held(folder, ", ".join(sorted(roles[identity] - {role})) if folder.is_searched else "", held)
         for (role, identity), (folder, held) in found.items()
@@ -96,7 +108,7 @@ class _Check:
         self._folders = [*folders, *record.more_folders]
         self._own, self._optional = frozenset(record.own), frozenset(record.optional)
         of_machine = (holding.files for holding in record.holdings if holding.place is None)
-        self._read_from_machine = {name for files in of_machine for name, digest in files.items() if digest}
+        self._read_from_machine = {name for files in of_machine for name, contents in files.items() if contents}
         everything = map(self._what_counts, look(scanner, self._folders, record.names, record.beside))
         self._today = [held for held in everything if held.names]
         self._present = {name for held in self._today for name in held.names}
@@ -119,9 +131,9 @@ class _Check:
         return endings.isdisjoint(self._present) and endings.isdisjoint(self._optional)
 
     def _expected(self, holding: Holding) -> dict[str, str]:
-        files = {name: digest for name, digest in holding.files.items() if self._counts(name, holding.place)}
+        files = {name: contents for name, contents in holding.files.items() if self._counts(name, holding.place)}
         if self._leniency is Leniency.SHIPPED:
-            return {name: digest for name, digest in files.items() if not self._is_only_for_building(name)}
+            return {name: contents for name, contents in files.items() if not self._is_only_for_building(name)}
         return files
 
     def _has_no_folder_here(self, holding: Holding) -> bool:
@@ -139,8 +151,8 @@ class _Check:
             return f"{folder.path}/{min(new)} is new"
         if gone := set(expected) - set(held.names):
             return f"{min(gone)} is no longer found where it was"
-        for name, digest in expected.items():
-            if digest and digest != self._scanner.digest(f"{folder.path}/{name}"):
+        for name, contents in expected.items():
+            if contents and contents != self._scanner.digest(f"{folder.path}/{name}"):
                 return f"{folder.path}/{name} has changed"
         if folder.role != holding.role or (held.other_roles != holding.other_roles and not self._leniency):
             return f"{folder.path} has another place in the search"
