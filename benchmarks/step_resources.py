@@ -16,7 +16,7 @@ import torch
 import opbuild
 
 
-def _kilobytes(file: str, name: str) -> int:
+def kilobytes(file: str, name: str) -> int:
     return int(re.findall(rf"{name}:\s+(\d+)", Path(file).read_text())[0])
 
 
@@ -28,10 +28,10 @@ def _child(count: int, size: int) -> None:
     for param in params:
         param.grad = torch.ones(size)
     optimizer = opbuild.CPUAdam(params)
-    before = _kilobytes("/proc/self/status", "VmRSS")
+    before = kilobytes("/proc/self/status", "VmRSS")
     for param in params:
         optimizer.state[param] = {"step": 0, "exp_avg": torch.zeros(size), "exp_avg_sq": torch.zeros(size)}
-    state = _kilobytes("/proc/self/status", "VmRSS") - before
+    state = kilobytes("/proc/self/status", "VmRSS") - before
     optimizer.step()
     if ranked := "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
@@ -39,7 +39,7 @@ def _child(count: int, size: int) -> None:
     wall, cpu = time.perf_counter(), time.process_time()
     times = common.interleave({"step": optimizer.step}, 15, 1)["step"]
     busy = (time.process_time() - cpu) / (time.perf_counter() - wall)
-    grown = _kilobytes("/proc/self/status", "VmHWM") - before
+    grown = kilobytes("/proc/self/status", "VmHWM") - before
     threads = optimizer._kernels[-1]._count_threads()
     common.report({"seconds": statistics.median(times), "busy": busy, "threads": threads, "peak": grown / state})
     if ranked:
@@ -60,7 +60,7 @@ def measure() -> dict[str, Any]:
     rows = [(name, found["threads"], f"{found['busy']:.2f} of {cores}") for name, found in launchers.items()]
     common.print_table(["Ranks", "Threads of each", "CPUs busy"], rows)
 
-    times = max(2, min(10, _kilobytes("/proc/meminfo", "MemAvailable") * 700 // (16 * large)))
+    times = max(2, min(10, kilobytes("/proc/meminfo", "MemAvailable") * 700 // (16 * large)))
     scaling = []
     for count, size in ((1, large), (1, times * large), (2000, 257), (20000, 257), (200000, 257)):
         [found] = common.results_of([__file__, count, size])

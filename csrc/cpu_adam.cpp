@@ -1,5 +1,6 @@
-// The cpu_adam library: the shared update in SIMD loops, spread over threads.
+// cpu_adam, or with OPBUILD_8BIT cpu_adam_8bit: the shared update in SIMD loops, spread over threads.
 #include "adam/coefficients.h"
+#include "cpu/blocks.h"
 #include "cpu/loop.h"
 #include "cpu/sweep.h"
 #include "simd/pair.h"
@@ -31,6 +32,32 @@ void run_piece(const Row& row, const Rates& r, const Schedule& s, int64_t begin,
   if (end - begin >= Simd::lanes())
     begin = whole_vectors<Simd, kAnyFormat, kUndo>(row.arrays, row.format, r, s, begin, end);
   if (begin < end) whole_vectors<Scalar, kAnyFormat, kUndo>(row.arrays, row.format, r, s, begin, end);
+}
+
+// The fastest loop for a format with 8-bit moments.
+template <uint32_t kFormat>
+WholeBlocks* loop_for() {
+#ifdef __SVE__
+  return kCodeBlock % Simd::lanes() ? whole_blocks<Scalar, kAnyCodedFormat> : whole_blocks<Simd, kFormat>;
+#else
+  if constexpr (rounding_of(kFormat).inputs_are_bf16) {
+    return whole_blocks<EvenAndOdd<Simd>, kFormat>;
+  } else {
+    return whole_blocks<Pair<Simd>, kFormat>;
+  }
+#endif
+}
+
+template <uint32_t... kCommon>
+void run_coded_piece(const Row& row, const Rates& r, const Schedule& s, int64_t begin, int64_t end,
+                     const Arrays* next) {
+  static_assert(Sweep::kAlignment % kCodeBlock == 0, "no two threads share a block");
+  if (!is_coded(row.format)) return run_piece<false>(row, r, s, begin, end, next);  // a small tensor
+  WholeBlocks* loop = loop_for<kAnyCodedFormat>();
+  ((loop = row.format == kCommon ? loop_for<kCommon>() : loop), ...);
+  const int64_t last = end - end % kCodeBlock;
+  if (begin < last) loop(row.arrays, row.format, r, s, begin, last);
+  if (last < end) partial_block(loop, row.arrays, row.format, r, s, last, end - last);
 }
 
 using RunPiece = void(const Row&, const Rates&, const Schedule&, int64_t, int64_t, const Arrays*);
@@ -91,20 +118,28 @@ OPBUILD_EXPORT const Import* opbuild_thread_imports() {
   return imports;
 }
 
+#ifdef OPBUILD_8BIT
+#define COMMON_FORMATS                                                                            \
+  coded(kAllFloat32), coded(kAllBFloat16), coded(kAllBFloat16) | kStochastic, coded(kAllFloat16), \
+      coded(kBFloat16Master)
+
+OPBUILD_EXPORT int opbuild_step(const Call* call) { return run_rows(*call, run_coded_piece<COMMON_FORMATS>); }
+#else
 #define COMMON_FORMATS                                                                      \
   kAllFloat32, kAllBFloat16, kAllBFloat16 | kStochastic, kAllFloat16, kBFloat16WideMoments, \
       kFloat16WideMoments, make_format(kFloat32, kFloat32, kFloat32, kBFloat16), kBFloat16Master
-
-OPBUILD_EXPORT const uint32_t* opbuild_formats() {
-  static const uint32_t formats[] = {COMMON_FORMATS, kAnyFormat};
-  return formats;
-}
 
 OPBUILD_EXPORT int opbuild_step(const Call* call) {
   return run_rows(*call, run_piece<false, COMMON_FORMATS>);
 }
 
 OPBUILD_EXPORT int opbuild_undo(const Call* call) { return run_rows(*call, run_piece<true, kAllFloat32>); }
+#endif
+
+OPBUILD_EXPORT const uint32_t* opbuild_formats() {
+  static const uint32_t formats[] = {COMMON_FORMATS, kAnyFormat};
+  return formats;
+}
 
 OPBUILD_EXPORT int64_t opbuild_sum_slots() { return 1; }
 

@@ -21,16 +21,23 @@ struct RuntimeLauncher {
   }
 };
 
+// The runtime is linked statically, so it may have to be told the device itself. The caller restores the old
+// one. Setting the device that is current already would replace a green context with the primary one.
+cudaError_t make_current(int device) {
+  int current;
+  if (const cudaError_t error = cudaGetDevice(&current)) return error;
+  return current == device ? cudaSuccess : cudaSetDevice(device);
+}
+
 }  // namespace
 
-// The runtime is linked statically, so it must be told the device itself. The caller restores the old one.
 OPBUILD_EXPORT int opbuild_step(const Call* call) {
-  if (const cudaError_t error = cudaSetDevice(call->device)) return error;
+  if (const cudaError_t error = make_current(call->device)) return error;
   return queue_step(*call, RuntimeLauncher{*call});
 }
 
 OPBUILD_EXPORT int opbuild_sum_squares(const Call* call, int32_t bucket, double* sums) {
-  if (const cudaError_t error = cudaSetDevice(call->device)) return error;
+  if (const cudaError_t error = make_current(call->device)) return error;
   return queue_sum_squares(*call, bucket, sums, RuntimeLauncher{*call});
 }
 

@@ -54,12 +54,9 @@ struct DriverLauncher {
       : session(*static_cast<const Session*>(call.session)), stream(static_cast<CUstream_st*>(call.stream)) {}
 
   int launch(int kernel, uint32_t blocks, Batch& batch) const {
-    // Passed with its size, so that the driver can hold it against the image's own record.
-    size_t size = sizeof batch;
-    void* extra[] = {reinterpret_cast<void*>(kArgumentBuffer), &batch, reinterpret_cast<void*>(kArgumentSize),
-                     &size, reinterpret_cast<void*>(kEndOfExtra)};
-    return driver.cuLaunchKernel(session.kernels[kernel], blocks, 1, 1, kThreads, 1, 1, 0, stream, nullptr,
-                                 extra);
+    void* arguments[] = {&batch};
+    return driver.cuLaunchKernel(session.kernels[kernel], blocks, 1, 1, kThreads, 1, 1, 0, stream, arguments,
+                                 nullptr);
   }
 };
 

@@ -53,6 +53,7 @@ class Scheduler {
     if (row.group != group_ || row.step != step_) {
       group_ = row.group;
       step_ = row.step;
+      last_.step = uint32_t(step_);
       const double root = g.bias_correction ? __builtin_sqrt(bias_of(g.beta2, step_)) : 1;
       last_.step_size = float(g.bias_correction ? g.lr * root / bias_of(g.beta1, step_) : g.lr);
       last_.eps = float(g.eps * root);

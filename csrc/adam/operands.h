@@ -5,10 +5,13 @@
 
 namespace opbuild {
 
-// The arrays of one parameter. All are dense and in the same element order.
+// The arrays of one parameter. All are dense and in the same element order. With 8-bit moments,
+// `exp_avg` has the codes of both, and `exp_avg_sq` two scales for each block of kCodeBlock elements.
 struct Arrays {
   void *param, *grad, *exp_avg, *exp_avg_sq, *copy;
 };
+
+constexpr int kCodeBlock = 64;
 
 // A format packs four dtypes, two bits each, and these options into one word that a switch can dispatch on.
 enum : uint32_t {
@@ -33,10 +36,18 @@ constexpr uint32_t kBFloat16WideMoments = make_format(kBFloat16, kBFloat16, kFlo
 constexpr uint32_t kFloat16WideMoments = make_format(kFloat16, kFloat16, kFloat32);
 constexpr uint32_t kBFloat16Master = make_format(kFloat32, kBFloat16, kFloat32, kBFloat16) | kMaster;
 constexpr uint32_t kFloat16Master = make_format(kFloat32, kFloat16, kFloat32, kFloat16) | kMaster;
-constexpr uint32_t kAnyFormat = ~0u;
+constexpr uint32_t kAnyFormat = ~0u, kAnyCodedFormat = ~1u;
+
+OPBUILD_INLINE constexpr bool is_for_any(uint32_t format) { return format >= kAnyCodedFormat; }
+// The same format with 8-bit moments. Only a library built with OPBUILD_8BIT steps those.
+OPBUILD_INLINE constexpr uint32_t coded(uint32_t format) { return format | kCodes << 4; }
+OPBUILD_INLINE constexpr bool is_coded(uint32_t format) {
+  return format != kAnyFormat && format == coded(format);
+}
 
 OPBUILD_INLINE constexpr Rounding rounding_of(uint32_t format) {
-  return {(format & kStochastic) != 0, (format & ~kStochastic) == kAllBFloat16};
+  const uint32_t dtypes = format & ~kStochastic;
+  return {(format & kStochastic) != 0, dtypes == kAllBFloat16 || dtypes == coded(kAllBFloat16)};
 }
 
 enum Decay : uint8_t { kNoDecay, kL2, kDecoupled };
@@ -55,6 +66,7 @@ struct Schedule {
   float step_size;     // lr * sqrt(1 - beta2^step) / (1 - beta1^step)
   float eps;           // eps * sqrt(1 - beta2^step)
   uint32_t noise_key;  // even
+  uint32_t step;
 };
 
 }  // namespace opbuild

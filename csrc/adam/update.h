@@ -23,19 +23,32 @@ OPBUILD_INLINE typename V::F weight_at(const Arrays& a, uint32_t format, int64_t
   return V::if_equal(shown, narrowed<V>(p, copy_dtype(format)), p, shown);
 }
 
+template <class V>
+OPBUILD_INLINE typename V::F gradient_at(const Arrays& a, uint32_t format, const Rates& r, int64_t i) {
+  typename V::F g = load<V>(a.grad, grad_dtype(format), i);
+  if (__builtin_expect(r.changes_grad, false)) {
+    g = times<V>(g, r.grad_scale);
+    if (r.mode == kL2) g = V::add(g, times<V>(weight_at<V>(a, format, i), r.decay));
+  }
+  return g;
+}
+
+// Takes a gradient into both moments.
+template <class V>
+OPBUILD_INLINE void take_in(typename V::F g, const Rates& r, typename V::F& m, typename V::F& v) {
+  m = V::add(times<V>(m, r.beta1), times<V>(g, r.one_minus_beta1));
+  v = V::add(times<V>(v, r.beta2), V::mul(times<V>(g, r.one_minus_beta2), g));
+}
+
 // The update of the lanes at `i` has three stages, which a CPU overlaps across neighbouring vectors.
 // The first gives the new moments, unrounded, and the noise for rounding the weights.
 template <class V>
 OPBUILD_INLINE void update_moments(const Arrays& a, uint32_t format, const Rates& r, const Schedule& s,
                                    int64_t i, typename V::F& m, typename V::F& v, typename V::U& noise) {
   const Dtype moments = moment_dtype(format);
-  typename V::F g = load<V>(a.grad, grad_dtype(format), i);
-  if (__builtin_expect(r.changes_grad, false)) {
-    g = times<V>(g, r.grad_scale);
-    if (r.mode == kL2) g = V::add(g, times<V>(weight_at<V>(a, format, i), r.decay));
-  }
-  m = V::add(times<V>(load<V>(a.exp_avg, moments, i), r.beta1), times<V>(g, r.one_minus_beta1));
-  v = V::add(times<V>(load<V>(a.exp_avg_sq, moments, i), r.beta2), V::mul(times<V>(g, r.one_minus_beta2), g));
+  const typename V::F g = gradient_at<V>(a, format, r, i);
+  m = load<V>(a.exp_avg, moments, i), v = load<V>(a.exp_avg_sq, moments, i);
+  take_in<V>(g, r, m, v);
   if (moments != kFloat16) {  // those round to zero long before fp32's subnormals
     m = V::zero_if_less(m, V::abs(m), V::splat(r.smallest_exp_avg));
     v = V::zero_if_less(v, v, V::splat(r.smallest_exp_avg_sq));

@@ -5,7 +5,8 @@
 
 namespace opbuild {
 
-enum Dtype : uint32_t { kFloat32, kBFloat16, kFloat16, kAbsent };
+// A copy may be absent and moments never are, so for them that number means the words of adam/codes.h.
+enum Dtype : uint32_t { kFloat32, kBFloat16, kFloat16, kAbsent, kCodes = kAbsent };
 
 OPBUILD_INLINE constexpr int width_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
 
@@ -22,7 +23,7 @@ constexpr bool kPlainNans = true;
 constexpr bool kPlainNans = false;
 #endif
 
-// The vector type of simd/pair.h for which all arrays are bf16.
+// The vector type of simd/pair.h for which all arrays are bf16, or codes.
 template <class V>
 struct EvenAndOdd;
 template <class V>

@@ -20,7 +20,7 @@ OPBUILD_INLINE void prefetch_all(const Arrays& a, uint32_t format, int64_t i, in
   prefetch(a.param, param_dtype(format), i, count, ahead);
   prefetch(a.grad, grad_dtype(format), i, count, ahead);
   prefetch(a.exp_avg, moment_dtype(format), i, count, ahead);
-  prefetch(a.exp_avg_sq, moment_dtype(format), i, count, ahead);
+  if (!is_coded(format)) prefetch(a.exp_avg_sq, moment_dtype(format), i, count, ahead);
   if (format & kMaster) prefetch(a.copy, copy_dtype(format), i, count, ahead);
 }
 

@@ -11,7 +11,17 @@
 #define OPBUILD_CUDA_MAJOR __CUDACC_VER_MAJOR__
 #endif
 
-// X(name, format) for each kernel that steps. The last takes every format that the others do not.
+// X(name, format) for each kernel that steps. Those for any format take what the others do not.
+#ifdef OPBUILD_8BIT
+#define OPBUILD_STEP_KERNELS(X)                                   \
+  X(step_fp32_8bit, coded(kAllFloat32))                           \
+  X(step_bf16_8bit, coded(kAllBFloat16))                          \
+  X(step_bf16_8bit_stochastic, coded(kAllBFloat16) | kStochastic) \
+  X(step_bf16_8bit_master, coded(kBFloat16Master))                \
+  X(step_fp16_8bit, coded(kAllFloat16))                           \
+  X(step_any_8bit, kAnyCodedFormat)                               \
+  X(step_any, kAnyFormat)
+#else
 #define OPBUILD_STEP_KERNELS(X)                                            \
   X(step_fp32, kAllFloat32)                                                \
   X(step_bf16, kAllBFloat16)                                               \
@@ -23,6 +33,7 @@
   X(step_fp16_wide_moments, kFloat16WideMoments)                           \
   X(step_fp16_master, kFloat16Master)                                      \
   X(step_any, kAnyFormat)
+#endif
 
 namespace opbuild {
 
@@ -34,7 +45,7 @@ constexpr int kSumBlocks = 8192;   // many waves on any GPU, so a thin last one 
 
 // A pack is the neighbouring elements that one thread takes at once: one access to each array.
 OPBUILD_INLINE constexpr int pack_size(uint32_t format) {
-  return (format & ~kStochastic) == kAllBFloat16 || format == kAllFloat16 ? 8 : 4;
+  return rounding_of(format).inputs_are_bf16 || format == kAllFloat16 || format == coded(kAllFloat16) ? 8 : 4;
 }
 
 // One tensor. Its body goes in packs, a whole warp at a time. Its head and its tail go element by element.
@@ -43,7 +54,8 @@ struct Slot {
   int64_t body;
   Schedule schedule;
   uint32_t first_tile;
-  uint16_t head, tail;
+  uint16_t tail;
+  uint8_t head;
   bool shifted;  // in some array, the packs do not start where an access can
 };
 

@@ -20,7 +20,8 @@ constexpr int kCacheLine = 128;
 
 inline int step_kernel_for(uint32_t format) {
   int kernel = 0;
-  while (kKernelFormats[kernel] != format && kKernelFormats[kernel] != kAnyFormat) ++kernel;
+  const uint32_t any = is_coded(format) ? kAnyCodedFormat : kAnyFormat;
+  while (kKernelFormats[kernel] != format && kKernelFormats[kernel] != any) ++kernel;
   return kernel;
 }
 
@@ -32,7 +33,7 @@ inline int elements_before_cache_line(const void* array, Dtype dtype) {
 inline Slot split(const Row& row, int head, int granule, int margin) {
   Slot slot{};
   slot.arrays = row.arrays;
-  slot.head = uint16_t(head < row.numel ? head : row.numel);
+  slot.head = uint8_t(head < row.numel ? head : row.numel);
   const int64_t room = row.numel - slot.head - margin;
   slot.body = room > 0 ? room / granule * granule : 0;
   slot.tail = uint16_t(row.numel - slot.head - slot.body);
@@ -42,16 +43,19 @@ inline Slot split(const Row& row, int head, int granule, int margin) {
 inline Slot slot_for_step(const Row& row) {
   const Arrays& a = row.arrays;
   const Dtype moments = moment_dtype(row.format);
-  const int pack = pack_size(row.format);
-  int head = elements_before_cache_line(a.exp_avg, moments);
+  const int pack = pack_size(kKernelFormats[step_kernel_for(row.format)]);
+  // Blocks of codes count from a tensor's first element, so there the body must start with one.
+  const bool has_codes = is_coded(row.format);
+  int head = has_codes ? 0 : elements_before_cache_line(a.exp_avg, moments);
   const auto is_shifted = [&](const void* array, Dtype dtype) {
-    return dtype != kAbsent && (uintptr_t(array) / width_of(dtype) + head) % pack != 0;
+    return array && (uintptr_t(array) / width_of(dtype) + head) % pack != 0;
   };
-  const bool shifted = is_shifted(a.param, param_dtype(row.format)) ||
-                       is_shifted(a.grad, grad_dtype(row.format)) || is_shifted(a.exp_avg_sq, moments) ||
-                       is_shifted(a.copy, copy_dtype(row.format));
+  const bool shifted =
+      is_shifted(a.param, param_dtype(row.format)) || is_shifted(a.grad, grad_dtype(row.format)) ||
+      is_shifted(has_codes ? a.exp_avg : a.exp_avg_sq, moments) || is_shifted(a.copy, copy_dtype(row.format));
   // A shifted read takes in up to a pack on either side, and that must lie inside the array too.
   if (shifted && head < pack) head += kCacheLine / width_of(moments);
+  static_assert(kCacheLine / width_of(kCodes) == kCodeBlock, "that head is a whole block of codes");
   Slot slot = split(row, head, kWarp * pack, shifted ? pack : 0);
   slot.shifted = shifted;
   return slot;

@@ -27,9 +27,6 @@ struct CUstream_st;
 
 namespace opbuild {
 
-// The keys of cuLaunchKernel's `extra` list.
-enum LaunchKey : uintptr_t { kEndOfExtra = 0, kArgumentBuffer = 1, kArgumentSize = 2 };
-
 struct DriverApi {
   OPBUILD_DRIVER_FUNCTIONS(OPBUILD_FUNCTION_POINTER)
 };

@@ -1,12 +1,9 @@
 // The device code. nvcc and NVRTC both compile it, so it includes nothing of the host's.
-//
-// Threads share nothing but what one hands to a later one in its warp. The tests can therefore run this same
-// source on the host, one thread after another.
 #pragma once
 
 #include "../adam/update.h"
 #include "../simd/scalar.h"
-#include "chunk.cuh"
+#include "blocks.cuh"
 
 // Lets a kernel index its argument where it is, without a private copy in each thread. From CUDA 11.7.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700 && \
@@ -21,54 +18,6 @@
   extern "C" __global__ void __launch_bounds__(kThreads, blocks) name(const OPBUILD_IN_PLACE Batch batch)
 
 namespace opbuild {
-
-OPBUILD_DEVICE const Slot& slot_of(const Batch& batch, uint32_t tile) {
-  uint32_t low = 0, high = batch.count;
-  while (high - low > 1) {
-    const uint32_t middle = (low + high) / 2;
-    if (batch.slots[middle].first_tile <= tile) {
-      low = middle;
-    } else {
-      high = middle;
-    }
-  }
-  return batch.slots[low];
-}
-
-// One block's share of a tensor: `size` elements of the body from `begin`. A tensor's first tile also has
-// the edges, which are the elements of its head and its tail.
-struct Tile {
-  int64_t begin;
-  int size, edges;
-};
-
-OPBUILD_DEVICE Tile tile_of(const Slot& slot, uint32_t tile) {
-  const int64_t before = int64_t(tile - slot.first_tile) * kTile;
-  const int size = int(slot.body - before < kTile ? slot.body - before : kTile);
-  return {slot.head + before, size, before == 0 ? slot.head + slot.tail : 0};
-}
-
-OPBUILD_DEVICE int64_t edge_element(const Slot& slot, int edge) {
-  return edge < slot.head ? edge : slot.body + edge;
-}
-
-// One array's part of a pack, on its way through the registers.
-struct Staged {
-  Span span;
-  Chunk chunk;
-
-  OPBUILD_DEVICE Staged(void* array, Dtype dtype, int64_t i, int count)
-      : span{static_cast<char*>(element(array, dtype, i)), count * width_of(dtype)}, chunk{} {}
-
-  OPBUILD_DEVICE void start_read() { chunk = read(span.first_chunk(), span.bytes); }
-  OPBUILD_DEVICE void finish_read() {
-    if (span.shift()) chunk = finish_shifted_read(span, chunk);
-  }
-  OPBUILD_DEVICE void write_back(bool may_be_shifted) const {
-    if (may_be_shifted && span.shift()) return write_shifted(span, chunk);
-    write(span.start, span.bytes, chunk);
-  }
-};
 
 // Updates kCount elements from `i`. All loads are issued before the first is used, so that they overlap.
 template <int kCount>
@@ -100,24 +49,28 @@ OPBUILD_DEVICE void step_elements(const Slot& slot, uint32_t format, const Rates
 template <uint32_t kFormat>
 OPBUILD_DEVICE void step_tile(const Batch& batch) {
   constexpr int kPack = pack_size(kFormat);
-  const uint32_t format = kFormat == kAnyFormat ? batch.format : kFormat;
+  const uint32_t format = is_for_any(kFormat) ? batch.format : kFormat;
   const Slot& slot = slot_of(batch, blockIdx.x);
   const Tile tile = tile_of(slot, blockIdx.x);
   Rates rates = batch.rates;
   rates.changes_grad = true;  // on a GPU a product costs less than a branch
   if (batch.scale_at) rates.grad_scale *= *batch.scale_at;
-  OPBUILD_ROLLED for (int k = threadIdx.x * kPack; k < tile.size; k += kThreads * kPack) {
-    step_elements<kPack>(slot, format, rates, tile.begin + k);
-  }
-  OPBUILD_ROLLED for (int edge = threadIdx.x; edge < tile.edges; edge += kThreads) {
-    step_elements<1>(slot, format, rates, edge_element(slot, edge));
+  if constexpr (is_coded(kFormat)) {
+    step_coded_tile<kPack>(slot, tile, format, rates);
+  } else {
+    OPBUILD_ROLLED for (int k = threadIdx.x * kPack; k < tile.size; k += kThreads * kPack) {
+      step_elements<kPack>(slot, format, rates, tile.begin + k);
+    }
+    OPBUILD_ROLLED for (int edge = threadIdx.x; edge < tile.edges; edge += kThreads) {
+      step_elements<1>(slot, format, rates, edge_element(slot, edge));
+    }
   }
 }
 
-// Four blocks keep 48 KB of loads or more in flight, which the fastest memory needs. The kernel for any
+// Four blocks keep 48 KB of loads or more in flight, which the fastest memory needs. The kernels for any
 // format would spill under that cap.
 #define OPBUILD_DEFINE_STEP(name, format) \
-  OPBUILD_KERNEL(name, (format) == kAnyFormat ? 3 : 4) { step_tile<format>(batch); }
+  OPBUILD_KERNEL(name, is_for_any(format) ? 3 : 4) { step_tile<format>(batch); }
 OPBUILD_STEP_KERNELS(OPBUILD_DEFINE_STEP)
 
 template <Dtype kDtype, int kCount>

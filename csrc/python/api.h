@@ -71,6 +71,11 @@ struct DlTensor {
   X(step)                         \
   X(exp_avg)                      \
   X(exp_avg_sq)                   \
+  X(moment_codes)                 \
+  X(moment_scales)                \
+  X(code_version)                 \
+  X(block_order)                  \
+  X(block_cuts)                   \
   X(master_param)
 
 #define OPBUILD_OBJECT_POINTER(name) Object name;

@@ -1,6 +1,7 @@
 // Gathers the rows of an optimizer's step from its parameters and their states.
 #pragma once
 
+#include "coded_row.h"
 #include "row.h"
 #include "shards.h"
 
@@ -15,13 +16,6 @@ inline Object state_of(Gathering& g, Object param, bool wanted) {
   }
   g.cursor = next;
   return state;
-}
-
-// Null if the state has no such entry.
-inline Object entry_of(const Gathering& g, Object state, Object key) {
-  const Object found = py.PyObject_GetItem(state, key);
-  if (!found) py.PyErr_Clear();
-  return hold(g, found);
 }
 
 // Leaves the gradient null for a parameter that takes no step. False if Python raised.
@@ -42,8 +36,12 @@ inline bool read_state(const Gathering& g, Parameter& p) {
   if (p.state && type_of(p.state) != py.dict_type) p.state = nullptr;
   if (!p.state) return true;
   p.parts[kStepCount] = entry_of(g, p.state, py.step);
-  p.parts[kFirstMoment] = entry_of(g, p.state, py.exp_avg);
-  p.parts[kSecondMoment] = entry_of(g, p.state, py.exp_avg_sq);
+  if (kTakesCodes && (p.has_codes = py.PyDict_GetItemWithError(p.state, py.moment_codes))) {
+    read_codes(g, p);
+  } else {
+    p.parts[kFirstMoment] = entry_of(g, p.state, py.exp_avg);
+    p.parts[kSecondMoment] = entry_of(g, p.state, py.exp_avg_sq);
+  }
   if (g.options & kMaster) p.parts[kMasterWeight] = entry_of(g, p.state, py.master_param);
   return !py.PyErr_Occurred();
 }
@@ -72,15 +70,14 @@ inline bool fill_counter(Row& row, const Gathering& g, const Parameter& p) {
 inline bool fill(Row& row, const Gathering& g, const Parameter& p) {
   if (!p.state || !fill_counter(row, g, p)) return false;
   const Object* t = p.parts;
-  if (t[kMasterWeight]) {
-    if (!fill(row, g.options, t[kMasterWeight], t[kGradient], t[kFirstMoment], t[kSecondMoment], t[kWeight]))
-      return false;
-  } else {
-    if (!fill(row, g.options & ~kMaster, t[kWeight], t[kGradient], t[kFirstMoment], t[kSecondMoment],
-              nullptr))
-      return false;
-    if (g.options & kMaster && param_dtype(row.format) != kFloat32) return false;
-  }
+  const Object master = t[kMasterWeight], updated = master ? master : t[kWeight],
+               copy = master ? t[kWeight] : nullptr;
+  const uint32_t options = master ? g.options : g.options & ~kMaster;
+  const bool is_filled =
+      kTakesCodes && p.has_codes
+          ? fill_coded(row, options, updated, t[kGradient], t[kFirstMoment], t[kSecondMoment], copy)
+          : fill(row, options, updated, t[kGradient], t[kFirstMoment], t[kSecondMoment], copy);
+  if (!is_filled || (g.options & kMaster && param_dtype(row.format) != kFloat32)) return false;
   row.group = g.group;
   row.bucket = p.bucket;
   return row.device < 63;

@@ -34,6 +34,7 @@ struct Parameter {
   Object parts[kRoles];  // null where there is none
   Object state;
   int32_t bucket;
+  bool has_codes;  // then the two moments are the codes and the scales
 };
 
 // Takes over a new reference, and keeps it until the step is over. Another thread may drop an object
@@ -41,6 +42,13 @@ struct Parameter {
 inline Object hold(const Gathering& g, Object made) {
   const Owned object(made);
   return object && py.PyList_Append(g.held, object) == 0 ? made : nullptr;
+}
+
+// Null if the state has no such entry.
+inline Object entry_of(const Gathering& g, Object state, Object key) {
+  const Object found = py.PyObject_GetItem(state, key);
+  if (!found) py.PyErr_Clear();
+  return hold(g, found);
 }
 
 }  // namespace opbuild

@@ -98,20 +98,20 @@ struct Tensor {
 
   // False for all that the general path in Python must judge, such as other dtypes, devices and layouts.
   // Also false if Python raised, and the exception then stands.
-  bool read(Object object) {
+  bool read(Object object, bool as_codes = false) {
     if (kind_of(object) != kOrdinary) return false;
     if (!(py.describe ? py.describe(object, &dl) == 0 : read_capsule(object))) {
       py.PyErr_Clear();
       return false;
     }
-    constexpr int kDlCpu = 1, kDlCuda = 2, kDlPinned = 3, kDlFloat = 2, kDlBFloat = 4;
+    constexpr int kDlCpu = 1, kDlCuda = 2, kDlPinned = 3, kDlInt = 0, kDlFloat = 2, kDlBFloat = 4;
     if (dl.device_type != kDlCpu && dl.device_type != kDlCuda && dl.device_type != kDlPinned) return false;
     device = dl.device_type == kDlCuda ? dl.device_id : kCpu;
     dtype = dl.type_code == kDlFloat && dl.type_bits == 32    ? kFloat32
             : dl.type_code == kDlFloat && dl.type_bits == 16  ? kFloat16
             : dl.type_code == kDlBFloat && dl.type_bits == 16 ? kBFloat16
                                                               : kAbsent;
-    if (dtype == kAbsent) return false;
+    if (as_codes ? dl.type_code != kDlInt || dl.type_bits != 16 : dtype == kAbsent) return false;
     numel = 1;
     for (int d = 0; d < dl.ndim; ++d) numel *= dl.shape[d];
     data = nullptr;
@@ -131,6 +131,14 @@ struct Tensor {
       while (d >= 0 && (dl.shape[d] == 1 || dl.strides[d] != covered)) --d;
       if (d < 0) return false;
       covered *= dl.shape[d];
+    }
+    return true;
+  }
+
+  bool contiguous() const {
+    int64_t covered = 1;
+    for (int d = dl.ndim - 1; d >= 0 && numel > 0; covered *= dl.shape[d--]) {
+      if (dl.shape[d] > 1 && dl.strides[d] != covered) return false;
     }
     return true;
   }

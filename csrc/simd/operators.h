@@ -67,6 +67,8 @@ struct Operators {
   static OPBUILD_INLINE U word_mul(U a, U b) { return a * b; }
   static OPBUILD_INLINE U word_and(U a, U b) { return a & b; }
   static OPBUILD_INLINE U word_xor(U a, U b) { return a ^ b; }
+  static OPBUILD_INLINE U word_max(U a, U b) { return a > b ? a : b; }
+  static OPBUILD_INLINE U shift_left(U x, int count) { return x << count; }
   static OPBUILD_INLINE U shift_right(U x, int count) { return x >> count; }
   static OPBUILD_INLINE U swap_halves_if(U flag, U x) { return flag != 0 ? x << 16 | x >> 16 : x; }
 };

@@ -19,7 +19,12 @@ struct Pair {
   static OPBUILD_INLINE U lane_numbers() { return {V::lane_numbers(), V::lane_numbers() + V::kMaxLanes}; }
   static OPBUILD_INLINE U word(uint32_t x) { return {V::word(x), V::word(x)}; }
   static OPBUILD_INLINE F splat(float x) { return {V::splat(x), V::splat(x)}; }
+  static OPBUILD_INLINE U shift_left(U x, int count) { return {x.first << count, x.second << count}; }
   static OPBUILD_INLINE U shift_right(U x, int count) { return {x.first >> count, x.second >> count}; }
+  static OPBUILD_INLINE U shift_right_signed(U x, int count) {
+    return {V::shift_right_signed(x.first, count), V::shift_right_signed(x.second, count)};
+  }
+  static OPBUILD_INLINE uint32_t largest(U x) { return V::largest(V::word_max(x.first, x.second)); }
 
 #define OPBUILD_ACCESS_BOTH(Lanes, load, store, Element)                    \
   static OPBUILD_INLINE Lanes load(const void* from) {                      \
@@ -54,6 +59,9 @@ struct Pair {
   OPBUILD_ON_BOTH(U, word_add)
   OPBUILD_ON_BOTH(U, word_and)
   OPBUILD_ON_BOTH(U, word_xor)
+  OPBUILD_ON_BOTH(U, word_max)
+  OPBUILD_ON_BOTH(F, from_signed)
+  OPBUILD_ON_BOTH(U, to_signed)
   OPBUILD_ON_BOTH(U, swap_halves_if)
 #undef OPBUILD_ON_BOTH
 };
@@ -61,12 +69,14 @@ struct Pair {
 // The first vector holds the even elements of a run of bf16, and the second the odd ones.
 //
 // A 32-bit lane of memory holds two neighbours, and a shift or a mask makes an fp32 of either with no move
-// across lanes. Arrays of other dtypes are not loaded in that order, so this serves only where all are bf16.
+// across lanes. Arrays of other dtypes are not loaded in that order, so this serves only where all are bf16,
+// or codes.
 template <class V>
 struct EvenAndOdd : Pair<V> {
   using Half = V;
   using U = typename Pair<V>::U;
 
+  static OPBUILD_INLINE U lane_numbers() { return {V::lane_numbers() * 2, V::lane_numbers() * 2 + 1}; }
   static OPBUILD_INLINE U load_upper(const void* from) {
     const typename V::U both = V::bits(V::load(from));
     return {both << 16, both & 0xffff0000u};

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "scalar.h"
+#include "vector.h"
 
 namespace opbuild {
 
 typedef float Floats __attribute__((vector_size(16)));
 typedef uint32_t Words __attribute__((vector_size(16)));
 
-struct Simd : Operators<Floats, Words> {
+struct Simd : Vector<Floats, Words> {
   static OPBUILD_INLINE U lane_numbers() { return U{0, 1, 2, 3}; }
   static OPBUILD_INLINE F sqrt(F x) {
 #ifdef __SSE__

@@ -58,6 +58,14 @@ struct Simd {
   static OPBUILD_INLINE U word_mul(U a, U b) { return svmul_x(all(), a, b); }
   static OPBUILD_INLINE U word_and(U a, U b) { return svand_x(all(), a, b); }
   static OPBUILD_INLINE U word_xor(U a, U b) { return sveor_x(all(), a, b); }
+  static OPBUILD_INLINE U word_max(U a, U b) { return svmax_x(all(), a, b); }
+  static OPBUILD_INLINE uint32_t largest(U x) { return svmaxv(all(), x); }
+  static OPBUILD_INLINE F from_signed(U x) { return svcvt_f32_x(all(), svreinterpret_s32(x)); }
+  static OPBUILD_INLINE U to_signed(F x) { return svreinterpret_u32(svcvt_s32_x(all(), x)); }
+  static OPBUILD_INLINE U shift_right_signed(U x, int count) {
+    return svreinterpret_u32(svasr_x(all(), svreinterpret_s32(x), uint32_t(count)));
+  }
+  static OPBUILD_INLINE U shift_left(U x, int count) { return svlsl_x(all(), x, uint32_t(count)); }
   static OPBUILD_INLINE U shift_right(U x, int count) { return svlsr_x(all(), x, uint32_t(count)); }
   static OPBUILD_INLINE U swap_halves_if(U flag, U x) { return svrevh_m(x, svcmpne(all(), flag, 0), x); }
 };

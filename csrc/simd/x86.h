@@ -2,7 +2,7 @@
 // <immintrin.h> would take a quarter of the whole build.
 #pragma once
 
-#include "operators.h"
+#include "vector.h"
 
 // An operand that may come straight from memory. clang, given that choice, would always put it there.
 #ifdef __clang__
@@ -15,13 +15,29 @@ namespace opbuild {
 
 // Halves has one 16-bit number for each lane, and Shorts has two.
 template <class Floats, class Words, class Halves, class Shorts>
-struct X86 : Operators<Floats, Words> {
+struct X86 : Vector<Floats, Words> {
   using F = Floats;
   using U = Words;
 
   static OPBUILD_INLINE F sqrt(F x) {
     __asm__("vsqrtps %1, %0" : "=v"(x) : "v"(x));
     return x;
+  }
+
+  static OPBUILD_INLINE uint32_t largest(U x) {
+    U other;
+    if constexpr (sizeof x == 64) {
+      __asm__("vshufi32x4 $0x4e, %1, %1, %0" : "=v"(other) : "v"(x));
+      x = X86::word_max(x, other);
+      __asm__("vshufi32x4 $0xb1, %1, %1, %0" : "=v"(other) : "v"(x));
+    } else {
+      __asm__("vpermq $0x4e, %1, %0" : "=v"(other) : "v"(x));
+    }
+    x = X86::word_max(x, other);
+    __asm__("vpshufd $0x4e, %1, %0" : "=v"(other) : "v"(x));
+    x = X86::word_max(x, other);
+    __asm__("vpshufd $0xb1, %1, %0" : "=v"(other) : "v"(x));
+    return X86::word_max(x, other)[0];
   }
 
   static OPBUILD_INLINE Halves load16(const void* from) {

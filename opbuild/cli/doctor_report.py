@@ -163,7 +163,7 @@ def _deepspeed_ops() -> dict[str, str]:
 
 
 def gather(ops: Sequence[Wanted]) -> dict[str, Any]:
-    """With no `ops` named, it tries our own and lists DeepSpeed's."""
+    """With no `ops` named, it tries our two main ones and lists DeepSpeed's."""
     problems: list[str] = []
 
     def guarded(find: Callable[[], Any], otherwise: Any) -> Any:
@@ -199,7 +199,7 @@ def gather(ops: Sequence[Wanted]) -> dict[str, Any]:
         "deepspeed": _deepspeed(),
         "threads": _threads(policy, imported.get("threads")),
         "settings": {name: settings.text(name) for name in settings.OWN + settings.BORROWED if settings.text(name)},
-        "ops": {op.label: _wanted_op(op, gpus, torch) for op in ops or map(names.wanted, BUILT_IN)},
+        "ops": {op.label: _wanted_op(op, gpus, torch) for op in ops or map(names.wanted, ("cpu_adam", "fused_adam"))},
         "deepspeed_ops": _deepspeed_ops() if _deepspeed() and not ops and not torch["error"] else {},
         "stores": guarded(_stores, []),
         "warnings": guarded(places.problems, []),

@@ -27,7 +27,7 @@ def import_torch() -> dict[str, Any]:
     return {"threads": torch.get_num_threads()}
 
 
-def _step(device: str) -> None:
+def _step(device: str, optim_bits: int) -> None:
     """Three steps beside torch's AdamW in float64, on enough elements to use threads and end in a tail."""
     import torch
 
@@ -35,7 +35,7 @@ def _step(device: str) -> None:
     reference = torch.nn.Parameter(torch.randn(100_003, generator=generator).double())
     ours = torch.nn.Parameter(reference.detach().to(device, torch.float32))
     optimizers = (
-        opbuild.FusedAdam([ours], lr=0.01, weight_decay=0.1),
+        opbuild.FusedAdam([ours], lr=0.01, weight_decay=0.1, optim_bits=optim_bits),
         torch.optim.AdamW([reference], 0.01, weight_decay=0.1),
     )
     for _ in range(3):
@@ -43,8 +43,11 @@ def _step(device: str) -> None:
         ours.grad, reference.grad = grad.to(device), grad.double()
         for optimizer in optimizers:
             optimizer.step()
-    if not (error := (ours.detach().cpu() - reference.detach()).abs().max().item()) < 1e-5:
-        raise OpBuildError(f"a step on {device} is wrong", "torch's result within 1e-5", f"an error of {error:.3g}")
+    error, allowed = (ours.detach().cpu() - reference.detach()).abs().max().item(), 5e-3 if optim_bits == 8 else 1e-5
+    if not error < allowed:
+        raise OpBuildError(
+            f"a step on {device} is wrong", f"torch's result within {allowed:g}", f"an error of {error:.3g}"
+        )
 
 
 def _fields(info: OpInfo) -> dict[str, Any]:
@@ -54,7 +57,7 @@ def _fields(info: OpInfo) -> dict[str, Any]:
 def load_and_step(op: str, devices: list[str]) -> dict[str, Any]:
     info = opbuild.load(op).info
     for device in devices:
-        _step(device)
+        _step(device, 8 if op.endswith("_8bit") else 32)
     return _fields(info)
 
 

@@ -8,8 +8,9 @@ from ctypes import c_char_p, c_double, c_float, c_int32, c_int64, c_ssize_t, c_u
 CPU = -1  # any other device is a CUDA ordinal
 OUT_OF_MEMORY, DECLINED = -1, -2
 FLOAT32, BFLOAT16, FLOAT16, ABSENT = range(4)
+CODES = ABSENT  # as the dtype of the moments
 STOCHASTIC, MASTER = 1 << 8, 1 << 9
-ANY_FORMAT = 0xFFFFFFFF
+ANY_FORMAT, ANY_CODED_FORMAT = 0xFFFFFFFF, 0xFFFFFFFE
 ORDINARY, SHARDED, UNKNOWN = range(3)  # what the native code may assume of a type of tensor
 
 

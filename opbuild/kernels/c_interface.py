@@ -56,7 +56,7 @@ class AdamLibrary:
     def formats(self) -> list[int]:
         """The formats that have code of their own."""
         listed = declare(self.handle, "formats", POINTER(c_uint32))()
-        return list(itertools.takewhile(lambda form: form != abi.ANY_FORMAT, listed))
+        return list(itertools.takewhile(lambda form: form not in (abi.ANY_FORMAT, abi.ANY_CODED_FORMAT), listed))
 
     def check(self, status: int, device: int) -> None:
         """Raise if `status` is an entry point's report of failure."""

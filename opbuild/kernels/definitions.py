@@ -1,4 +1,4 @@
-"""The definitions of the two ops that opbuild brings."""
+"""The definitions of the ops that opbuild brings."""
 
 from __future__ import annotations
 
@@ -35,6 +35,16 @@ _FUSED_ADAM = BuildInputs(
 )
 
 
+def _with_8_bits(inputs: BuildInputs) -> BuildInputs:
+    """The same sources give other libraries for 8-bit moments, so that nobody else waits for that code."""
+    macro = "-DOPBUILD_8BIT"
+    return inputs._replace(
+        cxx_flags=(*inputs.cxx_flags, macro),
+        nvcc_flags=inputs.nvcc_flags and (*inputs.nvcc_flags, macro),
+        nvrtc=inputs.nvrtc and inputs.nvrtc._replace(flags=(*inputs.nvrtc.flags, macro)),
+    )
+
+
 def _verify(*arguments: Any) -> Any:
     from opbuild.kernels import verification  # a warm load does not need it
 
@@ -62,11 +72,17 @@ def _kernel(name: str, inputs: BuildInputs, *, cuda: bool) -> OpDefinition:
 BUILT_IN = {
     "cpu_adam": _kernel("cpu_adam", _CPU_ADAM, cuda=False),
     "fused_adam": _kernel("fused_adam", _FUSED_ADAM, cuda=True),
+    "cpu_adam_8bit": _kernel("cpu_adam_8bit", _with_8_bits(_CPU_ADAM), cuda=False),
+    "fused_adam_8bit": _kernel("fused_adam_8bit", _with_8_bits(_FUSED_ADAM), cuda=True),
 }
+
+
+def name_for(*, cuda: bool, optim_bits: int = 32) -> str:
+    return ("fused_adam" if cuda else "cpu_adam") + ("_8bit" if optim_bits == 8 else "")
 
 
 def named(name: str) -> OpDefinition:
     if name not in BUILT_IN:
         fix = "for any other op, subclass opbuild.OpBuilder or import opbuild.deepspeed"
-        raise OpBuildError(f"there is no op named {name!r}", " or ".join(BUILT_IN), fix=fix)
+        raise OpBuildError(f"there is no op named {name!r}", f"one of {', '.join(BUILT_IN)}", fix=fix)
     return BUILT_IN[name]

@@ -5,6 +5,7 @@ It catches a wrong binary, an old driver, and inexact arithmetic that a compiler
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import ctypes
 import functools
@@ -13,7 +14,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
-from opbuild.kernels import abi
+from opbuild.kernels import abi, codes
 from opbuild.kernels.c_interface import AdamLibrary
 from opbuild.problems import Kind, Problem
 
@@ -32,6 +33,9 @@ _PERIOD = len(_CASES) + 1
 _ELEMENTS = 49 * _PERIOD  # a head, a whole warp of the widest packs, and a tail
 _ROOM = 1536  # bytes for one array
 _UNCOMMON_FORMAT = abi.make_format(abi.BFLOAT16, abi.FLOAT16, abi.FLOAT32)
+_UNCOMMON_CODED_FORMAT = abi.make_format(abi.BFLOAT16, abi.FLOAT16, abi.CODES)
+_CODES = ((-127, 255), (-70, 140), (-3, 90), (0, 16), (21, 200), (100, 33), (0, 0))  # of each case
+_SCALES = (90.0, 500.0)
 
 
 @contextlib.contextmanager
@@ -75,20 +79,36 @@ class _Sample:
     def __init__(self, form: int, memory: bytearray) -> None:
         self.format = form
         param, grad, moments, copy = abi.dtypes_of(form)
-        dtypes = (param, grad, moments, moments)
-        cases = [list(map(_stored, case, dtypes)) for case in (*_CASES, (_SUBNORMALS[param], 0.0, 0.0, 0.0))]
-        p, g, m, v = zip(*cases, strict=True)
-        new_p, new_m, new_v = zip(*(_first_step(*case) for case in cases), strict=True)
+        weights, grads, *old_moments = zip(*_CASES, (_SUBNORMALS[param], 0.0, 0.0, 0.0), strict=True)
+        p, g = tuple(_stored(x, param) for x in weights), tuple(_stored(x, grad) for x in grads)
+        m, v = self._as_stored(old_moments, moments)
+        new_p, new_m, new_v = zip(*map(_first_step, p, g, m, v), strict=True)
         self.squares = sum((x * _GRAD_SCALE) ** 2 for x in g) * (_ELEMENTS // _PERIOD)
-        self.arrays = {}  # role: (dtype, offset in memory, expected values)
+        self.offsets: dict[str, int] = {}  # in memory, by role
+        self.expected: dict[str, tuple[int, tuple[float, ...]]] = {}  # the dtype and the values, likewise
         for role, dtype, before, after in zip(
-            _ROLES, (*dtypes, copy), (p, g, m, v, p), (new_p, g, new_m, new_v, new_p), strict=True
+            _ROLES, (param, grad, moments, moments, copy), (p, g, m, v, p), (new_p, g, new_m, new_v, new_p), strict=True
         ):
-            if dtype != abi.ABSENT:
-                # All but the moments start one element late, as views into a flat buffer do.
-                gap = bytes(0 if role.startswith("exp_avg") else abi.width_of(dtype))
-                self.arrays[role] = (dtype, len(memory) + len(gap), after)
-                memory += (gap + self._repeated(before, dtype)).ljust(_ROOM, b"\0")
+            if role.startswith("exp_avg"):
+                self._lay_out_moment(memory, role, dtype, before, after)
+            elif dtype != abi.ABSENT:
+                memory += bytes(abi.width_of(dtype))  # it starts one element late, as views into a flat buffer do
+                self._lay_out(memory, role, self._repeated(before, dtype))
+                self.expected[role] = (dtype, after)
+
+    def _as_stored(self, moments: list[tuple[float, ...]], dtype: int) -> list[tuple[float, ...]]:
+        return [tuple(_stored(x, dtype) for x in values) for values in moments]
+
+    def _lay_out(self, memory: bytearray, role: str, data: bytes) -> None:
+        self.offsets[role] = len(memory)
+        memory += data
+        memory += bytes(-len(memory) % _ROOM)
+
+    def _lay_out_moment(
+        self, memory: bytearray, role: str, dtype: int, before: tuple[float, ...], after: tuple[float, ...]
+    ) -> None:
+        self._lay_out(memory, role, self._repeated(before, dtype))
+        self.expected[role] = (dtype, after)
 
     @staticmethod
     @functools.cache
@@ -96,12 +116,13 @@ class _Sample:
         return b"".join([_encode(x, dtype) for x in values]) * (_ELEMENTS // _PERIOD)
 
     def row(self, address: int, device: int) -> abi.Row:
-        pointers = {role: address + offset for role, (_, offset, _) in self.arrays.items()}
+        pointers = {role: address + offset for role, offset in self.offsets.items()}
         return abi.Row(**pointers, numel=_ELEMENTS, step=1, format=self.format, device=device)
 
     def wrong_array(self, memory: bytearray) -> str:
         """The name of an array that does not hold what it should, or empty."""
-        for role, (dtype, offset, expected) in self.arrays.items():
+        for role, (dtype, expected) in self.expected.items():
+            offset = self.offsets[role]
             found = memory[offset : offset + _ELEMENTS * abi.width_of(dtype)]
             if self.format & abi.STOCHASTIC and dtype == abi.BFLOAT16 and role != "grad":
                 is_right = self._is_rounded_either_way(found, expected)
@@ -121,6 +142,49 @@ class _Sample:
         return are_neighbours and any(len(seen) == 2 for seen in outcomes)
 
 
+class _CodedSample(_Sample):
+    """The same with 8-bit moments. Every block holds every case, so all have the same scales."""
+
+    def __init__(self, form: int, memory: bytearray) -> None:
+        self._new_moments: list[tuple[float, ...]] = []
+        super().__init__(form, memory)
+
+    def _as_stored(self, moments: list[tuple[float, ...]], dtype: int) -> list[tuple[float, ...]]:
+        first = tuple(_f32(math.copysign(codes.of_exp_avg()[abs(code)], code) * _SCALES[0]) for code, _ in _CODES)
+        return [first, tuple(_f32(codes.of_exp_avg_sq()[code] * _SCALES[1]) for _, code in _CODES)]
+
+    def _lay_out_moment(
+        self, memory: bytearray, role: str, dtype: int, before: tuple[float, ...], after: tuple[float, ...]
+    ) -> None:
+        words = b"".join(struct.pack("h", first << 8 | second) for first, second in _CODES) * (_ELEMENTS // _PERIOD)
+        scales = struct.pack("2f", *_SCALES) * codes.blocks_for(_ELEMENTS)
+        self._lay_out(memory, role, words if role == "exp_avg" else scales)
+        self._new_moments.append(after)
+
+    def wrong_array(self, memory: bytearray) -> str:
+        scales = [_f32(max(map(abs, values)) * _f32(1 / codes.TOP)) for values in self._new_moments]
+        if not memory.startswith(struct.pack("2f", *scales) * codes.blocks_for(_ELEMENTS), self.offsets["exp_avg_sq"]):
+            return f"moment_scales, in format {self.format:#x}"
+        words = struct.unpack_from(f"{_ELEMENTS}h", memory, self.offsets["exp_avg"])
+        for case, (m, v) in enumerate(zip(*self._new_moments, strict=True)):
+            firsts = self._neighbours(codes.of_exp_avg(), abs(m) / scales[0], 0)
+            seconds = self._neighbours(codes.of_exp_avg_sq(), v / scales[1], codes.LOWEST_SQUARE_CODE)
+            right = {(-first if m < 0 else first) << 8 | second for first in firsts for second in seconds}
+            if not right.issuperset(words[case::_PERIOD]):
+                return f"moment_codes, in format {self.format:#x}"
+        return super().wrong_array(memory)
+
+    @staticmethod
+    def _neighbours(meanings: tuple[float, ...], value: float, lowest: int) -> set[int]:
+        """The codes on either side of a value, or the one that it lies on."""
+        below, above = bisect.bisect(meanings, value * (1 + 1e-6)) - 1, bisect.bisect_left(meanings, value * (1 - 1e-6))
+        return {max(below, lowest), max(above, lowest)}
+
+
+def _is_coded(form: int) -> bool:
+    return abi.dtypes_of(form)[2] == abi.CODES
+
+
 def check(
     library: AdamLibrary,
     device: int = abi.CPU,
@@ -131,7 +195,10 @@ def check(
 ) -> Problem | None:
     """None if every kernel that a step can launch is right, the norm included. Raises if one cannot be run."""
     memory = bytearray(struct.pack("f", _GRAD_SCALE).ljust(_ROOM, b"\0"))
-    samples = [_Sample(form, memory) for form in (*library.formats(), _UNCOMMON_FORMAT)]
+    formats = [*library.formats(), _UNCOMMON_FORMAT]
+    if any(map(_is_coded, formats)):
+        formats.append(_UNCOMMON_CODED_FORMAT)
+    samples = [(_CodedSample if _is_coded(form) else _Sample)(form, memory) for form in formats]
     sums_offset = len(memory)
     memory += bytes(8 * library.sum_slots)
     with on_device(memory) as address:

@@ -13,7 +13,7 @@ import torch
 
 from opbuild import host
 from opbuild.jit.op import LoadedOp
-from opbuild.kernels import abi, known_values, loading, pool, python_api
+from opbuild.kernels import abi, definitions, known_values, loading, pool, python_api
 from opbuild.kernels.c_interface import AdamLibrary, address_of, declare
 from opbuild.threads import policy
 
@@ -98,7 +98,8 @@ class CpuKernel(Kernel):
 
     def __init__(self, op: LoadedOp) -> None:
         super().__init__(op, abi.CPU)
-        self._addresses["undo"] = address_of(op.handle, "opbuild_undo")
+        if hasattr(op.handle, "opbuild_undo"):  # 8-bit moments cannot be rolled back
+            self._addresses["undo"] = address_of(op.handle, "opbuild_undo")
         # The cache answers the native code without a Python frame, which would show on small tensors.
         self._threads_for = functools.lru_cache(maxsize=256)(policy.current().count_for_step)
         pool.bind(op.handle)
@@ -138,5 +139,5 @@ def kernel_of(op: LoadedOp, device: int) -> Kernel:
 host.after_fork(kernel_of.cache_clear)  # the child may have other cores
 
 
-def kernel_for(device: int) -> Kernel:
-    return kernel_of(loading.loaded("cpu_adam" if device == abi.CPU else "fused_adam"), device)
+def kernel_for(device: int, optim_bits: int = 32) -> Kernel:
+    return kernel_of(loading.loaded(definitions.name_for(cuda=device != abi.CPU, optim_bits=optim_bits)), device)

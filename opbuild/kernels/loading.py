@@ -1,4 +1,4 @@
-"""Loads our two ops by name."""
+"""Loads our own ops by name."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def loaded(name: str) -> LoadedOp:
 
 
 def load(name: str) -> Op:
-    """Load "cpu_adam" or "fused_adam", building it first if no stored entry serves.
+    """Load "cpu_adam", "fused_adam" or either with "_8bit", building it first if no stored entry serves.
 
     The result's `info` gives the library's `target`, `origin` and `path`. Raises OpBuildError with the cause and
     the fix if the op can be neither found nor built.

@@ -12,7 +12,10 @@ import torch
 from opbuild.kernels import tensors
 from opbuild.kernels.c_interface import address_of, fill_imports
 
-_NAMES = ("grad", "_local_tensor", "_spec", "mesh", "placements", "step", "exp_avg", "exp_avg_sq", "master_param")
+_NAMES = (
+    *("grad", "_local_tensor", "_spec", "mesh", "placements", "step", "exp_avg", "exp_avg_sq", "master_param"),
+    *("moment_codes", "moment_scales", "code_version", "block_order", "block_cuts"),
+)
 _STORAGE_WORDS = ("storage_word", "address_word", "size_word")
 _MOST_IMPL_BYTES = 208  # the size limit that torch's headers set for a tensor's C++ part
 # The libraries borrow these for the life of the process.

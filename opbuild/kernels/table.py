@@ -6,15 +6,23 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opbuild.kernels import abi, tensors
+from opbuild.kernels import abi, codes, tensors
 from opbuild.kernels.library import Kernel, torch_device
 
 _ARRAYS = ("param", "grad", "exp_avg", "exp_avg_sq", "copy")
+
+
+class Codes(NamedTuple):
+    """One parameter's 8-bit moments. The blocks run through `dims`, from the outermost to the innermost."""
+
+    words: Tensor
+    scales: Tensor
+    dims: list[int]
 
 
 @functools.lru_cache(maxsize=64)
@@ -45,8 +53,7 @@ class Table:
         where: str,
         param: Tensor,
         grad: Tensor,
-        exp_avg: Tensor,
-        exp_avg_sq: Tensor,
+        moments: tuple[Tensor, Tensor] | Codes,
         copy: Tensor | None = None,
         *,
         step: int,
@@ -61,7 +68,8 @@ class Table:
         """
         is_master = copy is not None and options & abi.MASTER
         named = {"master_param" if is_master else "param": param, "grad": grad}
-        named |= {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+        roles = ("moment_codes", "moment_scales") if isinstance(moments, Codes) else ("exp_avg", "exp_avg_sq")
+        named |= {roles[0]: moments[0], roles[1]: moments[1]}
         if copy is not None:
             named["param" if is_master else "the copy"] = copy
         weight = named["param"]
@@ -75,10 +83,14 @@ class Table:
         if not param.numel():
             return
 
-        # A tensor whose strides differ from the weight's goes through a copy, which only it pays for.
-        strides = tensors.dense_strides(weight)
+        # A tensor whose strides differ from the weight's, or the blocks', goes through a copy, which only it pays for.
+        if isinstance(moments, Codes):
+            order, moment_dtype = tensors.strides_in_order(weight.shape, moments.dims), abi.CODES
+        else:
+            order, moment_dtype = tensors.dense_strides(weight), tensors.DTYPES[moments[0].dtype]
         written = [tensor for role, tensor in named.items() if role != "grad"]
         for field, (role, tensor) in zip(_ARRAYS, named.items(), strict=False):
+            strides = tensors.strides_in_order(tensor.shape) if role == "moment_scales" else order
             in_place = tensors.is_usable_in_place(tensor, strides)
             if role != "grad":
                 tensor = tensor if in_place else self._stand_in(index, tensor, strides)
@@ -86,10 +98,11 @@ class Table:
                 tensor = _relaid(tensor, strides)
             self.held.append(tensor)
             setattr(row, field, tensor.data_ptr())
-        if torch.bfloat16 not in (param.dtype, exp_avg.dtype):
+        if torch.bfloat16 not in (param.dtype, moments[0].dtype):
             options &= ~abi.STOCHASTIC
-        dtypes = (tensors.DTYPES[tensor.dtype] for tensor in (param, grad, exp_avg, copy) if tensor is not None)
-        row.numel, row.format = param.numel(), abi.make_format(*dtypes) | options
+        copy_dtype = abi.ABSENT if copy is None else tensors.DTYPES[copy.dtype]
+        form = abi.make_format(tensors.DTYPES[param.dtype], tensors.DTYPES[grad.dtype], moment_dtype, copy_dtype)
+        row.numel, row.format = param.numel(), form | options
         self.cpu_elements += row.numel if device == abi.CPU else 0
 
     def _stand_in(self, index: int, tensor: Tensor, strides: Sequence[int]) -> Tensor:
@@ -111,13 +124,16 @@ class Table:
         piece.rows[0] = self.rows[index]
         piece.devices, piece.cpu_elements = {abi.CPU}, out.numel()
         piece._write_backs = {0: self._write_backs.get(index, [])}
-        row, grad_dtype = piece.rows[0], abi.dtypes_of(self.rows[index].format)[1]
+        row = piece.rows[0]
+        _, grad_dtype, moment_dtype, _ = abi.dtypes_of(row.format)
         if start:  # an empty row has no addresses to move
-            for name in ("param", "grad", "exp_avg", "exp_avg_sq"):
-                width = abi.width_of(grad_dtype if name == "grad" else abi.FLOAT32)
-                setattr(row, name, getattr(row, name) + start * width)
+            row.param += start * abi.width_of(abi.FLOAT32)
+            row.grad += start * abi.width_of(grad_dtype)
+            row.exp_avg += start * abi.width_of(moment_dtype)
+            floats_before = start // codes.BLOCK * 2 if moment_dtype == abi.CODES else start
+            row.exp_avg_sq += floats_before * abi.width_of(abi.FLOAT32)
         row.copy, row.numel = out.data_ptr(), out.numel()
-        row.format = abi.make_format(abi.FLOAT32, grad_dtype, abi.FLOAT32, abi.BFLOAT16)
+        row.format = abi.make_format(abi.FLOAT32, grad_dtype, moment_dtype, abi.BFLOAT16)
         return piece
 
     def _call_for_run(self, device: int, scale: float | Tensor) -> abi.Call:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbuild.kernels import abi
+from opbuild.kernels import abi, codes
 
 DTYPES = {torch.float32: abi.FLOAT32, torch.bfloat16: abi.BFLOAT16, torch.float16: abi.FLOAT16}
 _DESCRIPTION = ("__torch_dispatch__", "data_ptr", "device", "get_device", "dtype", "shape", "stride")
@@ -54,18 +54,22 @@ def _extent(tensor: Tensor) -> tuple[int, bool]:
     return span, shared
 
 
-def _flaw(tensor: Any, like: Tensor, *, is_written: bool) -> str:
+def _flaw(role: str, tensor: Any, like: Tensor) -> str:
+    is_written = role != "grad"
     if not isinstance(tensor, Tensor):
         return f"is {type(tensor).__name__}, not a tensor"
     if tensor.layout != torch.strided or tensor.is_nested:
         return f"is not dense ({tensor.layout}); for sparse gradients there is torch.optim.SparseAdam"
-    if tensor.dtype not in DTYPES:
+    if tensor.dtype not in DTYPES and (role, tensor.dtype) != ("moment_codes", torch.int16):
         return f"is {tensor.dtype}; float32, bfloat16 and float16 are supported, and for others there is torch.optim"
     if not (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
         return f"is on {tensor.device}; the CPU and NVIDIA's CUDA devices are supported"
     if tensor.device != like.device:
         return f"is on {tensor.device}, but the parameter is on {like.device}"
-    if tensor.shape != like.shape:
+    if role == "moment_scales":
+        if tensor.numel() < 2 * codes.blocks_for(like.numel()):
+            return f"has {tensor.numel()} elements, too few for a parameter of {like.numel()}"
+    elif tensor.shape != like.shape:
         return f"has shape {tuple(tensor.shape)}, but the parameter has {tuple(like.shape)}"
     if _is_wrapper(tensor):
         return f"is a {type(tensor).__name__}, which has no memory of its own" if is_written else ""
@@ -78,7 +82,7 @@ def _flaw(tensor: Any, like: Tensor, *, is_written: bool) -> str:
 
 
 def check_tensor(where: str, role: str, tensor: Any, like: Tensor) -> None:
-    if flaw := _flaw(tensor, like, is_written=role != "grad"):
+    if flaw := _flaw(role, tensor, like):
         raise RuntimeError(f"{where}: {role} {flaw}")
 
 
@@ -87,7 +91,8 @@ def check_together(where: str, tensors: Mapping[str, Tensor], weight: Tensor) ->
     for role, tensor in tensors.items():
         check_tensor(where, role, tensor, weight)
     updated, _, exp_avg, exp_avg_sq, *copy = tensors.values()
-    if exp_avg.dtype != exp_avg_sq.dtype or exp_avg.dtype not in (torch.float32, weight.dtype):
+    are_alike = exp_avg.dtype == exp_avg_sq.dtype and exp_avg.dtype in (torch.float32, weight.dtype)
+    if not are_alike and "moment_codes" not in tensors:
         found = f"{exp_avg.dtype} and {exp_avg_sq.dtype}"
         raise RuntimeError(f"{where}: both moments must be float32, or both the parameter's dtype; got {found}")
     if copy and (updated.dtype != torch.float32 or copy[0].dtype == torch.float32):
@@ -105,10 +110,15 @@ def overlap(a: Tensor, b: Tensor) -> bool:
     return second.data_ptr() - first.data_ptr() < (first.nbytes if solid else 1)
 
 
+def strides_in_order(shape: Sequence[int], dims: Sequence[int] | None = None) -> Sequence[int]:
+    """Those of a dense tensor with these dimensions from the outermost in memory, by default a contiguous one."""
+    return torch.empty_permuted(shape, list(dims or range(len(shape))), device="meta").stride()
+
+
 def dense_strides(tensor: Tensor) -> Sequence[int]:
     """Its own if its elements fill their memory with no gap, and else those of a contiguous tensor of its shape."""
     is_dense = _extent(tensor) == (tensor.numel(), False)
-    return tensor.stride() if is_dense else torch.empty(tensor.shape, device="meta").stride()
+    return tensor.stride() if is_dense else strides_in_order(tensor.shape)
 
 
 def is_usable_in_place(tensor: Tensor, strides: Sequence[int]) -> bool:

@@ -39,7 +39,8 @@ def table_of(
         name = f"{where}, tensor {index}" if len(rows) > 1 else where
         if len(row) > 4:  # `put` would take None for "no copy"
             check_tensor(name, "the copy", _shaped_like(row[4], row[0]), row[0])
-        table.put(index, name, *(_shaped_like(tensor, row[0]) for tensor in row), step=step, counter=state)
+        param, grad, exp_avg, exp_avg_sq, *copy = (_shaped_like(tensor, row[0]) for tensor in row)
+        table.put(index, name, param, grad, (exp_avg, exp_avg_sq), *copy, step=step, counter=state)
     return table
 
 

@@ -27,6 +27,8 @@ def _report_swap(optimizer: Any) -> None:
     if any(group.get("maximize") for group in groups):
         raise NotImplementedError(f"{swap}, which would ignore maximize=True. Negate the loss instead.")
     lost = [f"{name} is dropped: {fix}" for name, fix in _IN_DEEPSPEED.items() if getattr(optimizer, name)]
+    if optimizer.optim_bits == 8:
+        lost.append("optim_bits is dropped: to keep it, give the optimizer to deepspeed.initialize yourself")
     becomes_adamw = isinstance(optimizer, torch.optim.AdamW)
     if any(group["weight_decay"] and group["decoupled_weight_decay"] != becomes_adamw for group in groups):
         kept_by = "opbuild.Adam" if becomes_adamw else "opbuild.AdamW"

@@ -35,6 +35,8 @@ class Adam(AdamBase, torch.optim.Adam):
     stochastic_rounding: round bf16 parameters and moments at random, so that small steps are not lost. `seed` chooses
         the noise, which is the same on every replica.
     amp_scaling: take the unscaling, and the skipping of overflows, over from torch.amp.GradScaler.
+    optim_bits: 8 keeps both moments in 2.125 bytes an element, for each parameter of 4,096 elements or more.
+        `fp32_optimizer_states` then applies to the smaller ones, which have fp32 moments by default.
     """
 
     _LIKE_TORCH = True
@@ -60,6 +62,7 @@ class Adam(AdamBase, torch.optim.Adam):
         stochastic_rounding: bool = False,
         seed: int | None = None,
         amp_scaling: bool = False,
+        optim_bits: int = 32,
     ) -> None:
         self._take_options(
             fp32_optimizer_states=fp32_optimizer_states,
@@ -68,6 +71,7 @@ class Adam(AdamBase, torch.optim.Adam):
             stochastic_rounding=stochastic_rounding,
             seed=seed,
             amp_scaling=amp_scaling,
+            optim_bits=optim_bits,
         )
         torch.optim.Adam.__init__(
             self,
@@ -125,6 +129,7 @@ class AdamW(Adam, torch.optim.AdamW):
         stochastic_rounding: bool = False,
         seed: int | None = None,
         amp_scaling: bool = False,
+        optim_bits: int = 32,
     ) -> None:
         super().__init__(
             params,
@@ -145,4 +150,5 @@ class AdamW(Adam, torch.optim.AdamW):
             stochastic_rounding=stochastic_rounding,
             seed=seed,
             amp_scaling=amp_scaling,
+            optim_bits=optim_bits,
         )

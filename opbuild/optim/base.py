@@ -13,8 +13,8 @@ from torch import Tensor
 from opbuild.kernels import abi, hyperparameters, library
 from opbuild.kernels.hyperparameters import switch, whole_number
 from opbuild.kernels.library import Kernel
-from opbuild.optim import accelerate_swap, checkpoint, observers, sharding
-from opbuild.optim.step import State, Step, make_counter
+from opbuild.optim import accelerate_swap, checkpoint, coded_state, observers, sharding
+from opbuild.optim.step import MOMENTS, State, Step, make_counter
 
 _ELSEWHERE = {
     "maximize": "opbuild.Adam and opbuild.AdamW do",
@@ -37,7 +37,8 @@ def closure_loss(closure: Callable[[], Any] | None) -> Any:
 class AdamBase(torch.optim.Optimizer):
     """The base of opbuild's optimizers. A subclass supplies the constructor and `step` of one interface."""
 
-    _PICKLED: tuple[str, ...] = _WHOLE_OPTIMIZER
+    _PICKLED: tuple[str, ...] = (*_WHOLE_OPTIMIZER, "_optim_bits")
+    _optim_bits = 32  # for a pickle that names none
     _LIKE_TORCH = False  # whether `step` in a state is a tensor, and `maximize` works
     _has_warned_of_bf16 = False
     profile_hook_step = staticmethod(observers.wrap)  # torch wraps `step` with this
@@ -52,10 +53,14 @@ class AdamBase(torch.optim.Optimizer):
         stochastic_rounding: bool,
         seed: int | None,
         amp_scaling: bool,
+        optim_bits: int,
     ) -> None:
         """A constructor calls this first. With None for `fp32_optimizer_states`, `_moment_dtype` chooses."""
         self.master_weights = switch("master_weights", master_weights)
-        self.fp32_optimizer_states: bool | None = self.master_weights or None
+        if optim_bits not in (8, 32):
+            raise ValueError(f"optim_bits must be 8 or 32; got {optim_bits!r}")
+        self._optim_bits = int(optim_bits)
+        self.fp32_optimizer_states: bool | None = self.master_weights or optim_bits == 8 or None
         if fp32_optimizer_states is not None:
             self.fp32_optimizer_states = switch("fp32_optimizer_states", fp32_optimizer_states)
         self.stochastic_rounding = switch("stochastic_rounding", stochastic_rounding)
@@ -71,6 +76,11 @@ class AdamBase(torch.optim.Optimizer):
         """A build that cannot succeed should fail now, and not after the first backward pass."""
         for device in {p.get_device() for group in self.param_groups for p in group["params"] if p.is_cpu or p.is_cuda}:
             self._kernel(device)
+
+    @property
+    def optim_bits(self) -> int:
+        """It cannot be set. To change it, make another optimizer and load this one's state into it."""
+        return self._optim_bits
 
     @property
     def adam_w_mode(self) -> bool:
@@ -110,6 +120,8 @@ class AdamBase(torch.optim.Optimizer):
             is_allowed = (name == "maximize" and self._LIKE_TORCH) or (name == "capturable" and is_stepping)
             if group[name] and not is_allowed:
                 raise self._refuse(name)
+        if group.get("optim_bits", self._optim_bits) != self._optim_bits:
+            raise ValueError("optim_bits is an argument of the optimizer, and cannot be set for one group")
         if self._LIKE_TORCH and not group.get("bias_correction", True):
             warnings.warn(
                 "bias_correction=False takes effect here, though torch's class ignores that key", stacklevel=1
@@ -137,7 +149,7 @@ class AdamBase(torch.optim.Optimizer):
 
     def _kernel(self, device: int) -> Kernel:
         if device not in self._kernels:
-            self._kernels[device] = library.kernel_for(device)
+            self._kernels[device] = library.kernel_for(device, self._optim_bits)
         return self._kernels[device]
 
     def _moment_dtype(self, param: Tensor) -> torch.dtype:
@@ -145,9 +157,14 @@ class AdamBase(torch.optim.Optimizer):
             return torch.float32  # the square of a gradient of 1e-3 would already be lost, and the step explode
         return torch.float32 if self.fp32_optimizer_states else param.dtype
 
+    def _gets_codes(self, param: Tensor) -> bool:
+        return self._optim_bits == 8 and param.numel() >= coded_state.LEAST_ELEMENTS
+
     def _new_state(self, param: Tensor) -> State:
-        zeros = (torch.zeros_like(param, dtype=self._moment_dtype(param), requires_grad=False) for _ in range(2))
-        return {"step": 0, **dict(zip(("exp_avg", "exp_avg_sq"), zeros, strict=True))}
+        if self._gets_codes(param):
+            return {"step": 0, **coded_state.new(param)}
+        dtype = self._moment_dtype(param)
+        return {"step": 0, **{name: torch.zeros_like(param, dtype=dtype, requires_grad=False) for name in MOMENTS}}
 
     def _warn_if_moments_cannot_decay(self, step: Step, groups: list[abi.Group]) -> None:
         for beta2 in (groups[number].beta2 for number in step.groups_with_rounded_moments):
@@ -170,7 +187,8 @@ class AdamBase(torch.optim.Optimizer):
         options = abi.MASTER * self.master_weights | abi.STOCHASTIC * self.stochastic_rounding
         groups = [self._checked(group, is_stepping=True) for group in self.param_groups]
         collector = next(iter(self._kernels.values()), None)
-        step = Step(self.param_groups, groups, self.state, options, self._new_state, tensor_counters=self._LIKE_TORCH)
+        kinds = {"tensor_counters": self._LIKE_TORCH, "takes_codes": self._optim_bits == 8}
+        step = Step(self.param_groups, groups, self.state, options, self._new_state, **kinds)
         step.gather(collector)
         for device in step.table.devices:
             self._kernel(device).check_ready()
@@ -230,6 +248,7 @@ class AdamBase(torch.optim.Optimizer):
                 where, param = f"parameter {i} of group {number}", current["params"][i]
                 master = self.master_weights and param.dtype != torch.float32
                 counter = make_counter(count, as_tensor=self._LIKE_TORCH)
-                own = checkpoint.converted_state(where, found[i], counter, param, self._moment_dtype(param), master)
+                moments = None if self._gets_codes(param) else self._moment_dtype(param)
+                own = checkpoint.converted_state(where, found[i], counter, param, moments, master)
                 state[old["params"][i]] = checkpoint.Uncast(own)
         return {**saved, "state": state, "param_groups": groups}

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from opbuild.errors import logger
 from opbuild.kernels.hyperparameters import whole_number
-from opbuild.optim.sharding import is_sharded
+from opbuild.optim import coded_state, recoding, sharding
+from opbuild.optim.step import MOMENTS
 
 # These choose among torch's implementations, and mean nothing here. opbuild.Adam's groups have them as torch's do.
 # In the other classes they would mislead torch on the way back.
@@ -75,35 +76,82 @@ def step_counts(saved: Mapping[str, Any], current: Mapping[str, Any], states: Ma
 
 def _has_underflowed(state: Mapping[str, Any]) -> bool:
     """In this rank's shard, so that no rank waits for another."""
-    first, second = (t.to_local() if is_sharded(t) else t for t in (state["exp_avg"], state["exp_avg_sq"]))
+    first, second = (sharding.shard_of(state[name]) for name in MOMENTS)
     return not first.is_meta and bool(((second == 0) & (first != 0)).any())
 
 
-def converted_state(
-    where: str, saved: Mapping[str, Any], step: int | Tensor, param: Tensor, moments: torch.dtype, master: bool
-) -> dict[str, Any]:
-    state = {**saved, "step": step}
-    wanted = {"exp_avg": moments, "exp_avg_sq": moments}
-    if "master_param" in state and master:
-        wanted["master_param"] = torch.float32
-    elif state.pop("master_param", None) is not None:
-        warnings.warn("The checkpoint's fp32 master weights are dropped: they need master_weights=True.", stacklevel=2)
-    for name, dtype in wanted.items():
-        tensor = state.get(name)
-        if not isinstance(tensor, Tensor) or tensor.shape != param.shape:
-            found = tuple(tensor.shape) if isinstance(tensor, Tensor) else tensor
-            raise ValueError(f"{where}: the checkpoint's {name} should have shape {tuple(param.shape)}; got {found}")
-        if tensor.dtype != dtype and dtype != torch.float32:
-            text = f"The checkpoint's moments are rounded to {dtype}; fp32_optimizer_states=True keeps them whole."
-            warnings.warn(text, stacklevel=2)
-        tensor = tensor.to(param.device, dtype)
-        if type(tensor) is Tensor and tensor.stride() != param.stride():  # or every step would copy it
-            tensor = torch.empty_like(param, dtype=dtype).copy_(tensor)
-        state[name] = tensor
-    if saved["exp_avg_sq"].dtype == torch.float16 and _has_underflowed(state):
+def _saved_tensor(where: str, saved: Mapping[str, Any], name: str, param: Tensor) -> Tensor:
+    tensor = saved.get(name)
+    if not isinstance(tensor, Tensor) or tensor.shape != param.shape:
+        found = tuple(tensor.shape) if isinstance(tensor, Tensor) else tensor
+        raise ValueError(f"{where}: the checkpoint's {name} should have shape {tuple(param.shape)}; got {found}")
+    return tensor
+
+
+def _laid_out_like(param: Tensor, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    tensor = tensor.to(param.device, dtype)
+    if type(tensor) is Tensor and tensor.stride() != param.stride():  # or every step would copy it
+        return torch.empty_like(param, dtype=dtype).copy_(tensor)
+    return tensor
+
+
+def _warn_if_rounded(found: torch.dtype, wanted: torch.dtype) -> None:
+    if wanted not in (found, torch.float32):
+        text = f"The checkpoint's moments are rounded to {wanted}; fp32_optimizer_states=True keeps them whole."
+        warnings.warn(text, stacklevel=2)
+
+
+def _from_floats(where: str, saved: Mapping[str, Any], param: Tensor, dtype: torch.dtype | None) -> dict[str, Any]:
+    found = {name: _saved_tensor(where, saved, name, param) for name in MOMENTS}
+    if found["exp_avg_sq"].dtype == torch.float16 and _has_underflowed(found):
         warnings.warn(
             "The checkpoint's fp16 exp_avg_sq has underflowed to zero where exp_avg has not, so the next steps may be "
             "far too large. Warm the learning rate up again, or resume without the optimizer's state.",
             stacklevel=2,
         )
+    if dtype is not None:
+        for tensor in found.values():
+            _warn_if_rounded(tensor.dtype, dtype)
+        return {name: _laid_out_like(param, tensor, dtype) for name, tensor in found.items()}
+    exp_avg, exp_avg_sq = (sharding.local(where, name, tensor, param) for name, tensor in found.items())
+    warnings.warn("The checkpoint's moments are quantised to 8 bits; optim_bits=32 keeps them whole.", stacklevel=2)
+    coded = coded_state.new(param)
+    recoding.quantise(exp_avg, exp_avg_sq, into=coded_state.local(where, coded, param))
+    return coded
+
+
+def _from_codes(where: str, saved: Mapping[str, Any], param: Tensor, dtype: torch.dtype | None) -> dict[str, Any]:
+    coded_state.local(where, saved, param, ValueError)
+    coded = {name: saved[name] for name in coded_state.KEYS}
+    coded["moment_scales"] = saved["moment_scales"].to(param.device).contiguous()
+    coded["moment_codes"] = saved["moment_codes"].to(param.device)
+    if dtype is not None:
+        warnings.warn(f"The checkpoint's 8-bit moments are expanded to {dtype}; optim_bits=8 keeps them.", stacklevel=2)
+        moments = {name: torch.empty_like(param, dtype=dtype) for name in MOMENTS}
+        recoding.expand(coded_state.local(where, coded, param), *map(sharding.shard_of, moments.values()))
+        return moments
+    if saved["block_order"] == coded_state.order_of(param):
+        coded["moment_codes"] = _laid_out_like(param, coded["moment_codes"], torch.int16)
+    else:
+        warnings.warn(
+            "The checkpoint's 8-bit moments are for parameters with another layout in memory, so each step will copy "
+            "those. To lay them out anew, load the checkpoint into an optimizer with optim_bits=32, and save that.",
+            stacklevel=2,
+        )
+    return coded
+
+
+def converted_state(
+    where: str, saved: Mapping[str, Any], step: int | Tensor, param: Tensor, moments: torch.dtype | None, master: bool
+) -> dict[str, Any]:
+    """`moments` is the dtype that those are to have, or None for 8-bit codes."""
+    replaced = (*MOMENTS, *coded_state.KEYS, "master_param")
+    state = {name: value for name, value in saved.items() if name not in replaced} | {"step": step}
+    convert = _from_codes if coded_state.is_coded(saved) else _from_floats
+    with torch.no_grad():
+        state |= convert(where, saved, param, moments)
+    if "master_param" in saved and master:
+        state["master_param"] = _laid_out_like(param, _saved_tensor(where, saved, "master_param", param), torch.float32)
+    elif saved.get("master_param") is not None:
+        warnings.warn("The checkpoint's fp32 master weights are dropped: they need master_weights=True.", stacklevel=2)
     return state

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbuild.kernels import abi, hyperparameters, uniform_call
+from opbuild.kernels import abi, codes, hyperparameters, uniform_call
 from opbuild.kernels.library import Kernel
-from opbuild.kernels.tensors import is_usable_in_place
+from opbuild.kernels.tensors import is_usable_in_place, strides_in_order
 from opbuild.optim import sharding, signals
 from opbuild.optim.base import closure_loss
 from opbuild.optim.deepspeed_style import DeepSpeedStyleAdam
@@ -25,7 +25,7 @@ Pieces = tuple[int, Callable[[Tensor, int, int], Tensor], Callable[[Tensor, int,
 
 def _check_piece(out: Any, count: int) -> None:
     fits = isinstance(out, Tensor) and out.is_cpu and out.dtype == torch.bfloat16 and out.numel() == count
-    if not fits or not is_usable_in_place(out, torch.empty(out.shape, device="meta").stride()):
+    if not fits or not is_usable_in_place(out, strides_in_order(out.shape)):
         raise RuntimeError(f"bf16_copy: a piece needs a contiguous bfloat16 CPU tensor of {count} elements")
 
 
@@ -52,6 +52,8 @@ class CPUAdam(DeepSpeedStyleAdam):
     stochastic_rounding: round bf16 parameters and moments at random, so that small steps are not lost. `seed` chooses
         the noise, which is the same on every replica.
     amp_scaling: take the unscaling, and the skipping of overflows, over from torch.amp.GradScaler.
+    optim_bits: 8 keeps both moments in 2.125 bytes an element, for each parameter of 4,096 elements or more.
+        `fp32_optimizer_states` then applies to the smaller ones, which have fp32 moments by default.
 
     Parameters and gradients may be fp32, bf16 or fp16, in any layout, and may be DTensors. A step that is refused
     changes nothing. `load_state_dict` also takes the checkpoints of torch's and DeepSpeed's Adams.
@@ -75,6 +77,7 @@ class CPUAdam(DeepSpeedStyleAdam):
         stochastic_rounding: bool = False,
         seed: int | None = None,
         amp_scaling: bool = False,
+        optim_bits: int = 32,
         **foreign: Any,
     ) -> None:
         if (params is None) == (model_params is None):
@@ -92,6 +95,7 @@ class CPUAdam(DeepSpeedStyleAdam):
             stochastic_rounding=stochastic_rounding,
             seed=seed,
             amp_scaling=amp_scaling,
+            optim_bits=optim_bits,
         )
         self._kernel(abi.CPU)
 
@@ -122,6 +126,8 @@ class CPUAdam(DeepSpeedStyleAdam):
         for param in self._with_gradients():
             if param.dtype != torch.float32 or not param.is_contiguous() or sharding.is_sharded(param):
                 raise RuntimeError("bf16_copy needs plain contiguous float32 parameters")
+            if self.state.get(param, {}).get("block_order"):
+                raise RuntimeError("bf16_copy needs 8-bit moments that were made for contiguous parameters")
         launch = functools.partial(self._launch_in_pieces, (self.aligned_piece_numel(size), before, after))
         self._update(scale, launch)
         return loss
@@ -150,8 +156,9 @@ class CPUAdam(DeepSpeedStyleAdam):
         return True
 
     def aligned_piece_numel(self, piece_numel: int) -> int:
-        """The piece size that `bf16_copy` uses. Any size gives the same bits, so none is rounded."""
-        return max(1, hyperparameters.whole_number("piece_numel", piece_numel, 0))
+        """The piece size that `bf16_copy` uses. With 8-bit moments it is rounded up to whole blocks."""
+        size = max(1, hyperparameters.whole_number("piece_numel", piece_numel, 0))
+        return codes.blocks_for(size) * codes.BLOCK if self._optim_bits == 8 else size
 
     def _with_gradients(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"] if param.grad is not None]
@@ -184,7 +191,8 @@ class CPUAdam(DeepSpeedStyleAdam):
         super().__setstate__(state)
 
     def _move_subgroup(self, subgroup: int, entry: str) -> None:
-        if self.max_grad_norm is not None or self.master_weights or self.stochastic_rounding or self.amp_scaling:
+        switches = (self.master_weights, self.stochastic_rounding, self.amp_scaling, self._optim_bits == 8)
+        if self.max_grad_norm is not None or any(switches):
             raise NotImplementedError("subgroups take none of the optimizer's keyword-only options")
         states: dict[Any, Any] = self.state
         state = states.get(subgroup)

@@ -36,6 +36,8 @@ class FusedAdam(DeepSpeedStyleAdam):
     stochastic_rounding: round bf16 parameters and moments at random, so that small steps are not lost. `seed` chooses
         the noise, which is the same on every replica.
     amp_scaling: take the unscaling, and the skipping of overflows, over from torch.amp.GradScaler.
+    optim_bits: 8 keeps both moments in 2.125 bytes an element, for each parameter of 4,096 elements or more.
+        `fp32_optimizer_states` then applies to the smaller ones, which have fp32 moments by default.
 
     Parameters and gradients may be fp32, bf16 or fp16, in any layout, and may be DTensors. A step that is refused
     changes nothing. `load_state_dict` also takes the checkpoints of torch's and DeepSpeed's Adams.
@@ -61,6 +63,7 @@ class FusedAdam(DeepSpeedStyleAdam):
         stochastic_rounding: bool = False,
         seed: int | None = None,
         amp_scaling: bool = False,
+        optim_bits: int = 32,
         **foreign: Any,
     ) -> None:
         self.set_grad_none = switch("set_grad_none", set_grad_none)
@@ -77,6 +80,7 @@ class FusedAdam(DeepSpeedStyleAdam):
             stochastic_rounding=stochastic_rounding,
             seed=seed,
             amp_scaling=amp_scaling,
+            optim_bits=optim_bits,
         )
         self._load_kernels()
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opbuild.kernels.library import Kernel, torch_device
 from opbuild.kernels.table import Table
+from opbuild.kernels.tensors import strides_in_order
 
 # A mesh, and those of its dimensions along which ranks hold different elements. None is a plain tensor.
 ShardedDims = tuple[Any, tuple[int, ...]] | None
@@ -19,6 +20,52 @@ ShardedDims = tuple[Any, tuple[int, ...]] | None
 def is_sharded(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # no DTensor exists before that is imported
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def shard_of(tensor: Any) -> Any:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+class Split(NamedTuple):
+    """How one dimension of a mesh splits a tensor."""
+
+    dim: int
+    ranks: int
+    stripes: int  # separate stretches that each rank holds. FSDP2 over tensor parallelism makes several.
+
+
+def splits_of(param: Any) -> list[Split]:
+    placements = zip(param.placements, param.device_mesh.shape, strict=True) if is_sharded(param) else ()
+    return [
+        Split(how.dim, ranks, int(getattr(how, "split_factor", 1)))
+        for how, ranks in placements
+        if not how.is_replicate() and ranks > 1
+    ]
+
+
+def _by_rows(param: Any) -> tuple[Any, ...]:
+    from torch.distributed.tensor import Shard
+
+    return tuple(how if how.is_replicate() else Shard(0) for how in param.placements)
+
+
+def zeros_by_rows(param: Any, shape: tuple[int, ...], local_shape: tuple[int, ...]) -> Tensor:
+    """An fp32 tensor on the parameter's device, whose rows are split among the ranks that split the parameter."""
+    outline = torch.empty(local_shape, dtype=torch.float32, device="meta")
+    if is_sharded(param):
+        from torch.distributed.tensor import DTensor
+
+        # from_local would move real memory to the mesh's device, and an offloaded parameter is not there.
+        whole = {"shape": torch.Size(shape), "stride": strides_in_order(shape)}
+        outline = DTensor.from_local(outline, param.device_mesh, _by_rows(param), **whole)  # type: ignore[arg-type]
+    return torch.zeros_like(outline, device=param.device)
+
+
+def is_by_rows(tensor: Any, param: Any) -> bool:
+    """Whether it is placed as `zeros_by_rows` places it."""
+    if not (is_sharded(tensor) and is_sharded(param)):
+        return is_sharded(tensor) == is_sharded(param)
+    return bool(tensor.device_mesh == param.device_mesh and tensor.placements == _by_rows(param))
 
 
 class Buckets:

@@ -14,11 +14,12 @@ from torch import Tensor
 from opbuild.kernels import abi
 from opbuild.kernels.hyperparameters import whole_number
 from opbuild.kernels.library import Kernel
-from opbuild.kernels.table import Table
+from opbuild.kernels.table import Codes, Table
 from opbuild.kernels.tensors import check_tensor, has_own_torch_function
-from opbuild.optim import sharding
+from opbuild.optim import coded_state, sharding
 
 State = dict[str, Any]
+MOMENTS = ("exp_avg", "exp_avg_sq")
 _has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
 
 
@@ -43,7 +44,9 @@ class Step:
         new_state: Callable[[Tensor], State],
         *,
         tensor_counters: bool,
+        takes_codes: bool,
     ) -> None:
+        self._takes_codes = takes_codes
         self._param_groups = param_groups
         self._params_by_group = [list(group["params"]) for group in param_groups]  # no other thread can change these
         self._states, self._options, self._new_state = states, options, new_state
@@ -93,6 +96,14 @@ class Step:
         finally:
             torch._C._set_grad_enabled(was_enabled)
 
+    def _moments(self, where: str, state: State, param: Tensor) -> tuple[Tensor, Tensor] | Codes:
+        if not coded_state.is_coded(state):
+            exp_avg, exp_avg_sq = (sharding.local(where, role, state.get(role), param) for role in MOMENTS)
+            return exp_avg, exp_avg_sq
+        if not self._takes_codes:
+            raise RuntimeError(f"{where}: its state has 8-bit moments; pass optim_bits=8, or use load_state_dict")
+        return coded_state.local(where, state, param)
+
     def _add(self, index: int, number: int, where: str, param: Tensor) -> None:
         weight = sharding.local(where, "param", param, param)
         additions: State = {}
@@ -102,13 +113,11 @@ class Step:
         options = self._options if param.dtype != torch.float32 else self._options & ~abi.MASTER
         if options & abi.MASTER and "master_param" not in state:
             additions["master_param"] = param.detach().float()
-        whole = {**state, **additions, "grad": param.grad}
-        grad, *moments = (
-            sharding.local(where, role, whole.get(role), param) for role in ("grad", "exp_avg", "exp_avg_sq")
-        )
-        tensors = [weight, grad, *moments]
+        whole = {**state, **additions}
+        grad, moments = sharding.local(where, "grad", param.grad, param), self._moments(where, whole, param)
+        updated, copy = weight, None
         if options & abi.MASTER:
-            tensors = [sharding.local(where, "master_param", whole["master_param"], param), *tensors[1:], weight]
+            updated, copy = sharding.local(where, "master_param", whole["master_param"], param), weight
 
         done, as_tensor = whole_number(f"{where}: step", whole.get("step"), 0), self.table.tensor_counters
         keeps_its_counter = as_tensor and _is_tensor_counter(whole["step"])
@@ -123,9 +132,8 @@ class Step:
             )
         additions["step"] = whole["step"] if keeps_its_counter else make_counter(done, as_tensor=as_tensor)
         counter, bucket = additions["step"] if as_tensor else state, self.buckets.number_of(param, index)
-        self.table.put(
-            index, where, *tensors, step=done + 1, counter=counter, options=options, group=number, bucket=bucket
-        )
+        numbers = {"step": done + 1, "options": options, "group": number, "bucket": bucket}
+        self.table.put(index, where, updated, grad, moments, copy, counter=counter, **numbers)
         if moments[0].dtype == torch.bfloat16 and not options & abi.STOCHASTIC:
             self.groups_with_rounded_moments.add(number)
         self.params.append(param)

@@ -1,0 +1,99 @@
+// The loop over the blocks of one tensor that has 8-bit moments, for any vector type and format.
+#pragma once
+
+#include "../adam/codes.h"
+#include "loop.h"
+
+namespace opbuild {
+
+// A block between its two halves: its moments are known, and nothing of it has been written. The elements lie
+// in the vector type's own order.
+struct alignas(64) Pending {
+  float m[kCodeBlock], v[kCodeBlock], direction[kCodeBlock];
+};
+
+__attribute__((noinline, cold)) inline Scales scales_without_overflows(Pending& block) {
+  uint32_t largest_m = 0, largest_v = 0;
+  for (int k = 0; k < kCodeBlock; ++k) {
+    forget_if_overflowed(block.m[k], block.v[k]);
+    largest_m = Scalar::word_max(largest_m, Scalar::bits(Scalar::abs(block.m[k])));
+    largest_v = Scalar::word_max(largest_v, Scalar::bits(block.v[k]));
+  }
+  return scales_for(largest_m, largest_v);
+}
+
+// Steps the whole blocks from `first` to `last`. No code can be written before its block's largest moments
+// are known. So one block is written while the next is worked out, which also keeps the divider busy.
+template <class V, uint32_t kFormat>
+__attribute__((noinline)) void whole_blocks(const Arrays a, uint32_t format, const Rates r, const Schedule s,
+                                            int64_t first, int64_t last) {
+  using F = typename V::F;
+  using U = typename V::U;
+  if (kFormat != kAnyCodedFormat) format = kFormat;
+  const int lanes = V::lanes();
+  alignas(64) float dither_for_m[kCodeBlock], dither_for_v[kCodeBlock];
+  for (int k = 0; k < kCodeBlock; k += lanes) {
+    U for_m, for_v;
+    dither_at<V>(s.step, k, for_m, for_v);
+    V::store(dither_for_m + k, V::from_bits(for_m)), V::store(dither_for_v + k, V::from_bits(for_v));
+  }
+
+  Pending pending;
+  Scales inverse{};
+  for (int64_t block = first; block <= last; block += kCodeBlock) {
+    const Scales scales = block < last ? *scales_at(a, block) : Scales{};
+    U largest_m = V::word(0), largest_v = V::word(0);
+    for (int k = 0; k < kCodeBlock; k += lanes) {
+      if (__builtin_expect(block > first, true)) {
+        const int64_t i = block - kCodeBlock + k;
+        update_weights<V>(a, format, r, s, i, V::load(pending.direction + k),
+                          weight_noise_at<V>(format, s, i));
+        store_codes<V>(a, i, V::load(pending.m + k), V::load(pending.v + k), inverse,
+                       V::bits(V::load(dither_for_m + k)), V::bits(V::load(dither_for_v + k)));
+      }
+      if (__builtin_expect(block < last, true)) {
+        F m, v;
+        update_coded_moments<V>(a, format, r, scales, block + k, m, v);
+        V::store(pending.m + k, m), V::store(pending.v + k, v);
+        V::store(pending.direction + k, direction_of<V>(m, v, s));
+        largest_m = V::word_max(largest_m, V::bits(V::abs(m)));
+        largest_v = V::word_max(largest_v, V::bits(v));
+        prefetch_all(a, format, block + k, lanes, kPrefetchBytes);
+      }
+    }
+    if (block == last) break;
+    const uint32_t top_v = V::largest(largest_v);
+    const bool has_overflow = __builtin_expect(top_v >= kBitsOfOverflow, false);
+    const Scales next =
+        has_overflow ? scales_without_overflows(pending) : scales_for(V::largest(largest_m), top_v);
+    *scales_at(a, block) = next;
+    inverse = inverse_of(next);
+  }
+}
+
+using WholeBlocks = void(Arrays, uint32_t, Rates, Schedule, int64_t, int64_t);
+
+// Steps the `count` elements from `first` that end a tensor. They are copied into a whole block of zeros,
+// which change no scale.
+inline void partial_block(WholeBlocks* step, const Arrays& a, uint32_t format, const Rates& r, Schedule s,
+                          int64_t first, int64_t count) {
+  float padded[4][kCodeBlock] = {};
+  const struct {
+    void* array;
+    Dtype dtype;
+  } parts[] = {
+      {a.grad, grad_dtype(format)}, {a.param, param_dtype(format)}, {a.exp_avg, kCodes}, {a.copy, kBFloat16}};
+  const int present = copy_dtype(format) == kAbsent ? 3 : 4;
+  for (int n = 0; n < present; ++n) {
+    OPBUILD_MEMCPY(padded[n], element(parts[n].array, parts[n].dtype, first),
+                   count * width_of(parts[n].dtype));
+  }
+  s.noise_key += uint32_t(first);
+  step({padded[1], padded[0], padded[2], scales_at(a, first), padded[3]}, format, r, s, 0, kCodeBlock);
+  for (int n = 1; n < present; ++n) {  // all but the gradient
+    OPBUILD_MEMCPY(element(parts[n].array, parts[n].dtype, first), padded[n],
+                   count * width_of(parts[n].dtype));
+  }
+}
+
+}  // namespace opbuild
