@@ -87,8 +87,7 @@ OPBUILD_INLINE void store_codes(const Arrays& a, int64_t i, typename V::F m, typ
                                 typename V::U dither_for_m, typename V::U dither_for_v) {
   using U = typename V::U;
   const U first = V::bits(times<V>(m, inverse.exp_avg));
-  const U second =
-      V::word_max(V::bits(times<V>(v, inverse.exp_avg_sq)), V::bits(V::splat(kPowerOfLowestSquareCode)));
+  const U second = V::bits(V::larger(times<V>(v, inverse.exp_avg_sq), V::splat(kPowerOfLowestSquareCode)));
   // The roots, as floats that are 2^24 and 2^16 times their codes. The first keeps its sign.
   const U quarter = V::word_and(V::shift_right_signed(first, 2), V::word(0x9fffffffu));
   const U first_root = V::word_xor(quarter, V::word(128u << 23));

@@ -10,6 +10,7 @@ namespace opbuild {
 // in the vector type's own order.
 struct alignas(64) Pending {
   float m[kCodeBlock], v[kCodeBlock], direction[kCodeBlock];
+  Scales inverse;  // of its new scales
 };
 
 __attribute__((noinline, cold)) inline Scales scales_without_overflows(Pending& block) {
@@ -23,7 +24,8 @@ __attribute__((noinline, cold)) inline Scales scales_without_overflows(Pending& 
 }
 
 // Steps the whole blocks from `first` to `last`. No code can be written before its block's largest moments
-// are known. So one block is written while the next is worked out, which also keeps the divider busy.
+// are known. Finding them, and dividing by them, takes longer than a core can look past. So a block is
+// written while the next but one is worked out.
 template <class V, uint32_t kFormat>
 __attribute__((noinline)) void whole_blocks(const Arrays a, uint32_t format, const Rates r, const Schedule s,
                                             int64_t first, int64_t last) {
@@ -38,36 +40,39 @@ __attribute__((noinline)) void whole_blocks(const Arrays a, uint32_t format, con
     V::store(dither_for_m + k, V::from_bits(for_m)), V::store(dither_for_v + k, V::from_bits(for_v));
   }
 
-  Pending pending;
-  Scales inverse{};
-  for (int64_t block = first; block <= last; block += kCodeBlock) {
-    const Scales scales = block < last ? *scales_at(a, block) : Scales{};
-    U largest_m = V::word(0), largest_v = V::word(0);
+  constexpr int kLag = 2;
+  Pending ring[kLag];
+  for (int64_t block = first; block < last + kLag * kCodeBlock; block += kCodeBlock) {
+    Pending& pending = ring[uint64_t(block) / kCodeBlock % kLag];
+    const int64_t older = block - kLag * kCodeBlock;
+    const bool writes = __builtin_expect(older >= first, true), reads = __builtin_expect(block < last, true);
+    const Scales scales = reads ? *scales_at(a, block) : Scales{};
+    F largest_m = V::splat(0);
+    U largest_v = V::word(0);  // by its bits, where a NaN is above all numbers
+#pragma GCC unroll 2
     for (int k = 0; k < kCodeBlock; k += lanes) {
-      if (__builtin_expect(block > first, true)) {
-        const int64_t i = block - kCodeBlock + k;
-        update_weights<V>(a, format, r, s, i, V::load(pending.direction + k),
-                          weight_noise_at<V>(format, s, i));
-        store_codes<V>(a, i, V::load(pending.m + k), V::load(pending.v + k), inverse,
+      if (writes) {
+        const U noise = weight_noise_at<V>(format, s, older + k);
+        update_weights<V>(a, format, r, s, older + k, V::load(pending.direction + k), noise);
+        store_codes<V>(a, older + k, V::load(pending.m + k), V::load(pending.v + k), pending.inverse,
                        V::bits(V::load(dither_for_m + k)), V::bits(V::load(dither_for_v + k)));
       }
-      if (__builtin_expect(block < last, true)) {
+      if (reads) {
         F m, v;
         update_coded_moments<V>(a, format, r, scales, block + k, m, v);
         V::store(pending.m + k, m), V::store(pending.v + k, v);
         V::store(pending.direction + k, direction_of<V>(m, v, s));
-        largest_m = V::word_max(largest_m, V::bits(V::abs(m)));
+        largest_m = V::larger_size(largest_m, m);
         largest_v = V::word_max(largest_v, V::bits(v));
         prefetch_all(a, format, block + k, lanes, kPrefetchBytes);
       }
     }
-    if (block == last) break;
-    const uint32_t top_v = V::largest(largest_v);
+    if (!reads) continue;
+    const auto [top_m, top_v] = V::largest_of_each(V::bits(largest_m), largest_v);
     const bool has_overflow = __builtin_expect(top_v >= kBitsOfOverflow, false);
-    const Scales next =
-        has_overflow ? scales_without_overflows(pending) : scales_for(V::largest(largest_m), top_v);
+    const Scales next = has_overflow ? scales_without_overflows(pending) : scales_for(top_m, top_v);
     *scales_at(a, block) = next;
-    inverse = inverse_of(next);
+    pending.inverse = inverse_of(next);
   }
 }
 

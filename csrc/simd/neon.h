@@ -9,7 +9,7 @@ namespace opbuild {
 
 struct Simd : Vector<float32x4_t, uint32x4_t> {
   static OPBUILD_INLINE U lane_numbers() { return U{0, 1, 2, 3}; }
-  static OPBUILD_INLINE uint32_t largest(U x) { return vmaxvq_u32(x); }
+  static OPBUILD_INLINE TwoWords largest_of_each(U x, U y) { return {vmaxvq_u32(x), vmaxvq_u32(y)}; }
   static OPBUILD_INLINE F sqrt(F x) { return vsqrtq_f32(x); }
 
   static OPBUILD_INLINE U load_upper(const void* from) {

@@ -16,6 +16,10 @@
 
 namespace opbuild {
 
+struct TwoWords {
+  uint32_t first, second;
+};
+
 template <class Floats, class Words>
 struct Operators {
   using F = Floats;
@@ -51,6 +55,9 @@ struct Operators {
     return product;
   }
   static OPBUILD_INLINE F abs(F x) { return from_bits(bits(x) & 0x7fffffffu); }
+  // Either may lose a NaN. `size` must not be negative.
+  static OPBUILD_INLINE F larger(F a, F b) { return a > b ? a : b; }
+  static OPBUILD_INLINE F larger_size(F size, F x) { return larger(size, abs(x)); }
   // Keeps a NaN.
   static OPBUILD_INLINE F zero_if_less(F x, F measure, F limit) { return measure < limit ? F{} : x; }
   static OPBUILD_INLINE U unless_nan(F x, U usual, U for_nan) { return x == x ? usual : for_nan; }

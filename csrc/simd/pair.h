@@ -24,7 +24,9 @@ struct Pair {
   static OPBUILD_INLINE U shift_right_signed(U x, int count) {
     return {V::shift_right_signed(x.first, count), V::shift_right_signed(x.second, count)};
   }
-  static OPBUILD_INLINE uint32_t largest(U x) { return V::largest(V::word_max(x.first, x.second)); }
+  static OPBUILD_INLINE TwoWords largest_of_each(U x, U y) {
+    return V::largest_of_each(V::word_max(x.first, x.second), V::word_max(y.first, y.second));
+  }
 
 #define OPBUILD_ACCESS_BOTH(Lanes, load, store, Element)                    \
   static OPBUILD_INLINE Lanes load(const void* from) {                      \
@@ -51,6 +53,8 @@ struct Pair {
   OPBUILD_ON_BOTH(F, div)
   OPBUILD_ON_BOTH(F, sqrt)
   OPBUILD_ON_BOTH(F, abs)
+  OPBUILD_ON_BOTH(F, larger)
+  OPBUILD_ON_BOTH(F, larger_size)
   OPBUILD_ON_BOTH(F, zero_if_less)
   OPBUILD_ON_BOTH(U, unless_nan)
   OPBUILD_ON_BOTH(F, if_equal)

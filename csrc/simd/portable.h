@@ -11,6 +11,10 @@ typedef uint32_t Words __attribute__((vector_size(16)));
 
 struct Simd : Vector<Floats, Words> {
   static OPBUILD_INLINE U lane_numbers() { return U{0, 1, 2, 3}; }
+  static OPBUILD_INLINE TwoWords largest_of_each(U x, U y) {
+    const U both = word_max(U{x[0], y[0], x[1], y[1]}, U{x[2], y[2], x[3], y[3]});
+    return {Scalar::word_max(both[0], both[2]), Scalar::word_max(both[1], both[3])};
+  }
   static OPBUILD_INLINE F sqrt(F x) {
 #ifdef __SSE__
     return __builtin_ia32_sqrtps(x);

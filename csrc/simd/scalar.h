@@ -7,7 +7,7 @@ namespace opbuild {
 
 struct Scalar : Operators<float, uint32_t> {
   static OPBUILD_INLINE U lane_numbers() { return 0; }
-  static OPBUILD_INLINE uint32_t largest(U x) { return x; }
+  static OPBUILD_INLINE TwoWords largest_of_each(U x, U y) { return {x, y}; }
   static OPBUILD_INLINE U shift_right_signed(U x, int count) { return U(int32_t(x) >> count); }
   static OPBUILD_INLINE F from_signed(U x) { return F(int32_t(x)); }
   static OPBUILD_INLINE U to_signed(F x) { return U(int32_t(x)); }

@@ -43,6 +43,8 @@ struct Simd {
   }
   static OPBUILD_INLINE F sqrt(F x) { return svsqrt_x(all(), x); }
   static OPBUILD_INLINE F abs(F x) { return svabs_x(all(), x); }
+  static OPBUILD_INLINE F larger(F a, F b) { return svmax_x(all(), a, b); }
+  static OPBUILD_INLINE F larger_size(F size, F x) { return larger(size, abs(x)); }
   static OPBUILD_INLINE F zero_if_less(F x, F measure, F limit) {
     return svsel(svcmplt(all(), measure, limit), splat(0), x);
   }
@@ -59,7 +61,7 @@ struct Simd {
   static OPBUILD_INLINE U word_and(U a, U b) { return svand_x(all(), a, b); }
   static OPBUILD_INLINE U word_xor(U a, U b) { return sveor_x(all(), a, b); }
   static OPBUILD_INLINE U word_max(U a, U b) { return svmax_x(all(), a, b); }
-  static OPBUILD_INLINE uint32_t largest(U x) { return svmaxv(all(), x); }
+  static OPBUILD_INLINE TwoWords largest_of_each(U x, U y) { return {svmaxv(all(), x), svmaxv(all(), y)}; }
   static OPBUILD_INLINE F from_signed(U x) { return svcvt_f32_x(all(), svreinterpret_s32(x)); }
   static OPBUILD_INLINE U to_signed(F x) { return svreinterpret_u32(svcvt_s32_x(all(), x)); }
   static OPBUILD_INLINE U shift_right_signed(U x, int count) {

@@ -14,13 +14,6 @@ struct Vector : Operators<Floats, Words> {
   static OPBUILD_INLINE U shift_right_signed(U x, int count) { return U(Signed(x) >> count); }
   static OPBUILD_INLINE F from_signed(U x) { return __builtin_convertvector(Signed(x), F); }
   static OPBUILD_INLINE U to_signed(F x) { return U(__builtin_convertvector(x, Signed)); }
-
-  // The largest of all the words of a vector.
-  static OPBUILD_INLINE uint32_t largest(U x) {
-    uint32_t found = 0;
-    for (unsigned lane = 0; lane < sizeof x / sizeof found; ++lane) found = x[lane] > found ? x[lane] : found;
-    return found;
-  }
 };
 
 }  // namespace opbuild

@@ -19,13 +19,37 @@ struct X86 : Vector<Floats, Words> {
   using F = Floats;
   using U = Words;
 
+#ifdef OPBUILD_8BIT
+  // Those loops have more constants than registers. gcc would make each anew at every use, on a port that the
+  // arithmetic needs. One that it cannot see through is kept in memory instead.
+  static OPBUILD_INLINE U word(uint32_t x) {
+    U all = U{} + x;
+    __asm__("" : "+v"(all));
+    return all;
+  }
+#endif
+
   static OPBUILD_INLINE F sqrt(F x) {
     __asm__("vsqrtps %1, %0" : "=v"(x) : "v"(x));
     return x;
   }
 
-  static OPBUILD_INLINE uint32_t largest(U x) {
-    U other;
+  static OPBUILD_INLINE F larger(F a, F b) {
+    __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), OPBUILD_SOURCE(b));
+    return a;
+  }
+  static OPBUILD_INLINE F larger_size(F size, F x) {
+    if constexpr (sizeof x < 64) return larger(size, X86::abs(x));
+    __asm__("vrangeps $0x0b, %2, %1, %0" : "=v"(size) : "v"(size), "v"(x));
+    return size;
+  }
+
+  // Both searches share one vector: the first has its even lanes, and the second the odd ones.
+  static OPBUILD_INLINE TwoWords largest_of_each(U first, U second) {
+    U x, other;
+    __asm__("vpunpckldq %2, %1, %0" : "=v"(x) : "v"(first), "v"(second));
+    __asm__("vpunpckhdq %2, %1, %0" : "=v"(other) : "v"(first), "v"(second));
+    x = X86::word_max(x, other);
     if constexpr (sizeof x == 64) {
       __asm__("vshufi32x4 $0x4e, %1, %1, %0" : "=v"(other) : "v"(x));
       x = X86::word_max(x, other);
@@ -36,8 +60,7 @@ struct X86 : Vector<Floats, Words> {
     x = X86::word_max(x, other);
     __asm__("vpshufd $0x4e, %1, %0" : "=v"(other) : "v"(x));
     x = X86::word_max(x, other);
-    __asm__("vpshufd $0xb1, %1, %0" : "=v"(other) : "v"(x));
-    return X86::word_max(x, other)[0];
+    return {x[0], x[1]};
   }
 
   static OPBUILD_INLINE Halves load16(const void* from) {
