@@ -29,11 +29,12 @@ class Case:
 
     name: str
     dtype: torch.dtype
-    moved: int = 0  # bytes that a step reads and writes for each element; 0 if memory is not the limit
+    moved: float = 0  # bytes that a step reads and writes for each element; 0 if memory is not the limit
     options: dict[str, Any] = field(default_factory=dict)
     sizes: tuple[int, ...] = LARGE
     weight_offset: int = 0  # elements into a flat buffer
     grad_offset: int = 0
+    grad_size: float = 1.0  # 0 leaves the moments zero, which takes the slow paths of square root and division
 
 
 CASES = (
@@ -46,6 +47,10 @@ CASES = (
     Case("fp16", F16, 14, {"fp32_optimizer_states": False}),
     Case("fp16, fp32 moments", F16, 22, WIDE),
     Case("fp16, master weights", F16, 30, MASTER),
+    Case("bf16, 8-bit moments", BF16, 10.25, {"optim_bits": 8}),
+    Case("fp32, 8-bit moments", F32, 16.25, {"optim_bits": 8}),
+    Case("fp32, zero moments", F32, 28, grad_size=0),
+    Case("bf16, zero moments", BF16, 14, grad_size=0),
     Case("fp32, clip and step", F32, 32, {"max_grad_norm": 1.0}),
     Case("fp32, gradient off a boundary", F32, 28, grad_offset=1),
     Case("bf16, weight and gradient off a boundary", BF16, 14, weight_offset=3, grad_offset=3),
@@ -59,7 +64,7 @@ def parameters(case: Case) -> list[torch.Tensor]:
 
     params = [torch.nn.Parameter(view(size, case.weight_offset)) for size in case.sizes]
     for param in params:
-        param.grad = view(param.numel(), case.grad_offset)
+        param.grad = view(param.numel(), case.grad_offset).mul_(case.grad_size)
     return params
 
 
@@ -74,7 +79,7 @@ def contestants(case: Case, compilers: list[str]) -> dict[str, Callable[[], obje
     elif not case.options:  # torch has none of the others
         found["torch fused"] = theirs.step
     if case.moved:
-        source = torch.zeros(sum(case.sizes) * case.moved // 2, dtype=torch.uint8, device="cuda")
+        source = torch.zeros(int(sum(case.sizes) * case.moved / 2), dtype=torch.uint8, device="cuda")
         found["copy"] = functools.partial(torch.empty_like(source).copy_, source)
     return found
 

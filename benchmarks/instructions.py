@@ -26,6 +26,8 @@ CASES = (
     Case("bf16, stochastic", ELEMENTS, BF16, BF16, options=STOCHASTIC),
     Case("fp16, fp32 moments", ELEMENTS, F16),
     Case("fp16, fp16 moments", ELEMENTS, F16, F16),
+    Case("bf16, 8-bit moments", ELEMENTS, BF16, options={"optim_bits": 8}),
+    Case("fp32, 8-bit moments", ELEMENTS, F32, options={"optim_bits": 8}),
 )
 NAMES = ("opbuild", "DeepSpeed", "torch fused")
 REQUESTS = """#include <valgrind/callgrind.h>

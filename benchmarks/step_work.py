@@ -143,7 +143,7 @@ def _sharded(case: Case) -> list[Row]:
 def stepper(make: Callable[..., Any], rows: list[Row], **options: Any) -> Callable[[], object]:
     """All contestants work on the same memory, so none gains from where its pages happen to lie."""
     optimizer = make([row[0] for row in rows], **HYPER, **options)
-    for param, _, *moments in rows:
+    for param, _, *moments in [] if "optim_bits" in options else rows:  # 8-bit moments are its own
         step = torch.tensor(0.0) if isinstance(optimizer, torch.optim.AdamW) else 0
         exp_avg, exp_avg_sq = (moment.float() if options.get("master_weights") else moment for moment in moments)
         optimizer.state[param] = {"step": step, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
@@ -163,6 +163,8 @@ def contestants(case: Case) -> Contestants:
     if case.kind == "DTensor":
         plain = [_row(torch.nn.Parameter, *(tensor.to_local().detach() for tensor in row)) for row in rows]
 
+    if "optim_bits" in case.options:  # eight_bits.py has the peers for that
+        return {"opbuild": stepper(opbuild.CPUAdam, rows, **case.options)}
     found, wide = {}, {"fp32_optimizer_states": case.moments == F32}
     if case.kind != "DTensor":  # DeepSpeed's class cannot step those
         from deepspeed.ops.adam import DeepSpeedCPUAdam

@@ -3,7 +3,7 @@
 It uses FusedAdam on a GPU if torch finds one, and otherwise CPUAdam.
 
     pip install ".[examples]"
-    python examples/finetune.py [--precision fp32 bf16 bf16-stochastic bf16-master]
+    python examples/finetune.py [--precision fp32 bf16 bf16-stochastic bf16-master fp32-8bit bf16-8bit]
 
 The text is Python's language reference, which comes with Python.
 """
@@ -27,6 +27,8 @@ PRECISIONS: dict[str, tuple[dict[str, Any], float | None]] = {
     "bf16": ({"fp32_optimizer_states": False}, None),
     "bf16-stochastic": ({"fp32_optimizer_states": False, "stochastic_rounding": True}, 0.05),
     "bf16-master": ({"master_weights": True}, 0.1),
+    "fp32-8bit": ({"optim_bits": 8}, 0.01),
+    "bf16-8bit": ({"optim_bits": 8, "stochastic_rounding": True}, 0.05),
 }
 
 
@@ -61,7 +63,7 @@ def main() -> None:
 
     runs = {"torch AdamW": train(batches, torch.float32, torch.optim.AdamW)}
     for name in arguments.precision:
-        dtype = torch.float32 if name == "fp32" else torch.bfloat16
+        dtype = torch.float32 if name.startswith("fp32") else torch.bfloat16
         runs[name] = train(batches, dtype, optimizer, **PRECISIONS[name][0])
     print("step", *(f"{name:>16}" for name in runs))
     for step in range(0, arguments.steps, max(1, arguments.steps // 10)):

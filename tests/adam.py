@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+import opbuild
+from opbuild.optim import coded_state
+
 F32, BF16, F16 = DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 SIZES = (0, 1, 3, 7, 8, 15, 16, 17, 31, 33, 63, 64, 65, 257, 1000, 4097, 20011)
 
@@ -142,7 +145,48 @@ def buffers_after_steps(make, seed, move=list, device="cpu"):
     optimizer = make(params, lr=0.1, weight_decay=0.1, adam_w_mode=bool(seed % 2), **options)
     optimizer.state.update(zip(params, states.values(), strict=True))
     after_steps(optimizer, 2)
+    return _whole_buffers(states)
+
+
+def _whole_buffers(states):
     views = [*states, *(value for state in states.values() for value in state.values() if torch.is_tensor(value))]
     return [
         view.detach().as_strided((view.untyped_storage().nbytes() // view.itemsize,), (1,), 0).cpu() for view in views
     ]
+
+
+def wild(chance, size):
+    """Gradients of many sizes, with stretches of zeros, and now and then one that is huge or not finite."""
+    values = noise(chance.randrange(999), size) * 10 ** (noise(chance.randrange(999), size) * chance.choice((0, 1, 4)))
+    values[chance.randrange(size) :][: chance.choice((0, 200))] = 0
+    for _ in range(chance.choice((0, 0, 5))):
+        values[chance.randrange(size)] = chance.choice((torch.nan, torch.inf, -torch.inf, 1e30, -3e19, 1e12))
+    return values * chance.choice((1, 1, 1e-20))
+
+
+def coded_buffers_after_steps(seed, move=list, device="cpu"):
+    """Like `buffers_after_steps`, with 8-bit moments. One more parameter is too small to get them."""
+    chance = random.Random(seed)
+
+    def in_a_buffer(values):
+        offset = chance.choice((0, 0, chance.randrange(9)))
+        flat = torch.full((offset + len(values) + chance.choice((0, 9)),), 77, dtype=values.dtype, device=device)
+        return flat[offset : offset + len(values)].copy_(values)
+
+    states = {}
+    for dtype in (*DTYPES, chance.choice(DTYPES)):
+        size = chance.choice((4096, 4352, 8300)) + chance.choice((0, chance.randrange(300))) if len(states) < 3 else 300
+        grad = wild(chance, size).to(chance.choice((dtype,) * 5 + DTYPES))
+        param = parameter(in_a_buffer(noise(seed, size, dtype=dtype)), in_a_buffer(grad))
+        states[param] = {"step": seed, **coded_state.new(param)} if len(states) < 3 else {}
+        if states[param]:
+            states[param]["moment_codes"] = in_a_buffer(states[param]["moment_codes"])
+    options = chance.choice(({}, {"stochastic_rounding": True}, {"master_weights": True}))
+    params = move(states)
+    optimizer = opbuild.FusedAdam(params, lr=0.1, weight_decay=0.1, adam_w_mode=bool(seed % 2), optim_bits=8, **options)
+    optimizer.state.update(zip(params, states.values(), strict=True))
+    for _ in range(3):
+        optimizer.step()
+        for param in params:
+            param.grad.copy_(wild(chance, len(param)))
+    return [*_whole_buffers(states), *everything(optimizer)]

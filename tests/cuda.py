@@ -23,6 +23,11 @@ def major():
     return int((torch.version.cuda or support.lacking("torch is a CPU build")).partition(".")[0])
 
 
+def slots(major):
+    """The tensors in one launch."""
+    return 256 if major >= 13 else 56
+
+
 def in_site_packages(pattern, what):
     found = (path for folder in sys.path for path in Path(folder).glob(pattern))
     return next(found, None) or support.lacking(f"{what} is not installed")
@@ -71,9 +76,9 @@ def dump(*arguments, home=None):
     return support.run(program, *arguments, PATH=program.parent).stdout
 
 
-def assert_exact_arithmetic(ptx):
+def assert_exact_arithmetic(ptx, kernels=11):
     """Every floating-point operation rounds to nearest on its own. Without .rn, ptxas would be free to fuse."""
-    assert ptx.count(".entry ") == 11
+    assert ptx.count(".entry ") == kernels
     assert not re.findall(r"\b(?:fma|mad)\.\S*f(?:16|32|64)|\S*\.(?:approx|full|ftz)\b\S*", ptx)
     arithmetic = set(re.findall(r"\b(?:add|sub|mul|div|sqrt|rcp|rsqrt)\.\S*f32", ptx))
     assert arithmetic == {f"{operation}.rn.f32" for operation in ("add", "sub", "mul", "div", "sqrt")}

@@ -21,3 +21,9 @@ def test_the_builder_knows_no_op():
 def test_one_module_starts_processes_and_one_reads_a_callers_frame():
     assert files_with(r"posix_spawn|os\.(fork|system|popen|spawn)|Popen", "**/*.py") == {"children.py"}
     assert files_with(r"_getframe|walk_stack|inspect\.(stack|currentframe)", "**/*.py") == {"optim/accelerate_swap.py"}
+
+
+def test_an_installed_package_named_tests_does_not_take_the_place_of_ours(tmp_path):
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests/__init__.py").touch()
+    support.python("import tests.tiny", PYTHONPATH=f"{support.ROOT}:{tmp_path}")

@@ -9,7 +9,7 @@ import textwrap
 import pytest
 import torch
 
-from tests import cuda, support
+from tests import cuda, ptx, support
 from tests.cuda import HIDE_EVERY_NVCC, LOAD
 from tests.support import cli_json, python
 
@@ -21,18 +21,24 @@ FIRST_USE = "from tests.kernels import pretend_gpus as p; p.install(); p.library
 @pytest.fixture(scope="module")
 def strict_library(shared):
     def build(folder):
-        flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fsanitize=alignment"]
+        flags = ["-std=c++17", "-O1", "-shared", "-fPIC"]
         headers = [f"-I{support.ROOT}/csrc", f"-I{cuda.header_folder()}", f"-DOPBUILD_CUDA_MAJOR={cuda.major()}"]
-        output = ["-fsanitize-undefined-trap-on-error", "-o", folder / "libcuda.so.1"]
+        output = ["-o", folder / "libcuda.so.1"]
         support.run(support.need("g++"), *flags, *headers, support.NATIVE / "strict_driver.cpp", *output)
 
     return support.made_once(shared / "strict-driver", build) / "libcuda.so.1"
 
 
+def _translated(library, folder):
+    return ptx.compiled(cuda.embedded_image(library, "compute_90").decode(), folder / "program.so")
+
+
 @pytest.fixture
-def strict(strict_library):
+def strict(strict_library, shared, library):
     """Makes the variables that give a process the strict driver with these devices."""
+    folder = support.made_once(shared / "program", lambda folder: _translated(library, folder))
     variables = {"LD_LIBRARY_PATH": strict_library.parent, "FAKE_DRIVER": support.NEWEST_DRIVER}
+    variables["FAKE_PROGRAM"] = folder / "program.so"
     return lambda devices: variables | {"FAKE_GPUS": devices}
 
 
@@ -52,11 +58,27 @@ def library(store):
 
 
 def test_the_library_steps_three_devices_from_two_threads_to_cpu_adams_bits(store, strict, portable):
-    script, slots = support.ROOT / "tests/kernels/on_strict_driver.py", 256 if cuda.major() >= 13 else 56
+    script, slots = support.ROOT / "tests/kernels/on_strict_driver.py", cuda.slots(cuda.major())
     # Or an nvcc, if there is one, would build a cubin for the sm_120, which is to get the PTX.
     only_stored = {"OPBUILD_PATH": f"{store}:{portable('cpu_adam')}", "OPBUILD_NO_COMPILE": 1}
     done = support.run(sys.executable, script, slots, **only_stored, **strict("90,86,120"))
     assert "all compared" in done.stdout
+
+
+def test_8_bit_moments_get_the_cpus_bits_from_exact_code_that_does_not_spill(tmp_path, strict):
+    command = ("prebuild", "fused_adam_8bit", "--cuda-arch", "8.0 9.0+PTX", "--output", tmp_path / "store")
+    [op] = cli_json(*command, OPBUILD_CUDA_COMPILER="nvrtc")["ops"]
+    cuda.assert_exact_arithmetic(cuda.embedded_image(op["path"], "compute_90").decode(), kernels=8)
+    for arch in ("sm_80", "sm_90"):
+        (tmp_path / "image.cubin").write_bytes(cuda.embedded_image(op["path"], arch))
+        assert cuda.bytes_in_flight(tmp_path / "image.cubin", arch, None)["step_bf16_8bit"] >= 48 << 10
+    code = """
+        from tests.kernels import on_any_launcher, pretend_gpus
+        pretend_gpus.install()
+        on_any_launcher.same_bits_with_8_bit_moments(ordinals=[0, 1])
+    """
+    variables = strict("90,86") | {"FAKE_PROGRAM": _translated(op["path"], tmp_path)}
+    assert "building fused" not in python(code, OPBUILD_PATH=tmp_path / "store", **variables).stderr
 
 
 def test_the_library_links_nothing_of_cudas(library):
@@ -89,9 +111,6 @@ def test_the_drivers_prototypes_are_those_of_cuda_h(tmp_path):
         #define IS_NEWEST(R, name, ...) static_assert(sizeof #name == sizeof TEXT_OF(name), #name);
         #define TEXT_OF(name) TEXT(name)
         OPBUILD_DRIVER_FUNCTIONS(IS_NEWEST)
-        static_assert(opbuild::kEndOfExtra == CU_LAUNCH_PARAM_END_AS_INT);
-        static_assert(opbuild::kArgumentBuffer == CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT);
-        static_assert(opbuild::kArgumentSize == CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT);
         """)
     )
     headers = (f"-I{support.ROOT}/csrc", f"-I{cuda.header_folder()}")
@@ -105,10 +124,8 @@ def test_the_strict_driver_refuses_what_the_real_one_does(strict_library, librar
     driver, image = ctypes.CDLL(str(strict_library)), cuda.embedded_image(library, "sm_90")
     contexts, module, function = [ctypes.c_void_p(), ctypes.c_void_p()], ctypes.c_void_p(), ctypes.c_void_p()
 
-    def launch(size):
-        buffer, size = ctypes.create_string_buffer(size), ctypes.c_size_t(size)
-        extra = (ctypes.c_void_p * 5)(1, ctypes.addressof(buffer), 2, ctypes.addressof(size), 0)
-        return driver.cuLaunchKernel(function, 1, 1, 1, 256, 1, 1, 0, None, None, extra)
+    def launch():
+        return driver.cuLaunchKernel(function, 1, 1, 1, 256, 1, 1, 0, None, None, None)
 
     assert driver.cuModuleLoadData(ctypes.byref(module), image) == 3  # not initialised
     driver.cuInit(0)
@@ -119,9 +136,9 @@ def test_the_strict_driver_refuses_what_the_real_one_does(strict_library, librar
     assert driver.cuModuleLoadData(ctypes.byref(module), image) == 0
     assert driver.cuModuleGetFunction(ctypes.byref(function), module, b"step_fp64") == 500  # not in the image
     assert driver.cuModuleGetFunction(ctypes.byref(function), module, b"step_fp32") == 0
-    assert launch(4000) == 701  # not the size that the image records
+    assert launch() == 1  # no argument
     driver.cuCtxPushCurrent_v2(contexts[1])
-    assert launch(4000) == 400  # another device's module
+    assert launch() == 400  # another device's module
     assert driver.cuModuleLoadData(ctypes.byref(module), image) == 209  # a wrong architecture
 
 

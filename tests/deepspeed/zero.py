@@ -1,4 +1,7 @@
-"""Run on two ranks under `opbuild run`: an ordinary DeepSpeed script, with no import of opbuild, that checks itself."""
+"""Run on two ranks under `opbuild run`: an ordinary DeepSpeed script that checks itself.
+
+Only its last part imports opbuild, to give DeepSpeed an optimizer with 8-bit moments.
+"""
 
 import functools
 import os
@@ -12,13 +15,14 @@ from deepspeed.utils import safe_get_full_fp32_param
 from torch import nn
 
 HYPER = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}
+WIDE = 501  # each rank's partition is then large enough for 8-bit moments
 deepspeed.init_distributed("gloo")
 rank = torch.distributed.get_rank()
 
 
-def model():
+def model(width=33):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(16, 33), nn.Tanh(), nn.Linear(33, 4))
+    return nn.Sequential(nn.Linear(16, width), nn.Tanh(), nn.Linear(width, 4))
 
 
 def loss_of(network, step, rank, dtype):
@@ -26,8 +30,8 @@ def loss_of(network, step, rank, dtype):
     return network(batch).float().sub(1).square().mean()
 
 
-def reference():
-    network, losses = model(), []
+def reference(width=33):
+    network, losses = model(width), []
     optimizer = torch.optim.AdamW(network.parameters(), **HYPER)
     for step in range(8):
         both = [loss_of(network, step, r, torch.float32) for r in range(2)]
@@ -39,7 +43,7 @@ def reference():
     return losses
 
 
-def engine(stage, dtype, offload):
+def engine(stage, dtype, offload, client=None):
     config = {
         "train_micro_batch_size_per_gpu": 4,
         "optimizer": {"type": "AdamW", "params": HYPER},
@@ -49,6 +53,11 @@ def engine(stage, dtype, offload):
     }
     if offload:
         config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
+    if client:
+        del config["optimizer"]
+        config |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+        network = model(WIDE)
+        return deepspeed.initialize(model=network, optimizer=client(network.parameters(), **HYPER), config=config)[0]
     network = model()
     return deepspeed.initialize(model=network, model_parameters=network.parameters(), config=config)[0]
 
@@ -92,6 +101,19 @@ for dtype, offload in [(torch.float32, True), (torch.bfloat16, True), (torch.flo
 # Ours is the only Adam library in the process, so it did the work.
 loaded = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "_adam" in line}
 assert loaded == {str(inner.multi_tensor_adam.__self__.info.path)}, loaded
+
+import opbuild  # noqa: E402
+
+expected, client = reference(WIDE), functools.partial(opbuild.AdamW, optim_bits=8)
+for stage, offload in [(1, False), (2, True)] if sys.argv[2] == "2" else [(3, False), (3, True)]:
+    first, second = (engine(stage, torch.float32, offload, client) for _ in range(2))
+    losses = train(first, range(4), torch.float32)
+    first.save_checkpoint(folder := f"{sys.argv[1]}/8bit{stage}{offload}")
+    losses += train(first, range(4, 8), torch.float32)
+    assert ["moment_codes" in state for state in first.basic_optimizer.state.values()] == [True]
+    torch.testing.assert_close(losses, expected, rtol=0.03, atol=0)
+    second.load_checkpoint(folder)
+    assert train(second, range(4, 8), torch.float32) == losses[4:], (stage, offload)
 torch.distributed.barrier()
 print("finished", flush=True)
 os._exit(0)  # gloo's threads can abort a normal exit

@@ -1,4 +1,4 @@
-"""What must hold of fused_adam whichever launcher it has. emulated_cuda.py and on_strict_driver.py both run it."""
+"""What must hold of fused_adam whichever launcher it has. on_stub_runtime.py and on_strict_driver.py both run it."""
 
 import random
 
@@ -20,6 +20,12 @@ def same_bits_as_cpu_adam(ordinals):
     for seed in range(60):
         on_gpus = adam.buffers_after_steps(opbuild.FusedAdam, seed, lambda params: on_gpu(params, *ordinals))
         assert_same_bits(on_gpus, adam.buffers_after_steps(opbuild.FusedAdam, seed))
+
+
+def same_bits_with_8_bit_moments(ordinals):
+    for seed in range(40):
+        on_gpus = adam.coded_buffers_after_steps(seed, lambda params: on_gpu(params, *ordinals))
+        assert_same_bits(on_gpus, adam.coded_buffers_after_steps(seed))
 
 
 def few_launches(count_launches, slots):

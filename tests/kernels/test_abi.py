@@ -11,7 +11,7 @@ C_TYPES = {"d": "double", "f": "float", "i": "int32_t", "I": "uint32_t", "l": "i
 CONSTANTS = {
     **{"CPU": "kCpu", "OUT_OF_MEMORY": "kOutOfMemory", "DECLINED": "kDeclined", "ANY_FORMAT": "kAnyFormat"},
     **{"FLOAT32": "kFloat32", "BFLOAT16": "kBFloat16", "FLOAT16": "kFloat16", "ABSENT": "kAbsent"},
-    **{"STOCHASTIC": "kStochastic", "MASTER": "kMaster"},
+    **{"STOCHASTIC": "kStochastic", "MASTER": "kMaster", "CODES": "kCodes", "ANY_CODED_FORMAT": "kAnyCodedFormat"},
     **{"ORDINARY": "kOrdinary", "SHARDED": "kSharded", "UNKNOWN": "kUnknown"},
 }
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(autouse=True, params=["nvcc", "nvrtc"])
 def compiler(request, monkeypatch):
     if not torch.cuda.is_available():
-        support.lacking("there is no GPU, or torch is a CPU build")
+        pytest.fail("there is no GPU, or torch is a CPU build")  # a run that skipped all would look like a pass
     if request.param == "nvcc" and not toolkit.candidates():
         support.lacking("there is no nvcc")
     monkeypatch.setenv("OPBUILD_CUDA_COMPILER", request.param)
@@ -43,6 +43,11 @@ def test_every_format_gives_them_in_views_that_start_anywhere():
         assert_same_bits(*(adam.buffers_after_steps(opbuild.FusedAdam, seed, device=d) for d in ("cuda", "cpu")))
 
 
+def test_8_bit_moments_give_them_too():
+    for seed in range(100):
+        assert_same_bits(*(adam.coded_buffers_after_steps(seed, device=device) for device in ("cuda", "cpu")))
+
+
 @pytest.mark.parametrize("dtype", [adam.BF16, adam.F16])
 def test_every_16_bit_value_survives_a_step_that_moves_nothing(dtype):
     every = torch.arange(-32768, 32768, dtype=torch.int32).to(torch.int16).view(dtype).to("cuda")
@@ -50,7 +55,8 @@ def test_every_16_bit_value_survives_a_step_that_moves_nothing(dtype):
     assert_same_bits([p], [every])
 
 
-def test_a_small_transformers_loss_follows_torchs_adamw():
+@pytest.mark.parametrize("kind", [opbuild.FusedAdam, opbuild.AdamW])
+def test_a_small_transformers_loss_follows_torchs_adamw(kind):
     def losses(make):
         torch.manual_seed(0)
         layer = torch.nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True)
@@ -65,7 +71,7 @@ def test_a_small_transformers_loss_follows_torchs_adamw():
             found.append(loss.item())
         return found
 
-    ours = losses(opbuild.FusedAdam)
+    ours = losses(kind)
     torch.testing.assert_close(ours, losses(torch.optim.AdamW), rtol=2e-3, atol=0)
     assert ours[-1] < ours[0] / 2
 
@@ -99,6 +105,7 @@ def test_compute_sanitizer_finds_no_bad_access():
         from tests import adam
         for seed in range(12):
             adam.buffers_after_steps(functools.partial(opbuild.FusedAdam, max_grad_norm=1.0), seed, device="cuda")
+            adam.coded_buffers_after_steps(seed, device="cuda")
         print("stepped")
     """
     only_ours = ("--kernel-name", "kns=step_", "--kernel-name", "kns=sum_squares", "--report-api-errors", "no")
@@ -123,13 +130,38 @@ def test_thousands_of_tensors_and_a_group_that_mixes_devices():
     assert_same_bits(*(after_steps(opbuild.FusedAdam(params)) for params in (mixed, adam.simple(sizes=sizes))))
 
 
-def test_clipping_matches_torch():
-    ours, theirs = (_on("cuda", adam.simple(sizes=(7, 5_000_003))) for _ in range(2))
+def test_clipping_matches_torch_in_float64():
+    ours = _on("cuda", adam.simple(sizes=(7, 5_000_003)))
+    theirs = [parameter(p.detach().double(), p.grad.double()) for p in ours]
     optimizer = opbuild.FusedAdam(ours, eps=1e-3, max_grad_norm=1.0)
     optimizer.step()
-    torch.testing.assert_close(optimizer.grad_norm, torch.nn.utils.clip_grad_norm_(theirs, 1.0), rtol=1e-4, atol=0)
+    norm = torch.nn.utils.clip_grad_norm_(theirs, 1.0)
+    torch.testing.assert_close(optimizer.grad_norm, norm.float(), rtol=1e-5, atol=0)
     torch.optim.Adam(theirs, eps=1e-3).step()
-    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(ours, [p.float() for p in theirs])
+
+
+@pytest.mark.parametrize("amp_scaling", [False, True])
+def test_a_grad_scaler_unscales_and_skips_an_overflow(amp_scaling):
+    [param], plain = _on("cuda", adam.simple(sizes=(9001,))), opbuild.AdamW(adam.simple(sizes=(9001,)))
+    optimizer, grad = opbuild.AdamW([param], max_grad_norm=1e9, amp_scaling=amp_scaling), param.grad.clone()
+    scaler = torch.amp.GradScaler("cuda", init_scale=1024.0)
+    for factor in (1.0, torch.inf, 1.0):
+        optimizer.zero_grad()
+        scaler.scale((param * grad).sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert optimizer.grad_norm.device == param.device
+    assert scaler.get_scale() == 512
+    assert_same_bits(adam.everything(optimizer), after_steps(plain, 2))
+
+
+def test_a_capture_is_refused_and_changes_nothing():
+    optimizer = opbuild.AdamW(_on("cuda", adam.simple()))
+    before = after_steps(optimizer, 1)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="cannot be captured"):
+        optimizer.step()
+    assert_same_bits(adam.everything(optimizer), before)
 
 
 def test_a_step_queues_on_the_current_stream_and_does_not_wait():
@@ -156,13 +188,18 @@ def test_each_device_steps_its_own_tensors_and_the_current_one_is_kept():
     assert torch.cuda.current_device() == 0
 
 
-def test_the_last_of_more_than_2_to_the_31_elements_updates():
+@pytest.mark.parametrize("optim_bits", [32, 8])
+def test_elements_beyond_2_to_the_31_update_in_the_body_and_in_the_tail(optim_bits):
+    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 20 << 30:
         pytest.skip("needs 20 GB on the GPU")
-    p = parameter(*(torch.zeros(2**31 + 37, dtype=adam.BF16, device="cuda") for _ in range(2)))
-    p.grad[-1] = 1
-    opbuild.FusedAdam([p], lr=0.5).step()
-    assert p[-2:].tolist() == [0, -0.5]
+    p = parameter(*(torch.zeros(2**31 + 3 * 4096 + 37, dtype=adam.BF16, device="cuda") for _ in range(2)))
+    chosen = [2**30 + 5, 2**31 - 1, 2**31, 2**31 + 2 * 4096 + 300, len(p) - 1]  # only the last is in the tail
+    for index in chosen:
+        p.grad[index] = 1
+    opbuild.FusedAdam([p], lr=0.5, optim_bits=optim_bits).step()
+    assert [p[index].item() for index in chosen] == [-0.5] * len(chosen)
+    assert sum(part.count_nonzero().item() for part in p.detach().split(2**26)) == len(chosen)
 
 
 def test_deepspeeds_function_takes_cuda_tensors():

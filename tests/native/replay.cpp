@@ -23,7 +23,8 @@ static void each_array(Row& row, Visit visit) {
   visit(row.arrays.param, row.numel * width_of(param_dtype(f)));
   visit(row.arrays.grad, row.numel * width_of(grad_dtype(f)));
   visit(row.arrays.exp_avg, row.numel * width_of(moment_dtype(f)));
-  visit(row.arrays.exp_avg_sq, row.numel * width_of(moment_dtype(f)));
+  const int64_t scale_bytes = (row.numel + kCodeBlock - 1) / kCodeBlock * 2 * sizeof(float);
+  visit(row.arrays.exp_avg_sq, is_coded(f) ? scale_bytes : row.numel * width_of(moment_dtype(f)));
   if (copy_dtype(f) != kAbsent) visit(row.arrays.copy, row.numel * 2);
 }
 
@@ -52,7 +53,8 @@ int main(int, char** argv) {
   if (((decltype(&opbuild_sum_squares))dlsym(library, "opbuild_sum_squares"))(&call, 0, &sum)) return 4;
   fwrite(&sum, sizeof sum, 1, stdout);
   for (const char* entry : {"opbuild_step", "opbuild_step", "opbuild_undo"}) {
-    if (((decltype(&opbuild_step))dlsym(library, entry))(&call)) return 4;
+    const auto run = (decltype(&opbuild_step))dlsym(library, entry);  // 8-bit moments have no undo
+    if (run && run(&call)) return 4;
     for (Row& row : rows) each_array(row, [](void* array, size_t size) { fwrite(array, 1, size, stdout); });
   }
   for (Row& row : rows) each_array(row, [](void* array, size_t) { free(array); });

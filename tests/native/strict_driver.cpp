@@ -1,20 +1,18 @@
 // A libcuda.so.1 that refuses what cuda.h says the real one does, and runs each launch on the host.
 //
-// FAKE_GPUS="90,80" lists its GPUs, and FAKE_DRIVER=12040 is its version. It takes real images, and executes
-// the device source that they were made from. With FAKE_SPOILED naming a kernel, that one does nothing.
+// FAKE_GPUS="90,80" lists its GPUs, and FAKE_DRIVER=12040 is its version. It takes real images. For each it
+// runs the translated PTX of the same kernels, from the library FAKE_PROGRAM. With FAKE_SPOILED naming a
+// kernel, that one does nothing.
 #include <cuda.h>
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <mutex>
 #include <set>
 #include <vector>
 
-#include "emulator/device.h"
 #include "image.h"
-// The device source comes after the emulator that it needs.
-#include "cuda/kernels.cuh"
-
-using opbuild::Batch;
+#include "ptx/launch.h"
 
 struct CUctx_st {
   int capability, retained = 0;
@@ -36,9 +34,16 @@ struct CUfunc_st {
 
 namespace {
 
-#define ENTRY(name, format) {#name, opbuild::name},
-const std::map<std::string, void (*)(Batch)> kKernels = {
-    OPBUILD_STEP_KERNELS(ENTRY){"sum_squares", opbuild::sum_squares}};
+const std::map<std::string, const Kernel*>& kernels() {
+  static const auto by_name = [] {
+    std::map<std::string, const Kernel*> found;
+    const void* listed = dlsym(dlopen(getenv("FAKE_PROGRAM"), RTLD_NOW), "ptx_kernels");
+    for (auto* kernel = static_cast<const Kernel*>(listed); kernel->name; ++kernel)
+      found[kernel->name] = kernel;
+    return found;
+  }();
+  return by_name;
+}
 
 std::mutex mutex;
 pid_t started_in;
@@ -203,33 +208,17 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   }
   if (stream && (!streams.count(stream) || stream->context != context)) return CUDA_ERROR_INVALID_HANDLE;
   const bool is_a_line = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && !shared_bytes;
-  if (!is_a_line || !grid_x || grid_x > INT32_MAX || !block_x || block_x > opbuild::kThreads || parameters ||
-      !extra) {
-    return CUDA_ERROR_INVALID_VALUE;
-  }
-  const void* buffer = nullptr;
-  size_t size = 0;
-  for (; *extra != CU_LAUNCH_PARAM_END; extra += 2) {
-    if (*extra == CU_LAUNCH_PARAM_BUFFER_POINTER) {
-      buffer = extra[1];
-    } else if (*extra == CU_LAUNCH_PARAM_BUFFER_SIZE) {
-      size = *static_cast<size_t*>(extra[1]);
-    } else {
-      return CUDA_ERROR_INVALID_VALUE;
-    }
-  }
-  if (!buffer || size != function->module->image.argument_sizes[function->name]) {
-    return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
-  }
-  if (size != sizeof(Batch)) abort();  // this file was compiled for another version of CUDA
+  const bool fits = grid_x && grid_x <= INT32_MAX && block_x && block_x <= opbuild::kThreads;
+  if (!is_a_line || !fits || !parameters || extra) return CUDA_ERROR_INVALID_VALUE;
+  const size_t size = function->module->image.argument_sizes[function->name];
+  if (size != sizeof(opbuild::Batch)) abort();  // the image is from another version of CUDA
   if (size > 4096 && atoi(getenv("FAKE_DRIVER")) < 12010) return CUDA_ERROR_NOT_SUPPORTED;
   ++context->launches;
   context->last_stream = stream;
   launched.insert(function->name);
   const char* spoiled = getenv("FAKE_SPOILED");
   if (spoiled && function->name == spoiled) return CUDA_SUCCESS;
-  run_grid(kKernels.at(function->name), grid_x, block_x, *static_cast<const Batch*>(buffer));
-  return CUDA_SUCCESS;
+  return CUresult(launch(*kernels().at(function->name), grid_x, block_x, parameters[0]));
 }
 
 // For the tests.
@@ -240,7 +229,7 @@ int fake_is_initialised() { return started_in != 0; }
 int fake_launches(int ordinal) { return int(contexts.at(ordinal).launches); }
 int fake_retained(int ordinal) { return contexts.at(ordinal).retained; }
 int fake_modules() { return int(modules.size()); }
-int fake_kernels_never_launched() { return int(kKernels.size() - launched.size()); }
+int fake_kernels_never_launched() { return int(kernels().size() - launched.size()); }
 int fake_is_last_stream(int ordinal, CUstream stream) { return contexts.at(ordinal).last_stream == stream; }
 // Negative for PTX.
 int fake_loaded_arch(int ordinal) {

@@ -372,3 +372,24 @@ def test_many_optimizers_share_one_look_at_the_cores_and_one_binding(make, monke
     assert make(adam.simple())._kernels[-1] is first._kernels[-1]
     monkeypatch.setenv("OPBUILD_NUM_THREADS", "7")
     assert make(adam.simple())._kernels[-1]._count_threads() == 7
+
+
+@pytest.mark.slow
+def test_a_compiled_function_can_set_the_rate_and_step():
+    for kind in (opbuild.Adam, opbuild.AdamW, opbuild.CPUAdam, opbuild.FusedAdam):
+        optimizer, plain = kind(adam.simple()), kind(adam.simple(), lr=0.5)
+
+        def step(optimizer=optimizer):
+            optimizer.param_groups[0]["lr"] = 0.5
+            optimizer.step()
+
+        torch.compile(step, backend="eager")()
+        assert_same_bits(after_steps(optimizer, 1), after_steps(plain, 2))
+
+
+def test_the_norm_of_a_skipped_step_lies_on_the_gpu_as_the_others_do(monkeypatch):
+    optimizer = opbuild.AdamW(adam.simple(), max_grad_norm=1.0, amp_scaling=True)
+    optimizer._kernels[0], optimizer.found_inf = optimizer._kernels[-1], torch.ones(())
+    monkeypatch.setattr(library, "torch_device", {0: torch.device("meta"), -1: torch.device("cpu")}.get)
+    optimizer.step()
+    assert optimizer.grad_norm.is_meta

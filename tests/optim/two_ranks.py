@@ -15,6 +15,7 @@ import opbuild
 from opbuild.threads import policy
 from tests import adam
 from tests.distributed_checkpoint import save_and_load
+from tests.optim import coded_shards
 
 dist.init_process_group("gloo")
 rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
@@ -74,6 +75,8 @@ for theirs, ours in ((torch.optim.AdamW, opbuild.AdamW), (torch.optim.Adam, opbu
             save_and_load(f"{sys.argv[1]}/{ours.__name__}{leg}", runs[leg - 1], run)
         train(*run, range(2 * leg, 2 * leg + 2))
     torch.testing.assert_close(whole(networks[2]), whole(networks[3]))
+
+coded_shards.check(sys.argv[1], mesh)
 
 # Replicas stay identical under stochastic rounding.
 network = nn.parallel.DistributedDataParallel(model(adam.BF16))
