@@ -180,7 +180,8 @@ def coded_buffers_after_steps(seed, move=list, device="cpu"):
         param = parameter(in_a_buffer(noise(seed, size, dtype=dtype)), in_a_buffer(grad))
         states[param] = {"step": seed, **coded_state.new(param)} if len(states) < 3 else {}
         if states[param]:
-            states[param]["moment_codes"] = in_a_buffer(states[param]["moment_codes"])
+            words = in_a_buffer(torch.zeros(size, dtype=torch.int16))
+            states[param]["moment_codes"] = words.view(torch.uint8).view(size, 2)
     options = chance.choice(({}, {"stochastic_rounding": True}, {"master_weights": True}))
     params = move(states)
     optimizer = opbuild.FusedAdam(params, lr=0.1, weight_decay=0.1, adam_w_mode=bool(seed % 2), optim_bits=8, **options)

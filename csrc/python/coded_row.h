@@ -27,6 +27,14 @@ inline void read_codes(const Gathering& g, Parameter& p) {
   p.parts[kSecondMoment] = entry_of(g, p.state, py.moment_scales);
 }
 
+inline bool are_codes_of(const Tensor& codes, const Tensor& weight) {
+  if (codes.device != weight.device || codes.dl.ndim != weight.dl.ndim + 1) return false;
+  for (int d = 0; d < weight.dl.ndim; ++d) {
+    if (codes.dl.shape[d] != weight.dl.shape[d]) return false;
+  }
+  return codes.contiguous();
+}
+
 inline bool are_scales_of(const Tensor& scales, const Tensor& weight) {
   const DlTensor& dl = scales.dl;
   const bool by_rows = weight.dl.ndim > 0 && weight.numel / weight.dl.shape[0] % kCodeBlock == 0;
@@ -43,13 +51,13 @@ inline bool fill_coded(Row& row, uint32_t options, Object param, Object grad, Ob
   Tensor t[5];
   for (int i = 0; i < (weight ? 5 : 4); ++i) {
     if (!t[i].read(objects[i], /*as_codes=*/i == 2) || t[0].numel == 0) return false;
-    if (!(i == 0 ? t[0].contiguous() : i == 3 ? are_scales_of(t[3], t[0]) : t[i].laid_out_like(t[0])))
-      return false;
     for (int j = 0; j < i; ++j) {
       if (t[i].overlaps(t[j])) return false;
     }
   }
-  if (weight && (t[0].dtype != kFloat32 || t[4].dtype == kFloat32)) return false;
+  if (!t[0].contiguous() || !t[1].laid_out_like(t[0])) return false;
+  if (!are_codes_of(t[2], t[0]) || !are_scales_of(t[3], t[0])) return false;
+  if (weight && (!t[4].laid_out_like(t[0]) || t[0].dtype != kFloat32 || t[4].dtype == kFloat32)) return false;
   if (t[0].dtype != kBFloat16) options &= ~kStochastic;
   row.arrays = {t[0].data, t[1].data, t[2].data, t[3].data, weight ? t[4].data : nullptr};
   row.numel = t[0].numel;

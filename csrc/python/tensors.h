@@ -97,23 +97,25 @@ struct Tensor {
   }
 
   // False for all that the general path in Python must judge, such as other dtypes, devices and layouts.
-  // Also false if Python raised, and the exception then stands.
+  // Also false if Python raised, and the exception then stands. As codes, a pair of bytes is one element.
   bool read(Object object, bool as_codes = false) {
     if (kind_of(object) != kOrdinary) return false;
     if (!(py.describe ? py.describe(object, &dl) == 0 : read_capsule(object))) {
       py.PyErr_Clear();
       return false;
     }
-    constexpr int kDlCpu = 1, kDlCuda = 2, kDlPinned = 3, kDlInt = 0, kDlFloat = 2, kDlBFloat = 4;
+    constexpr int kDlCpu = 1, kDlCuda = 2, kDlPinned = 3, kDlUnsigned = 1, kDlFloat = 2, kDlBFloat = 4;
     if (dl.device_type != kDlCpu && dl.device_type != kDlCuda && dl.device_type != kDlPinned) return false;
     device = dl.device_type == kDlCuda ? dl.device_id : kCpu;
     dtype = dl.type_code == kDlFloat && dl.type_bits == 32    ? kFloat32
             : dl.type_code == kDlFloat && dl.type_bits == 16  ? kFloat16
             : dl.type_code == kDlBFloat && dl.type_bits == 16 ? kBFloat16
                                                               : kAbsent;
-    if (as_codes ? dl.type_code != kDlInt || dl.type_bits != 16 : dtype == kAbsent) return false;
+    const bool is_pairs =
+        dl.type_code == kDlUnsigned && dl.type_bits == 8 && dl.ndim > 0 && dl.shape[dl.ndim - 1] == 2;
+    if (as_codes ? !is_pairs : dtype == kAbsent) return false;
     numel = 1;
-    for (int d = 0; d < dl.ndim; ++d) numel *= dl.shape[d];
+    for (int d = 0; d < dl.ndim - as_codes; ++d) numel *= dl.shape[d];
     data = nullptr;
     if (numel == 0) return true;  // as many shards are
     if (!dl.data || (dl.ndim > 0 && !dl.strides)) return false;

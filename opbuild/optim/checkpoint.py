@@ -121,18 +121,13 @@ def _from_floats(where: str, saved: Mapping[str, Any], param: Tensor, dtype: tor
 
 
 def _from_codes(where: str, saved: Mapping[str, Any], param: Tensor, dtype: torch.dtype | None) -> dict[str, Any]:
-    coded_state.local(where, saved, param, ValueError)
-    coded = {name: saved[name] for name in coded_state.KEYS}
-    coded["moment_scales"] = saved["moment_scales"].to(param.device).contiguous()
-    coded["moment_codes"] = saved["moment_codes"].to(param.device)
+    coded = coded_state.adopted(where, saved, param)
     if dtype is not None:
         warnings.warn(f"The checkpoint's 8-bit moments are expanded to {dtype}; optim_bits=8 keeps them.", stacklevel=2)
         moments = {name: torch.empty_like(param, dtype=dtype) for name in MOMENTS}
         recoding.expand(coded_state.local(where, coded, param), *map(sharding.shard_of, moments.values()))
         return moments
-    if saved["block_order"] == coded_state.order_of(param):
-        coded["moment_codes"] = _laid_out_like(param, coded["moment_codes"], torch.int16)
-    else:
+    if saved["block_order"] != coded_state.order_of(param):
         warnings.warn(
             "The checkpoint's 8-bit moments are for parameters with another layout in memory, so each step will copy "
             "those. To lay them out anew, load the checkpoint into an optimizer with optim_bits=32, and save that.",

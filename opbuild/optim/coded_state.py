@@ -12,6 +12,7 @@ from torch import Tensor
 
 from opbuild.kernels import codes
 from opbuild.kernels.table import Codes
+from opbuild.kernels.tensors import dense_strides
 from opbuild.optim import sharding
 
 KEYS = ("moment_codes", "moment_scales", "code_version", "block_order", "block_cuts")
@@ -31,11 +32,12 @@ def is_coded(state: Mapping[str, Any]) -> bool:
     return "moment_codes" in state
 
 
-def order_of(tensor: Tensor) -> int:
+def order_of(param: Tensor) -> int:
     """0 for a contiguous tensor. Otherwise its digits are the dimensions, from the outermost in memory."""
-    if tensor.is_contiguous() or tensor.dim() > _MOST_ORDERED_DIMS:
+    if param.is_contiguous() or param.dim() > _MOST_ORDERED_DIMS:
         return 0
-    dims = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
+    strides = dense_strides(param)
+    dims = sorted(range(param.dim()), key=lambda dim: -strides[dim])
     return 0 if dims == sorted(dims) else int("".join(map(str, dims)))
 
 
@@ -64,17 +66,29 @@ def _blocks_of(param: Any, order: int) -> _Blocks:
     return _Blocks(1 + checksum, (ranks, *of_rank), (1, *of_rank))
 
 
+def _outline_of_codes(like: Tensor, order: int) -> Tensor:
+    """An element's word is kept as two bytes, since neither NCCL nor gloo can send 16-bit integers."""
+    dims = [*dims_in(order, like.dim()), like.dim()]
+    return torch.empty_permuted((*like.shape, 2), dims, dtype=torch.uint8, device="meta")
+
+
+def _zero_codes(param: Tensor, order: int) -> Tensor:
+    whole, part = (_outline_of_codes(like, order) for like in (param, sharding.shard_of(param)))
+    return sharding.zeros_beside(param, whole, part, sharding.placements_of(param))
+
+
 def new(param: Tensor) -> dict[str, Any]:
     """The entries for moments of zero."""
-    words = torch.zeros_like(param, dtype=torch.int16, requires_grad=False)
-    order = order_of(words)
+    order = order_of(param)
     blocks = _blocks_of(param, order)
-    scales = sharding.zeros_by_rows(param, blocks.scales_shape, blocks.local_scales_shape)
-    return dict(zip(KEYS, (words, scales, codes.VERSION, order, blocks.cuts), strict=True))
+    shapes = (blocks.scales_shape, blocks.local_scales_shape)
+    whole, part = (torch.empty(shape, dtype=torch.float32, device="meta") for shape in shapes)
+    scales = sharding.zeros_beside(param, whole, part, sharding.by_rows(param))
+    return dict(zip(KEYS, (_zero_codes(param, order), scales, codes.VERSION, order, blocks.cuts), strict=True))
 
 
 def _flaw(state: Mapping[str, Any], param: Tensor) -> str:
-    words, scales, version, order, cuts = map(state.get, KEYS)
+    pairs, scales, version, order, cuts = map(state.get, KEYS)
     if type(version) is not int or version != codes.VERSION:
         return f"has code_version {version!r}, and this opbuild reads {codes.VERSION}; upgrade opbuild"
     if type(order) is not int or order < 0 or sorted(dims_in(order, param.dim())) != list(range(param.dim())):
@@ -83,21 +97,37 @@ def _flaw(state: Mapping[str, Any], param: Tensor) -> str:
     if type(cuts) is not int or cuts != blocks.cuts:
         fix = "load it with the sharding that it had, into an optimizer with optim_bits=32, and save that"
         return f"was made under another sharding, which cuts its blocks elsewhere; {fix}"
-    for name, tensor, dtype, shape in (
-        ("moment_codes", words, torch.int16, tuple(param.shape)),
-        ("moment_scales", scales, torch.float32, blocks.scales_shape),
+    for name, tensor, dtype, shape, placements in (
+        ("moment_codes", pairs, torch.uint8, (*param.shape, 2), sharding.placements_of(param)),
+        ("moment_scales", scales, torch.float32, blocks.scales_shape, sharding.by_rows(param)),
     ):
-        found = f"{tensor.dtype} of shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else repr(tensor)
         if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape) != (dtype, shape):
+            found = f"{tensor.dtype} of shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else repr(tensor)
             return f"needs {name} in {dtype} of shape {shape}; got {found}"
-    if not sharding.is_by_rows(scales, param):
-        return "has moment_scales that are not sharded over the parameter's ranks"
+        meshes = [getattr(each, "device_mesh", None) for each in (tensor, param)]
+        if sharding.placements_of(tensor) != placements or meshes[0] != meshes[1]:
+            return f"has {name} that are not sharded over the ranks as the parameter is"
     return ""
 
 
-def local(where: str, state: Mapping[str, Any], param: Tensor, error: type[Exception] = RuntimeError) -> Codes:
+def adopted(where: str, saved: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
+    """A checkpoint's entries, on the parameter's device. They are copied only if they do not lie as they should."""
+    if flaw := _flaw(saved, param):
+        raise ValueError(f"{where}: the checkpoint's 8-bit state {flaw}")
+    pairs, order = saved["moment_codes"].to(param.device), saved["block_order"]
+    own = sharding.shard_of(pairs)
+    if own.storage_offset() % 2 or not own.permute([*dims_in(order, param.dim()), -1]).is_contiguous():
+        pairs = _zero_codes(param, order).copy_(pairs)
+    scales = saved["moment_scales"].to(param.device).contiguous()
+    return {name: saved[name] for name in KEYS} | {"moment_codes": pairs, "moment_scales": scales}
+
+
+def local(where: str, state: Mapping[str, Any], param: Tensor) -> Codes:
     """This rank's part of a state. Raises unless it is one that `param` can have."""
     if flaw := _flaw(state, param):
-        raise error(f"{where}: the 8-bit state {flaw}")
-    words = sharding.local(where, "moment_codes", state["moment_codes"], param)
+        raise RuntimeError(f"{where}: the 8-bit state {flaw}")
+    try:
+        words = sharding.shard_of(state["moment_codes"]).view(torch.int16).squeeze(-1)
+    except RuntimeError as error:
+        raise RuntimeError(f"{where}: moment_codes has had its memory freed, or its pairs of bytes parted") from error
     return Codes(words, sharding.shard_of(state["moment_scales"]), dims_in(state["block_order"], param.dim()))

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from opbuild.kernels.library import Kernel, torch_device
 from opbuild.kernels.table import Table
-from opbuild.kernels.tensors import strides_in_order
 
 # A mesh, and those of its dimensions along which ranks hold different elements. None is a plain tensor.
 ShardedDims = tuple[Any, tuple[int, ...]] | None
@@ -43,29 +42,28 @@ def splits_of(param: Any) -> list[Split]:
     ]
 
 
-def _by_rows(param: Any) -> tuple[Any, ...]:
+def placements_of(tensor: Any) -> tuple[Any, ...]:
+    """Empty for a plain tensor."""
+    return tuple(tensor.placements) if is_sharded(tensor) else ()
+
+
+def by_rows(param: Any) -> tuple[Any, ...]:
+    """The placements of a tensor whose rows are split among the ranks that split the parameter."""
+    if not is_sharded(param):
+        return ()
     from torch.distributed.tensor import Shard
 
     return tuple(how if how.is_replicate() else Shard(0) for how in param.placements)
 
 
-def zeros_by_rows(param: Any, shape: tuple[int, ...], local_shape: tuple[int, ...]) -> Tensor:
-    """An fp32 tensor on the parameter's device, whose rows are split among the ranks that split the parameter."""
-    outline = torch.empty(local_shape, dtype=torch.float32, device="meta")
+def zeros_beside(param: Any, whole: Tensor, part: Tensor, placements: tuple[Any, ...]) -> Tensor:
+    """Zeros on the parameter's device and mesh. Two meta tensors outline all of it, and this rank's part."""
     if is_sharded(param):
         from torch.distributed.tensor import DTensor
 
         # from_local would move real memory to the mesh's device, and an offloaded parameter is not there.
-        whole = {"shape": torch.Size(shape), "stride": strides_in_order(shape)}
-        outline = DTensor.from_local(outline, param.device_mesh, _by_rows(param), **whole)  # type: ignore[arg-type]
-    return torch.zeros_like(outline, device=param.device)
-
-
-def is_by_rows(tensor: Any, param: Any) -> bool:
-    """Whether it is placed as `zeros_by_rows` places it."""
-    if not (is_sharded(tensor) and is_sharded(param)):
-        return is_sharded(tensor) == is_sharded(param)
-    return bool(tensor.device_mesh == param.device_mesh and tensor.placements == _by_rows(param))
+        part = DTensor.from_local(part, param.device_mesh, placements, shape=whole.shape, stride=whole.stride())
+    return torch.zeros_like(part, device=param.device)
 
 
 class Buckets:

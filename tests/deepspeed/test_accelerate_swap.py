@@ -20,7 +20,7 @@ PREPARE = """
     swapped, said = warnings_of(lambda: swap(opbuild.AdamW(model.parameters())))
     assert swapped.adam_w_mode and swapped.param_groups[0]["weight_decay"] == 0.01 and not said
     assert "use opbuild.AdamW" in warnings_of(lambda: swap(opbuild.FusedAdam(model.parameters(), weight_decay=0.1)))[1]
-    options = dict(master_weights=True, stochastic_rounding=True, amp_scaling=True)
+    options = dict(master_weights=True, stochastic_rounding=True, amp_scaling=True, optim_bits=8)
     said = warnings_of(lambda: swap(opbuild.Adam(model.parameters(), **options)))[1]
     assert all(f"{name} is dropped" in said for name in options) and "max_grad_norm" not in said
     with pytest.raises(NotImplementedError, match="maximize"):

@@ -31,11 +31,11 @@ def compare(unbroken, resumed, with_torch):
     torch.testing.assert_close(unbroken.state_dict(), with_torch.state_dict(), rtol=0, atol=2e-6)
 
 
-def check_trainer(title, make_arguments, **given):
+def check_trainer(title, make_arguments, width=8, **given):
     def trained(name, resume=None, **how):
         torch.manual_seed(0)
         config = transformers.LlamaConfig(
-            vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
+            vocab_size=8, hidden_size=width, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
         )
         # Nothing about the optimizer is set: these are the Trainer's own defaults.
         args = make_arguments(FOLDER / title / name, max_steps=6, save_steps=3, use_cpu=True, disable_tqdm=True)
@@ -43,9 +43,14 @@ def check_trainer(title, make_arguments, **given):
         trainer.train(resume_from_checkpoint=resume and str(FOLDER / title / resume / "checkpoint-3"))
         assert isinstance(trainer.optimizer.optimizer, opbuild.AdamW) == (not how)
         assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {6}
+        assert any("moment_codes" in state for state in trainer.optimizer.state.values()) == ("8-bit" in title)
         return trainer.model
 
-    compare(trained("unbroken"), trained("resumed", resume="unbroken"), trained("torch", with_torch=True))
+    unbroken, resumed = trained("unbroken"), trained("resumed", resume="unbroken")
+    if "8-bit" in title:  # torch has none
+        adam.assert_same_bits(resumed.parameters(), unbroken.parameters())
+    else:
+        compare(unbroken, resumed, trained("torch", with_torch=True))
 
 
 def check_accelerate():
@@ -113,7 +118,9 @@ check_accelerate()
 check_lightning()
 check_hydra()
 tokens = [(torch.arange(9) * step % 7).tolist() for step in range(1, 33)]
-check_trainer("Trainer", transformers.TrainingArguments, dataset=[{"input_ids": row, "labels": row} for row in tokens])
+rows = [{"input_ids": row, "labels": row} for row in tokens]
+check_trainer("Trainer", transformers.TrainingArguments, dataset=rows)
+check_trainer("Trainer with 8-bit moments", transformers.TrainingArguments, width=64, dataset=rows)
 words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(number): number for number in range(8)}, "7"))
 check_trainer(
     "TRL",

@@ -45,7 +45,10 @@ def rows(op):
             p, g, m, v = (adam.noise(seed + k, size) * spread for k in (1, 2, 3, 4))
             v = v.abs() + 0.01 * (moments == abi.FLOAT16)  # or the step overflows, and NaN payloads may differ
             arrays = [(p, param), (g, grad), (m, moments), (v, moments), *([(p, copy)] if copy != abi.ABSENT else [])]
-            data, form = [_bytes(t.to(adam.DTYPES[dtype])) for t, dtype in arrays], abi.make_format(param, grad, moments, copy)
+            data, form = (
+                [_bytes(t.to(adam.DTYPES[dtype])) for t, dtype in arrays],
+                abi.make_format(param, grad, moments, copy),
+            )
             if op == "cpu_adam_8bit" and wide:
                 data[2:4], form = [_any_codes(seed, size)], abi.make_format(param, grad, abi.CODES, copy)
             row = abi.Row(numel=size, step=seed + 1, format=form | options, group=seed // 4 % 2, device=abi.CPU)

@@ -70,7 +70,11 @@ def check(folder, mesh):
             save_and_load(f"{folder}/refused{number}", unbroken, run_of(shapes))
 
         # The manual's way to another sharding goes through fp32.
-        wide, plain_wide, plain = run_of(shapes, mesh, how, optim_bits=32), run_of(shapes, optim_bits=32), run_of(shapes)
+        wide, plain_wide, plain = (
+            run_of(shapes, mesh, how, optim_bits=32),
+            run_of(shapes, optim_bits=32),
+            run_of(shapes),
+        )
         with warnings.catch_warnings(record=True):
             wide[0].load_state_dict(unbroken[0].state_dict())
             wide[1].load_state_dict(unbroken[1].state_dict())

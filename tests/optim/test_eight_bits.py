@@ -111,9 +111,9 @@ def test_a_resumed_or_copied_run_has_the_bits_of_an_unbroken_one(kind):
 
 def test_version_1_of_the_state_means_what_the_manual_says():
     param = parameter(torch.zeros(4096))
-    words = torch.zeros(4096, dtype=torch.int16)
-    words[64:68] = torch.tensor([127 << 8 | 255, -127 << 8 | 16, 64 << 8 | 128, -5 << 8 | 100])
-    state = {"moment_codes": words, "moment_scales": torch.tensor([2.0**35, 2.0**71]).repeat(64, 1)}
+    pairs = torch.zeros(4096, 2, dtype=torch.uint8)
+    pairs[64:68] = torch.tensor([[255, 127], [16, 256 - 127], [128, 64], [100, 256 - 5]])
+    state = {"moment_codes": pairs, "moment_scales": torch.tensor([2.0**35, 2.0**71]).repeat(64, 1)}
     state |= {"step": 7, "code_version": 1, "block_order": 0, "block_cuts": 0}
     optimizer = opbuild.CPUAdam([param])
     with pytest.warns(UserWarning, match="8-bit moments are expanded to torch.float32"):
@@ -150,8 +150,9 @@ def test_a_state_keeps_its_blocks_when_the_parameter_gets_another_layout():
         unbroken, changed, resumed = make(old), make(old), make(new)
         after_steps(unbroken), after_steps(changed)
         [param], [state] = changed.param_groups[0]["params"], changed.state.values()
-        for tensor in (param, param.grad, state["moment_codes"]):
+        for tensor in (param, param.grad):
             tensor.data = tensor.data.contiguous(memory_format=new)
+        state["moment_codes"] = state["moment_codes"].contiguous()
         resumed.param_groups[0]["params"][0].data.copy_(param)
         with pytest.warns(UserWarning, match="another layout"):
             resumed.load_state_dict(adam.saved(changed))
@@ -165,8 +166,9 @@ def test_a_state_keeps_its_blocks_when_the_parameter_gets_another_layout():
         ("code_version", lambda _: 2, "code_version 2"),
         ("block_order", lambda _: 11, "block_order 11"),
         ("block_cuts", lambda _: 5, "another sharding"),
-        ("moment_codes", lambda words: words.bfloat16(), "moment_codes in torch.int16"),
-        ("moment_codes", lambda words: words[:-1], "moment_codes in torch.int16 of shape"),
+        ("moment_codes", lambda words: words.bfloat16(), "moment_codes in torch.uint8"),
+        ("moment_codes", lambda words: words[:-1], "moment_codes in torch.uint8 of shape"),
+        ("moment_codes", lambda words: words.view(128, 64, 2), "moment_codes in torch.uint8 of shape"),
         ("moment_scales", lambda scales: scales[:-1], "moment_scales in torch.float32 of shape"),
         ("moment_scales", lambda scales: scales.flatten(), "moment_scales in torch.float32 of shape"),
         ("moment_scales", lambda scales: scales.bfloat16(), "moment_scales in torch.float32"),

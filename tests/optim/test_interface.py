@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import opbuild
-from opbuild.kernels import python_api
+from opbuild.kernels import library, python_api
 from tests import adam, support
 from tests.adam import BF16, after_steps, assert_same_bits, everything, parameter
 
