@@ -44,6 +44,8 @@ _CONVERSIONS = {
     **{f"{to}.{source}": "{}" for to in _INTEGERS for source in _INTEGERS},
 }
 _SPECIAL = {"%tid.x": "lane.thread", "%ctaid.x": "lane.block", "%nctaid.x": "lane.blocks"}
+# NVRTC declares a variable for each constant. An instruction that used one would be refused.
+_HEADING = re.compile(r"^\.(?:version [\d.]+|target \w+|address_size 64|global .*;)$", re.MULTILINE)
 _KERNEL = re.compile(
     r"\.visible \.entry (\w+)\(\s*\.param \.align \d+ \.b8 (\w+)\[(\d+)\]\s*\)"
     r"\s*(?:\.(?:maxntid|minnctapersm) [\d, ]+\s*)*\{(.*?)\n\}\s*(?=\.visible|\Z)",
@@ -179,7 +181,7 @@ class _Kernel:
 
 def translate(ptx):
     text = re.sub(r"//.*", "", ptx).rstrip("\0 \n")
-    if rest := re.sub(r"(?m)^\.(?:version [\d.]+|target \w+|address_size 64)$", "", _KERNEL.sub("", text)).strip():
+    if rest := _HEADING.sub("", _KERNEL.sub("", text)).strip():
         raise Unknown(rest[:200])
     source, table = ['#include "ptx/program.h"'], []
     for name, parameter, size, body in _KERNEL.findall(text):

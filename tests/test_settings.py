@@ -103,5 +103,5 @@ def test_an_error_has_the_usual_form_and_survives_pickling():
 
 
 def test_an_unknown_op_is_refused_with_the_known_ones():
-    with pytest.raises(OpBuildError, match="cpu_adam or fused_adam"):
+    with pytest.raises(OpBuildError, match="one of cpu_adam, fused_adam"):
         opbuild.load("cpu-adam")

@@ -25,9 +25,10 @@ def _kernel(body):
     [
         *map(_kernel, ["fma.rn.f32 %f1, %f1, %f1, %f1;", "add.f32 %f1, %f1, %f1;", "mul.rn.ftz.f32 %f1, %f1, %f1;"]),
         *map(_kernel, ["ld.shared.u32 %r1, [%rd1];", "mov.u32 %r1, %clock;", ".local .b8 spill[8];", "bar.sync 0;"]),
-        ".global .u32 counter;\n" + _kernel(""),
+        ".global .u32 counter;\n" + _kernel("ld.global.u32 %r1, [counter];"),
+        ".func helper()\n{\nret;\n}\n" + _kernel(""),
     ],
-    ids=["fma", "fusable", "flushing", "shared", "clock", "local", "barrier", "global"],
+    ids=["fma", "fusable", "flushing", "shared", "clock", "local", "barrier", "global", "function"],
 )
 def test_the_translator_refuses_what_it_does_not_know(text):
     assert "ptx_kernels" in ptx.translate(_kernel(""))
@@ -70,8 +71,8 @@ def test_nvccs_ptx_and_its_host_code_under_asan_give_cpu_adams_bits(tmp_path, dr
     program = ptx.compiled((tmp_path / "fused_adam_nvcc.ptx").read_text(), tmp_path / "program.so")
     stub = [f"-I{support.ROOT}/csrc", f"-DOPBUILD_CUDA_MAJOR={major}", support.NATIVE / "stub_runtime.cpp"]
     support.run("g++", "-O2", "-fPIC", "-c", *stub, cwd=tmp_path)
-    parts = [gatherer, "fused_adam_nvcc.o", "stub_runtime.o", program]
-    support.run("g++", *inputs.cxx_flags, *sanitize, "-shared", *parts, "-o", "whole.so", cwd=tmp_path)
+    parts = [gatherer, "fused_adam_nvcc.o", "stub_runtime.o", program]  # bound together, as torch brings a runtime too
+    support.run("g++", *inputs.cxx_flags, *sanitize, "-shared", "-Wl,-Bsymbolic", *parts, "-o", "whole.so", cwd=tmp_path)
 
     support.cli("prebuild", op.replace("fused", "cpu"))  # so that no compiler has to run under ASan
     command = (Path(__file__).with_name("on_stub_runtime.py"), op, tmp_path / "whole.so", cuda.slots(major))
