@@ -41,7 +41,7 @@ def test_it_has_each_member_that_a_public_class_adds():
     for kind in classes:
         members = {name for name in dir(kind) if name[0] != "_"} - {*dir(torch.optim.Optimizer), "defaults"}
         inherited = {member for _, class_name, member in listed if issubclass(kind, getattr(opbuild, class_name))}
-        assert members <= inherited | {"adam_w_mode"}, kind
+        assert members <= inherited | {"adam_w_mode", "optim_bits"}, kind
 
 
 def test_it_has_the_fields_of_the_exception_and_of_a_loaded_op():

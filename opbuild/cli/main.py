@@ -45,7 +45,9 @@ def _parser() -> argparse.ArgumentParser:
         "prebuild --from ops.json --cuda-arch 9.0 --output /opt/ops",
         "prebuild --deepspeed",
     )
-    prebuild.add_argument("ops", nargs="*", metavar="OP", help="cpu_adam, fused_adam, DeepSpeed's ops, or module:Class")
+    prebuild.add_argument(
+        "ops", nargs="*", metavar="OP", help="cpu_adam, fused_adam, either with _8bit, DeepSpeed's ops, or module:Class"
+    )
     prebuild.add_argument(
         "--deepspeed", action="store_true", help="every op of DeepSpeed's that this machine can build"
     )

@@ -22,8 +22,8 @@ def test_a_dry_run_prints_the_target_the_reasons_and_the_flags_and_writes_nothin
 
 def test_a_bare_prebuild_builds_once_and_says_what_it_left_out(cache, driver):
     first, second = (cli_json("prebuild", **driver("")) for _ in range(2))
-    assert [op["status"] for op in first["ops"] + second["ops"]] == ["built", "already built"]
-    assert "no GPU" in first["left_out"]["fused_adam"]["found"][0]
+    assert [op["status"] for op in first["ops"] + second["ops"]] == ["built"] * 2 + ["already built"] * 2
+    assert all("no GPU" in first["left_out"][op]["found"][0] for op in ("fused_adam", "fused_adam_8bit"))
     assert support.load(support.LOAD_ADAM, OPBUILD_NO_COMPILE=1) == (BEST, "cache")
 
 

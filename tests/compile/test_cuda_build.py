@@ -203,8 +203,9 @@ def test_a_wheel_holds_a_fat_fused_adam_and_no_path_of_this_machine(tmp_path, wh
     support.run(*command, cwd=tmp_path, PYTHONPATH=None, OPBUILD_PREBUILD=1, TORCH_CUDA_ARCH_LIST="8.0 9.0+PTX")
     [wheel] = tmp_path.glob("*.whl")
     shutil.unpack_archive(wheel, tmp_path / "site", "zip")
-    *cpu, fused = support.libraries(tmp_path / "site/opbuild/prebuilt")
-    assert (len(cpu) > 1, images(fused)) == (True, ["compute_90", "sm_80", "sm_90"])
+    *cpu, fused, with_8_bits = support.libraries(tmp_path / "site/opbuild/prebuilt")
+    assert (len(cpu) > 2, images(fused)) == (True, ["compute_90", "sm_80", "sm_90"])
+    assert (with_8_bits.stem, images(with_8_bits)) == ("fused_adam_8bit", images(fused))
     assert not any(path.encode() in fused.read_bytes() for path in (str(tmp_path), sys.prefix))
     assert wheel.stem.split("-")[-1] in support.run(sys.executable, "-m", "auditwheel", "show", wheel).stdout
     assert python(LOAD, cwd=tmp_path / "site", PYTHONPATH=None, PATH="").stdout.split()[1] == "wheel"

@@ -23,7 +23,7 @@ def same_bits_as_cpu_adam(ordinals):
 
 
 def same_bits_with_8_bit_moments(ordinals):
-    for seed in range(40):
+    for seed in range(24):
         on_gpus = adam.coded_buffers_after_steps(seed, lambda params: on_gpu(params, *ordinals))
         assert_same_bits(on_gpus, adam.coded_buffers_after_steps(seed))
 

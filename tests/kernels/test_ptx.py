@@ -72,7 +72,9 @@ def test_nvccs_ptx_and_its_host_code_under_asan_give_cpu_adams_bits(tmp_path, dr
     stub = [f"-I{support.ROOT}/csrc", f"-DOPBUILD_CUDA_MAJOR={major}", support.NATIVE / "stub_runtime.cpp"]
     support.run("g++", "-O2", "-fPIC", "-c", *stub, cwd=tmp_path)
     parts = [gatherer, "fused_adam_nvcc.o", "stub_runtime.o", program]  # bound together, as torch brings a runtime too
-    support.run("g++", *inputs.cxx_flags, *sanitize, "-shared", "-Wl,-Bsymbolic", *parts, "-o", "whole.so", cwd=tmp_path)
+    support.run(
+        "g++", *inputs.cxx_flags, *sanitize, "-shared", "-Wl,-Bsymbolic", *parts, "-o", "whole.so", cwd=tmp_path
+    )
 
     support.cli("prebuild", op.replace("fused", "cpu"))  # so that no compiler has to run under ASan
     command = (Path(__file__).with_name("on_stub_runtime.py"), op, tmp_path / "whole.so", cuda.slots(major))
