@@ -286,6 +286,6 @@ def test_no_step_save_or_load_needs_memory_of_the_tensors_size(tmp_path):
             ]
         print(*found)
     """
-    found = list(map(float, support.python(code, tmp_path / "saved").stdout.split()))
+    found = list(map(float, support.python(code, tmp_path / "saved", OMP_NUM_THREADS=1).stdout.split()))
     assert found == pytest.approx([2.125, 0, 0, 0, 8, 2.125], abs=0.3)
     assert found[0] < 2.2
