@@ -36,7 +36,9 @@ void set_counters(const Commit& commit, const Call& call, bool to_step_before, W
     if (!row.counter || row.device != call.device || !wanted(i)) continue;
     const int64_t value = row.step - to_step_before;
     if (commit.tensor_counters) {
-      *static_cast<float*>(row.counter) = float(value);
+      // From 2^24 on it is rounded up. A count that stood still would give every step the same noise.
+      const float nearest = float(value);
+      *static_cast<float*>(row.counter) = int64_t(nearest) < value ? nearest + nearest * 0x1p-23f : nearest;
       continue;
     }
     if (value != value_of_number) {

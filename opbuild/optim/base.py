@@ -38,7 +38,6 @@ class AdamBase(torch.optim.Optimizer):
     """The base of opbuild's optimizers. A subclass supplies the constructor and `step` of one interface."""
 
     _PICKLED: tuple[str, ...] = (*_WHOLE_OPTIMIZER, "_optim_bits")
-    _optim_bits = 32  # for a pickle that names none
     _LIKE_TORCH = False  # whether `step` in a state is a tensor, and `maximize` works
     _has_warned_of_bf16 = False
     profile_hook_step = staticmethod(observers.wrap)  # torch wraps `step` with this
@@ -227,6 +226,8 @@ class AdamBase(torch.optim.Optimizer):
             if isinstance(value, checkpoint.Uncast):
                 state["state"][key] = value.state
         super().__setstate__(state)
+        if not hasattr(self, "_optim_bits"):  # a pickle of an earlier release
+            self._optim_bits = 32
         self.__dict__.setdefault("_kernels", {})  # the next step loads the best kernel for this node
         self.__dict__.setdefault("grad_norm", None)
 

@@ -37,7 +37,7 @@ def _counts_in_group(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bo
 
 def converted_group(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
     """What the checkpoint does not say stays as constructed: DeepSpeed, for one, saves no AdamW mode."""
-    left_out = [*_NEVER_LOADED, *(name for name in _IMPLEMENTATIONS if name not in current)]
+    left_out = [*_NEVER_LOADED, "optim_bits", *(name for name in _IMPLEMENTATIONS if name not in current)]
     if _counts_in_group(saved, current):
         left_out.append("step")
     return {**current, **{name: value for name, value in saved.items() if name not in left_out}}
@@ -74,10 +74,15 @@ def step_counts(saved: Mapping[str, Any], current: Mapping[str, Any], states: Ma
     return repaired
 
 
-def _has_underflowed(state: Mapping[str, Any]) -> bool:
-    """In this rank's shard, so that no rank waits for another."""
-    first, second = (sharding.shard_of(state[name]) for name in MOMENTS)
-    return not first.is_meta and bool(((second == 0) & (first != 0)).any())
+def _warn_if_underflowed(moments: Mapping[str, Tensor]) -> None:
+    """It looks at this rank's shard alone, so that no rank waits for another."""
+    first, second = (sharding.shard_of(moments[name]) for name in MOMENTS)
+    if second.dtype == torch.float16 and not first.is_meta and ((second == 0) & (first != 0)).any():
+        warnings.warn(
+            "The checkpoint's fp16 exp_avg_sq has underflowed to zero where exp_avg has not, so the next steps may be "
+            "far too large. Warm the learning rate up again, or resume without the optimizer's state.",
+            stacklevel=2,
+        )
 
 
 def _saved_tensor(where: str, saved: Mapping[str, Any], name: str, param: Tensor) -> Tensor:
@@ -103,12 +108,7 @@ def _warn_if_rounded(found: torch.dtype, wanted: torch.dtype) -> None:
 
 def _from_floats(where: str, saved: Mapping[str, Any], param: Tensor, dtype: torch.dtype | None) -> dict[str, Any]:
     found = {name: _saved_tensor(where, saved, name, param) for name in MOMENTS}
-    if found["exp_avg_sq"].dtype == torch.float16 and _has_underflowed(found):
-        warnings.warn(
-            "The checkpoint's fp16 exp_avg_sq has underflowed to zero where exp_avg has not, so the next steps may be "
-            "far too large. Warm the learning rate up again, or resume without the optimizer's state.",
-            stacklevel=2,
-        )
+    _warn_if_underflowed(found)
     if dtype is not None:
         for tensor in found.values():
             _warn_if_rounded(tensor.dtype, dtype)
@@ -126,6 +126,7 @@ def _from_codes(where: str, saved: Mapping[str, Any], param: Tensor, dtype: torc
         warnings.warn(f"The checkpoint's 8-bit moments are expanded to {dtype}; optim_bits=8 keeps them.", stacklevel=2)
         moments = {name: torch.empty_like(param, dtype=dtype) for name in MOMENTS}
         recoding.expand(coded_state.local(where, coded, param), *map(sharding.shard_of, moments.values()))
+        _warn_if_underflowed(moments)
         return moments
     if saved["block_order"] != coded_state.order_of(param):
         warnings.warn(
@@ -142,7 +143,10 @@ def converted_state(
     """`moments` is the dtype that those are to have, or None for 8-bit codes."""
     replaced = (*MOMENTS, *coded_state.KEYS, "master_param")
     state = {name: value for name, value in saved.items() if name not in replaced} | {"step": step}
-    convert = _from_codes if coded_state.is_coded(saved) else _from_floats
+    # torch's set_state_dict may merge a full checkpoint into this optimizer's own fresh state. Where both kinds are
+    # present, the other kind is therefore the checkpoint's.
+    are_codes_our_own = moments is None and "exp_avg" in saved
+    convert = _from_codes if coded_state.is_coded(saved) and not are_codes_our_own else _from_floats
     with torch.no_grad():
         state |= convert(where, saved, param, moments)
     if "master_param" in saved and master:

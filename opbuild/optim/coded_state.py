@@ -114,12 +114,16 @@ def adopted(where: str, saved: Mapping[str, Any], param: Tensor) -> dict[str, An
     """A checkpoint's entries, on the parameter's device. They are copied only if they do not lie as they should."""
     if flaw := _flaw(saved, param):
         raise ValueError(f"{where}: the checkpoint's 8-bit state {flaw}")
-    pairs, order = saved["moment_codes"].to(param.device), saved["block_order"]
+    coded = {name: saved[name] for name in KEYS}
+    pairs, scales, _, order, _ = coded.values()
     own = sharding.shard_of(pairs)
-    if own.storage_offset() % 2 or not own.permute([*dims_in(order, param.dim()), -1]).is_contiguous():
-        pairs = _zero_codes(param, order).copy_(pairs)
-    scales = saved["moment_scales"].to(param.device).contiguous()
-    return {name: saved[name] for name in KEYS} | {"moment_codes": pairs, "moment_scales": scales}
+    is_in_order = own.storage_offset() % 2 == 0 and own.permute([*dims_in(order, param.dim()), -1]).is_contiguous()
+    if is_in_order and scales.is_contiguous() and pairs.device == scales.device == param.device:
+        return coded
+    # Both, or a step would change one of the checkpoint's and not the other.
+    coded["moment_codes"] = _zero_codes(param, order).copy_(pairs)
+    coded["moment_scales"] = scales.to(param.device, memory_format=torch.contiguous_format, copy=True)
+    return coded
 
 
 def local(where: str, state: Mapping[str, Any], param: Tensor) -> Codes:

@@ -39,7 +39,7 @@ class _Run:
         if ordered.is_contiguous():
             ordered.view(-1)[self._start : self._stop] = values
         else:
-            ordered.put_(self._places(tensor), values)
+            ordered[torch.unravel_index(self._places(tensor), ordered.shape)] = values
 
 
 def _runs(coded: Codes) -> Iterator[_Run]:

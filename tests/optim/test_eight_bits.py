@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
 import opbuild
 from opbuild.kernels import codes
@@ -141,6 +142,49 @@ def test_torchs_state_is_quantised_with_a_warning_and_can_go_back():
         back.step()
 
 
+def test_a_full_state_dict_that_torch_merges_into_a_fresh_state_is_converted():
+    models = [torch.nn.ParameterList([noise(0, 64, 128)]) for _ in range(2)]
+    source, target = (
+        opbuild.AdamW([{"params": model, "optim_bits": bits}], optim_bits=bits)
+        for model, bits in zip(models, (32, 8), strict=True)
+    )
+    models[0][0].grad = noise(1, 64, 128)
+    after_steps(source)
+    full = StateDictOptions(full_state_dict=True)
+    with pytest.warns(UserWarning, match="quantised"):
+        set_optimizer_state_dict(
+            models[1], target, get_optimizer_state_dict(models[0], source, options=full), options=full
+        )
+    for found, exact in zip(_moments(_expanded(target)), _moments(source), strict=True):
+        assert (found - exact).norm() <= 0.02 * exact.norm()
+    merged = adam.saved(target)
+    merged["state"][0] |= {name: torch.zeros(64, 128) for name in ("exp_avg", "exp_avg_sq")}
+    source.load_state_dict(merged)
+    assert_same_bits(_moments(source), _moments(_expanded(target)))
+
+
+def test_expanding_into_fp16_warns_of_underflow():
+    after_steps(
+        coded := opbuild.AdamW(
+            params := [parameter(torch.ones(4096).half(), torch.ones(4096).half() / 999)], optim_bits=8
+        )
+    )
+    with pytest.warns(UserWarning, match="underflowed"):
+        opbuild.AdamW(params, fp32_optimizer_states=False).load_state_dict(coded.state_dict())
+
+
+def test_slow_changes_are_still_kept_after_2_to_the_24_steps():
+    optimizers = []
+    for bits in (8, 32):
+        param = parameter(torch.zeros(4096), torch.where(torch.arange(4096) % 64 == 0, 1.0, 0.05))
+        optimizers.append(optimizer := opbuild.Adam([param], optim_bits=bits))
+        after_steps(optimizer, 300)
+        optimizer.state[param]["step"].fill_(2**24)
+        param.grad[param.grad < 1] = 0.1
+        after_steps(optimizer, 1000)
+    torch.testing.assert_close(_moments(_expanded(optimizers[0])), _moments(optimizers[1]), rtol=0.3, atol=0)
+
+
 def test_a_state_keeps_its_blocks_when_the_parameter_gets_another_layout():
     def make(layout):
         weight, grad = (noise(seed, 20, 30, 3, 3).contiguous(memory_format=layout) for seed in (0, 1))
@@ -155,9 +199,15 @@ def test_a_state_keeps_its_blocks_when_the_parameter_gets_another_layout():
         state["moment_codes"] = state["moment_codes"].contiguous()
         resumed.param_groups[0]["params"][0].data.copy_(param)
         with pytest.warns(UserWarning, match="another layout"):
-            resumed.load_state_dict(adam.saved(changed))
+            resumed.load_state_dict(saved := adam.saved(changed))
+        tensors = [
+            [each["state"][0][name] for name in ("moment_codes", "moment_scales")]
+            for each in (saved, copy.deepcopy(saved))
+        ]
         expected = after_steps(unbroken)
         assert_same_bits([*after_steps(changed), *after_steps(resumed)], expected * 2)
+        assert len(set(map(torch.equal, *tensors))) == 1  # the checkpoint shares both with the state, or neither
+        assert_same_bits(_moments(_expanded(resumed)), _moments(_expanded(unbroken)))
 
 
 @pytest.mark.parametrize(
