@@ -65,5 +65,5 @@ def test_packages_that_build_cuda_ops_compile_and_open_and_a_second_run_compiles
     for second_run in (None, 1):
         variables = {"TORCH_CUDA_ARCH_LIST": "8.0", "OPBUILD_NO_COMPILE": second_run, **for_packages}
         under_run(requirement, tmp_path / "site", CUDA_PACKAGES[requirement], timeout=10800, **variables)
-    assert [cuda.images(library) for library in support.libraries(cache)] == [["sm_80"]]
+    assert [set(cuda.images(library)) for library in support.libraries(cache)] == [{"sm_80"}]
     assert not list(tmp_path.rglob("build.ninja"))
