@@ -63,10 +63,14 @@ def _names_in(library: Any, table: str) -> str:
     return str(section.data().decode(errors="replace")) if section else ""
 
 
+def _versions(library: Any) -> dict[str, list[str]]:
+    wanted = library.get_section_by_name(".gnu.version_r")
+    return {file.name: [each.name for each in names] for file, names in (wanted.iter_versions() if wanted else ())}
+
+
 def _imports(library: Any) -> Imports:
     needed = tuple(tag.needed for tag in library.get_section_by_name(".dynamic").iter_tags("DT_NEEDED"))
-    wanted, of_symbols = (library.get_section_by_name(name) for name in (".gnu.version_r", ".gnu.version"))
-    versions = {file.name: [each.name for each in names] for file, names in (wanted.iter_versions() if wanted else ())}
+    of_symbols = library.get_section_by_name(".gnu.version")
     unversioned, weak = set(), set()
     for number, symbol in enumerate(library.get_section_by_name(".dynsym").iter_symbols()):
         if symbol.name and symbol["st_shndx"] == "SHN_UNDEF":
@@ -74,7 +78,7 @@ def _imports(library: Any) -> Imports:
                 unversioned.add(symbol.name)
             if symbol["st_info"]["bind"] == "STB_WEAK":
                 weak.add(symbol.name)
-    return Imports(needed, versions, frozenset(unversioned), frozenset(weak))
+    return Imports(needed, _versions(library), frozenset(unversioned), frozenset(weak))
 
 
 def imports_of(path: Path) -> Imports:
@@ -114,7 +118,8 @@ def facts_of(path: Path) -> LibraryFacts:
 
 def glibc_needed(path: Path) -> tuple[int, ...]:
     """The newest version of glibc that the library takes a symbol from. Empty if it takes none."""
-    names = " ".join(name for names in imports_of(path).versions.values() for name in names)
+    with _opened(path) as library:
+        names = " ".join(name for names in _versions(library).values() for name in names)
     return max(((int(a), int(b)) for a, b in re.findall(r"GLIBC_([0-9]+)\.([0-9]+)", names)), default=())
 
 

@@ -7,6 +7,7 @@ operators and specialisations. If it misses anything else, the compiler says tha
 from __future__ import annotations
 
 import enum
+import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -95,6 +96,7 @@ def _kind_and_name(heading: str, *, has_body: bool) -> tuple[Kind, str] | None:
     return None if name == "static_assert" else (Kind.FUNCTION if sign == "(" else Kind.VALUE, name)
 
 
+@functools.cache  # an op's units read the same headers
 def declared_in(code: str) -> list[Declaration]:
     declared = []
     for namespaces, heading, has_body in _headings(code):

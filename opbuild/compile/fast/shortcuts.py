@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from opbuild import children, settings
-from opbuild.compile.commands import Commands, Unit, job_count
+from opbuild.compile.commands import Commands, Unit, Words, job_count
 from opbuild.compile.fast import precompiled, repeat, survey
 from opbuild.compile.fast.job import Job, NoShortcut, with_flags
 from opbuild.compile.fast.survey import Shortcut
@@ -22,12 +23,17 @@ from opbuild.store import publish, records
 from opbuild.store.layout import SHORT, Store
 
 _BUILDS_WITHOUT = 20  # after a shortcut has failed for a source. By then it may be quite another text.
+# gcc would spend a fifth of its time on collecting garbage. With this it starts at 1.5 GB, about the memory that the
+# whole headers take. The object is the same.
+_LATE_COLLECTION = "--param=ggc-min-heapsize=786432"
 
 
 def _find_all(jobs: list[Job]) -> list[Shortcut | str]:
     """It runs in a child process. For each job a shortcut, or else any reason against one."""
     found: list[Shortcut | str] = []
+    gc.disable()  # once for each job is enough
     for job in jobs:
+        gc.collect()
         try:
             if not (shortcut := repeat.shortcut_for(job)):
                 surveyed = survey.make(job)
@@ -55,6 +61,7 @@ class Shortcuts:
         self._plan, self._commands, self._tracker, self._folder = plan, commands, tracker, folder
         self._cache = None if store.origin.is_shipped else store
         self._tools = digest.of_value(plan.tools_inputs)
+        self._is_clang = "__clang__" in plan.trial.macros
         self._tried: dict[Unit, Shortcut] = {}
         self._mistaken: list[Unit] = []  # those that failed both ways in their last build
 
@@ -92,11 +99,16 @@ class Shortcuts:
             named_by_op=[each.path for each in every if each.place is not None],
             searched=[each.path for each in every if each.is_searched],
             tools=self._tools,
-            is_clang="__clang__" in self._plan.trial.macros,
+            is_clang=self._is_clang,
             cache=self._cache,
             trims=trims,
             precompiles_at_once=precompiles_at_once,
         )
+
+    def _tuning_for(self, unit: Unit) -> Words:
+        if self._is_clang:
+            return ()
+        return (f"-Xcompiler={_LATE_COLLECTION}" if unit.is_cuda else _LATE_COLLECTION,)
 
     def _in_children(self, jobs: list[Job], activity: Activity) -> dict[Unit, Shortcut | str]:
         shares = [jobs[start :: job_count()] for start in range(min(len(jobs), job_count()))]
@@ -124,7 +136,8 @@ class Shortcuts:
             if isinstance(found, Shortcut):
                 self._tried[unit] = found
                 self._commands.files |= found.files
-                self._commands.quicker[unit.output] = unit._replace(compiler=with_flags(unit.compiler, found.flags))
+                flags = (*found.flags, *self._tuning_for(unit))
+                self._commands.quicker[unit.output] = unit._replace(compiler=with_flags(unit.compiler, flags))
             elif found:
                 self._give_up(unit, found)
 

@@ -23,7 +23,8 @@ _OF_OPERATORS = ("ATen/Functions.h", "ATen/NativeFunctions.h", "ATen/NativeMetaF
 UMBRELLAS = (*_GATHERING, *_OF_OPERATORS)
 _ALWAYS = (*UMBRELLAS, "ATen/Tensor.h")
 # How one of torch's headers calls an operator whose own header it does not include.
-_USE = re.compile(r"(?:\b(?:at|native|torch|_ops|symint|meta)::|(?:[(,=?{;]|return|[^:]:)\s*)(?=(\w+)(?:[(<]|::))")
+_USE = re.compile(r"(?:\b(?:at|native|torch|symint|meta)::|(?:[(,=?{;]|return|[^:]:)\s*)(?=(\w+)(?:[(<]|::))")
+_USE_OF_A_SCHEMA = re.compile(r"\b_ops::(\w+)")  # as Tensor's methods do, which need none of the functions
 
 
 def _is_left_out_of(umbrella: str, header: str) -> bool:
@@ -145,7 +146,9 @@ class Headers:
         scopes = {
             scope for scope in ("native", "_ops", "symint", "meta") if f"{scope}::" in code or f" {scope} " in code
         }
-        return self._operators_named(set(_USE.findall(code)), scopes)
+        schemas = (each for name in _USE_OF_A_SCHEMA.findall(code) for each in self._operators.get(name, ()))
+        of_schemas = {declaring for declaring, namespaces in schemas if "_ops" in namespaces}
+        return of_schemas | self._operators_named(set(_USE.findall(code)), scopes)
 
     def _with_macros(self, written: set[str]) -> set[str]:
         """The headers that define a macro which text with these words uses or tests, directly or through another."""
