@@ -9,44 +9,56 @@ from __future__ import annotations
 
 import argparse
 import collections
+import re
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import common
 
+from opbuild.compile.fast.trimming import UMBRELLAS
 from tests import same_program, support, test_packages
+
+_UMBRELLA = re.compile("|".join(f'/{name}"' for name in UMBRELLAS))
 
 
 def _build(name: str, folder: Path, **variables: object) -> str:
     variables |= {"TORCH_CUDA_ARCH_LIST": "8.0", "timeout": 36000}
-    for requirement, code in test_packages.CUDA_PACKAGES.items():
+    packages = {test_packages.QUANTO: test_packages.use_quanto(folder / "site"), **test_packages.CUDA_PACKAGES}
+    for requirement, code in packages.items():
         if requirement.startswith(f"{name}=="):
             variables |= test_packages.VARIABLES
             return test_packages.under_run(requirement, folder / "site", code, **variables).stderr
     return support.cli("prebuild", name, DS_ACCELERATOR="cpu", **variables).stderr
 
 
+def _on_umbrellas(cache: Path) -> dict[tuple[str, ...], Path]:
+    """The other objects are compiled by the same command both ways."""
+    objects = same_program.objects_in(cache).items()
+    return {source: path for source, path in objects if _UMBRELLA.search(path.with_name("read.json").read_text())}
+
+
 def _compared(name: str, optimisation: str) -> tuple[collections.Counter[str], list[str]]:
     counts, differences = collections.Counter[str](), []
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        compiler = same_program.compiler_in(folder, optimisation=optimisation)
-        # In one place, since the path of an inline source ends up in the code.
-        _build(name, folder, CXX=compiler, OPBUILD_CACHE_DIR=folder / "quick")
-        (folder / "quick").rename(folder / "ordinary")
-        said = _build(name, folder, CXX=compiler, OPBUILD_CACHE_DIR=folder / "quick", OPBUILD_FAST_BUILD=1)
+        # Both builds use one cache, since the path of an inline source ends up in the code.
+        cache = folder / "cache"
+        variables = {"CXX": same_program.compiler_in(folder, optimisation=optimisation), "OPBUILD_CACHE_DIR": cache}
+        said = _build(name, folder, OPBUILD_FAST_BUILD=1, **variables)
         fell_back = [line for line in said.splitlines() if "gets all of torch's headers" in line]
         print(*fell_back, sep="\n", end="\n" * bool(fell_back))
-        log = "".join(path.read_text() for path in folder.glob("quick/*/logs/*"))
-        counts.update(
-            {
-                "fell back": len(fell_back),
-                "trimmed": sum("-trimmed " in line and " -c " in line for line in log.splitlines()),
-            }
-        )
-        quick = same_program.objects_in(folder / "quick")
-        for source, ordinary in same_program.objects_in(folder / "ordinary").items():
+        log = "".join(path.read_text() for path in cache.glob("*/logs/*"))
+        counts["fell back"] = len(fell_back)
+        counts["trimmed"] = len(re.findall(r"-isystem \S*trimmed .* -c ", log))
+        quick = {}
+        for number, (source, path) in enumerate(_on_umbrellas(cache).items()):
+            quick[source] = path.rename(folder / f"{number}.o")
+            shutil.rmtree(path.parent)
+        shutil.rmtree(next(cache.glob("*/ops")))
+        _build(name, folder, **variables)
+        for source, ordinary in _on_umbrellas(cache).items():
             functions, kernels, different = same_program.compare(ordinary, quick[source])
             counts.update({"sources": 1, "functions": functions, "kernels": kernels, "different": len(different)})
             differences += [f"{source[1]}: {each}" for each in different]

@@ -10,6 +10,7 @@ from tests import cuda, support
 
 # With these, each function and each constant stands alone, and whatever it refers to is named in a relocation.
 _APART = "-g0 -ffunction-sections -fdata-sections -fmerge-constants"
+_QUICKLY = "--param=ggc-min-heapsize=1500000"  # gcc collects no garbage
 # The compilers count what has no name, and nvcc puts the name of a temporary file into some symbols.
 _NUMBERED = re.compile(r"\d+\._anon_\d+|\d+\$_\d+|\d+_(?:GLOBAL__N_|INTERNAL)_\w+?_cu_[0-9a-f]{8}(?:_\d+)?|\.\d+\b")
 # These set up the variables of every header that was read.
@@ -21,7 +22,7 @@ _MERGEABLE, _STRINGS, _CODE = 0x10, 0x20, 0x4
 
 def compiler_in(folder, compiler="g++", optimisation="-O0"):
     """gcc chooses what to inline by all that a unit holds, so only unoptimised host code is comparable."""
-    return support.wrapper(folder, after=f"{_APART} {optimisation}", compiler=compiler)
+    return support.wrapper(folder, after=f"{_APART} {_QUICKLY} {optimisation}", compiler=compiler)
 
 
 def _target(elf, symbol, addend):

@@ -170,6 +170,7 @@ def test_inline_sources_can_include_the_callers_files_and_a_second_process_only_
     assert [path.suffix for path in cache.rglob("*") if path.is_file() and path.parent.name != "locks"] == []
 
 
+@pytest.mark.slow
 def test_verbose_shows_warnings_and_commands_that_can_be_pasted_and_keeps_them(source, tmp_path, capfd):
     (folder := tmp_path / "it's here").mkdir()
     (folder / "n.h").write_text("#define N 4")

@@ -16,18 +16,17 @@ def under_run(requirement, folder, code, *before, **variables):
     return support.cli(*launcher, PYTHONPATH=f"{support.ROOT}:{folder}", **variables)
 
 
-@pytest.mark.slow
-@support.on_x86
-def test_optimum_quantos_extension_gives_its_reference_result_on_this_cpu_and_an_older_one(
-    cache, tmp_path, unoptimised
-):
+QUANTO = "optimum-quanto==0.2.7"
+
+
+def use_quanto(site):
     # The rest of the package imports transformers, which takes minutes under qemu.
-    code = f"""if True:
+    return f"""if True:
         import sys, types, torch
         sys.modules["optimum.quanto"] = package = types.ModuleType("optimum.quanto")
-        package.__path__ = [{str(tmp_path / "site/optimum/quanto")!r}]
+        package.__path__ = [{str(site / "optimum/quanto")!r}]
         sys.modules["optimum.quanto.library"] = package = types.ModuleType("optimum.quanto.library")
-        package.__path__ = [{str(tmp_path / "site/optimum/quanto/library")!r}]
+        package.__path__ = [{str(site / "optimum/quanto/library")!r}]
         from optimum.quanto.library import unpack
         from optimum.quanto.library.extensions import cpp
         packed = torch.arange(256, dtype=torch.uint8).view(16, 16)
@@ -36,7 +35,14 @@ def test_optimum_quantos_extension_gives_its_reference_result_on_this_cpu_and_an
             assert torch.equal(torch.ops.quanto.unpack(packed, bits), expected)
         print(cpp.ext._lib.__file__)
     """
-    package = ("optimum-quanto==0.2.7", tmp_path / "site", code)
+
+
+@pytest.mark.slow
+@support.on_x86
+def test_optimum_quantos_extension_gives_its_reference_result_on_this_cpu_and_an_older_one(
+    cache, tmp_path, unoptimised
+):
+    package = (QUANTO, tmp_path / "site", use_quanto(tmp_path / "site"))
     assert under_run(*package).stdout.strip() == str(*support.libraries(cache))
     older = (need("qemu-x86_64"), "-cpu", "Nehalem")
     assert under_run(*package, *older, OPBUILD_NO_COMPILE=1, OPENBLAS_CORETYPE=None).stdout.startswith(str(cache))

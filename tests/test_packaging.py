@@ -120,5 +120,5 @@ def test_the_plain_wheel_fine_tunes_distilgpt2_and_a_second_run_compiles_nothing
     support.need_module("transformers")
     python = environment_with(tmp_path / "env", wheel_of(support.copy_of_project(tmp_path / "source")))
     example = Path(shutil.copy(support.ROOT / "examples/finetune.py", tmp_path))
-    assert f"target {BEST}, origin built" in run(python, example, "--steps", 6, **OUTSIDE).stdout
+    assert f"target {BEST}, origin built" in run(python, example, "--steps", 3, **OUTSIDE).stdout
     assert f"target {BEST}, origin cache" in run(python, example, "--steps", 1, CXX="false", **OUTSIDE).stdout

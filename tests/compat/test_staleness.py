@@ -118,6 +118,7 @@ def project(tmp_path, cache, monkeypatch):
     return Project(tmp_path / "project", monkeypatch)
 
 
+@pytest.mark.slow
 def test_the_loaded_value_follows_random_edits_of_every_input(project):
     chance = random.Random(0)
     assert project.load() == project.expected

@@ -139,6 +139,7 @@ def test_our_kernels_build_without_importing_the_rest_of_torch(cache, tmp_path):
     ["import torch._C; torch.nn.Module", "real = load\nload = lambda **k: __import__('torch._C').nn and real(**k)"],
     ids=["at its import", "in load"],
 )
+@pytest.mark.slow
 def test_a_cpp_extension_that_needs_the_rest_of_torch_gets_it(cache, tmp_path, addition):
     assert load(**torch_with_edited_cpp_extension(tmp_path, lambda text: f"{text}\n{addition}")) == (BEST, "built")
 

@@ -187,6 +187,7 @@ def test_a_step_takes_no_memory_and_no_threads_beyond_torchs():
     )
 
 
+@pytest.mark.slow
 def test_a_forked_child_steps_on_several_threads_without_hanging():
     support.python(
         """

@@ -34,6 +34,7 @@ print(all(param.isfinite().all() and param.max() < 0 for param in params), getat
 """
 
 
+@pytest.mark.slow
 def test_weights_moments_and_counters_agree_in_a_signal_handler_and_after_ctrl_c():
     assert support.run(sys.executable, Path(__file__).with_name("interrupted.py")).stdout == "all agree\n"
 

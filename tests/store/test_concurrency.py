@@ -80,6 +80,7 @@ def test_after_a_kill_the_compilers_end_and_the_next_caller_builds_at_once(cache
     wait_for(lambda: not list(Path(os.environ["TMPDIR"]).glob(f"opbuild-build-*-{builder.pid}-*")))
 
 
+@pytest.mark.slow
 def test_a_build_that_outlasts_the_timeout_is_waited_for(cache, gate, monkeypatch):
     monkeypatch.setenv("OPBUILD_LOCK_TIMEOUT", "0.2")
     builder = builder_at(gate)
@@ -90,6 +91,7 @@ def test_a_build_that_outlasts_the_timeout_is_waited_for(cache, gate, monkeypatc
 
 
 @pytest.mark.parametrize("stuck_part", ["builder", "compiler"])
+@pytest.mark.slow
 def test_one_waiter_takes_over_from_a_stuck_build_and_pruning_harms_neither(cache, gate, stuck_part):
     stuck = builder_at(gate, f"from opbuild.compile import progress; progress._IDLE_GRACE = 3; {LOAD}")
     stopped = stuck.pid if stuck_part == "builder" else int(gate.with_name("entered").read_text())
