@@ -10,19 +10,21 @@ from tests import cuda, support
 
 # With these, each function and each constant stands alone, and whatever it refers to is named in a relocation.
 _APART = "-g0 -ffunction-sections -fdata-sections -fmerge-constants"
+# Or gcc drops a cleanup if it happens to know by then that a callee cannot throw, which depends on what it read before.
+_KEEP_CLEANUPS = "-fnon-call-exceptions"
 _QUICKLY = "--param=ggc-min-heapsize=1500000"  # gcc collects no garbage
 # The compilers count what has no name, and nvcc puts the name of a temporary file into some symbols.
 _NUMBERED = re.compile(r"\d+\._anon_\d+|\d+\$_\d+|\d+_(?:GLOBAL__N_|INTERNAL)_\w+?_cu_[0-9a-f]{8}(?:_\d+)?|\.\d+\b")
 # These set up the variables of every header that was read.
 _OF_HEADERS = re.compile(r"_GLOBAL__sub_I|__static_initialization|__cxx_global|__sti__|__nv_cudaEntityRegisterCall")
-# In these gcc drops a cleanup if it happens to know by then that a callee cannot throw.
+# gcc's code for a few of these depends on the order in which it has met them.
 _OF_THE_STANDARD_LIBRARY = re.compile(r"\.text\.(?:unlikely\.)?_ZN?K?(?:S[tasiod]|9__gnu_cxx)")
 _MERGEABLE, _STRINGS, _CODE = 0x10, 0x20, 0x4
 
 
 def compiler_in(folder, compiler="g++", optimisation="-O0"):
     """gcc chooses what to inline by all that a unit holds, so only unoptimised host code is comparable."""
-    return support.wrapper(folder, after=f"{_APART} {_QUICKLY} {optimisation}", compiler=compiler)
+    return support.wrapper(folder, after=f"{_APART} {_KEEP_CLEANUPS} {_QUICKLY} {optimisation}", compiler=compiler)
 
 
 def _target(elf, symbol, addend):
