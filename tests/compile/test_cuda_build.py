@@ -141,9 +141,10 @@ def test_the_doctor_fails_when_a_gpu_is_listed_but_cannot_step(driver, wheels):
 def test_a_users_cuda_op_builds_against_torchs_headers_with_a_slim_toolkit(tmp_path, wheels):
     (tmp_path / "k.cu").write_text("__global__ void k(float* x) { *x = 1; }\nvoid launch(float* x) { k<<<1, 1>>>(x); }")
     (tmp_path / "k.cpp").write_text(
-        "#include <cusparse.h>\n#include <c10/cuda/CUDAStream.h>\n#include <pybind11/pybind11.h>\n"
+        "#include <curand.h>\n#include <cusparse.h>\n#include <c10/cuda/CUDAStream.h>\n#include <pybind11/pybind11.h>\n"
         "void launch(float*);\n"
-        'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("launch", [] { launch(nullptr); }); m.attr("n") = 4; }'
+        "int version() { int found = 0; curandGetVersion(&found); return found; }\n"  # the newest torch lacks cuRAND
+        'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("go", [] { launch(nullptr); }); m.attr("n") = version(); }'
     )
     code = """
         from opbuild import CUDAOpBuilder
@@ -156,7 +157,7 @@ def test_a_users_cuda_op_builds_against_torchs_headers_with_a_slim_toolkit(tmp_p
         print(Builder().load().n, Builder().load().__file__)
     """
     done = python(code, cwd=tmp_path, TORCH_CUDA_ARCH_LIST="7.5 9.0", CUDA_VISIBLE_DEVICES="")
-    assert done.stdout.split()[0] == "4"
+    assert int(done.stdout.split()[0]) > 10000
     assert images(done.stdout.split()[1]) == ["compute_75", "sm_75", "sm_90"]
 
 

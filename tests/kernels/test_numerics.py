@@ -214,6 +214,8 @@ def test_the_last_of_more_than_2_to_the_31_elements_updates():
         import mmap, torch, opbuild
         count = 2**31 + 37
         pages = [mmap.mmap(-1, 2 * count, mmap.MAP_PRIVATE) for _ in range(4)]
+        for memory in pages:
+            memory.madvise(mmap.MADV_HUGEPAGE)  # or page faults take most of the time
         p, g, m, v = (torch.frombuffer(memory, dtype=torch.bfloat16) for memory in pages)
         marked = [0, 2**31 - 1, 2**31, count - 1]
         g[marked] = 1
