@@ -214,6 +214,7 @@ def test_clangd_accepts_the_compile_commands_even_before_the_source_compiles(sou
 @pytest.mark.parametrize(
     "way", ["install", *(pytest.param(way, marks=pytest.mark.slow) for way in ("install after the import", "run"))]
 )
+@pytest.mark.slow
 def test_code_that_we_cannot_edit_gets_our_functions(source, cache, tmp_path, way):
     theirs = f"from torch.utils.cpp_extension import load; print(load('foreign', {str(source('foreign', 3))!r}).number)"
     first = "" if way == "run" else "import opbuild.cpp_extension as ours; ours.install(); ours.install()"

@@ -38,7 +38,7 @@ def _facts(entry: Entry) -> elf.LibraryFacts:
     return entry.manifest.library_facts or elf.facts_of(entry.library)  # an earlier release did not keep them
 
 
-def _open(path: Path, supplied: tuple[str, ...] = ()) -> ctypes.CDLL:
+def open_library(path: Path, supplied: tuple[str, ...] = ()) -> ctypes.CDLL:
     """A build can link any of CUDA's libraries in NVIDIA's wheels, but torch opens only those that it uses itself."""
     try:
         return ctypes.CDLL(str(path))
@@ -51,7 +51,7 @@ def _open(path: Path, supplied: tuple[str, ...] = ()) -> ctypes.CDLL:
         if not found or found in supplied:
             raise
     ctypes.CDLL(found)
-    return _open(path, (*supplied, found))
+    return open_library(path, (*supplied, found))
 
 
 def _link(entry: Entry, options: OpenOptions, facts: elf.LibraryFacts) -> ctypes.CDLL:
@@ -63,7 +63,7 @@ def _link(entry: Entry, options: OpenOptions, facts: elf.LibraryFacts) -> ctypes
     if options.torch_libraries and not facts.stands_alone:
         import torch  # noqa: F401
 
-    library = _open_and_register(entry, facts) if facts.registers else _open(entry.library)
+    library = _open_and_register(entry, facts) if facts.registers else open_library(entry.library)
     if lacks_module and not facts.registers:
         if options.result is Result.MODULE:
             raise NothingToLoad("the library defines no Python module")
@@ -78,7 +78,7 @@ def _open_and_register(entry: Entry, facts: elf.LibraryFacts) -> ctypes.CDLL:
     with contextlib.suppress(OSError):
         return ctypes.CDLL(str(entry.library), os.RTLD_NOLOAD)  # it is open already
     registration.refuse_a_second_time(entry, facts)
-    library = _open(entry.library)
+    library = open_library(entry.library)
     registration.note_opened(entry.manifest.op, facts)
     return library
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opbuild.errors import OpBuildError, shorten
+from opbuild.jit import opening
 from opbuild.probe.elf import LibraryFacts
 from opbuild.problems import Kind, Problem
 from opbuild.store.layout import Entry
@@ -144,7 +145,7 @@ def _open_and_list(library: Path, *, all_of_torch: bool) -> tuple[str, ...] | No
     _open_what_it_needs(library)
     before = _listed_by_torch()
     try:
-        ctypes.CDLL(str(library))
+        opening.open_library(library)
     except OSError:
         return None
     new = _listed_by_torch() - before

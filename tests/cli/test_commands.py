@@ -20,6 +20,7 @@ def test_a_dry_run_prints_the_target_the_reasons_and_the_flags_and_writes_nothin
     assert not cache.exists()
 
 
+@pytest.mark.slow
 def test_a_bare_prebuild_builds_once_and_says_what_it_left_out(cache, driver):
     first, second = (cli_json("prebuild", **driver("")) for _ in range(2))
     assert [op["status"] for op in first["ops"] + second["ops"]] == ["built"] * 2 + ["already built"] * 2

@@ -247,5 +247,6 @@ def test_two_dots_after_a_symlink_in_a_variable_lead_where_they_lead_the_compile
     assert number("#include <v.h>", {"far/v.h": "#define V 2"}) == 2
 
 
+@pytest.mark.slow
 def test_an_empty_folder_counts_where_it_keeps_gcc_from_dropping_a_repeated_one(cache, tmp_path):
     assert layouts.compare(tmp_path, 120, 9, "g++")[1] == []

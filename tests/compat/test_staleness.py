@@ -181,6 +181,7 @@ def compiled(tmp_path, monkeypatch):
     return since_last_call
 
 
+@pytest.mark.slow
 def test_an_edit_recompiles_only_what_it_touches_and_prune_looks_after_the_objects(project, compiled, cache):
     project.load()
     assert compiled() == ["unit0", "unit1"]
