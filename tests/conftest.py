@@ -6,6 +6,9 @@ import pytest
 from opbuild import settings
 from tests import support
 
+# The workers share the cores, so a thread that spins while it waits only delays the others. torch reads this on import.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
