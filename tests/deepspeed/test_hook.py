@@ -25,7 +25,9 @@ def release():
 
 
 def fails_in_0_17(reason):
-    return pytest.mark.skipif(release()[:2] == (0, 17), reason=f"a fault of DeepSpeed 0.17: {reason}")
+    return pytest.mark.xfail(
+        release()[:2] == (0, 17), reason=f"DeepSpeed 0.17: {reason}", raises=AssertionError, strict=True
+    )
 
 
 @pytest.fixture(autouse=True)
