@@ -9,7 +9,6 @@ import argparse
 import collections
 import importlib
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -65,15 +64,6 @@ def _command(*arguments: str) -> None:
     sys.exit(importlib.import_module("opbuild.cli.main").main(arguments))
 
 
-def _checked_out(commit: str, folder: str) -> str:
-    archive = subprocess.run(
-        ["git", "archive", commit, "opbuild", "csrc"], cwd=common.ROOT, capture_output=True, check=True
-    )
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
-    return folder
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cuda", action="store_true", help="fused_adam for sm_90; needs a CUDA build of torch")
@@ -86,7 +76,7 @@ def main() -> None:
         code_of: dict[str, object] = dict.fromkeys(ours, common.ROOT)
         if arguments.against:
             ours.append(arguments.against)
-            code_of[arguments.against] = _checked_out(arguments.against, folder)
+            code_of[arguments.against] = common.checked_out(arguments.against, folder)
         for _ in range(arguments.rounds):
             for who in (*ours, "DeepSpeed"):
                 for work, seconds in _one_round(who, op, code_of.get(who, common.ROOT)).items():

@@ -74,6 +74,15 @@ def environment(**more: object) -> dict[str, str]:
     return inherited | {"PYTHONPATH": str(ROOT), "PATH": path} | {name: str(value) for name, value in more.items()}
 
 
+def checked_out(commit: str, folder: str) -> str:
+    """Put the package as it was at this commit into `folder`, and return that."""
+    Path(folder).mkdir(exist_ok=True)
+    archive = subprocess.run(["git", "archive", commit, "opbuild", "csrc"], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+    return folder
+
+
 def build_deepspeed_for_avx2() -> None:
     """Under another name, so that it does not replace the build for this CPU."""
     from deepspeed.ops.op_builder import CPUAdamBuilder

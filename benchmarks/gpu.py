@@ -20,7 +20,7 @@ from opbuild.probe import toolkit
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 LARGE = (128 << 20,)
-WIDE, STOCHASTIC, MASTER = ({name: True} for name in ("fp32_optimizer_states", "stochastic_rounding", "master_weights"))
+WIDE, MASTER, NEAREST = {"fp32_optimizer_states": True}, {"master_weights": True}, {"stochastic_rounding": False}
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class Case:
 CASES = (
     Case("fp32", F32, 28),
     Case("bf16", BF16, 14),
-    Case("bf16, stochastic", BF16, 14, STOCHASTIC),
+    Case("bf16, to nearest", BF16, 14, NEAREST),
     Case("bf16, fp32 moments", BF16, 22, WIDE),
-    Case("bf16, fp32 moments, stochastic", BF16, 22, WIDE | STOCHASTIC),
     Case("bf16, master weights", BF16, 30, MASTER),
-    Case("fp16", F16, 14, {"fp32_optimizer_states": False}),
     Case("fp16, fp32 moments", F16, 22, WIDE),
+    Case("fp16, fp32 moments, to nearest", F16, 22, WIDE | NEAREST),
+    Case("fp16, fp16 moments", F16, 14, {"fp32_optimizer_states": False}),
     Case("fp16, master weights", F16, 30, MASTER),
     Case("bf16, 8-bit moments", BF16, 10.25, {"optim_bits": 8}),
     Case("fp32, 8-bit moments", F32, 16.25, {"optim_bits": 8}),

@@ -16,20 +16,19 @@ from pathlib import Path
 
 import common
 import step_work
-from step_work import BF16, F16, F32, STOCHASTIC, Case
+from step_work import BF16, F16, F32, Case
 
 ELEMENTS = [(1 << 18,)]
 CASES = (
     Case("fp32", ELEMENTS, F32),
     Case("bf16, fp32 moments", ELEMENTS, BF16),
     Case("bf16, bf16 moments", ELEMENTS, BF16, BF16),
-    Case("bf16, stochastic", ELEMENTS, BF16, BF16, options=STOCHASTIC),
     Case("fp16, fp32 moments", ELEMENTS, F16),
     Case("fp16, fp16 moments", ELEMENTS, F16, F16),
     Case("bf16, 8-bit moments", ELEMENTS, BF16, options={"optim_bits": 8}),
     Case("fp32, 8-bit moments", ELEMENTS, F32, options={"optim_bits": 8}),
 )
-NAMES = ("opbuild", "DeepSpeed", "torch fused")
+NAMES = ("opbuild", "nearest", "DeepSpeed", "torch fused")
 REQUESTS = """#include <valgrind/callgrind.h>
 void begin(void) { CALLGRIND_START_INSTRUMENTATION; CALLGRIND_ZERO_STATS; }
 void end(const char* label) { CALLGRIND_DUMP_STATS_AT(label); }

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import importlib
+import operator
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,12 +56,11 @@ class Case:
     kind: str = "plain"  # or "subclass", "DTensor", or "AdamW" for plain tensors in that class
 
 
-STOCHASTIC, CLIP = {"stochastic_rounding": True}, {"max_grad_norm": 1.0}
+NEAREST, CLIP = {"stochastic_rounding": False}, {"max_grad_norm": 1.0}
 _EVERY_FORMAT = (
     Case("64M fp32", LARGE, limit=True),
     Case("64M bf16, fp32 moments", LARGE, BF16, limit=True),
     Case("64M bf16, bf16 moments", LARGE, BF16, BF16, limit=True),
-    Case("64M bf16, stochastic", LARGE, BF16, BF16, limit=True, options=STOCHASTIC),
     Case("64M fp16, fp32 moments", LARGE, F16, limit=True),
     Case("64M fp16, fp16 moments", LARGE, F16, F16, limit=True),
 )
@@ -80,12 +83,37 @@ TABLES = {
     ),
     "two ranks": _SHARDED,
     "AVX2": (
+        Case("2M fp16, fp32 moments", MEDIUM, F16, burst=20),
         Case("2M fp16, fp16 moments", MEDIUM, F16, F16, burst=20),
         Case("2M bf16, bf16 moments", MEDIUM, BF16, BF16, burst=20),
-        Case("2M bf16, stochastic", MEDIUM, BF16, BF16, burst=20, options=STOCHASTIC),
         *_EVERY_FORMAT,
     ),
 }
+
+
+class Release:
+    """An earlier opbuild, imported into this process beside today's so that the two can take turns."""
+
+    def __init__(self, folder: str) -> None:
+        self.name, self._folder, self._modules = Path(folder).name, folder, {}
+
+    @staticmethod
+    def _swap(modules: dict[str, Any]) -> dict[str, Any]:
+        before = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "opbuild"}
+        sys.modules.update(modules)
+        return before
+
+    @contextlib.contextmanager
+    def imported(self) -> Iterator[Any]:
+        todays = self._swap(self._modules)
+        sys.path.insert(0, self._folder)
+        try:
+            package = importlib.import_module("opbuild")
+            assert str(package.__file__).startswith(self._folder)
+            yield package
+        finally:
+            sys.path.remove(self._folder)
+            self._modules = self._swap(todays)
 
 
 @functools.cache
@@ -155,7 +183,7 @@ def _clipped(step: Callable[[], object], params: list[torch.Tensor]) -> None:
     step()
 
 
-def contestants(case: Case) -> Contestants:
+def contestants(case: Case, releases: tuple[Release, ...] = ()) -> Contestants:
     rows = _sharded(case) if case.kind == "DTensor" else tensors(case.shapes, case.weights, case.moments)
     plain = rows
     if case.kind == "subclass":
@@ -175,19 +203,31 @@ def contestants(case: Case) -> Contestants:
     if "max_grad_norm" in case.options:
         found = {name: functools.partial(_clipped, step, [row[0] for row in rows]) for name, step in found.items()}
     own = case.options if "master_weights" in case.options else wide | case.options
-    found["opbuild"] = stepper(opbuild.CPUAdam if case.kind in ("plain", "subclass") else opbuild.AdamW, rows, **own)
+    kind = "CPUAdam" if case.kind in ("plain", "subclass") else "AdamW"
+    found["opbuild"] = stepper(getattr(opbuild, kind), rows, **own)
+    if case.weights != F32 and "master_weights" not in own:
+        found["nearest"] = stepper(getattr(opbuild, kind), rows, **own | NEAREST)
+    for release in releases:  # with its own defaults
+        with release.imported() as package:
+            found[release.name] = stepper(getattr(package, kind), rows, **own)
+            found[release.name]()  # its first step may import more
     if case.kind != "plain":
         found["opbuild plain"] = stepper(opbuild.FusedAdam, plain, **own)
     return found | (_limits(case, rows) if case.limit else {})
 
 
-def measure(case: Case, rounds: int) -> dict[str, Any]:
+def measure(case: Case, rounds: int, releases: tuple[Release, ...]) -> dict[str, Any]:
     wait = dist.barrier if "RANK" in os.environ else lambda: None
-    samples = common.interleave(contestants(case), rounds, case.burst, wait)
+    samples = common.interleave(contestants(case, releases), rounds, case.burst, wait)
     times = {name: common.summary(values) for name, values in samples.items()}
     ours = times["opbuild"]["median"]
     result = {"work": case.name, "seconds": times}
     result["speedup"] = min(times[name]["median"] for name in PEERS if name in times) / ours
+    # The median of each round's ratio, as the machine's speed drifts from round to round.
+    others = [name for name in ("nearest", *(release.name for release in releases)) if name in samples]
+    result["over"] = {
+        name: statistics.median(map(operator.truediv, samples["opbuild"], samples[name])) for name in others
+    }
     if case.kind != "plain":
         result["over_plain"] = ours / times["opbuild plain"]["median"]
     if case.limit:
@@ -198,7 +238,8 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
     return result
 
 
-def main(table: str, only: str, rounds: str) -> None:
+def main(table: str, only: str, rounds: str, *folders: str) -> None:
+    releases = tuple(map(Release, folders))
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
     if table == "AVX2":
@@ -206,7 +247,7 @@ def main(table: str, only: str, rounds: str) -> None:
     os.environ["OPBUILD_NUM_THREADS"] = str(torch.get_num_threads())  # the peers' count
     for case in TABLES[table]:
         if only in case.name:
-            result = measure(case, int(rounds))
+            result = measure(case, int(rounds), releases)
             if os.environ.get("RANK", "0") == "0":
                 common.report(result)
     os._exit(0)  # gloo's threads can abort a normal exit

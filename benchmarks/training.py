@@ -8,12 +8,13 @@ The text is Python's language reference. The loss is that on a tenth of it, whic
 from __future__ import annotations
 
 import argparse
+import dataclasses
+import functools
 import statistics
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 import common
 import peers
@@ -25,7 +26,7 @@ TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
 CONTESTANTS = (peers.WIDE, peers.OURS, peers.BITSANDBYTES)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Task:
     """A model and its training."""
 
@@ -56,21 +57,34 @@ TASKS = {
 }
 
 
-def final_loss(task: Task, passages: torch.Tensor, contestant: str, seed: int, steps: int) -> float:
+class Losses(NamedTuple):
+    """The loss of each step, and at the end that on the held-out text."""
+
+    training: list[float]
+    held_out: float
+
+
+def train(task: Task, make_optimizer: Callable[..., Any], seed: int, dtype: torch.dtype = torch.float32) -> Losses:
     """The rate rises for a tenth of the steps, and then falls in a straight line to zero."""
+    passages = torch.tensor(task.tokens()).unfold(0, CONTEXT, CONTEXT)
     is_held_out = torch.arange(len(passages)) % 10 == 0
     training, held_out = passages[~is_held_out], passages[is_held_out]
     torch.manual_seed(seed)
-    model = task.model().eval()  # no dropout, so that runs compare
-    optimizer = peers.adamw(contestant, model.parameters(), lr=task.lr, weight_decay=0.01)
+    model, steps, losses = task.model().to(dtype).eval(), task.steps, []  # no dropout, so that runs compare
+    optimizer = make_optimizer(model.parameters(), lr=task.lr, weight_decay=0.01)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(10 * (n + 1) / steps, 1 - n / steps))
     for chosen in torch.randint(len(training), (steps, task.batch)):
-        model(training[chosen], labels=training[chosen]).loss.backward()
+        loss = model(training[chosen], labels=training[chosen]).loss
+        losses.append(loss.item())
+        if not loss.isfinite():
+            return Losses(losses, loss.item())
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
     with torch.no_grad():
-        return sum(model(part, labels=part).loss.item() * len(part) for part in held_out.split(8)) / len(held_out)
+        total = sum(model(part, labels=part).loss.item() * len(part) for part in held_out.split(8))
+    return Losses(losses, total / len(held_out))
 
 
 def main() -> None:
@@ -80,12 +94,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int)
     arguments, rows = parser.parse_args(), []
     for name in [arguments.only] if arguments.only else TASKS:
-        task, gaps = TASKS[name], []
-        passages = torch.tensor(task.tokens()).unfold(0, CONTEXT, CONTEXT)
+        task, gaps = dataclasses.replace(TASKS[name], steps=arguments.steps or TASKS[name].steps), []
         for seed in range(arguments.seeds):
-            wide, *others = (
-                final_loss(task, passages, who, seed, arguments.steps or task.steps) for who in CONTESTANTS
-            )
+            wide, *others = (train(task, functools.partial(peers.adamw, who), seed).held_out for who in CONTESTANTS)
             gaps.append([other / wide - 1 for other in others])
             rows.append([f"{name}, seed {seed}", f"{wide:.4f}", *(f"{gap:+.3%}" for gap in gaps[-1])])
             print(rows[-1], file=sys.stderr)

@@ -46,13 +46,16 @@ inline bool takes_part(const Row& row, const Call& call) {
   return row.numel > 0 && row.device == call.device;
 }
 
-// Calls run(first, last) over ranges of the call's rows in which no two share their weights.
+// Calls run(first, last) over ranges of the call's rows in which no two share any weight.
 template <class Run>
 int for_each_round(const Call& call, Run run) {
-  const auto weights_of = [&](int64_t i) -> const void* {
+  const auto weights_of = [&](int64_t i) -> Extent {
     const Row& row = call.rows[i];
-    if (!takes_part(row, call)) return nullptr;
-    return row.format & kMaster ? row.arrays.copy : row.arrays.param;
+    if (!takes_part(row, call)) return {};
+    const bool has_master = row.format & kMaster;
+    const uintptr_t begin = uintptr_t(has_master ? row.arrays.copy : row.arrays.param);
+    return {begin,
+            begin + row.numel * width_of(has_master ? copy_dtype(row.format) : param_dtype(row.format)), i};
   };
   return for_each_round(call.count, weights_of, run);
 }

@@ -118,16 +118,19 @@ OPBUILD_EXPORT const Import* opbuild_thread_imports() {
   return imports;
 }
 
+#define EITHER_ROUNDING(format) format, format | kStochastic
+
 #ifdef OPBUILD_8BIT
-#define COMMON_FORMATS                                                                            \
-  coded(kAllFloat32), coded(kAllBFloat16), coded(kAllBFloat16) | kStochastic, coded(kAllFloat16), \
+#define COMMON_FORMATS                                                                           \
+  coded(kAllFloat32), EITHER_ROUNDING(coded(kAllBFloat16)), EITHER_ROUNDING(coded(kAllFloat16)), \
       coded(kBFloat16Master)
 
 OPBUILD_EXPORT int opbuild_step(const Call* call) { return run_rows(*call, run_coded_piece<COMMON_FORMATS>); }
 #else
-#define COMMON_FORMATS                                                                      \
-  kAllFloat32, kAllBFloat16, kAllBFloat16 | kStochastic, kAllFloat16, kBFloat16WideMoments, \
-      kFloat16WideMoments, make_format(kFloat32, kFloat32, kFloat32, kBFloat16), kBFloat16Master
+#define COMMON_FORMATS                                                             \
+  kAllFloat32, EITHER_ROUNDING(kAllBFloat16), EITHER_ROUNDING(kAllFloat16),        \
+      EITHER_ROUNDING(kBFloat16WideMoments), EITHER_ROUNDING(kFloat16WideMoments), \
+      make_format(kFloat32, kFloat32, kFloat32, kBFloat16), kBFloat16Master
 
 OPBUILD_EXPORT int opbuild_step(const Call* call) {
   return run_rows(*call, run_piece<false, COMMON_FORMATS>);

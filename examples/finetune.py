@@ -3,7 +3,7 @@
 It uses FusedAdam on a GPU if torch finds one, and otherwise CPUAdam.
 
     pip install ".[examples]"
-    python examples/finetune.py [--precision fp32 bf16 bf16-stochastic bf16-master fp32-8bit bf16-8bit]
+    python examples/finetune.py [--precision fp32 bf16 bf16-nearest bf16-master fp32-8bit bf16-8bit]
 
 The text is Python's language reference, which comes with Python.
 """
@@ -21,14 +21,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import opbuild
 
 MODEL = "distilbert/distilgpt2"
-# The options, and how far the mean loss may be from the reference. Plain bf16 is there to show the problem.
+# The options, and how far the mean loss may be from the reference. Rounding to nearest is there to show its harm.
 PRECISIONS: dict[str, tuple[dict[str, Any], float | None]] = {
     "fp32": ({}, 0.001),
-    "bf16": ({"fp32_optimizer_states": False}, None),
-    "bf16-stochastic": ({"fp32_optimizer_states": False, "stochastic_rounding": True}, 0.05),
+    "bf16": ({"fp32_optimizer_states": False}, 0.05),
+    "bf16-nearest": ({"fp32_optimizer_states": False, "stochastic_rounding": False}, None),
     "bf16-master": ({"master_weights": True}, 0.1),
     "fp32-8bit": ({"optim_bits": 8}, 0.01),
-    "bf16-8bit": ({"optim_bits": 8, "stochastic_rounding": True}, 0.05),
+    "bf16-8bit": ({"optim_bits": 8}, 0.05),
 }
 
 

@@ -41,6 +41,7 @@ _CONVERSIONS = {
     "rzi.s32.f32": "truncated({})",
     "f32.f16": "{}",
     "rn.f16.f32": "{}",
+    "rz.f16.f32": "half_toward_zero({})",
     **{f"{to}.{source}": "{}" for to in _INTEGERS for source in _INTEGERS},
 }
 _SPECIAL = {"%tid.x": "lane.thread", "%ctaid.x": "lane.block", "%nctaid.x": "lane.blocks"}

@@ -45,7 +45,7 @@ OPBUILD_INLINE void update_coded_moments(const Arrays& a, uint32_t format, const
 template <class V>
 OPBUILD_INLINE typename V::U weight_noise_at(uint32_t format, const Schedule& s, int64_t i) {
   typename V::U for_moments, for_weights = V::word(0);
-  if (format & kStochastic) noise_at<V>(s.noise_key + uint32_t(i), for_moments, for_weights);
+  if (format & kStochastic) noise_at<V>(s.noise_key + uint32_t(i), for_weights, for_moments);
   return for_weights;
 }
 

@@ -58,9 +58,9 @@ class Scheduler {
       last_.step_size = float(g.bias_correction ? g.lr * root / bias_of(g.beta1, step_) : g.lr);
       last_.eps = float(g.eps * root);
       if (last_.eps == 0 && g.eps > 0) last_.eps = 0x1p-149f;  // or a gradient of zero would give 0 / 0
+      // The row's place has no part in this, so copies of a weight agree wherever they stand.
+      last_.noise_key = 2 * uint32_t(stir(stir(~g.seed) + step_));
     }
-    // The noise depends on the seed, the parameter's place and its step alone, so replicas agree.
-    if (row.format & kStochastic) last_.noise_key = 2 * uint32_t(stir(stir(stir(~g.seed) + index) + step_));
     return last_;
   }
 

@@ -15,7 +15,7 @@ constexpr int kCodeBlock = 64;
 
 // A format packs four dtypes, two bits each, and these options into one word that a switch can dispatch on.
 enum : uint32_t {
-  kStochastic = 1u << 8,  // round bf16 parameters and moments at random
+  kStochastic = 1u << 8,  // round 16-bit weights and bf16 moments at random
   kMaster = 1u << 9,      // `param` is the fp32 master of the 16-bit parameter in `copy`
 };
 
@@ -48,6 +48,17 @@ OPBUILD_INLINE constexpr bool is_coded(uint32_t format) {
 OPBUILD_INLINE constexpr Rounding rounding_of(uint32_t format) {
   const uint32_t dtypes = format & ~kStochastic;
   return {(format & kStochastic) != 0, dtypes == kAllBFloat16 || dtypes == coded(kAllBFloat16)};
+}
+
+// fp16 moments are always rounded to nearest. They have enough places for exp_avg_sq to decay.
+OPBUILD_INLINE constexpr Rounding moment_rounding_of(uint32_t format) {
+  return moment_dtype(format) == kBFloat16 ? rounding_of(format) : Rounding{};
+}
+
+// The format, less kStochastic where that would round nothing.
+OPBUILD_INLINE constexpr uint32_t without_idle_noise(uint32_t format) {
+  return param_dtype(format) == kFloat32 && moment_dtype(format) != kBFloat16 ? format & ~kStochastic
+                                                                              : format;
 }
 
 enum Decay : uint8_t { kNoDecay, kL2, kDecoupled };

@@ -53,10 +53,10 @@ OPBUILD_INLINE void update_moments(const Arrays& a, uint32_t format, const Rates
     m = V::zero_if_less(m, V::abs(m), V::splat(r.smallest_exp_avg));
     v = V::zero_if_less(v, v, V::splat(r.smallest_exp_avg_sq));
   }
-  typename V::U own_noise = noise = V::word(0);
-  if (format & kStochastic) noise_at<V>(s.noise_key + uint32_t(i), own_noise, noise);
-  store<V>(a.exp_avg, moments, i, m, rounding_of(format), own_noise);
-  store<V>(a.exp_avg_sq, moments, i, v, rounding_of(format), own_noise);
+  typename V::U for_moments = noise = V::word(0);
+  if (format & kStochastic) noise_at<V>(s.noise_key + uint32_t(i), noise, for_moments);
+  store<V>(a.exp_avg, moments, i, m, moment_rounding_of(format), for_moments);
+  store<V>(a.exp_avg_sq, moments, i, v, moment_rounding_of(format), for_moments);
 }
 
 // The second stage: which way the weights move, before the step size is applied.
@@ -98,10 +98,17 @@ OPBUILD_INLINE void undo(const Arrays& a, uint32_t format, const Rates& r, const
   if (r.mode == kL2) g = V::add(g, times<V>(p, r.decay));
   m = times<V>(V::sub(m, times<V>(g, r.one_minus_beta1)), 1 / r.beta1);
   v = times<V>(V::sub(v, V::mul(times<V>(g, r.one_minus_beta2), g)), 1 / r.beta2);
-  store<V>(a.param, param_dtype(format), i, p);
-  store<V>(a.exp_avg, moments, i, m);
   // Rounding can leave a negative rest, whose square root would be NaN at the next step.
-  store<V>(a.exp_avg_sq, moments, i, V::zero_if_less(v, v, V::splat(r.smallest_exp_avg_sq)));
+  v = V::zero_if_less(v, v, V::splat(r.smallest_exp_avg_sq));
+  typename V::U for_weights = V::word(0), for_moments = V::word(0);
+  if (format & kStochastic) {  // the step's own noise, mirrored, takes a value back to where it came from
+    noise_at<V>(s.noise_key + uint32_t(i), for_weights, for_moments);
+    for_weights = V::word_xor(for_weights, V::word(0xffff));
+    for_moments = V::word_xor(for_moments, V::word(0xffff));
+  }
+  store<V>(a.param, param_dtype(format), i, p, rounding_of(format), for_weights);
+  store<V>(a.exp_avg, moments, i, m, moment_rounding_of(format), for_moments);
+  store<V>(a.exp_avg_sq, moments, i, v, moment_rounding_of(format), for_moments);
 }
 
 }  // namespace opbuild

@@ -17,13 +17,19 @@ OPBUILD_INLINE typename V::U mixed(uint32_t counter, typename V::U offsets) {
 
 // Gives each lane 16 random bits twice. An even element and the next one share a mixed word: each takes its
 // `own` half and the `other`. `counter` is an even key plus the first lane's element, which in a vector is
-// even.
+// even. The two kinds of pair get the same bits for half the mixing.
 template <class V>
 OPBUILD_INLINE void noise_at(uint32_t counter, typename V::U& own, typename V::U& other) {
-  if constexpr (kIsEvenAndOdd<V>) {  // the same bits, for half the mixing
+  if constexpr (kIsEvenAndOdd<V>) {
     const auto word = mixed<typename V::Half>(counter, V::Half::lane_numbers() * 2);
     own = {word & 0xffff, word >> 16};
     other = {own.second, own.first};
+  } else if constexpr (kIsPair<V>) {
+    using Half = typename V::Half;
+    const auto word = mixed<Half>(counter, Half::interleaved_lane_numbers() * 2),
+               swapped = word << 16 | word >> 16;
+    own = {Half::first_halves(word), Half::last_halves(word)};
+    other = {Half::first_halves(swapped), Half::last_halves(swapped)};
   } else {
     const typename V::U word = mixed<V>(counter & ~1u, V::word_and(V::lane_numbers(), V::word(~1u)));
     const typename V::U is_odd = V::word_and(V::word_add(V::lane_numbers(), V::word(counter)), V::word(1));

@@ -10,7 +10,7 @@ enum Dtype : uint32_t { kFloat32, kBFloat16, kFloat16, kAbsent, kCodes = kAbsent
 
 OPBUILD_INLINE constexpr int width_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
 
-// How a store rounds to bf16.
+// How a store rounds to 16 bits.
 struct Rounding {
   bool stochastic;
   bool inputs_are_bf16;  // all that the value was computed from
@@ -23,9 +23,15 @@ constexpr bool kPlainNans = true;
 constexpr bool kPlainNans = false;
 #endif
 
-// The vector type of simd/pair.h for which all arrays are bf16, or codes.
+// The vector types of simd/pair.h. EvenAndOdd serves where all arrays are bf16, or codes.
+template <class V>
+struct Pair;
 template <class V>
 struct EvenAndOdd;
+template <class V>
+constexpr bool kIsPair = false;
+template <class V>
+constexpr bool kIsPair<Pair<V>> = true;
 template <class V>
 constexpr bool kIsEvenAndOdd = false;
 template <class V>
@@ -52,11 +58,25 @@ OPBUILD_INLINE typename V::U rounded_to_bf16(typename V::F x, Rounding rounding,
   return kPlainNans && rounding.inputs_are_bf16 ? sum : V::unless_nan(x, sum, V::word(~0u));
 }
 
+// Moves `x` away from zero by a random fraction of the gap between its two neighbours in fp16. Rounding
+// toward zero then gives the farther one with a probability equal to the fraction lost. Adding to the bits,
+// as for bf16, would not do: below 2^-14 the gap stops shrinking with the exponent.
+template <class V>
+OPBUILD_INLINE typename V::F with_fp16_noise(typename V::F x, typename V::U noise) {
+  constexpr uint32_t kExponent = 0x7f800000u, kLeastNormal = (127u - 14) << 23;
+  const typename V::U power = V::word_max(V::word_and(V::bits(x), V::word(kExponent)), V::word(kLeastNormal));
+  const typename V::F last_place = V::from_bits(V::word_add(power, V::word(-(23u << 23))));  // of an fp32
+  return V::moved_outward(x, V::shift_right(noise, 3), last_place);  // fp16 has 13 places fewer
+}
+
 template <class V>
 OPBUILD_INLINE void store(void* array, Dtype dtype, int64_t index, typename V::F x, Rounding rounding,
                           typename V::U noise) {
   if (dtype == kFloat32) return V::store(element(array, kFloat32, index), x);
-  if (dtype == kFloat16) return V::store_half(element(array, kFloat16, index), x);
+  if (dtype == kFloat16) {
+    if (!rounding.stochastic) return V::store_half(element(array, kFloat16, index), x);
+    return V::store_half_toward_zero(element(array, kFloat16, index), with_fp16_noise<V>(x, noise));
+  }
   if constexpr (kPlainNans && kIsEvenAndOdd<V>) {
     if (!rounding.stochastic && rounding.inputs_are_bf16)
       return V::store_nearest(element(array, kBFloat16, index), V::bits(x));

@@ -19,6 +19,7 @@
   X(step_bf16_8bit_stochastic, coded(kAllBFloat16) | kStochastic) \
   X(step_bf16_8bit_master, coded(kBFloat16Master))                \
   X(step_fp16_8bit, coded(kAllFloat16))                           \
+  X(step_fp16_8bit_stochastic, coded(kAllFloat16) | kStochastic)  \
   X(step_any_8bit, kAnyCodedFormat)                               \
   X(step_any, kAnyFormat)
 #else
@@ -30,7 +31,9 @@
   X(step_bf16_wide_moments_stochastic, kBFloat16WideMoments | kStochastic) \
   X(step_bf16_master, kBFloat16Master)                                     \
   X(step_fp16, kAllFloat16)                                                \
+  X(step_fp16_stochastic, kAllFloat16 | kStochastic)                       \
   X(step_fp16_wide_moments, kFloat16WideMoments)                           \
+  X(step_fp16_wide_moments_stochastic, kFloat16WideMoments | kStochastic)  \
   X(step_fp16_master, kFloat16Master)                                      \
   X(step_any, kAnyFormat)
 #endif
@@ -45,7 +48,9 @@ constexpr int kSumBlocks = 8192;   // many waves on any GPU, so a thin last one 
 
 // A pack is the neighbouring elements that one thread takes at once: one access to each array.
 OPBUILD_INLINE constexpr int pack_size(uint32_t format) {
-  return rounding_of(format).inputs_are_bf16 || format == kAllFloat16 || format == coded(kAllFloat16) ? 8 : 4;
+  const bool is_all_16_bit =
+      param_dtype(format) != kFloat32 && grad_dtype(format) != kFloat32 && moment_dtype(format) != kFloat32;
+  return is_all_16_bit && !is_for_any(format) ? 8 : 4;
 }
 
 // One tensor. Its body goes in packs, a whole warp at a time. Its head and its tail go element by element.

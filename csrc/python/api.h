@@ -78,17 +78,23 @@ struct DlTensor {
   X(block_cuts)                   \
   X(master_param)
 
+// Where objects keep things. All but the first are 0 if Python has not found them.
+#define OPBUILD_PYTHON_PLACES(X)                                                      \
+  X(type_word)    /* which word of any object points to its type */                   \
+  X(impl_word)    /* which word of a tensor object points to its C++ part */          \
+  X(negation_bit) /* which bit of that part says that the tensor is lazily negated */ \
+  X(storage_word) /* which word of that part points to its storage */                 \
+  X(address_word) /* which words of the storage give its memory */                    \
+  X(size_word)
+
 #define OPBUILD_OBJECT_POINTER(name) Object name;
+#define OPBUILD_PLACE(name) intptr_t name;
 
 struct PythonApi {
   OPBUILD_PYTHON_FUNCTIONS(OPBUILD_FUNCTION_POINTER)
   OPBUILD_PYTHON_OBJECTS(OPBUILD_OBJECT_POINTER)
+  OPBUILD_PYTHON_PLACES(OPBUILD_PLACE)
   int (*describe)(Object tensor, DlTensor* out);  // from torch's DLPack exchange table; null in older torch
-  intptr_t type_word;                             // which word of any object points to its type
-  intptr_t impl_word;     // which word of a tensor object points to its C++ part, or 0 if none was found
-  intptr_t negation_bit;  // which bit of that part says that the tensor is lazily negated, or 0 likewise
-  // Which word of that part points to its storage, or 0 likewise; and which of the storage give its memory.
-  intptr_t storage_word, address_word, size_word;
 };
 
 static PythonApi py;

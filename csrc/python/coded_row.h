@@ -58,11 +58,11 @@ inline bool fill_coded(Row& row, uint32_t options, Object param, Object grad, Ob
   if (!t[0].contiguous() || !t[1].laid_out_like(t[0])) return false;
   if (!are_codes_of(t[2], t[0]) || !are_scales_of(t[3], t[0])) return false;
   if (weight && (!t[4].laid_out_like(t[0]) || t[0].dtype != kFloat32 || t[4].dtype == kFloat32)) return false;
-  if (t[0].dtype != kBFloat16) options &= ~kStochastic;
   row.arrays = {t[0].data, t[1].data, t[2].data, t[3].data, weight ? t[4].data : nullptr};
   row.numel = t[0].numel;
   row.device = t[0].device;
-  row.format = make_format(t[0].dtype, t[1].dtype, kCodes, weight ? t[4].dtype : kAbsent) | options;
+  row.format = without_idle_noise(make_format(t[0].dtype, t[1].dtype, kCodes, weight ? t[4].dtype : kAbsent) |
+                                  options);
   return true;
 }
 

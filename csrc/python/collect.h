@@ -68,7 +68,7 @@ inline bool fill_counter(Row& row, const Gathering& g, const Parameter& p) {
 }
 
 inline bool fill(Row& row, const Gathering& g, const Parameter& p) {
-  if (!p.state || !fill_counter(row, g, p)) return false;
+  if (!p.state || (p.has_codes && !g.takes_codes) || !fill_counter(row, g, p)) return false;
   const Object* t = p.parts;
   const Object master = t[kMasterWeight], updated = master ? master : t[kWeight],
                copy = master ? t[kWeight] : nullptr;
@@ -89,7 +89,6 @@ inline bool take_or_decline(Gathering& g, const Parameter& p, int64_t index) {
   if (fill(row, g, p)) {
     g.devices |= uint64_t{1} << (row.device + 1);
     g.cpu_elements += row.device == kCpu ? row.numel : 0;
-    g.rounds_moments |= moment_dtype(row.format) == kBFloat16 && !(row.format & kStochastic);
     return py.PyList_Append(g.stepped, p.object) == 0;
   }
   row = {};

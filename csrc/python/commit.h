@@ -13,12 +13,12 @@ namespace opbuild {
 struct Launch {
   int (*entry)(const Call*);
   const Call* call;
+  Object copies_in, copies_out;  // null, or lists of torch's copy functions with their arguments bound
   int32_t status;
 };
 
 struct Commit {
-  Launch* launches;    // one for each device
-  Object write_backs;  // a list of torch's own copy functions, bound to their arguments
+  Launch* launches;  // in the order in which they run
   int32_t count;
   int32_t tensor_counters;  // which kind each row's `counter` is
   int32_t undoes;
@@ -63,10 +63,18 @@ inline bool run(const Commit& commit, Launch& launch) {
   return false;
 }
 
+// False if one of the functions raised.
+inline bool call_each(Object functions) {
+  for (intptr_t k = 0; functions && k < py.PyList_Size(functions) && !py.PyErr_Occurred(); ++k) {
+    py.Py_DecRef(py.PyObject_CallFunctionObjArgs(py.PyList_GetItem(functions, k), Object{}));
+  }
+  return !py.PyErr_Occurred();
+}
+
 inline void commit(const Commit& commit) {
-  for (int k = 0; k < commit.count && run(commit, commit.launches[k]);) ++k;
-  for (intptr_t k = 0; k < py.PyList_Size(commit.write_backs) && !py.PyErr_Occurred(); ++k) {
-    py.Py_DecRef(py.PyObject_CallFunctionObjArgs(py.PyList_GetItem(commit.write_backs, k), Object{}));
+  for (int k = 0; k < commit.count; ++k) {
+    Launch& launch = commit.launches[k];
+    if (!call_each(launch.copies_in) || !run(commit, launch) || !call_each(launch.copies_out)) return;
   }
 }
 

@@ -11,8 +11,8 @@ using namespace opbuild;
 OPBUILD_EXPORT const Import* opbuild_python_imports() {
 #define IMPORT(name) {#name, &py.name},
 #define IMPORT_FUNCTION(Result, name, ...) IMPORT(name)
-  static const Import imports[] = {OPBUILD_PYTHON_FUNCTIONS(IMPORT_FUNCTION) OPBUILD_PYTHON_OBJECTS(
-      IMPORT) IMPORT(describe) IMPORT(type_word) IMPORT(impl_word) IMPORT(negation_bit){}};
+  static const Import imports[] = {OPBUILD_PYTHON_FUNCTIONS(IMPORT_FUNCTION) OPBUILD_PYTHON_OBJECTS(IMPORT)
+                                       OPBUILD_PYTHON_PLACES(IMPORT) IMPORT(describe){}};
   return imports;
 }
 

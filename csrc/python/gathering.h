@@ -11,15 +11,15 @@ struct Gathering {
   Object bucket_of;  // a function of a DTensor and its row. It gives -1 for one that cannot be a parameter.
   Object stepped, declined;  // lists that receive each parameter with a gradient, or else its index
   Object held;               // a list that keeps alive what the rows point to
-  uint32_t options;
-  int32_t tensor_counters;  // whether a state's "step" is a tensor, or else an int
+  Row* rows;                 // those of the whole step
+  int32_t tensor_counters;   // whether a state's "step" is a tensor, or else an int
 
   // These are set anew for each parameter group.
-  Object params;
-  Row* rows;      // those of the whole step
-  int64_t first;  // the row of the first of `params`
   int32_t group;
-  int32_t rounds_moments;  // comes back set if any row's moments are rounded to the nearest bf16
+  Object params;
+  int64_t first;  // the row of the first of `params`
+  uint32_t options;
+  int32_t takes_codes;
 
   // These are carried from one group to the next.
   intptr_t cursor;   // into `states`

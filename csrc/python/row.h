@@ -22,11 +22,11 @@ inline bool fill(Row& row, uint32_t options, Object param, Object grad, Object e
   const Dtype weight = options & kMaster ? t[4].dtype : t[0].dtype, moments = t[2].dtype;
   if (t[3].dtype != moments || (moments != kFloat32 && moments != weight)) return false;
   if (copy && (t[0].dtype != kFloat32 || t[4].dtype == kFloat32)) return false;
-  if (t[0].dtype != kBFloat16 && moments != kBFloat16) options &= ~kStochastic;
   row.arrays = {t[0].data, t[1].data, t[2].data, t[3].data, copy ? t[4].data : nullptr};
   row.numel = t[0].numel;
   row.device = t[0].device;
-  row.format = make_format(t[0].dtype, t[1].dtype, moments, copy ? t[4].dtype : kAbsent) | options;
+  row.format =
+      without_idle_noise(make_format(t[0].dtype, t[1].dtype, moments, copy ? t[4].dtype : kAbsent) | options);
   return true;
 }
 

@@ -12,6 +12,14 @@ typedef uint16_t Shorts __attribute__((vector_size(32)));
 
 struct Simd : X86<Floats, Words, Halves, Shorts> {
   static OPBUILD_INLINE U lane_numbers() { return U{0, 1, 2, 3, 4, 5, 6, 7}; }
+  static OPBUILD_INLINE U interleaved_lane_numbers() { return U{0, 1, 4, 5, 2, 3, 6, 7}; }
+
+  // The product is exact, so fusing it changes no bit.
+  static OPBUILD_INLINE F moved_outward(F x, U count, F unit) {
+    __asm__("vpsignd %2, %1, %0" : "=x"(count) : "x"(count), "x"(x));
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(x) : "x"(from_signed(count)), "x"(unit));
+    return x;
+  }
 
   static OPBUILD_INLINE void store_upper(void* to, U x) {
     Halves last_four, all;

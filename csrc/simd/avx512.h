@@ -12,6 +12,9 @@ typedef uint16_t Shorts __attribute__((vector_size(64)));
 
 struct Simd : X86<Floats, Words, Halves, Shorts> {
   static OPBUILD_INLINE U lane_numbers() { return U{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
+  static OPBUILD_INLINE U interleaved_lane_numbers() {
+    return U{0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15};
+  }
 
   // One permutation of 16-bit words, where shifting and narrowing would take two instructions.
   static OPBUILD_INLINE void store_upper(void* to, U x) {

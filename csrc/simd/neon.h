@@ -22,6 +22,11 @@ struct Simd : Vector<float32x4_t, uint32x4_t> {
   static OPBUILD_INLINE void store_half(void* to, F x) {
     vst1_u16((uint16_t*)to, vreinterpret_u16_f16(vcvt_f16_f32(x)));
   }
+  static OPBUILD_INLINE void store_half_toward_zero(void* to, F x) {
+    const float16x4_t nearest = vcvt_f16_f32(x);
+    const uint16x4_t minus_one_if_beyond = vmovn_u32(vcagtq_f32(vcvt_f32_f16(nearest), x));
+    vst1_u16((uint16_t*)to, vadd_u16(vreinterpret_u16_f16(nearest), minus_one_if_beyond));
+  }
 };
 
 }  // namespace opbuild

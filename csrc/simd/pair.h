@@ -8,6 +8,7 @@ namespace opbuild {
 // The first vector holds the first half of a run of elements.
 template <class V>
 struct Pair {
+  using Half = V;
   struct F {
     typename V::F first, second;
   };
@@ -39,6 +40,9 @@ struct Pair {
   OPBUILD_ACCESS_BOTH(F, load_half, store_half, uint16_t)
   OPBUILD_ACCESS_BOTH(U, load_upper, store_upper, uint16_t)
 #undef OPBUILD_ACCESS_BOTH
+  static OPBUILD_INLINE void store_half_toward_zero(void* to, F x) {
+    V::store_half_toward_zero(to, x.first), V::store_half_toward_zero((uint16_t*)to + V::kMaxLanes, x.second);
+  }
 
 #define OPBUILD_ON_BOTH(Result, name)                   \
   template <class... Pairs>                             \
@@ -55,6 +59,7 @@ struct Pair {
   OPBUILD_ON_BOTH(F, abs)
   OPBUILD_ON_BOTH(F, larger)
   OPBUILD_ON_BOTH(F, larger_size)
+  OPBUILD_ON_BOTH(F, moved_outward)
   OPBUILD_ON_BOTH(F, zero_if_less)
   OPBUILD_ON_BOTH(U, unless_nan)
   OPBUILD_ON_BOTH(F, if_equal)
@@ -77,7 +82,6 @@ struct Pair {
 // or codes.
 template <class V>
 struct EvenAndOdd : Pair<V> {
-  using Half = V;
   using U = typename Pair<V>::U;
 
   static OPBUILD_INLINE U lane_numbers() { return {V::lane_numbers() * 2, V::lane_numbers() * 2 + 1}; }

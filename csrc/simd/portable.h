@@ -36,6 +36,9 @@ struct Simd : Vector<Floats, Words> {
   static __attribute__((noinline)) void store_half(void* to, F x) {
     for (int i = 0; i < 4; ++i) static_cast<uint16_t*>(to)[i] = Scalar::narrow(x[i]);
   }
+  static __attribute__((noinline)) void store_half_toward_zero(void* to, F x) {
+    for (int i = 0; i < 4; ++i) static_cast<uint16_t*>(to)[i] = Scalar::narrow_toward_zero(x[i]);
+  }
 };
 
 }  // namespace opbuild

@@ -17,6 +17,10 @@ struct Scalar : Operators<float, uint32_t> {
   static OPBUILD_INLINE void store_upper(void* to, U x) { store16(to, uint16_t(x >> 16)); }
   static OPBUILD_INLINE F load_half(const void* from) { return widen(load16(from)); }
   static OPBUILD_INLINE void store_half(void* to, F x) { store16(to, narrow(x)); }
+  static OPBUILD_INLINE void store_half_toward_zero(void* to, F x) { store16(to, narrow_toward_zero(x)); }
+  static OPBUILD_INLINE F moved_outward(F x, U count, F unit) {
+    return x + mul(from_signed(count), from_bits(bits(unit) | (bits(x) & 0x80000000u)));
+  }
 
 #ifdef __CUDA_ARCH__
   // These stay correctly rounded and unfused, whatever the compiler's flags.
@@ -32,6 +36,11 @@ struct Scalar : Operators<float, uint32_t> {
   static OPBUILD_INLINE uint16_t narrow(F x) {
     uint16_t half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+    return half;
+  }
+  static OPBUILD_INLINE uint16_t narrow_toward_zero(F x) {
+    uint16_t half;
+    asm("cvt.rz.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
     return half;
   }
 #else
@@ -50,6 +59,10 @@ struct Scalar : Operators<float, uint32_t> {
     // The last place of 0.5 is worth the smallest fp16 subnormal, so the addition does the rounding.
     if (size < bits(0x1p-14f)) return uint16_t(sign | (bits(abs(x) + 0.5f) - bits(0.5f)));
     return uint16_t(sign | (size - kRebias + 0xfff + (size >> 13 & 1)) >> 13);
+  }
+  static uint16_t narrow_toward_zero(F x) {
+    const uint16_t nearest = narrow(x);
+    return uint16_t(nearest - (abs(widen(nearest)) > abs(x)));
   }
 #endif
 

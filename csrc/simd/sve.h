@@ -32,6 +32,11 @@ struct Simd {
   static OPBUILD_INLINE void store_half(void* to, F x) {
     store16(to, svreinterpret_u32(svcvt_f16_x(all(), x)));
   }
+  static OPBUILD_INLINE void store_half_toward_zero(void* to, F x) {
+    const svfloat16_t nearest = svcvt_f16_x(all(), x);
+    const svbool_t is_beyond = svacgt(all(), svcvt_f32_x(all(), nearest), x);
+    store16(to, svsub_m(is_beyond, svreinterpret_u32(nearest), 1u));
+  }
 
   static OPBUILD_INLINE F add(F a, F b) { return svadd_x(all(), a, b); }
   static OPBUILD_INLINE F sub(F a, F b) { return svsub_x(all(), a, b); }
@@ -45,6 +50,10 @@ struct Simd {
   static OPBUILD_INLINE F abs(F x) { return svabs_x(all(), x); }
   static OPBUILD_INLINE F larger(F a, F b) { return svmax_x(all(), a, b); }
   static OPBUILD_INLINE F larger_size(F size, F x) { return larger(size, abs(x)); }
+  static OPBUILD_INLINE F moved_outward(F x, U count, F unit) {
+    return add(x,
+               mul(from_signed(count), from_bits(word_xor(bits(unit), word_and(bits(x), word(1u << 31))))));
+  }
   static OPBUILD_INLINE F zero_if_less(F x, F measure, F limit) {
     return svsel(svcmplt(all(), measure, limit), splat(0), x);
   }

@@ -84,6 +84,20 @@ struct X86 : Vector<Floats, Words> {
     __asm__("vcvtps2ph $0, %1, %0" : "=v"(nearest) : "v"(x));
     store16(to, nearest);
   }
+  static OPBUILD_INLINE void store_half_toward_zero(void* to, F x) {
+    Halves cut;
+    __asm__("vcvtps2ph $3, %1, %0" : "=v"(cut) : "v"(x));
+    store16(to, cut);
+  }
+
+  static OPBUILD_INLINE U first_halves(U x) {
+    __asm__("vpunpcklwd %2, %1, %0" : "=v"(x) : "v"(x), OPBUILD_SOURCE(U{}));
+    return x;
+  }
+  static OPBUILD_INLINE U last_halves(U x) {
+    __asm__("vpunpckhwd %2, %1, %0" : "=v"(x) : "v"(x), OPBUILD_SOURCE(U{}));
+    return x;
+  }
 
   // Rounds twice as many values as there are lanes. A cut-off half carries if it is above 0x8000, or just
   // that and what is kept is odd.

@@ -10,13 +10,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from packaging.version import InvalidVersion, Version
 
 from opbuild.compat import deepspeed_import, definition, handing_over, target
 from opbuild.compat.adam import FusedAdamBuilder
 from opbuild.compat.adam_modules import CpuAdamModule, FusedAdamModule
 from opbuild.compat.deepspeed_import import BUILDER_PACKAGES
-from opbuild.deepspeed import builders, interface
+from opbuild.deepspeed import builders, interface, optimizers
 from opbuild.errors import OpBuildError, Unsupported, logger
 from opbuild.kernels import loading
 from opbuild.probe import torch_build
@@ -48,35 +49,51 @@ def _ops_to_replace(deepspeed: ModuleType) -> tuple[str, ...]:
 
 
 class _CpuAdam(CpuAdamModule):
-    """ZenFlow's functions keep a registry of their own, so they come from DeepSpeed's sources, on first use."""
+    """ZenFlow's functions keep a registry of their own, so they come from DeepSpeed's sources, on first use.
+
+    From then on the updates do too, as ZenFlow's worker and `adam_update` must agree in every bit.
+    """
 
     def __init__(self, builder: Any) -> None:
         super().__init__(loading.loaded("cpu_adam"), {})  # ids of its own: DeepSpeed counts from 0, as a user may too
         self._builder, self._stock = builder, None
+        self._created: dict[int, tuple[Any, ...]] = {}  # the arguments of `create_adam`, by id
 
-    def create_adam(self, optimizer_id: int, *arguments: Any, **named: Any) -> int:
-        super().create_adam(optimizer_id, *arguments, **named)
+    def create_adam(
+        self,
+        optimizer_id: int,
+        lr: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        adamw_mode: bool = True,
+        should_log: bool = False,
+    ) -> int:
+        arguments = (optimizer_id, lr, beta1, beta2, eps, weight_decay, adamw_mode)
+        super().create_adam(*arguments, should_log)
+        self._created[optimizer_id] = arguments
         if self._stock:
-            self._mirror(self._stock, optimizer_id)
+            self._stock.create_adam(*arguments, False)
         return 0
 
     def destroy_adam(self, optimizer_id: int) -> int:
+        self._created.pop(optimizer_id, None)
         if self._stock:
             self._stock.destroy_adam(optimizer_id)
         return super().destroy_adam(optimizer_id)
-
-    def _mirror(self, stock: Any, optimizer_id: int) -> None:
-        stock.create_adam(optimizer_id, 1e-3, 0.9, 0.999, 1e-8, 0.0, self._adamw[optimizer_id], False)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("zenflow_"):
             raise AttributeError(f"opbuild's cpu_adam has no {name}")
         if not self._stock:
             stock = definition.load_op(builders.definition_of(self._builder), verbose=False).handle
-            for optimizer_id in self._adamw:
-                self._mirror(stock, optimizer_id)
+            for arguments in self._created.values():
+                stock.create_adam(*arguments, False)
             self._stock = stock
-        return getattr(self._stock, name)
+        function = getattr(self._stock, name)
+        vars(self).update({each: getattr(self._stock, each) for each in dir(self._stock) if each.startswith("adam_")})
+        return function
 
 
 def _load(original: Callable[..., Any], loaded_ops: dict[str, Any], ours: tuple[str, ...]) -> Callable[..., Any]:
@@ -173,15 +190,27 @@ def _for_cpu_adam_alone(module: ModuleType, ours: tuple[str, ...], why: str) -> 
             yield kind, "jit_load", _unless_forbidden(kind.jit_load, why)
 
 
+def _for_the_adam_classes(ours: tuple[str, ...]) -> Iterator[_Change]:
+    classes = importlib.import_module("deepspeed.ops.adam")
+    if "cpu_adam" in ours:
+        yield classes.DeepSpeedCPUAdam, "__init__", optimizers.without_py_cpuinfo(classes.DeepSpeedCPUAdam.__init__)
+    if "fused_adam" in ours:
+        # torch wraps a class's `step` for its hooks when the first optimizer is made, which may have happened already.
+        step: Any = torch.optim.Optimizer.profile_hook_step(optimizers.fused_adam_step)
+        step.hooked = True
+        yield classes.FusedAdam, "step", step
+
+
 def _changes(deepspeed: ModuleType, modules: list[ModuleType]) -> list[_Change]:
     ours, accelerator = _ops_to_replace(deepspeed), builders.accelerator()
     is_rocm = torch_build.probe().rocm and accelerator != "cpu"
     if accelerator in ("cpu", "cuda") and not is_rocm:
-        return [change for module in modules for change in _for_every_op(module, ours)]
+        changes = [change for module in modules for change in _for_every_op(module, ours)]
+        return [*changes, *_for_the_adam_classes(ours)]
     why = f"opbuild does not build for {'ROCm' if is_rocm else f'the {accelerator} accelerator'}"
     changes = [change for module in modules for change in _for_cpu_adam_alone(module, ours, why)]
     logger.warning("opbuild: all ops%s are left to %s: %s", " but cpu_adam" if ours else "", _THEIR_BUILDER, why)
-    return changes
+    return [*changes, *_for_the_adam_classes(ours[:1])]
 
 
 def install() -> None:

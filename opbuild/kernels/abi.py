@@ -80,13 +80,13 @@ class Gathering(ctypes.Structure):
 
     _fields_ = (
         *((name, py_object) for name in ("states", "bucket_of", "stepped", "declined", "held")),
-        ("options", c_uint32),
-        ("tensor_counters", c_int32),
-        ("params", py_object),
         ("rows", c_void_p),
-        ("first", c_int64),
+        ("tensor_counters", c_int32),
         ("group", c_int32),
-        ("rounds_moments", c_int32),
+        ("params", py_object),
+        ("first", c_int64),
+        ("options", c_uint32),
+        ("takes_codes", c_int32),
         ("cursor", c_ssize_t),
         ("devices", c_uint64),
         ("cpu_elements", c_int64),
@@ -96,7 +96,13 @@ class Gathering(ctypes.Structure):
 class Launch(ctypes.Structure):
     """One call, with the entry point that it goes to and the status that comes back."""
 
-    _fields_ = (("entry", c_void_p), ("call", c_void_p), ("status", c_int32))
+    _fields_ = (
+        ("entry", c_void_p),
+        ("call", c_void_p),
+        ("copies_in", py_object),
+        ("copies_out", py_object),
+        ("status", c_int32),
+    )
 
 
 class Commit(ctypes.Structure):
@@ -104,7 +110,6 @@ class Commit(ctypes.Structure):
 
     _fields_ = (
         ("launches", c_void_p),
-        ("write_backs", py_object),
         ("count", c_int32),
         ("tensor_counters", c_int32),
         ("undoes", c_int32),

@@ -124,8 +124,9 @@ class _Sample:
         for role, (dtype, expected) in self.expected.items():
             offset = self.offsets[role]
             found = memory[offset : offset + _ELEMENTS * abi.width_of(dtype)]
-            if self.format & abi.STOCHASTIC and dtype == abi.BFLOAT16 and role != "grad":
-                is_right = self._is_rounded_either_way(found, expected)
+            gets_noise = role == "param" or (role != "grad" and dtype == abi.BFLOAT16)
+            if self.format & abi.STOCHASTIC and gets_noise:
+                is_right = self._is_rounded_either_way(found, expected, dtype)
             else:
                 is_right = found == self._repeated(expected, dtype)
             if not is_right:
@@ -133,11 +134,11 @@ class _Sample:
         return ""
 
     @staticmethod
-    def _is_rounded_either_way(found: bytearray, expected: tuple[float, ...]) -> bool:
-        """Each element is one of its two neighbours in bf16, and equal values do not all go the same way."""
+    def _is_rounded_either_way(found: bytearray, expected: tuple[float, ...], dtype: int) -> bool:
+        """Each element is one of its two neighbours in 16 bits, and equal values do not all go the same way."""
         halves = memoryview(found).cast("H")
         outcomes = [set(halves[case::_PERIOD]) for case in range(_PERIOD)]
-        cut = struct.unpack(f"{2 * _PERIOD}H", struct.pack(f"{_PERIOD}f", *expected))[1::2]
+        cut = [struct.unpack("H", _encode(x, dtype))[0] - (abs(_stored(x, dtype)) > abs(x)) for x in expected]
         are_neighbours = all(seen <= {below, below + 1} for seen, below in zip(outcomes, cut, strict=True))
         return are_neighbours and any(len(seen) == 2 for seen in outcomes)
 

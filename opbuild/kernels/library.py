@@ -112,7 +112,10 @@ class CudaKernel(Kernel):
     def entered(self) -> Iterator[int]:
         with torch.cuda.device(self.device):
             if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("FusedAdam cannot be captured in a CUDA graph: the step count would be frozen")
+                raise RuntimeError(
+                    "opbuild's kernel cannot be captured in a CUDA graph, as the step count would be frozen; "
+                    "make the optimizer as opbuild.AdamW(..., capturable=True)"
+                )
             yield torch.cuda.current_stream(self.device).cuda_stream
 
     def _open_device(self) -> int | None:

@@ -86,20 +86,16 @@ def _storage_words() -> tuple[int, int, int]:
         return 0, 0, 0
 
 
-def _resolve(name: str) -> int:
-    if name in _OBJECTS:
-        return id(_OBJECTS[name])
-    if name == "describe":
-        return _describe_function()
-    if name == "type_word":  # the last of an object's header, which is longer in free-threaded Python
-        return object.__basicsize__ // 8 - 1
-    if name == "impl_word":
-        return _impl_word()
-    if name == "negation_bit":
-        return _negation_bit()
-    if name in _STORAGE_WORDS:
-        return _storage_words()[_STORAGE_WORDS.index(name)]
-    return address_of(ctypes.pythonapi, name)
+def offered() -> dict[str, int]:
+    """Return all that a library may import by name, besides CPython's own functions."""
+    return {
+        **{name: id(value) for name, value in _OBJECTS.items()},
+        "describe": _describe_function(),
+        "type_word": object.__basicsize__ // 8 - 1,  # the header's last, which lies further on without the GIL
+        "impl_word": _impl_word(),
+        "negation_bit": _negation_bit(),
+        **dict(zip(_STORAGE_WORDS, _storage_words(), strict=True)),
+    }
 
 
 class _MethodDef(ctypes.Structure):
@@ -124,4 +120,5 @@ def as_built_in(address: int) -> Callable[[object], int]:
 
 
 def bind(library: ctypes.CDLL) -> None:
-    fill_imports(library, "python", _resolve)
+    ours = offered()
+    fill_imports(library, "python", lambda name: ours[name] if name in ours else address_of(ctypes.pythonapi, name))

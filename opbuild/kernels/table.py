@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,8 +31,8 @@ def _array(kind: Any, count: int) -> Any:
     return kind * count  # ctypes alone would build this type again after each garbage collection
 
 
-def _relaid(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
+def _room_for(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
 
 
 class Table:
@@ -44,8 +45,7 @@ class Table:
         self.cpu_elements = 0
         self.tensor_counters = tensor_counters
         self.held: list[object] = []  # keeps alive all that the rows point to
-        self._stand_ins: dict[object, Tensor] = {}
-        self._write_backs: dict[int, list[Callable[[], object]]] = {}  # by row
+        self._stand_ins: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by row: a tensor, and what the kernel gets
 
     def put(
         self,
@@ -92,38 +92,31 @@ class Table:
         for field, (role, tensor) in zip(_ARRAYS, named.items(), strict=False):
             strides = tensors.strides_in_order(tensor.shape) if role == "moment_scales" else order
             in_place = tensors.is_usable_in_place(tensor, strides)
-            if role != "grad":
-                tensor = tensor if in_place else self._stand_in(index, tensor, strides)
-            elif not in_place or any(tensors.overlap(tensor, other) for other in written):
-                tensor = _relaid(tensor, strides)
+            if role == "grad":
+                if not in_place or any(tensors.overlap(tensor, other) for other in written):
+                    tensor = _room_for(tensor, strides).copy_(tensor.detach())
+            elif not in_place:
+                original, tensor = tensor.detach(), _room_for(tensor, strides)
+                self._stand_ins.setdefault(index, []).append((original, tensor))
             self.held.append(tensor)
             setattr(row, field, tensor.data_ptr())
-        if torch.bfloat16 not in (param.dtype, moments[0].dtype):
+        if param.dtype == torch.float32 and moment_dtype != abi.BFLOAT16:
             options &= ~abi.STOCHASTIC
         copy_dtype = abi.ABSENT if copy is None else tensors.DTYPES[copy.dtype]
         form = abi.make_format(tensors.DTYPES[param.dtype], tensors.DTYPES[grad.dtype], moment_dtype, copy_dtype)
         row.numel, row.format = param.numel(), form | options
         self.cpu_elements += row.numel if device == abi.CPU else 0
 
-    def _stand_in(self, index: int, tensor: Tensor, strides: Sequence[int]) -> Tensor:
-        """Parameters that are the same view share one, or the last written back would undo the others' updates."""
-        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), strides)
-        if view not in self._stand_ins:
-            self._stand_ins[view] = _relaid(tensor, strides)
-        write_back = functools.partial(Tensor.copy_, tensor.detach(), self._stand_ins[view])
-        self._write_backs.setdefault(index, []).append(write_back)
-        return self._stand_ins[view]
-
-    def call(self, device: int, scale: float = 1.0) -> abi.Call:
-        rows, groups = ctypes.addressof(self.rows), ctypes.addressof(self.groups)
-        return abi.Call(rows, groups, count=len(self.rows), scale=scale, device=device)
+    def call(self, device: int, rows: range, scale: float = 1.0) -> abi.Call:
+        first = ctypes.addressof(self.rows) + rows.start * ctypes.sizeof(abi.Row)
+        return abi.Call(first, ctypes.addressof(self.groups), count=len(rows), scale=scale, device=device)
 
     def piece(self, index: int, start: int, out: Tensor) -> Table:
         """A table for part of an fp32 row on the CPU, which writes that part to `out` in bf16 too."""
         piece = Table(1, self.groups, tensor_counters=self.tensor_counters)
         piece.rows[0] = self.rows[index]
         piece.devices, piece.cpu_elements = {abi.CPU}, out.numel()
-        piece._write_backs = {0: self._write_backs.get(index, [])}
+        piece._stand_ins = {0: self._stand_ins.get(index, [])}
         row = piece.rows[0]
         _, grad_dtype, moment_dtype, _ = abi.dtypes_of(row.format)
         if start:  # an empty row has no addresses to move
@@ -136,33 +129,49 @@ class Table:
         row.format = abi.make_format(abi.FLOAT32, grad_dtype, moment_dtype, abi.BFLOAT16)
         return piece
 
-    def _call_for_run(self, device: int, scale: float | Tensor) -> abi.Call:
-        call = self.call(device, 1.0 if isinstance(scale, Tensor) else scale)
-        if isinstance(scale, Tensor):
-            self.held.append(local := scale.to(torch_device(device), torch.float32))
-            call.scale_at = local.data_ptr()
-        if device != abi.CPU:  # a GPU takes several launches for many rows, and any of them may fail
-            self.held.append(queued := _array(ctypes.c_bool, len(self.rows))())
-            call.queued = ctypes.addressof(queued)
-        self.held.append(call)
-        return call
+    def _stretches(self, rows: range) -> list[range]:
+        """Cut the rows so that each with a stand-in is alone.
 
-    def run(self, kernels: Mapping[int, Kernel], entry: str, scale: float | Tensor) -> None:
+        Its tensors are then copied in and out at its own turn, which matters where parameters overlap.
+        """
+        if not self._stand_ins:
+            return [rows]
+        cuts = {cut for index in self._stand_ins if index in rows for cut in (index, index + 1)}
+        return list(itertools.starmap(range, itertools.pairwise(sorted({rows.start, *cuts, rows.stop}))))
+
+    def _launch(self, kernel: Kernel, entry: str, stream: int, rows: range, scale: float | Tensor) -> abi.Launch:
+        call = self.call(kernel.device, rows, 1.0 if isinstance(scale, Tensor) else scale)
+        if isinstance(scale, Tensor):
+            self.held.append(local := scale.to(torch_device(kernel.device), torch.float32))
+            call.scale_at = local.data_ptr()
+        if kernel.device != abi.CPU:  # a GPU takes several launches for many rows, and any of them may fail
+            self.held.append(queued := _array(ctypes.c_bool, len(rows))())
+            call.queued = ctypes.addressof(queued)
+        launch = kernel.launch_of(entry, call, stream, self.cpu_elements)
+        if rows.start in self._stand_ins and self.rows[rows.start].device == kernel.device:
+            pairs = self._stand_ins[rows.start]
+            launch.copies_in = [functools.partial(Tensor.copy_, stand_in, tensor) for tensor, stand_in in pairs]
+            launch.copies_out = [functools.partial(Tensor.copy_, tensor, stand_in) for tensor, stand_in in pairs]
+        self.held += (call, launch)
+        return launch
+
+    def run(self, kernels: Mapping[int, Kernel], entry: str, scale: float | Tensor, rows: range | None = None) -> None:
         """Change the tensors and their counters in one native call, which no signal handler can enter.
 
         A tensor `scale` is read by the kernel itself, so that a GPU's need not come to the host.
         """
-        if not (used := [kernels[device] for device in self.devices]):
+        if not self.devices:
             return
-        launches = _array(abi.Launch, len(used))()
-        write_backs = [copy for copies in self._write_backs.values() for copy in copies]
-        commit = abi.Commit(ctypes.addressof(launches), write_backs, len(used), self.tensor_counters, entry == "undo")
+        stretches = self._stretches(range(len(self.rows)) if rows is None else rows)
+        launches, launchers = _array(abi.Launch, len(self.devices) * len(stretches))(), list[Kernel]()
+        commit = abi.Commit(ctypes.addressof(launches), len(launches), self.tensor_counters, entry == "undo")
         with contextlib.ExitStack() as stack:
-            for number, kernel in enumerate(used):
-                call = self._call_for_run(kernel.device, scale)
-                stream = stack.enter_context(kernel.entered())
-                launches[number] = kernel.launch_of(entry, call, stream, self.cpu_elements)
-            with torch._C.DisableTorchFunction():  # or a write-back could run Python code
-                used[0].commit(commit)
-        for kernel, launch in zip(used, launches, strict=True):
+            for device in self.devices:
+                stream = stack.enter_context(kernels[device].entered())
+                for stretch in stretches:
+                    launches[len(launchers)] = self._launch(kernels[device], entry, stream, stretch, scale)
+                    launchers.append(kernels[device])
+            with torch._C.DisableTorchFunction():  # or a copy could run Python code
+                launchers[0].commit(commit)
+        for kernel, launch in zip(launchers, launches, strict=True):
             kernel.check(launch.status)

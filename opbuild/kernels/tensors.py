@@ -17,8 +17,12 @@ DTYPES = {torch.float32: abi.FLOAT32, torch.bfloat16: abi.BFLOAT16, torch.float1
 _DESCRIPTION = ("__torch_dispatch__", "data_ptr", "device", "get_device", "dtype", "shape", "stride")
 
 
-def _is_wrapper(tensor: Tensor) -> bool:
+def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def has_a_kernels_device(tensor: Tensor) -> bool:
+    return tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)
 
 
 @functools.cache  # the native code relies on this to keep each type alive
@@ -61,8 +65,8 @@ def _flaw(role: str, tensor: Any, like: Tensor) -> str:
     if tensor.layout != torch.strided or tensor.is_nested:
         return f"is not dense ({tensor.layout}); for sparse gradients there is torch.optim.SparseAdam"
     if tensor.dtype not in DTYPES and (role, tensor.dtype) != ("moment_codes", torch.int16):
-        return f"is {tensor.dtype}; float32, bfloat16 and float16 are supported, and for others there is torch.optim"
-    if not (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
+        return f"is {tensor.dtype}; float32, bfloat16 and float16 are supported, and opbuild.AdamW takes others"
+    if not has_a_kernels_device(tensor):
         return f"is on {tensor.device}; the CPU and NVIDIA's CUDA devices are supported"
     if tensor.device != like.device:
         return f"is on {tensor.device}, but the parameter is on {like.device}"
@@ -71,7 +75,7 @@ def _flaw(role: str, tensor: Any, like: Tensor) -> str:
             return f"has {tensor.numel()} elements, too few for a parameter of {like.numel()}"
     elif tensor.shape != like.shape:
         return f"has shape {tuple(tensor.shape)}, but the parameter has {tuple(like.shape)}"
-    if _is_wrapper(tensor):
+    if is_wrapper(tensor):
         return f"is a {type(tensor).__name__}, which has no memory of its own" if is_written else ""
     if not tensor.numel():
         return ""
@@ -123,7 +127,7 @@ def dense_strides(tensor: Tensor) -> Sequence[int]:
 
 def is_usable_in_place(tensor: Tensor, strides: Sequence[int]) -> bool:
     """Whether a kernel finds the tensor's values at its address, in the order that `strides` gives."""
-    if _is_wrapper(tensor) or tensor.is_neg() or not tensor.data_ptr() or tensor.data_ptr() % tensor.element_size():
+    if is_wrapper(tensor) or tensor.is_neg() or not tensor.data_ptr() or tensor.data_ptr() % tensor.element_size():
         return False
     own = tensor.stride()
     return own == strides or all(a == b or size == 1 for a, b, size in zip(own, strides, tensor.shape, strict=True))

@@ -29,6 +29,7 @@ def table_of(
     step: Any,
     entry: str,
     state: dict[str, Any] | None = None,
+    options: int = 0,
 ) -> Table:
     """Each row is a parameter, its gradient, its two moments and perhaps a 16-bit copy. `state` gets the count."""
     step = hyperparameters.whole_number("step", step, 1)
@@ -40,7 +41,7 @@ def table_of(
         if len(row) > 4:  # `put` would take None for "no copy"
             check_tensor(name, "the copy", _shaped_like(row[4], row[0]), row[0])
         param, grad, exp_avg, exp_avg_sq, *copy = (_shaped_like(tensor, row[0]) for tensor in row)
-        table.put(index, name, param, grad, (exp_avg, exp_avg_sq), *copy, step=step, counter=state)
+        table.put(index, name, param, grad, (exp_avg, exp_avg_sq), *copy, step=step, counter=state, options=options)
     return table
 
 

@@ -1,4 +1,4 @@
-"""Says what is lost when Accelerate replaces one of our optimizers by DeepSpeed's, as it does for ZeRO offload.
+"""Guards the swap in which Accelerate replaces one of our optimizers by DeepSpeed's, as it does for ZeRO offload.
 
 Accelerate builds the replacement from the old optimizer's `defaults` and `param_groups`, and calls none of its
 methods. The read of `defaults` is therefore the only moment at which we can tell.
@@ -22,20 +22,26 @@ _IN_DEEPSPEED = {
 _SWAP = "For ZeRO offload, Accelerate replaces opbuild's {} by DeepSpeed's DeepSpeedCPUAdam"
 
 
-def _report_swap(optimizer: Any) -> None:
+def _check_swap(optimizer: Any) -> None:
     swap, groups = _SWAP.format(type(optimizer).__name__), optimizer.param_groups
     if any(group.get("maximize") for group in groups):
         raise NotImplementedError(f"{swap}, which would ignore maximize=True. Negate the loss instead.")
-    lost = [f"{name} is dropped: {fix}" for name, fix in _IN_DEEPSPEED.items() if getattr(optimizer, name)]
-    if optimizer.optim_bits == 8:
-        lost.append("optim_bits is dropped: to keep it, give the optimizer to deepspeed.initialize yourself")
+    if any(group.get("amsgrad") for group in groups):
+        raise NotImplementedError(f"{swap}, which has no amsgrad. Leave that option out.")
     becomes_adamw = isinstance(optimizer, torch.optim.AdamW)
     if any(group["weight_decay"] and group["decoupled_weight_decay"] != becomes_adamw for group in groups):
-        kept_by = "opbuild.Adam" if becomes_adamw else "opbuild.AdamW"
-        lost.append(
-            f'the weight decay becomes {"AdamW" if becomes_adamw else "Adam"}\'s: use {kept_by}, or an "optimizer" '
-            "section in the DeepSpeed config"
+        kind, kept_by = ("AdamW", "opbuild.Adam") if becomes_adamw else ("Adam", "opbuild.AdamW")
+        raise NotImplementedError(
+            f"{swap}, which would decay the weights as {kind} does. To keep your kind of decay, use {kept_by} with the "
+            'same weight_decay, or an "optimizer" section in the DeepSpeed config.'
         )
+
+    def values_of(name: str) -> list[Any]:
+        return [group.get(name, getattr(optimizer, name)) for group in groups]
+
+    lost = [f"{name} is dropped: {fix}" for name, fix in _IN_DEEPSPEED.items() if any(values_of(name))]
+    if 8 in values_of("optim_bits"):
+        lost.append("optim_bits is dropped: to keep it, give the optimizer to deepspeed.initialize yourself")
     if lost:
         warnings.warn(f"{swap}. So {'; and '.join(lost)}.", stacklevel=3)
 
@@ -49,7 +55,7 @@ class WatchedDefaults:
         if "defaults" not in vars(optimizer):
             raise AttributeError("defaults")  # Lightning's wrapper then forwards to the optimizer inside it
         if sys._getframe(1).f_code.co_name == _SWAPPING_FUNCTION:
-            _report_swap(optimizer)
+            _check_swap(optimizer)
         return vars(optimizer)["defaults"]
 
     def __set__(self, optimizer: Any, defaults: dict[str, Any]) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbuild.kernels.hyperparameters import whole_number
 from opbuild.optim.base import AdamBase, closure_loss
 
 
@@ -22,21 +21,25 @@ class Adam(AdamBase, torch.optim.Adam):
     Each parameter is stepped on its own device. Making the optimizer loads the kernels, and builds them on first use,
     which needs a C++ compiler but no CUDA toolkit. If that fails it raises OpBuildError.
 
-    `foreach` and `fused` have no effect. `amsgrad`, `capturable` and `differentiable` must be False. Parameters may be
-    fp32, bf16 or fp16, in any layout, and may be DTensors. A step that is refused changes nothing.
+    The kernels take fp32, bf16 and fp16 parameters in any layout, DTensors too, and `foreach` and `fused` have no
+    effect on them. Other parameters, and groups with `amsgrad`, `capturable` or `differentiable`, take torch's own
+    step, and one line says so.
 
-    opbuild's own options apply to the whole optimizer:
+    These are opbuild's own options. One that cannot apply to a parameter that takes torch's step raises.
 
     fp32_optimizer_states: keep the moments in fp32. By default they are fp32 for fp16 parameters and with
         `master_weights`, and else have the parameter's dtype.
-    max_grad_norm: clip the gradients to this global L2 norm as they are read, leaving `.grad` as it is. After a step,
-        `grad_norm` holds the norm before clipping.
+    stochastic_rounding: round 16-bit weights that have no master, and bf16 moments, at random, so that small steps
+        are not lost. It is on unless you pass False. `seed` chooses the noise, which is the same on every replica.
     master_weights: keep an fp32 copy of each 16-bit parameter in its state, and update that.
-    stochastic_rounding: round bf16 parameters and moments at random, so that small steps are not lost. `seed` chooses
-        the noise, which is the same on every replica.
-    amp_scaling: take the unscaling, and the skipping of overflows, over from torch.amp.GradScaler.
     optim_bits: 8 keeps both moments in 2.125 bytes an element, for each parameter of 4,096 elements or more.
         `fp32_optimizer_states` then applies to the smaller ones, which have fp32 moments by default.
+
+    A group may set each of those, and `fp32_optimizer_states`, for itself. These two apply to the whole optimizer:
+
+    max_grad_norm: clip the gradients to this global L2 norm as they are read, leaving `.grad` as it is. After a step,
+        `grad_norm` holds the norm before clipping.
+    amp_scaling: take the unscaling, and the skipping of overflows, over from torch.amp.GradScaler.
     """
 
     _LIKE_TORCH = True
@@ -59,7 +62,7 @@ class Adam(AdamBase, torch.optim.Adam):
         fp32_optimizer_states: bool | None = None,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool | None = None,
         seed: int | None = None,
         amp_scaling: bool = False,
         optim_bits: int = 32,
@@ -90,8 +93,8 @@ class Adam(AdamBase, torch.optim.Adam):
         )
         if seed is not None:  # a key that torch lacks, so it is there only when asked for
             for group in (self.defaults, *self.param_groups):
-                group.setdefault("rounding_seed", whole_number("seed", seed, 0))
-        self._load_kernels()
+                group.setdefault("rounding_seed", self._seed)
+        self._finish_making()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, on torch's current stream of its device."""
@@ -126,7 +129,7 @@ class AdamW(Adam, torch.optim.AdamW):
         fp32_optimizer_states: bool | None = None,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool | None = None,
         seed: int | None = None,
         amp_scaling: bool = False,
         optim_bits: int = 32,

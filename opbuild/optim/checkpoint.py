@@ -12,14 +12,17 @@ import torch
 from torch import Tensor
 
 from opbuild.errors import logger
+from opbuild.kernels import tensors
 from opbuild.kernels.hyperparameters import whole_number
 from opbuild.optim import coded_state, recoding, sharding
-from opbuild.optim.step import MOMENTS
+from opbuild.optim.groups import OF_THE_WHOLE_OPTIMIZER
+from opbuild.optim.state_options import MOMENTS, StateOptions
 
 # These choose among torch's implementations, and mean nothing here. opbuild.Adam's groups have them as torch's do.
 # In the other classes they would mislead torch on the way back.
 _IMPLEMENTATIONS = ("foreach", "fused")
-_NEVER_LOADED = ("capturable", "differentiable")
+_NEVER_LOADED = ("capturable", "differentiable", *StateOptions._fields, *OF_THE_WHOLE_OPTIMIZER)
+_KEYS_OF_BITSANDBYTES = ("state1", "__bnb_optimizer_quant_state__")
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ def _counts_in_group(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bo
 
 def converted_group(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
     """What the checkpoint does not say stays as constructed: DeepSpeed, for one, saves no AdamW mode."""
-    left_out = [*_NEVER_LOADED, "optim_bits", *(name for name in _IMPLEMENTATIONS if name not in current)]
+    left_out = [*_NEVER_LOADED, *(name for name in _IMPLEMENTATIONS if name not in current)]
     if _counts_in_group(saved, current):
         left_out.append("step")
     return {**current, **{name: value for name, value in saved.items() if name not in left_out}}
@@ -101,9 +104,23 @@ def _laid_out_like(param: Tensor, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _warn_if_rounded(found: torch.dtype, wanted: torch.dtype) -> None:
-    if wanted not in (found, torch.float32):
+    if wanted not in (torch.promote_types(found, wanted), torch.float32):
         text = f"The checkpoint's moments are rounded to {wanted}; fp32_optimizer_states=True keeps them whole."
         warnings.warn(text, stacklevel=2)
+
+
+def _refuse_others_codes(where: str, saved: Mapping[str, Any], param: Tensor) -> None:
+    moment = sharding.shard_of(saved.get("exp_avg"))
+    if any(key in saved for key in _KEYS_OF_BITSANDBYTES):
+        library = "bitsandbytes"
+    elif isinstance(moment, Tensor) and tensors.is_wrapper(moment) and not tensors.is_wrapper(sharding.shard_of(param)):
+        library = type(moment).__module__.partition(".")[0]
+    else:
+        return
+    raise ValueError(
+        f"{where}: the checkpoint's moments are in the format of {library}, which opbuild does not read. Keep that "
+        "library's optimizer for this run, or resume with the weights alone and warm the learning rate up again."
+    )
 
 
 def _from_floats(where: str, saved: Mapping[str, Any], param: Tensor, dtype: torch.dtype | None) -> dict[str, Any]:
@@ -138,13 +155,13 @@ def _from_codes(where: str, saved: Mapping[str, Any], param: Tensor, dtype: torc
 
 
 def converted_state(
-    where: str, saved: Mapping[str, Any], step: int | Tensor, param: Tensor, moments: torch.dtype | None, master: bool
+    where: str, saved: Mapping[str, Any], param: Tensor, moments: torch.dtype | None, *, master: bool
 ) -> dict[str, Any]:
     """`moments` is the dtype that those are to have, or None for 8-bit codes."""
+    _refuse_others_codes(where, saved, param)
     replaced = (*MOMENTS, *coded_state.KEYS, "master_param")
-    state = {name: value for name, value in saved.items() if name not in replaced} | {"step": step}
-    # torch's set_state_dict may merge a full checkpoint into this optimizer's own fresh state. Where both kinds are
-    # present, the other kind is therefore the checkpoint's.
+    state = {name: value for name, value in saved.items() if name not in replaced}
+    # A state that holds both kinds is a checkpoint merged into this optimizer's own. The other kind is the saved one.
     are_codes_our_own = moments is None and "exp_avg" in saved
     convert = _from_codes if coded_state.is_coded(saved) and not are_codes_our_own else _from_floats
     with torch.no_grad():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from opbuild.kernels.tensors import is_usable_in_place, strides_in_order
 from opbuild.optim import sharding, signals
 from opbuild.optim.base import closure_loss
 from opbuild.optim.deepspeed_style import DeepSpeedStyleAdam
-from opbuild.optim.step import Step
+from opbuild.optim.step import GroupRules, Step
 
 _SUBGROUP = "subgroup:"
 
@@ -44,16 +44,19 @@ class CPUAdam(DeepSpeedStyleAdam):
     params: another name for `model_params`. torch's and apex's other arguments are taken where they change no result.
     fp32_optimizer_states: keep the moments in fp32, or with False in the parameter's dtype.
 
-    The other keyword-only options are all off by default, and apply to the whole optimizer:
+    These are opbuild's own options:
+
+    stochastic_rounding: round 16-bit weights that have no master, and bf16 moments, at random, so that small steps
+        are not lost. It is on unless you pass False. `seed` chooses the noise, which is the same on every replica.
+    master_weights: keep an fp32 copy of each 16-bit parameter in its state, and update that.
+    optim_bits: 8 keeps both moments in 2.125 bytes an element, for each parameter of 4,096 elements or more.
+        `fp32_optimizer_states` then applies to the smaller ones, which have fp32 moments by default.
+
+    A group may set each of those, and `fp32_optimizer_states`, for itself. These two apply to the whole optimizer:
 
     max_grad_norm: clip the gradients to this global L2 norm as they are read, leaving `.grad` as it is. After a step,
         `grad_norm` holds the norm before clipping.
-    master_weights: keep an fp32 copy of each 16-bit parameter in its state, and update that.
-    stochastic_rounding: round bf16 parameters and moments at random, so that small steps are not lost. `seed` chooses
-        the noise, which is the same on every replica.
     amp_scaling: take the unscaling, and the skipping of overflows, over from torch.amp.GradScaler.
-    optim_bits: 8 keeps both moments in 2.125 bytes an element, for each parameter of 4,096 elements or more.
-        `fp32_optimizer_states` then applies to the smaller ones, which have fp32 moments by default.
 
     Parameters and gradients may be fp32, bf16 or fp16, in any layout, and may be DTensors. A step that is refused
     changes nothing. `load_state_dict` also takes the checkpoints of torch's and DeepSpeed's Adams.
@@ -74,7 +77,7 @@ class CPUAdam(DeepSpeedStyleAdam):
         params: Any = None,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool | None = None,
         seed: int | None = None,
         amp_scaling: bool = False,
         optim_bits: int = 32,
@@ -97,7 +100,10 @@ class CPUAdam(DeepSpeedStyleAdam):
             amp_scaling=amp_scaling,
             optim_bits=optim_bits,
         )
-        self._kernel(abi.CPU)
+        self._finish_making()
+
+    def _devices_to_step(self, rules: Sequence[GroupRules]) -> set[int]:
+        return {abi.CPU}  # parameters that are elsewhere may still be moved
 
     def _kernel(self, device: int) -> Kernel:
         if device != abi.CPU:
@@ -158,7 +164,10 @@ class CPUAdam(DeepSpeedStyleAdam):
     def aligned_piece_numel(self, piece_numel: int) -> int:
         """The piece size that `bf16_copy` uses. With 8-bit moments it is rounded up to whole blocks."""
         size = max(1, hyperparameters.whole_number("piece_numel", piece_numel, 0))
-        return codes.blocks_for(size) * codes.BLOCK if self._optim_bits == 8 else size
+        return codes.blocks_for(size) * codes.BLOCK if self._has_codes() else size
+
+    def _has_codes(self) -> bool:
+        return any(self._options_of(group).optim_bits == 8 for group in self.param_groups)
 
     def _with_gradients(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"] if param.grad is not None]
@@ -191,9 +200,11 @@ class CPUAdam(DeepSpeedStyleAdam):
         super().__setstate__(state)
 
     def _move_subgroup(self, subgroup: int, entry: str) -> None:
-        switches = (self.master_weights, self.stochastic_rounding, self.amp_scaling, self._optim_bits == 8)
-        if self.max_grad_norm is not None or any(switches):
-            raise NotImplementedError("subgroups take none of the optimizer's keyword-only options")
+        has_masters = any(self._options_of(group).master_weights for group in self.param_groups)
+        if self.max_grad_norm is not None or self.amp_scaling or has_masters or self._has_codes():
+            raise NotImplementedError(
+                "subgroups take none of max_grad_norm, amp_scaling, master_weights and optim_bits=8"
+            )
         states: dict[Any, Any] = self.state
         state = states.get(subgroup)
         if entry == "undo" and not (state and state["step"]):
@@ -202,12 +213,13 @@ class CPUAdam(DeepSpeedStyleAdam):
         if len(found) > 1:
             raise RuntimeError(f"a subgroup has one state, but {len(found)} parameters have gradients")
         for group, param in found:
-            state = state or self._new_state(param)
+            numbers, options, _ = self._checked(group, is_stepping=True)
+            state = state or options.new_state(param)
             done, row = int(state["step"]), (param, param.grad, state["exp_avg"], state["exp_avg_sq"])
             step = done + 1 if entry == "step" else done
             where = f"subgroup {subgroup}"
             table = uniform_call.table_of(
-                [row], self._checked(group, is_stepping=True), where=where, step=step, entry=entry, state=state
+                [row], numbers, where=where, step=step, entry=entry, state=state, options=options.format_flags
             )
             kernels = {device: self._kernel(device) for device in table.devices}
             states[subgroup] = state

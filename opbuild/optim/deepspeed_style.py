@@ -22,8 +22,9 @@ class DeepSpeedStyleAdam(AdamBase):
         self._take_options(**options)
         # Under torch's name, so that the mode survives a checkpoint in either direction.
         defaults = {**defaults, "decoupled_weight_decay": switch("the AdamW mode", adamw)}
-        if self.stochastic_rounding:
-            defaults["rounding_seed"] = options["seed"] or 0
+        # Only if asked for: torch.distributed.checkpoint refuses a checkpoint that lacks one of the optimizer's keys.
+        if self.stochastic_rounding or self._seed is not None:
+            defaults["rounding_seed"] = self._seed or 0
         for name, value in foreign.items():
             self._check_foreign(name, value, adamw=adamw)
         self._checked(defaults)

@@ -1,19 +1,12 @@
-"""DTensor parameters: their local shards, and the global gradient norm across them."""
+"""DTensor parameters: how they are split, and this rank's shards of them and of their state."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from opbuild.kernels.library import Kernel, torch_device
-from opbuild.kernels.table import Table
-
-# A mesh, and those of its dimensions along which ranks hold different elements. None is a plain tensor.
-ShardedDims = tuple[Any, tuple[int, ...]] | None
 
 
 def is_sharded(tensor: object) -> bool:
@@ -66,27 +59,11 @@ def zeros_beside(param: Any, whole: Tensor, part: Tensor, placements: tuple[Any,
     return torch.zeros_like(part, device=param.device)
 
 
-class Buckets:
-    """Numbers the sets of gradients whose squares are summed across the same ranks. Plain tensors are in bucket 0."""
+def part_of(whole: Tensor, param: Any, placements: tuple[Any, ...]) -> Tensor:
+    """Return a tensor that every rank has whole as a DTensor on the parameter's mesh. No rank waits for another."""
+    from torch.distributed.tensor import distribute_tensor
 
-    def __init__(self) -> None:
-        self._numbers: dict[ShardedDims, int] = {None: 0}
-        self._first_rows = {0: -1}
-
-    def number_of(self, param: Any, row: int) -> int:
-        """-1 for a partial sum, which cannot be a parameter."""
-        if not is_sharded(param):
-            return 0
-        if any(how.is_partial() for how in param.placements):
-            return -1
-        dims = tuple(dim for dim, how in enumerate(param.placements) if not how.is_replicate())
-        number = self._numbers.setdefault((param.device_mesh, dims), len(self._numbers))
-        self._first_rows[number] = min(row, self._first_rows.get(number, row))
-        return number
-
-    def in_order(self) -> list[tuple[ShardedDims, int]]:
-        """By their first parameters. All ranks must reduce in one order, whichever rows each gathered natively."""
-        return sorted(self._numbers.items(), key=lambda item: self._first_rows[item[1]])
+    return distribute_tensor(whole.detach(), param.device_mesh, placements, src_data_rank=None).clone()
 
 
 def local(where: str, role: str, tensor: Any, param: Any) -> Any:
@@ -103,22 +80,3 @@ def local(where: str, role: str, tensor: Any, param: Any) -> Any:
             raise RuntimeError(f"{where}: {role} is placed {shard.placements}, but the parameter {param.placements}")
         shard = shard.redistribute(placements=param.placements)  # such as tensor parallelism's partial sums
     return shard.to_local()
-
-
-def gradient_norm(table: Table, kernels: Mapping[int, Kernel], buckets: Buckets, scale: float) -> Tensor:
-    """One read of the gradients. The float64 result stays on a GPU if any of them is on one."""
-    home = torch_device(max(table.devices))
-    total = torch.zeros((), dtype=torch.float64, device=home)
-    for sharded_dims, bucket in buckets.in_order():
-        part = torch.zeros_like(total)
-        for device in sorted(table.devices):
-            sums = torch.zeros(kernels[device].sum_slots, dtype=torch.float64, device=torch_device(device))
-            kernels[device].sum_squares(table.call(device, scale), bucket, sums)
-            part += sums.sum().to(home)
-        if sharded_dims:
-            mesh, dims = sharded_dims
-            part = part.to(mesh.device_type)
-            for dim in dims:
-                torch.distributed.all_reduce(part, group=mesh.get_group(dim))
-        total += part.to(home)
-    return total.sqrt()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +17,10 @@ from opbuild.kernels.hyperparameters import whole_number
 from opbuild.kernels.library import Kernel
 from opbuild.kernels.table import Codes, Table
 from opbuild.kernels.tensors import check_tensor, has_own_torch_function
-from opbuild.optim import coded_state, sharding
+from opbuild.optim import coded_state, norm, sharding
+from opbuild.optim.state_options import MOMENTS, State, StateOptions
+from opbuild.optim.torch_step import Reasons, TorchStep
 
-State = dict[str, Any]
-MOMENTS = ("exp_avg", "exp_avg_sq")
 _has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
 
 
@@ -32,29 +33,33 @@ def _is_tensor_counter(value: Any) -> bool:
     return type(value) is Tensor and value.is_cpu and value.dtype == torch.float32 and not value.is_neg()
 
 
+class GroupRules(NamedTuple):
+    """What a step needs to know of one parameter group."""
+
+    numbers: abi.Group
+    options: StateOptions
+    reasons: Reasons | None  # for opbuild.Adam and AdamW
+
+
 class Step:
     """The table of one step, with the parameters that take part and the state that they will get."""
 
     def __init__(
         self,
         param_groups: Sequence[dict[str, Any]],
-        groups: Sequence[abi.Group],
+        rules: Sequence[GroupRules],
         states: dict[Any, State],
-        options: int,
-        new_state: Callable[[Tensor], State],
-        *,
-        tensor_counters: bool,
-        takes_codes: bool,
+        by_torch: TorchStep | None,
     ) -> None:
-        self._takes_codes = takes_codes
+        """`by_torch` is given for opbuild.Adam and AdamW, whose counters are tensors as torch's are."""
         self._param_groups = param_groups
         self._params_by_group = [list(group["params"]) for group in param_groups]  # no other thread can change these
-        self._states, self._options, self._new_state = states, options, new_state
+        self._states, self._rules, self.by_torch = states, rules, by_torch
         self._pending: list[tuple[Tensor, State, State]] = []
-        self.table = Table(sum(map(len, self._params_by_group)), groups, tensor_counters=tensor_counters)
+        numbers = [each.numbers for each in rules]
+        self.table = Table(sum(map(len, self._params_by_group)), numbers, tensor_counters=by_torch is not None)
         self.params: list[Tensor] = []
-        self.buckets = sharding.Buckets()
-        self.groups_with_rounded_moments: set[int] = set()  # rounded to the nearest bf16
+        self.buckets = norm.Buckets()
 
     def gather(self, collector: Kernel | None) -> None:
         """`collector` is any library that is open. Its native code takes what it can, and `_add` the rest."""
@@ -62,10 +67,11 @@ class Step:
         # The native code walks through the states, which only the GIL makes safe against other threads.
         states = self._states if _has_gil() else dict.copy(self._states)
         lists = (self.params, declined, table.held)
-        gathering = abi.Gathering(states, self.buckets.number_of, *lists, self._options, table.tensor_counters)
-        gathering.rows = ctypes.addressof(table.rows)
+        rows = ctypes.addressof(table.rows)
+        gathering = abi.Gathering(states, self.buckets.number_of, *lists, rows, table.tensor_counters)
         for number, params in enumerate(self._params_by_group):
-            if collector:
+            reasons = self._rules[number].reasons
+            if collector and not (reasons and reasons.escape_the_gatherer):
                 self._collect(collector, gathering, number, params)
             else:
                 declined += (index for index, param in enumerate(params) if param.grad is not None)
@@ -78,29 +84,33 @@ class Step:
         table.devices.update(bit - 1 for bit in range(mask.bit_length()) if mask >> bit & 1)
 
     def _collect(self, collector: Kernel, gathering: abi.Gathering, number: int, params: list[Tensor]) -> None:
-        gathering.params, gathering.group, gathering.rounds_moments = params, number, False
+        gathering.params, gathering.group = params, number
+        options = self._rules[number].options
+        gathering.options, gathering.takes_codes = options.format_flags, options.optim_bits == 8
         is_overridden = any(map(has_own_torch_function, set(map(type, params))))
         with contextlib.nullcontext() if is_overridden else torch._C.DisableTorchFunction():
             collector.collect(gathering)
-        if gathering.rounds_moments:
-            self.groups_with_rounded_moments.add(number)
 
     def _add_all(self, first_row: int, number: int, indices: list[int]) -> None:
         params, names = self._params_by_group[number], self._param_groups[number].get("param_names")
+        _, options, reasons = self._rules[number]
         was_enabled = torch.is_grad_enabled()
         try:  # Ctrl-C inside torch.no_grad's own Python code would leave the gradients off for good
             torch._C._set_grad_enabled(False)
             for index in indices:
                 where = f"parameter {names[index]!r}" if names else f"parameter {index} of group {number}"
-                self._add(first_row + index, number, where, params[index])
+                if self.by_torch and reasons and reasons.of(params[index]):
+                    self.by_torch.take(first_row + index, where, params[index], reasons, options)
+                else:
+                    self._add(first_row + index, number, where, params[index])
         finally:
             torch._C._set_grad_enabled(was_enabled)
 
-    def _moments(self, where: str, state: State, param: Tensor) -> tuple[Tensor, Tensor] | Codes:
+    def _moments(self, where: str, number: int, state: State, param: Tensor) -> tuple[Tensor, Tensor] | Codes:
         if not coded_state.is_coded(state):
             exp_avg, exp_avg_sq = (sharding.local(where, role, state.get(role), param) for role in MOMENTS)
             return exp_avg, exp_avg_sq
-        if not self._takes_codes:
+        if self._rules[number].options.optim_bits != 8:
             raise RuntimeError(f"{where}: its state has 8-bit moments; pass optim_bits=8, or use load_state_dict")
         return coded_state.local(where, state, param)
 
@@ -109,12 +119,14 @@ class Step:
         additions: State = {}
         if not (state := self._states.get(param, {})):
             check_tensor(where, "param", weight, weight)
-            additions = self._new_state(param)
-        options = self._options if param.dtype != torch.float32 else self._options & ~abi.MASTER
-        if options & abi.MASTER and "master_param" not in state:
+            additions = self._rules[number].options.new_state(param)
+        options = self._rules[number].options.format_flags
+        if not self._rules[number].options.gives_master(param):
+            options &= ~abi.MASTER
+        elif "master_param" not in state:
             additions["master_param"] = param.detach().float()
         whole = {**state, **additions}
-        grad, moments = sharding.local(where, "grad", param.grad, param), self._moments(where, whole, param)
+        grad, moments = sharding.local(where, "grad", param.grad, param), self._moments(where, number, whole, param)
         updated, copy = weight, None
         if options & abi.MASTER:
             updated, copy = sharding.local(where, "master_param", whole["master_param"], param), weight
@@ -134,14 +146,12 @@ class Step:
         counter, bucket = additions["step"] if as_tensor else state, self.buckets.number_of(param, index)
         numbers = {"step": done + 1, "options": options, "group": number, "bucket": bucket}
         self.table.put(index, where, updated, grad, moments, copy, counter=counter, **numbers)
-        if moments[0].dtype == torch.bfloat16 and not options & abi.STOCHASTIC:
-            self.groups_with_rounded_moments.add(number)
         self.params.append(param)
         self._pending.append((param, state, additions))
 
     def by_row(self) -> list[Tensor]:
         """The parameter of each row of the table, whether or not it takes part."""
-        return [param for params in self._params_by_group for param in params]
+        return list(itertools.chain.from_iterable(self._params_by_group))
 
     def keep_states(self) -> None:
         """Give the optimizer the new states. Each is whole, and stands at the count before this step."""

@@ -68,6 +68,13 @@ inline s32 truncated(float x) {
   return x != x ? 0 : x >= 0x1p31f ? INT32_MAX : x <= -0x1p31f ? INT32_MIN : s32(x);
 }
 
+inline f16 half_toward_zero(float x) {
+  Register half{};
+  half.as_f16 = f16(x);
+  half.as_u16 -= __builtin_fabsf(half.as_f16) > __builtin_fabsf(x);
+  return half.as_f16;
+}
+
 inline u64 low_bits(u32 count) { return count % 256 < 64 ? (u64(1) << count % 256) - 1 : ~u64(0); }
 
 inline u64 extracted(u64 from, u32 start, u32 count) {

@@ -1,0 +1,187 @@
+"""The options of an optimizer and of its parameter groups, with their checks."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from opbuild.kernels import abi, hyperparameters
+from opbuild.kernels.hyperparameters import switch, whole_number
+from opbuild.optim import accelerate_swap, state_options, torch_step, wrappers
+from opbuild.optim.state_options import StateOptions
+from opbuild.optim.step import GroupRules
+from opbuild.optim.torch_step import Reasons
+
+# ZeroRedundancyOptimizer copies the optimizer's arguments into each group, so a group may repeat these.
+OF_THE_WHOLE_OPTIMIZER = ("max_grad_norm", "amp_scaling", "adamw_mode", "adam_w_mode")
+_ONLY_LIKE_TORCH = ("maximize", *torch_step.MODES)
+
+
+class CheckedGroups(torch.optim.Optimizer):
+    """An optimizer that knows opbuild's options, and what they mean for each of its groups."""
+
+    _LIKE_TORCH = False  # whether `step` in a state is a tensor, and all of torch's options work
+    defaults: Any = accelerate_swap.WatchedDefaults()
+    # What each instance starts from, also one from a pickle that lacks it. As attributes of the class, these would hide
+    # the instance's from Lightning's wrapper, which derives from the class and forwards only what it cannot find.
+    _INITIAL: ClassVar[dict[str, Any]] = {
+        "_optim_bits": 32,
+        "_seed": None,
+        "_was_asked_to_capture": False,
+        "_may_repeat": False,
+    }
+    _was_asked_to_capture: bool  # a group's key does not tell, as torch.compile sets it unasked
+    _may_repeat: bool  # whether a group lists a parameter twice
+
+    def _fill_gaps(self) -> None:
+        for name, value in self._INITIAL.items():
+            if not hasattr(self, name):
+                setattr(self, name, copy.copy(value))
+
+    def _take_options(
+        self,
+        *,
+        fp32_optimizer_states: bool | None,
+        max_grad_norm: float | None,
+        master_weights: bool,
+        stochastic_rounding: bool | None,
+        seed: int | None,
+        amp_scaling: bool,
+        optim_bits: int,
+    ) -> None:
+        """Check and keep opbuild's own arguments. A constructor calls this first."""
+        self._fill_gaps()
+        options = state_options.checked(optim_bits, master_weights, fp32_optimizer_states, stochastic_rounding)
+        self._optim_bits, self.master_weights, self.fp32_optimizer_states, self.stochastic_rounding = options
+        self.amp_scaling = switch("amp_scaling", amp_scaling)
+        self.max_grad_norm = max_grad_norm
+        self._seed = None if seed is None else whole_number("seed", seed, 0)
+        self._clip_at()
+
+    @property
+    def optim_bits(self) -> int:
+        """It cannot be set. To change it, make another optimizer and load this one's state into it."""
+        return self._optim_bits
+
+    @property
+    def adam_w_mode(self) -> bool:
+        return bool(self.param_groups[0]["decoupled_weight_decay"])
+
+    @adam_w_mode.setter
+    def adam_w_mode(self, value: bool) -> None:
+        for group in (self.defaults, *self.param_groups):
+            group["decoupled_weight_decay"] = switch("adam_w_mode", value)
+
+    def _clip_at(self) -> float | None:
+        limit = self.max_grad_norm
+        if limit is not None and limit != math.inf and not hyperparameters.number("max_grad_norm", limit):
+            raise ValueError("max_grad_norm must be above 0; None turns clipping off")
+        return None if limit is None else float(limit)
+
+    def _refuse(self, name: str) -> NotImplementedError:
+        return NotImplementedError(f"{type(self).__name__} does not support {name}=True; opbuild.AdamW and Adam do")
+
+    def _params(self) -> list[Tensor]:
+        return list(itertools.chain.from_iterable(group["params"] for group in self.param_groups))
+
+    def _options_of(self, group: Mapping[str, Any]) -> StateOptions:
+        return state_options.checked(
+            group.get("optim_bits", self._optim_bits),
+            group.get("master_weights", self.master_weights),
+            group.get("fp32_optimizer_states", self.fp32_optimizer_states),
+            group.get("stochastic_rounding", self.stochastic_rounding),
+        )
+
+    def _reasons_in(self, group: Mapping[str, Any]) -> Reasons | None:
+        if not self._LIKE_TORCH:
+            return None
+        return Reasons(
+            group,
+            capturable=group["capturable"] and self._was_asked_to_capture,
+            differentiable=group["differentiable"] or self.defaults["differentiable"],
+            may_repeat=self._may_repeat,
+        )
+
+    def _check_keys(self, group: Mapping[str, Any], *, is_stepping: bool) -> None:
+        for name in () if self._LIKE_TORCH else _ONLY_LIKE_TORCH:
+            # torch.compile writes `capturable` into the groups. A real capture is refused by the kernel.
+            if group.get(name) and not (name == "capturable" and is_stepping):
+                raise self._refuse(name)
+        for name in OF_THE_WHOLE_OPTIMIZER:
+            if name in group:
+                own = group["decoupled_weight_decay"] if name.endswith("_mode") else getattr(self, name)
+                if group[name] != own:
+                    raise ValueError(f"{name} is an argument of the optimizer, and cannot be set for one group")
+
+    def _numbers_of(self, group: Mapping[str, Any]) -> abi.Group:
+        if self._LIKE_TORCH and not group.get("bias_correction", True):
+            warnings.warn(
+                "bias_correction=False takes effect here, though torch's class ignores that key", stacklevel=1
+            )
+        return hyperparameters.make_group(
+            group["lr"],
+            group["betas"],
+            group["eps"],
+            group["weight_decay"],
+            decoupled=switch("decoupled_weight_decay", group["decoupled_weight_decay"]),
+            bias_correction=switch("bias_correction", group.get("bias_correction", True)),
+            maximize=switch("maximize", group.get("maximize") or False),
+            seed=whole_number("seed", group["rounding_seed"], 0) if "rounding_seed" in group else 0,
+            source=group,
+        )
+
+    def _checked(self, group: Mapping[str, Any], *, is_stepping: bool = False) -> GroupRules:
+        """Return what a step needs of a group. This runs at every step, since schedulers and users write into it."""
+        self._check_keys(group, is_stepping=is_stepping)
+        reasons = self._reasons_in(group)
+        is_all_torchs = reasons and reasons.mode  # its numbers may be tensors in a graph, which only torch may read
+        return GroupRules(abi.Group() if is_all_torchs else self._numbers_of(group), self._options_of(group), reasons)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._check_new_group(self.param_groups[-1])
+        except Exception:
+            self.param_groups.pop()
+            raise
+
+    def _check_new_group(self, group: dict[str, Any]) -> None:
+        params = group["params"]
+        if len(set(map(id, params))) != len(params):
+            if not self._LIKE_TORCH:
+                raise ValueError("a parameter appears twice in one group")
+            self._may_repeat = True
+        self._was_asked_to_capture |= bool(group.get("capturable"))
+        _, options, reasons = self._checked(group)
+        is_the_users_key = self._LIKE_TORCH and not options.stochastic_rounding  # torch's groups may hold any
+        if group.get("seed", self._seed) != self._seed and not is_the_users_key:
+            raise ValueError("seed is an argument of the optimizer, and cannot be set for one group")
+        if reasons:
+            for param in filter(reasons.of, params):
+                if param.requires_grad:
+                    torch_step.check_options(self, reasons, options, param)
+        if wrappers.has_fsdp1(params):
+            self._refuse_what_fsdp1_cannot_save()
+
+    def _refuse_what_fsdp1_cannot_save(self) -> None:
+        """FSDP1 saves a state's tensors as it does the weights: flattened, and those of many parameters together."""
+        kinds: dict[torch.dtype, set[tuple[torch.dtype, bool]]] = {}
+        for group in self.param_groups:
+            options = self._options_of(group)
+            for param in (param for param in group["params"] if wrappers.has_fsdp1([param])):
+                if options.optim_bits == 8:
+                    raise NotImplementedError("FSDP1 cannot save a state with optim_bits=8; use FSDP2, or 32 bits")
+                if not hasattr(param, "_is_flat_param"):  # use_orig_params=True
+                    kinds.setdefault(param.dtype, set()).add((options.moment_dtype(param), options.gives_master(param)))
+        if any(len(found) > 1 or (dtype, True) in found for dtype, found in kinds.items()):
+            raise NotImplementedError(
+                "FSDP1 cannot save states of mixed dtypes with use_orig_params=True; give all groups the same "
+                "fp32_optimizer_states and master_weights, and master weights fp32 moments, or use FSDP2"
+            )
