@@ -119,7 +119,7 @@ def in_flat_buffers(seed, device="cpu"):
     Returns the optimizer's options, and for each parameter its state. The slack around each view holds NaNs.
     """
     chance = random.Random(seed)
-    options = chance.choice(({}, {"stochastic_rounding": True}, {"master_weights": True}))
+    options = chance.choice(({}, {"stochastic_rounding": False}, {"master_weights": True}))
     common_offset = chance.randrange(70)
     states = {}
     for dtype in DTYPES:
@@ -182,7 +182,7 @@ def coded_buffers_after_steps(seed, move=list, device="cpu"):
         if states[param]:
             words = in_a_buffer(torch.zeros(size, dtype=torch.int16))
             states[param]["moment_codes"] = words.view(torch.uint8).view(size, 2)
-    options = chance.choice(({}, {"stochastic_rounding": True}, {"master_weights": True}))
+    options = chance.choice(({}, {"stochastic_rounding": False}, {"master_weights": True}))
     params = move(states)
     optimizer = opbuild.FusedAdam(params, lr=0.1, weight_decay=0.1, adam_w_mode=bool(seed % 2), optim_bits=8, **options)
     optimizer.state.update(zip(params, states.values(), strict=True))
@@ -191,3 +191,13 @@ def coded_buffers_after_steps(seed, move=list, device="cpu"):
         for param in params:
             param.grad.copy_(wild(chance, len(param)))
     return [*_whole_buffers(states), *everything(optimizer)]
+
+
+def whole_range(dtype, device="cpu", move=list):
+    """Every 16-bit value after steps of several sizes, so that the noise shows in each part of the range."""
+    every = torch.arange(-32768, 32768, dtype=torch.int32).to(torch.int16).view(dtype)
+    found = []
+    for lr in (0.0, 2.0**-27, 1e-5, 11.0):
+        params = [parameter(every.clone().to(device), noise(0, len(every), dtype=dtype).to(device))]
+        found += after_steps(opbuild.FusedAdam(move(params), lr=lr), 1)
+    return found

@@ -76,7 +76,7 @@ def dump(*arguments, home=None):
     return support.run(program, *arguments, PATH=program.parent).stdout
 
 
-def assert_exact_arithmetic(ptx, kernels=11):
+def assert_exact_arithmetic(ptx, kernels=13):
     """Every floating-point operation rounds to nearest on its own. Without .rn, ptxas would be free to fuse."""
     assert ptx.count(".entry ") == kernels
     assert not re.findall(r"\b(?:fma|mad)\.\S*f(?:16|32|64)|\S*\.(?:approx|full|ftz)\b\S*", ptx)
@@ -113,5 +113,5 @@ def _bytes_before_first_use(sass):
 
 def assert_enough_in_flight(binary, arch, home=None):
     common = {name: count for name, count in bytes_in_flight(binary, arch, home).items() if re.match("step_[bf]", name)}
-    assert len(common) == 9
+    assert len(common) == 11
     assert min(common.values()) >= 48 << 10, common

@@ -9,7 +9,7 @@ import pytest
 from tests import support
 from tests.support import python
 
-FIRST, SECOND = "7173ef9", "22b0e2e"
+FIRST, SECOND, THIRD = "7173ef9", "22b0e2e", "a5044cf"
 OPTIMIZERS = """
 import sys, torch, opbuild
 import torch.distributed.checkpoint as dcp
@@ -19,17 +19,21 @@ CASES = {
     "plain": ("CPUAdam", torch.float32, {}),
     "master": ("FusedAdam", torch.bfloat16, {"master_weights": True, "max_grad_norm": 0.5}),
     "stochastic": ("FusedAdam", torch.bfloat16, {"stochastic_rounding": True, "seed": 5}),
-    "half": ("FusedAdam", torch.float16, {}),
+    "nearest": ("FusedAdam", torch.bfloat16, {"stochastic_rounding": False}),
+    "half": ("FusedAdam", torch.float16, {"stochastic_rounding": False}),
+    "default": ("CPUAdam", torch.bfloat16, {}),
 }
 folder, is_first = sys.argv[1], sys.argv[2] == "7173ef9"
 if not is_first:
     CASES["torchs"] = ("Adam", torch.float32, {"maximize": True})
     CASES["decoupled"] = ("AdamW", torch.bfloat16, {"stochastic_rounding": True, "seed": 3})
+if sys.argv[2] == "a5044cf":
+    CASES["coded"] = ("AdamW", torch.bfloat16, {"optim_bits": 8, "stochastic_rounding": False})
 
 def make(case, seed):
     name, dtype, options = CASES[case]
     torch.manual_seed(seed)
-    model = torch.nn.Linear(33, 7, dtype=dtype)
+    model = torch.nn.Linear(33, 131, dtype=dtype)
     return model, getattr(opbuild, name)(model.parameters(), lr=0.01, weight_decay=0.1, **options)
 
 def train(model, optimizer):
@@ -75,8 +79,8 @@ for case in CASES:
         found = (model.state_dict(), optimizer.state_dict()["state"])
         torch.testing.assert_close(found, (weights, saved["state"]), rtol=0, atol=0, check_dtype=not is_widened)
         assert not is_widened or found[1][0]["exp_avg"].dtype == torch.float32
-        # That release's rounding noise was correlated between elements, so today's is other noise.
-        has_other_noise = is_first and case == "stochastic"
+        # The noise differs between releases. A pickle keeps its options, and so the old default of rounding to nearest.
+        has_other_noise = case in ("stochastic", "decoupled") or (case == "default" and restore is not from_pickle)
         slack = {"rtol": 0.03, "atol": 0.02} if is_widened or has_other_noise else {"rtol": 0, "atol": 0}
         expected = torch.load(f"{folder}/{case}.expected")
         torch.testing.assert_close(train(model, optimizer), expected, check_dtype=not is_widened, **slack)
@@ -142,7 +146,9 @@ class Release(NamedTuple):
         return {"cwd": self.folder, "PYTHONPATH": self.folder, "OPBUILD_CACHE_DIR": self.folder / "cache"}
 
 
-@pytest.fixture(params=[pytest.param(FIRST, marks=pytest.mark.slow), SECOND])
+@pytest.fixture(
+    params=[pytest.param(FIRST, marks=pytest.mark.slow), SECOND, pytest.param(THIRD, marks=pytest.mark.slow)]
+)
 def release(request, shared):
     def unpack(folder):
         archive = ("archive", "--output", folder / "release.tar", request.param, "opbuild", "csrc")
@@ -220,6 +226,7 @@ FLAGS = {
 @pytest.mark.slow
 @support.on_x86
 @pytest.mark.parametrize("kind", FLAGS)
+@pytest.mark.parametrize("release", [FIRST, SECOND], indirect=True)
 def test_its_entries_load_whatever_their_flags_and_the_cache_builds_them_once_more(release, cache, tmp_path, kind):
     (tmp_path / "flags.rsp").write_text("-DUNUSED=1")
     builder = f"{BUILDER}    def cxx_args(self): return {[flag.format(folder=tmp_path) for flag in FLAGS[kind]]}"

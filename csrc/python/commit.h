@@ -74,7 +74,10 @@ inline bool call_each(Object functions) {
 inline void commit(const Commit& commit) {
   for (int k = 0; k < commit.count; ++k) {
     Launch& launch = commit.launches[k];
-    if (!call_each(launch.copies_in) || !run(commit, launch) || !call_each(launch.copies_out)) return;
+    if (!call_each(launch.copies_in)) return;
+    const bool succeeded = run(commit, launch);
+    if (!call_each(launch.copies_out) || !succeeded)
+      return;  // a call may have stepped its row, and then failed
   }
 }
 

@@ -89,8 +89,7 @@ class AdamBase(Resumable):
         return library.torch_device(max(devices or self._kernels, default=abi.CPU))
 
     def _gradient_norm(self, step: Step, scale: float) -> Tensor:
-        others = {row: taken.param for row, taken in step.by_torch.taken.items()} if step.by_torch else {}
-        gradients = norm.Gradients(step.table, step.buckets, others)
+        gradients = norm.Gradients(step.table, step.buckets, step.by_torch.each_once() if step.by_torch else {})
         for ranks, rows in self._plain_shards.among(step.by_row()).items():
             gradients.spread(rows, ranks)
         squares = gradients.sum_of_squares(self._kernels, scale, self._home_of_norm(gradients.devices))

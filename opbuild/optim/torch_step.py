@@ -89,6 +89,10 @@ class TorchStep:
             raise RuntimeError(f"{where} cannot be captured in a CUDA graph without capturable=True")
         self.taken[row] = _Taken(param, reasons)
 
+    def each_once(self) -> dict[int, Tensor]:
+        """Return the parameters by their rows. One that is listed twice has only one of them."""
+        return dict({id(param): (row, param) for row, (param, _) in self.taken.items()}.values())
+
     def announcement(self) -> str:
         causes = sorted({reasons.of(param) for param, reasons in self.taken.values()})
         is_narrow = any(taken.param.dtype in SIXTEEN_BIT for taken in self.taken.values())

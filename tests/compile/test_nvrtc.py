@@ -68,7 +68,7 @@ def test_the_library_steps_three_devices_from_two_threads_to_cpu_adams_bits(stor
 def test_8_bit_moments_get_the_cpus_bits_from_exact_code_that_does_not_spill(tmp_path, strict):
     command = ("prebuild", "fused_adam_8bit", "--cuda-arch", "8.0 9.0+PTX", "--output", tmp_path / "store")
     [op] = cli_json(*command, OPBUILD_CUDA_COMPILER="nvrtc")["ops"]
-    cuda.assert_exact_arithmetic(cuda.embedded_image(op["path"], "compute_90").decode(), kernels=8)
+    cuda.assert_exact_arithmetic(cuda.embedded_image(op["path"], "compute_90").decode(), kernels=9)
     for arch in ("sm_80", "sm_90"):
         (tmp_path / "image.cubin").write_bytes(cuda.embedded_image(op["path"], arch))
         assert cuda.bytes_in_flight(tmp_path / "image.cubin", arch, None)["step_bf16_8bit"] >= 48 << 10

@@ -19,12 +19,20 @@ PREPARE = """
     model = torch.nn.Linear(4, 4)
     swapped, said = warnings_of(lambda: swap(opbuild.AdamW(model.parameters())))
     assert swapped.adam_w_mode and swapped.param_groups[0]["weight_decay"] == 0.01 and not said
-    assert "use opbuild.AdamW" in warnings_of(lambda: swap(opbuild.FusedAdam(model.parameters(), weight_decay=0.1)))[1]
+    for kind in (opbuild.CPUAdam, opbuild.FusedAdam):
+        with pytest.raises(NotImplementedError, match="kind of decay, use opbuild.AdamW"):
+            swap(kind(model.parameters(), weight_decay=0.1))
+    with pytest.raises(NotImplementedError, match="kind of decay"):
+        swap(opbuild.Adam(model.parameters(), weight_decay=0.1, decoupled_weight_decay=True))
+    assert not swap(opbuild.CPUAdam(model.parameters(), weight_decay=0.1, adamw_mode=False)).adam_w_mode
+    said = warnings_of(lambda: swap(opbuild.AdamW([{"params": model.parameters(), "optim_bits": 8}])))[1]
+    assert "optim_bits is dropped" in said
     options = dict(master_weights=True, stochastic_rounding=True, amp_scaling=True, optim_bits=8)
     said = warnings_of(lambda: swap(opbuild.Adam(model.parameters(), **options)))[1]
     assert all(f"{name} is dropped" in said for name in options) and "max_grad_norm" not in said
-    with pytest.raises(NotImplementedError, match="maximize"):
-        swap(opbuild.AdamW(model.parameters(), maximize=True))
+    for name in ("maximize", "amsgrad"):
+        with pytest.raises(NotImplementedError, match=name):
+            swap(opbuild.AdamW(model.parameters(), **{name: True}))
 
     zero = {"stage": 2, "reduce_bucket_size": 4096, "offload_optimizer": {"device": "cpu", "pin_memory": False}}
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}

@@ -42,8 +42,6 @@ def _deepspeed(monkeypatch, tmp_path, unoptimised):
 @pytest.mark.slow
 def test_deepspeeds_optimizers_run_on_our_kernel_and_trade_checkpoints_with_ours():
     python("""
-        import cpuinfo, functools
-        cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)  # or each DeepSpeedCPUAdam() takes a second
         import copy, inspect, warnings, deepspeed, torch, opbuild, opbuild.deepspeed as hooked
         from tests import adam
         assert hooked.DeepSpeedCPUAdam is deepspeed.ops.adam.DeepSpeedCPUAdam
@@ -75,6 +73,40 @@ def test_deepspeeds_optimizers_run_on_our_kernel_and_trade_checkpoints_with_ours
                 (optimizer := kind(params := adam.simple())).param_groups[0]["lr"] = float("nan")
                 optimizer.step()
             adam.assert_same_bits(params, adam.simple())
+    """)
+
+
+@pytest.mark.slow
+def test_deepspeeds_fused_adam_counts_truly_and_its_cpu_adam_does_not_wait_for_py_cpuinfo():
+    python("""
+        import copy, cpuinfo
+        vendor, cpuinfo.get_cpu_info = cpuinfo.get_cpu_info().get("vendor_id_raw", "unknown"), None
+        import torch, opbuild, opbuild.deepspeed as hooked
+        from tests import adam
+        assert hooked.DeepSpeedCPUAdam(adam.simple()).cpu_vendor == vendor.lower()
+        assert cpuinfo.get_cpu_info is None
+
+        def mixed():
+            return [*adam.simple(), *adam.simple(dtype=adam.BF16)]
+
+        theirs, ours, calls = hooked.FusedAdam(mixed()), opbuild.FusedAdam(mixed(), stochastic_rounding=False), []
+        theirs.register_step_post_hook(lambda *_: calls.append(1))
+        for optimizer in (theirs, ours):
+            adam.after_steps(optimizer, 2)
+            optimizer.param_groups[0]["params"][1].grad = None
+            adam.after_steps(optimizer, 1)
+        adam.assert_same_bits(adam.everything(theirs), adam.everything(ours))
+        ours.load_state_dict(adam.saved(theirs))
+        assert [state["step"] for state in theirs.state.values()] == [3, 2, 3, 3] and len(calls) == 3
+        adam.assert_same_bits(adam.after_steps(theirs), adam.after_steps(ours))
+
+        # A checkpoint of the stock step, which counts in the last state alone.
+        adam.after_steps(optimizer := hooked.FusedAdam(adam.simple()))
+        stock = copy.deepcopy(optimizer.state_dict())
+        stock["state"][0]["step"] = stock["param_groups"][0]["step"] = 0
+        resumed = hooked.FusedAdam([adam.parameter(p.detach().clone(), p.grad) for p in optimizer.state])
+        resumed.load_state_dict(stock)
+        adam.assert_same_bits(adam.after_steps(resumed), adam.after_steps(optimizer))
     """)
 
 
@@ -171,20 +203,34 @@ def test_cpu_lion_builds_and_steps_under_a_compiler_that_forces_v3(cache, tmp_pa
 
 
 @pytest.mark.slow
-def test_zenflow_gets_the_stock_kernel_through_our_store_and_it_agrees_with_ours(cache):
+def test_zenflow_gets_the_stock_kernel_through_our_store_and_updates_then_have_its_bits(cache):
     if release() < (0, 19, 3):
         pytest.skip("this DeepSpeed has no native ZenFlow functions")
     code = """
-        import opbuild.deepspeed, torch
+        import opbuild.deepspeed, threading, torch
         from deepspeed.ops.op_builder import CPUAdamBuilder
         from tests import adam
-        module = CPUAdamBuilder().load()
-        module.create_adam(3, 1e-3, 0.9, 0.999, 1e-8, 0.0, False, False)
-        module.zenflow_adam_destroy(module.zenflow_adam_create(3, [0]))
-        results = [[adam.noise(k, 1003).abs() for k in range(4)] for _ in range(2)]
-        for own, tensors in zip((module, module._stock), results):
-            own.adam_update(3, 5, 0.1, 0.9, 0.99, 1e-8, 0.1, True, *tensors)
-        torch.testing.assert_close(*results)
+        module, numbers = CPUAdamBuilder().load(), (0.1, 0.9, 0.99, 1e-8, 0.1)
+        module.create_adam(3, *numbers, False, False)
+        before, after, (param, grad, *moments) = ([adam.noise(k, 1003).abs() for k in range(4)] for _ in range(3))
+        module.adam_update(3, 5, *numbers, True, *before)
+
+        handle = module.zenflow_adam_create(3, [0])
+        both_buffers = (tensor for tensor in (grad, *moments) for _ in range(2))
+        module.zenflow_adam_register_group(handle, param, *both_buffers, param.clone())
+        control = torch.zeros(module.zenflow_adam_ctrl_size(), dtype=torch.uint8)
+        module.zenflow_adam_ctrl_init(control.data_ptr(), 1)
+        (worker := threading.Thread(target=module.zenflow_adam_run_worker, args=(handle, control.data_ptr()))).start()
+        module.zenflow_adam_submit(control.data_ptr(), 0, 5, *([number] for number in numbers), [1])
+        is_done = module.zenflow_adam_wait(control.data_ptr(), 60.0)
+        module.zenflow_adam_ctrl_exit(control.data_ptr())
+        worker.join()
+        module.zenflow_adam_destroy(handle)
+
+        module.adam_update(3, 5, *numbers, True, *after)
+        assert is_done
+        adam.assert_same_bits(after, [param, grad, *moments])
+        torch.testing.assert_close(before, after)
         print(module._stock.__file__)
     """
     assert python(code).stdout.split()[-1].startswith(str(cache))

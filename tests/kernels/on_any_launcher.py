@@ -20,6 +20,10 @@ def same_bits_as_cpu_adam(ordinals):
     for seed in range(60):
         on_gpus = adam.buffers_after_steps(opbuild.FusedAdam, seed, lambda params: on_gpu(params, *ordinals))
         assert_same_bits(on_gpus, adam.buffers_after_steps(opbuild.FusedAdam, seed))
+    for dtype in (adam.BF16, adam.F16):
+        assert_same_bits(
+            adam.whole_range(dtype, move=lambda params: on_gpu(params, *ordinals)), adam.whole_range(dtype)
+        )
 
 
 def same_bits_with_8_bit_moments(ordinals):

@@ -59,7 +59,7 @@ assert os.wait()[1] == 0
 
 # Each call that opens a device is checked, and a failure leaves nothing behind.
 opening = [("cuDevicePrimaryCtxRetain", 0), ("cuCtxPushCurrent_v2", 0), ("cuModuleLoadData", 0)]
-for function, after in [*opening, ("cuModuleGetFunction", 0), ("cuModuleGetFunction", 10)]:
+for function, after in [*opening, ("cuModuleGetFunction", 0), ("cuModuleGetFunction", 12)]:
     driver.fake_fail(function.encode(), after, 999)
     with pytest.raises(opbuild.OpBuildError, match="(?s)failed on cuda:0.*CUDA error 999: a stand-in's failure"):
         library.kernel_for(0)

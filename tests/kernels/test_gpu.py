@@ -55,6 +55,41 @@ def test_every_16_bit_value_survives_a_step_that_moves_nothing(dtype):
     assert_same_bits([p], [every])
 
 
+@pytest.mark.parametrize("dtype", [adam.BF16, adam.F16])
+def test_every_16_bit_value_is_rounded_at_random_as_on_the_cpu(dtype):
+    assert_same_bits(adam.whole_range(dtype, "cuda"), adam.whole_range(dtype))
+
+
+def test_overlapping_parameters_are_stepped_in_turn():
+    results = []
+    for device in ("cuda", "cpu"):
+        buffer = adam.noise(0, 3_000_000).to(device)
+        parts = (buffer[:-1024], buffer[::2], buffer[1024:])
+        after_steps(opbuild.AdamW([parameter(part, adam.noise(1, len(part)).to(device)) for part in parts], lr=0.1))
+        results.append([buffer.cpu()])
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize(
+    "options", [{"amsgrad": True}, {"amsgrad": True, "fused": True}, {"capturable": True}], ids=str
+)
+def test_torchs_own_step_gives_torchs_bits_across_a_resume(options):
+    ours, theirs = (kind(_on("cuda", adam.simple()), **options) for kind in (opbuild.AdamW, torch.optim.AdamW))
+    after_steps(ours)
+    ours.load_state_dict(adam.saved(ours))
+    assert_same_bits(after_steps(ours), after_steps(theirs, 6))
+
+
+def test_a_capturable_step_replays_from_a_cuda_graph():
+    ours, theirs = (kind(_on("cuda", adam.simple()), capturable=True) for kind in (opbuild.AdamW, torch.optim.AdamW))
+    ours.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        ours.step()
+    for _ in range(3):
+        graph.replay()
+    assert_same_bits(adam.everything(ours), after_steps(theirs, 4))
+
+
 @pytest.mark.parametrize("kind", [opbuild.FusedAdam, opbuild.AdamW])
 def test_a_small_transformers_loss_follows_torchs_adamw(kind):
     def losses(make):

@@ -14,7 +14,7 @@ def test_each_step_matches_float64_element_by_element(target, adamw):
     assert opbuild.load("cpu_adam").info.target == target
     for seed in range(60):
         case = adam.problem(seed)
-        optimizer = opbuild.CPUAdam(case.params, adamw_mode=adamw, **case.options)
+        optimizer = opbuild.CPUAdam(case.params, adamw_mode=adamw, stochastic_rounding=bool(seed % 2), **case.options)
         for step in (1, 2, 3):
             expected = []
             for p in case.params:
@@ -25,7 +25,7 @@ def test_each_step_matches_float64_element_by_element(target, adamw):
                 state = optimizer.state[p]
                 for found, value in zip((p.detach(), state["exp_avg"], state["exp_avg_sq"]), wanted, strict=True):
                     # One rounding to the stored dtype, and fp32 arithmetic. L2 decay can cancel the gradient.
-                    rtol = max(torch.finfo(found.dtype).eps * 0.51, 2e-6 if adamw else 5e-4)
+                    rtol = max(torch.finfo(found.dtype).eps * (1.01 if seed % 2 else 0.51), 2e-6 if adamw else 5e-4)
                     torch.testing.assert_close(
                         found.double(),
                         value,
@@ -55,7 +55,7 @@ def _outcomes():
         case.params += adam.simple(sizes=(700_001,) if seed < 2 else (30_011,), dtype=adam.DTYPES[seed % 3])
         optimizer = opbuild.CPUAdam(case.params, max_grad_norm=3.0, **case.options)
         found += [*after_steps(optimizer, grad_scale=case.scale), optimizer.grad_norm]
-    return found
+    return [*found, *adam.whole_range(BF16), *adam.whole_range(F16)]
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +127,9 @@ def test_an_all_bf16_step_rounds_every_tie_and_its_neighbours_as_torch_does(targ
     # exp_avg moves this share of the way from each bf16 number to the next, whichever of the two is odd.
     sizes = torch.arange(0x1000, 0x7F7F, dtype=torch.int16).repeat_interleave(2)
     start, goal = (torch.cat([(sizes + k).view(BF16), -(sizes + k).view(BF16)]) for k in (0, 1))
-    optimizer = opbuild.CPUAdam([p := parameter(torch.ones_like(start), goal)], betas=(1 - share, 0.9))
+    optimizer = opbuild.CPUAdam(
+        [p := parameter(torch.ones_like(start), goal)], betas=(1 - share, 0.9), stochastic_rounding=False
+    )
     optimizer.state[p] = {"step": 0, "exp_avg": start.clone(), "exp_avg_sq": torch.ones_like(start)}
     optimizer.step()
     assert_same_bits([optimizer.state[p]["exp_avg"]], [(start.float() * (1 - share) + goal.float() * share).to(BF16)])

@@ -1,10 +1,11 @@
+import importlib
 import warnings
 
 import pytest
 import torch
 
 import opbuild
-from tests import adam
+from tests import adam, support
 from tests.adam import BF16, after_steps, assert_same_bits, everything, parameter, saved
 
 pytestmark = pytest.mark.parametrize("make", [opbuild.CPUAdam, opbuild.FusedAdam])
@@ -127,3 +128,16 @@ def test_counts_that_deepspeed_resumed_from_are_kept_apart(make):
         state["state"][key]["step"] = count
     optimizer.load_state_dict(state)
     assert [optimizer.state[p]["step"] for p in params] == [15, 1005, 1005, 1005]
+
+
+@pytest.mark.slow
+@pytest.mark.peers
+@pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
+def test_another_librarys_8_bit_checkpoint_is_refused_by_its_name(make, library):
+    support.need_module(library)
+    (source := importlib.import_module(f"{library}.optim").AdamW8bit(adam.simple(sizes=(5, 4096)))).step()
+    for bits in (8, 32):
+        before = after_steps(optimizer := make(adam.simple(sizes=(5, 4096)), optim_bits=bits))
+        with pytest.raises(ValueError, match=f"in the format of {library}"):
+            optimizer.load_state_dict(source.state_dict())
+        assert_same_bits(everything(optimizer), before)

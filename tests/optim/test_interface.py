@@ -179,17 +179,20 @@ def test_bad_hyper_parameters_raise_wherever_they_come_in(make, options):
 
 
 @pytest.mark.parametrize(
-    "options", [{"max_grad_norm": 0}, {"max_grad_norm": -1}, {"seed": 3}, {"master_weights": "yes"}]
+    "options",
+    [{"max_grad_norm": 0}, {"max_grad_norm": -1}, {"seed": 3, "stochastic_rounding": False}, {"master_weights": "yes"}],
 )
 def test_bad_options_raise(make, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         make(adam.simple(), **options)
 
 
-@pytest.mark.parametrize("option", ["maximize", "capturable", "max_grad_norm", "adamw_mode"])
+@pytest.mark.parametrize(
+    "option", [{"maximize": True}, {"capturable": True}, {"max_grad_norm": 1.0}, {"adamw_mode": False}, {"seed": 1}]
+)
 def test_a_group_option_that_would_be_ignored_raises(make, option):
-    with pytest.raises((ValueError, NotImplementedError), match=option):
-        make([{"params": adam.simple(), option: True}])
+    with pytest.raises((ValueError, NotImplementedError), match=next(iter(option))):
+        make([{"params": adam.simple(), **option}])
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains")
@@ -330,8 +333,8 @@ def test_torchs_and_apexs_arguments_that_ask_for_nothing_change_nothing(make):
     ("arguments", "error", "advice"),
     [
         ({"maximize": True}, NotImplementedError, "opbuild.AdamW"),
-        ({"capturable": True}, NotImplementedError, "torch.optim.AdamW"),
-        ({"differentiable": True}, NotImplementedError, "torch.optim.AdamW"),
+        ({"capturable": True}, NotImplementedError, "opbuild.AdamW"),
+        ({"differentiable": True}, NotImplementedError, "opbuild.AdamW"),
         ({"decoupled_weight_decay": False}, ValueError, "adamw_mode"),
         ({"fused": "no"}, ValueError, "True or False"),
         ({"fuzed": True}, TypeError, "fuzed"),

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import re
 
 import pytest
 import torch
@@ -10,8 +11,6 @@ import torch
 import opbuild
 from tests import adam, support
 from tests.adam import BF16, F16, after_steps, assert_same_bits, everything, parameter, saved
-
-REFUSED = ("amsgrad", "capturable", "differentiable")
 
 
 @pytest.fixture(params=["Adam", "AdamW"])
@@ -45,33 +44,31 @@ def test_the_signature_is_torchs_and_then_our_options(pair):
     assert {kind for _, kind, _ in ours[len(theirs) :]} == {inspect.Parameter.KEYWORD_ONLY}
 
 
-def test_each_of_torchs_configurations_gives_its_result_or_points_to_torch(pair, torchs_data):
+def test_each_of_torchs_configurations_gives_its_result(pair, torchs_data):
     info = info_on(torchs_data, pair[1])
     cases = torchs_data._get_optim_inputs_including_global_cliquey_kwargs("cpu", torch.float32, info)
     cases += info.optim_inputs_func("cuda") + info.optim_inputs_func("mps")  # these add tensors as hyper-parameters
-    accepted = 0
+    compared = 0
     for case in cases:
-        if any(case.kwargs.get(name) for name in REFUSED):
-            with pytest.raises(NotImplementedError, match="torch.optim.Adam"):
-                pair[0](adam.simple(), **case.kwargs)
-            case.kwargs = {name: value for name, value in case.kwargs.items() if name not in REFUSED}
-        else:
-            accepted += 1
         ours, theirs = (kind(adam.simple(), **copy.deepcopy(case.kwargs)) for kind in pair)
-        for optimizer in (ours, theirs):
-            after_steps(optimizer, 5)
+        try:
+            after_steps(theirs, 5)
+        except (AssertionError, RuntimeError) as refusal:  # `capturable` on a CPU, or `differentiable` on leaves
+            with pytest.raises(type(refusal), match=re.escape(str(refusal))):
+                ours.step()
+            continue
+        after_steps(ours, 5)
         assert_alike(ours, theirs)
-    assert accepted >= 12
+        compared += 1
+    assert compared >= 16
 
 
-@pytest.mark.filterwarnings("ignore:optimizer contains")
 def test_each_of_torchs_errors_is_ours_too(pair, torchs_data):
     cases = info_on(torchs_data, pair[1]).optim_error_inputs_func("cpu", torch.float32)
     assert len(cases) >= 8
     for case in cases:
         given = case.optimizer_error_input
-        # Of a parameter that is listed twice, torch only warns.
-        error, text = (ValueError, "twice") if case.error_type is UserWarning else (case.error_type, case.error_regex)
+        error, text = case.error_type, case.error_regex
         with (pytest.warns if issubclass(error, Warning) else pytest.raises)(error, match=text):
             pair[0](adam.simple() if given.params is None else given.params, **given.kwargs)
 
@@ -87,16 +84,9 @@ def test_maximize_is_for_each_group_and_equals_a_negated_gradient(pair, clip):
     assert_same_bits(*results)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
-def test_other_dtypes_point_to_torch_and_change_nothing(pair, dtype):
-    optimizer = pair[0]([*adam.simple(), *adam.simple(dtype=dtype)])
-    before = everything(optimizer)
-    with pytest.raises(RuntimeError, match="parameter 2 of group 0: .*torch.optim"):
-        optimizer.step()
-    torch.testing.assert_close(everything(optimizer), before, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("options", [{}, {"fused": True}, {"foreach": True, "maximize": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"fused": True}, {"foreach": True, "maximize": True}, {"amsgrad": True}], ids=str
+)
 def test_a_checkpoint_moves_from_torch_and_back(pair, options):
     unbroken = pair[1](adam.simple(), lr=0.01, weight_decay=0.5, **options)
     source = unbroken

@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 import torch
@@ -68,35 +69,50 @@ def test_a_weight_that_is_set_between_steps_wins_over_its_master(make):
     torch.testing.assert_close(optimizer.state[p]["master_param"], expected)
 
 
-def _drift(make, steps=1000, **options):
-    p = parameter(torch.ones(4099, dtype=BF16), torch.ones(4099, dtype=BF16))
-    optimizer = make([p], lr=1e-4, fp32_optimizer_states=False, **options)
-    after_steps(optimizer, steps)
-    return p.detach().double(), optimizer.state[p]["exp_avg_sq"].double()
+@pytest.mark.filterwarnings("ignore:The checkpoint's fp16")
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_a_group_that_sets_an_option_steps_as_an_optimizer_with_that_option_does(make, dtype):
+    choices = {"optim_bits": (8, 32), "master_weights": (True, False), "fp32_optimizer_states": (True, False)}
+    choices["stochastic_rounding"] = (None, True, False)
+    for seed in range(12):
+        chance = random.Random(seed)
+        outer, *inner = (
+            {name: chance.choice(values) for name, values in choices.items() if chance.random() < 0.5} for _ in range(4)
+        )
+        together, apart = ([adam.simple(k, (5, 4100), dtype) for k in range(3)] for _ in range(2))
+        optimizer = make([{"params": params, **own} for params, own in zip(together[:2], inner, strict=False)], **outer)
+        optimizer.add_param_group({"params": together[2], **inner[2]})
+        after_steps(optimizer, 2)
+        optimizer.load_state_dict(adam.saved(optimizer))
+        after_steps(optimizer, 2)
+        for params, twins, own in zip(together, apart, inner, strict=True):
+            after_steps(alone := make(twins, **outer | own), 4)
+            found, expected = ([(p, dict(o.state[p])) for p in ps] for o, ps in ((optimizer, params), (alone, twins)))
+            torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_stochastic_rounding_keeps_the_small_steps_that_nearest_loses(make):
-    assert (_drift(make)[0] == 1).all()
-    weights, squares = _drift(make, stochastic_rounding=True)
-    assert weights.mean().item() == pytest.approx(0.9, abs=0.002)
-    assert squares.mean().item() == pytest.approx(1 - 0.999**1000, rel=0.01)
-    # Independent roundings of 2^-8 give this spread. Noise that repeated from step to step would give far more.
-    assert weights.std().item() == pytest.approx(math.sqrt(0.1 * 2**-8), rel=0.15)
-    for distance in (1, 2, 16):
-        assert abs(torch.corrcoef(torch.stack([weights[distance:], weights[:-distance]]))[0, 1]) < 0.06
+@pytest.mark.parametrize("options", [{"optim_bits": 4}, {"master_weights": "yes"}, {"stochastic_rounding": "false"}])
+def test_a_bad_option_in_a_group_is_refused(make, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        make([{"params": adam.simple(), **options}])
 
 
-def test_rounding_noise_follows_the_seed_and_nothing_else(make):
-    first = _drift(make, 30, stochastic_rounding=True, seed=1)
-    torch.manual_seed(12345)  # ranks usually differ in this
-    assert_same_bits(_drift(make, 30, stochastic_rounding=True, seed=1), first)
-    assert not torch.equal(_drift(make, 30, stochastic_rounding=True, seed=2)[0], first[0])
+@pytest.mark.filterwarnings("ignore:The checkpoint's")
+def test_a_checkpoint_does_not_bring_its_groups_options(make):
+    (source := make([{"params": adam.simple(sizes=(4100,)), "optim_bits": 8}])).step()
+    (optimizer := make(params := adam.simple(sizes=(4100,)))).load_state_dict(adam.saved(source))
+    assert "optim_bits" not in optimizer.param_groups[0]
+    assert "exp_avg" in optimizer.state[params[0]]
 
 
-def test_equal_parameters_get_different_noise(make):
-    params = adam.simple(sizes=(999,), dtype=BF16) + adam.simple(sizes=(999,), dtype=BF16)
-    make(params, stochastic_rounding=True).step()
-    assert not torch.equal(*params)
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_max_grad_norm_refuses_a_step_inside_the_backward_pass(make):
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    _apply_optimizer_in_backward(make, params := adam.simple(), {"max_grad_norm": 1.0})
+    with pytest.raises(NotImplementedError, match="max_grad_norm needs the whole"):
+        params[0].sum().backward()
+    assert_same_bits(params, adam.simple())
 
 
 def test_the_norm_survives_a_loss_scale_whose_square_overflows(make):

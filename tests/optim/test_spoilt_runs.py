@@ -37,7 +37,7 @@ def _after_gradients(optimizer, gradients):
 
 
 def test_fp16_parameters_get_fp32_moments_unless_asked_otherwise(make):
-    optimizer = make([p := parameter(torch.ones(70, dtype=F16))], lr=1e-3, weight_decay=0)
+    optimizer = make([p := parameter(torch.ones(70, dtype=F16))], lr=1e-3, weight_decay=0, stochastic_rounding=False)
     assert _after_gradients(optimizer, (1e-3, 1e-3, 0, 0)).tolist() == pytest.approx([0.9966] * 70, abs=5e-4)
     assert optimizer.state[p]["exp_avg_sq"].dtype == F32
     narrow = make([p], fp32_optimizer_states=False)
@@ -64,42 +64,6 @@ def test_fp16_moments_that_have_already_underflowed_load_with_a_warning(make):
 
 def test_the_smallest_eps_still_guards_a_gradient_of_zero(make):
     assert not _after_gradients(make([parameter(torch.zeros(70))], eps=1e-44), [0]).any()
-
-
-@pytest.mark.parametrize(
-    ("dtype", "beta2", "options"),
-    [
-        *((BF16, beta2, {}) for beta2 in (0.999, 0.9962, 0.996, 0.99, 0.95)),
-        (BF16, 0.999, {"master_weights": True}),
-        (BF16, 0.999, {"stochastic_rounding": True}),
-        (BF16, 0.999, {"fp32_optimizer_states": True}),
-        (F16, 0.999, {}),
-    ],
-    ids=str,
-)
-def test_exactly_those_moments_that_cannot_decay_give_one_warning(make, dtype, beta2, options):
-    options = {"fp32_optimizer_states": False, **options}
-    optimizer = make([p := parameter(torch.ones(128, dtype=dtype))], betas=(0.9, beta2), **options)
-    start = 1 + torch.arange(128) / 128  # every significand of bf16
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        _after_gradients(optimizer, [0])
-        optimizer.state[p]["exp_avg_sq"].copy_(start)
-        _after_gradients(optimizer, [0] * 200)
-    is_stuck = bool((optimizer.state[p]["exp_avg_sq"] == start).any())
-    assert len(caught) == is_stuck
-    assert all("fp32_optimizer_states=True or stochastic_rounding=True" in str(each.message) for each in caught)
-
-
-def test_a_beta2_that_rises_later_warns_too_and_as_an_error_changes_nothing(make):
-    optimizer = make(adam.simple(dtype=BF16), betas=(0.9, 0.95), fp32_optimizer_states=False)
-    before = after_steps(optimizer)
-    optimizer.param_groups[0]["betas"] = (0.9, 0.999)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        with pytest.raises(UserWarning, match="beta2=0.999"):
-            optimizer.step()
-    assert_same_bits(everything(optimizer), before)
 
 
 @pytest.mark.parametrize("eps", [1e-30, 1e-20, 1e-16, 1e-13, 1e-8, 0.0])
