@@ -24,7 +24,7 @@ struct ThreadApi {
   OPBUILD_THREAD_FUNCTIONS(OPBUILD_FUNCTION_POINTER)
 };
 
-static ThreadApi thread_api;
+inline ThreadApi thread_api;
 
 // Round to nearest with subnormals kept, for a scope. torch.set_flush_denormal changes one thread only,
 // which would make the result depend on the thread that got the work.

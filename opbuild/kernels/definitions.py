@@ -25,7 +25,8 @@ _DEVICE = ("-std=c++17", "--ftz=false", "--fmad=false")
 _LINK = (*_EXACT, "-Wl,--as-needed", "-Wl,-z,defs", "-Wl,--exclude-libs,ALL")
 _GATHERER = CSRC / "python" / "entries.cpp"
 
-_CPU_ADAM = BuildInputs((CSRC / "cpu_adam.cpp", _GATHERER), cxx_flags=_CXX, link_flags=_LINK, wants_simd_macro=True)
+_CPU_SOURCES = (CSRC / "cpu_adam.cpp", CSRC / "cpu_adam_extras.cpp", _GATHERER)
+_CPU_ADAM = BuildInputs(_CPU_SOURCES, cxx_flags=_CXX, link_flags=_LINK, wants_simd_macro=True)
 _FUSED_ADAM = BuildInputs(
     (CSRC / "fused_adam_nvcc.cu", _GATHERER),
     cxx_flags=_CXX,
