@@ -193,7 +193,7 @@ def _for_cpu_adam_alone(module: ModuleType, ours: tuple[str, ...], why: str) -> 
 def _for_the_adam_classes(ours: tuple[str, ...]) -> Iterator[_Change]:
     classes = importlib.import_module("deepspeed.ops.adam")
     if "cpu_adam" in ours:
-        yield classes.DeepSpeedCPUAdam, "__init__", optimizers.without_py_cpuinfo(classes.DeepSpeedCPUAdam.__init__)
+        yield classes.DeepSpeedCPUAdam, "__init__", optimizers.mended_cpu_adam_init(classes.DeepSpeedCPUAdam.__init__)
     if "fused_adam" in ours:
         # torch wraps a class's `step` for its hooks when the first optimizer is made, which may have happened already.
         step: Any = torch.optim.Optimizer.profile_hook_step(optimizers.fused_adam_step)

@@ -15,9 +15,10 @@ from unittest import mock
 
 import torch
 
-from opbuild.optim import checkpoint
+from opbuild.optim import accelerate_swap, checkpoint
 
 _CHUNK_SIZE = 65536  # DeepSpeed's own
+_COUNT_OF_GROUP = "initial_step"
 _while_patching = threading.RLock()
 
 
@@ -26,9 +27,8 @@ def _take_over_counts(optimizer: Any, group: dict[str, Any]) -> None:
     states = {place: state for place, param in enumerate(group["params"]) if (state := optimizer.state.get(param))}
     for place, count in checkpoint.step_counts(group, {"params": group["params"]}, states).items():
         states[place]["step"] = count
-    count = group.pop("step")
-    for state in filter(None, optimizer.state.values()):  # ZeRO 3 shows a group only one subgroup at a time
-        state.setdefault("step", count)
+    if count := group.pop("step"):
+        group[_COUNT_OF_GROUP] = count  # for the states that ZeRO 3 shows only later, one subgroup at a time
 
 
 def fused_adam_step(
@@ -53,8 +53,9 @@ def fused_adam_step(
                 continue
             if not (state := self.state[param]):
                 state.update(step=0, exp_avg=torch.zeros_like(param.data), exp_avg_sq=torch.zeros_like(param.data))
-            alike[int(state["step"]) + 1].append((param, state))
-        for count, pairs in alike.items():
+            done = state.get("step", group.get(_COUNT_OF_GROUP, 0))
+            alike[int(done) + 1, param.dtype].append((param, state))
+        for (count, _), pairs in alike.items():
             rows = ((param.grad, param, state["exp_avg"], state["exp_avg_sq"]) for param, state in pairs)
             lists = [list(column) for column in zip(*rows, strict=True)]
             numbers = (group["lr"], *group["betas"], group["eps"], count)
@@ -70,15 +71,26 @@ def _vendor_alone() -> dict[str, str]:
     return {"vendor_id_raw": found[1]} if found else {}
 
 
-def without_py_cpuinfo(init: Callable[..., None]) -> Callable[..., None]:
-    """Return DeepSpeedCPUAdam's constructor, spared the second that py-cpuinfo takes to tell it the CPU's vendor."""
+def _kind_of_decay(swapped: Any) -> dict[str, bool]:
+    """Return the `adamw_mode` of an optimizer that Accelerate is replacing. It knows only that of torch's AdamW."""
+    is_decoupled = getattr(swapped, "adam_w_mode", swapped.param_groups[0].get("decoupled_weight_decay"))
+    return {} if is_decoupled is None else {"adamw_mode": bool(is_decoupled)}
+
+
+def mended_cpu_adam_init(init: Callable[..., None]) -> Callable[..., None]:
+    """Return a constructor for DeepSpeedCPUAdam that keeps the kind of decay in Accelerate's swap.
+
+    It is also spared the second that py-cpuinfo takes to tell it the CPU's vendor.
+    """
     own_module = sys.modules[init.__module__]
 
     @functools.wraps(init)
-    def quick_init(*arguments: Any, **named: Any) -> None:
+    def mended(*arguments: Any, **named: Any) -> None:
+        if (caller := sys._getframe(1)).f_code.co_name == accelerate_swap.SWAPPING_FUNCTION:
+            named |= _kind_of_decay(caller.f_locals["optimizer"])
         # Older releases import the function with their module, and newer ones in the constructor.
         home = own_module if hasattr(own_module, "get_cpu_info") else importlib.import_module("cpuinfo")
         with _while_patching, mock.patch.object(home, "get_cpu_info", _vendor_alone):
             init(*arguments, **named)
 
-    return quick_init
+    return mended

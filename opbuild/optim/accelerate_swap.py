@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-_SWAPPING_FUNCTION = "map_pytorch_optim_to_deepspeed"
+SWAPPING_FUNCTION = "map_pytorch_optim_to_deepspeed"
 _IN_DEEPSPEED = {
     "max_grad_norm": 'set "gradient_clipping" in the DeepSpeed config',
     "master_weights": 'DeepSpeed keeps fp32 weights itself once "bf16" or "fp16" is enabled in its config',
@@ -54,7 +54,7 @@ class WatchedDefaults:
             return self
         if "defaults" not in vars(optimizer):
             raise AttributeError("defaults")  # Lightning's wrapper then forwards to the optimizer inside it
-        if sys._getframe(1).f_code.co_name == _SWAPPING_FUNCTION:
+        if sys._getframe(1).f_code.co_name == SWAPPING_FUNCTION:
             _check_swap(optimizer)
         return vars(optimizer)["defaults"]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from opbuild.errors import logger
 from opbuild.kernels import abi, library
 from opbuild.kernels.library import Kernel
-from opbuild.optim import norm, observers, signals, wrappers
+from opbuild.optim import norm, observers, set_state_dict, signals, wrappers
 from opbuild.optim.resuming import Resumable
 from opbuild.optim.step import GroupRules, Step
 from opbuild.optim.torch_step import TorchStep
@@ -110,6 +110,8 @@ class AdamBase(Resumable):
     @torch.compiler.disable
     def _update(self, scale: float = 1.0, launch: Callable[[Step, float | Tensor], None] | None = None) -> None:
         limit, step = self._clip_at(), self._gathered()
+        if limit is not None and not self.state and set_state_dict.is_making_a_template():
+            limit = None  # the other ranks would not come to the sum
 
         # GradScaler sets these two attributes around the call. Reading them waits for a GPU, as GradScaler itself
         # does with most optimizers, because the counters are kept on the host.

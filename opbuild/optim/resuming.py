@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, ClassVar
+
+import torch
 
 from opbuild.optim import checkpoint, groups, set_state_dict, torch_step
 from opbuild.optim.state_options import State
@@ -11,6 +15,20 @@ from opbuild.optim.step import GroupRules, make_counter
 
 def _sizes(param_groups: list[dict[str, Any]]) -> list[int]:
     return [len(group["params"]) for group in param_groups]
+
+
+@contextlib.contextmanager
+def _refusing_together(wrapper: Any) -> Iterator[None]:
+    """Raise on every rank of a ZeroRedundancyOptimizer what one of them, which sees only its own states, raises."""
+    refusals: list[Exception | None] = [None] * wrapper.world_size
+    own = None
+    try:
+        yield
+    except (ValueError, NotImplementedError) as error:
+        own = error
+    torch.distributed.all_gather_object(refusals, own, group=wrapper.process_group)
+    if refusal := own or next(filter(None, refusals), None):
+        raise refusal
 
 
 class Resumable(groups.CheckedGroups):
@@ -52,7 +70,8 @@ class Resumable(groups.CheckedGroups):
         if _sizes(saved["param_groups"]) == _sizes(wrapper.param_groups):
             own = self.state_dict()
             pairs = zip(saved["param_groups"], own["param_groups"], strict=True)
-            self.load_state_dict({**own, "param_groups": [{**old, "params": new["params"]} for old, new in pairs]})
+            with _refusing_together(wrapper):
+                self.load_state_dict({**own, "param_groups": [{**old, "params": new["params"]} for old, new in pairs]})
             for old, converted in zip(saved["param_groups"], self.param_groups, strict=True):
                 replacement = {**converted, "params": old["params"]}
                 old.clear()

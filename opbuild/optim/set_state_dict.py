@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,24 @@ _MODULE = "torch.distributed.checkpoint.state_dict"
 _LOADERS = ("set_state_dict", "set_optimizer_state_dict")
 _UNFILLED = object()
 
-Marks = dict[int, tuple[int, int, float]]  # by a parameter's id: its first moment's id and version, and its count
+_SAMPLED = 4  # elements along each dimension
+
+
+class Mark(NamedTuple):
+    """What a state's first moment and count were, by which it can be told whether a load has written them."""
+
+    identity: int
+    version: int
+    sample: Tensor  # for writes that torch does not count, such as a receive
+    steps: float
+
+
+Marks = dict[int, Mark]  # by the parameter's id
+
+
+def is_making_a_template() -> bool:
+    """Return whether torch is taking a step of zeros only to get a state, as it does on the ranks that have none."""
+    return any(wrappers.callers_in(_MODULE))
 
 
 def _loading_call() -> Mapping[str, Any] | None:
@@ -103,16 +120,16 @@ def completed(
     return {**saved, "state": states, "param_groups": groups}
 
 
-def _first_moment(state: State) -> Any:
-    return state.get("moment_codes", state.get("exp_avg"))
-
-
-def _mark(state: State) -> tuple[int, int, float] | None:
-    moment = _first_moment(state)
+def _mark(state: State) -> Mark | None:
+    moment = state.get("moment_codes", state.get("exp_avg"))
     if not isinstance(moment, Tensor) or moment.is_inference() or "step" not in state:
         return None
     with torch.no_grad():
-        return id(moment), sharding.shard_of(moment)._version, float(state["step"])
+        shard = sharding.shard_of(moment)
+        if not shard.numel() or type(shard) is not Tensor or shard.is_meta:
+            return None
+        sample = shard[(slice(_SAMPLED),) * shard.dim()].clone()
+        return Mark(id(moment), shard._version, sample, float(state["step"]))
 
 
 def marks_of(states: Mapping[Any, State]) -> Marks:
@@ -122,13 +139,11 @@ def marks_of(states: Mapping[Any, State]) -> Marks:
     return {id(param): mark for param, state in states.items() if (mark := _mark(state))}
 
 
-def _refuse_if_left_unloaded(key: Any, state: State, before: tuple[int, int, float] | None) -> None:
-    """Raise if `allow_partial_load` has written the template's count and left its moments at zero."""
-    now = _mark(state)
-    if not before or not now or now[:2] != before[:2] or now[2] == before[2]:
+def _refuse_if_left_unloaded(key: Any, state: State, before: Mark | None) -> None:
+    """Raise if `allow_partial_load` has written the template's count and not its moments."""
+    if not before or not (now := _mark(state)) or now.steps == before.steps:
         return
-    moment = sharding.shard_of(_first_moment(state))
-    if moment.numel() and not (moment[..., 1] if coded_state.is_coded(state) else moment).any():
+    if (now.identity, now.version) == (before.identity, before.version) and torch.equal(now.sample, before.sample):
         raise ValueError(
             f"{key}: the checkpoint gave its step count but no moments, as happens when it was saved with another "
             "optim_bits. Load it into an optimizer with the saved optim_bits, and give its state_dict to this one."

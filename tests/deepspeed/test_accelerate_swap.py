@@ -27,6 +27,9 @@ PREPARE = """
     assert not swap(opbuild.CPUAdam(model.parameters(), weight_decay=0.1, adamw_mode=False)).adam_w_mode
     said = warnings_of(lambda: swap(opbuild.AdamW([{"params": model.parameters(), "optim_bits": 8}])))[1]
     assert "optim_bits is dropped" in said
+    for kind in (opbuild.deepspeed.FusedAdam, opbuild.deepspeed.DeepSpeedCPUAdam):
+        assert swap(kind(model.parameters(), weight_decay=0.1)).adam_w_mode
+    assert not swap(opbuild.deepspeed.FusedAdam(model.parameters(), adam_w_mode=False)).adam_w_mode
     options = dict(master_weights=True, stochastic_rounding=True, amp_scaling=True, optim_bits=8)
     said = warnings_of(lambda: swap(opbuild.Adam(model.parameters(), **options)))[1]
     assert all(f"{name} is dropped" in said for name in options) and "max_grad_norm" not in said

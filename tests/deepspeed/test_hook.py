@@ -107,6 +107,14 @@ def test_deepspeeds_fused_adam_counts_truly_and_its_cpu_adam_does_not_wait_for_p
         resumed = hooked.FusedAdam([adam.parameter(p.detach().clone(), p.grad) for p in optimizer.state])
         resumed.load_state_dict(stock)
         adam.assert_same_bits(adam.after_steps(resumed), adam.after_steps(optimizer))
+
+        # Older releases count in each group alone.
+        (optimizer := hooked.FusedAdam([{"params": [param]} for param in adam.simple()])).step()
+        for group, state, count in zip(optimizer.param_groups, optimizer.state.values(), (100, 7)):
+            group["step"] = count
+            del state["step"]
+        optimizer.step()
+        assert [state["step"] for state in optimizer.state.values()] == [101, 8]
     """)
 
 

@@ -104,8 +104,10 @@ def a_sharded_checkpoint_of_other_bits_is_refused_on_every_rank():
         with pytest.raises(CheckpointException, match="Missing key .*(exp_avg|moment_codes)"):
             save_and_load(f"{folder}-strict", first, run_of(wrapper, with_bits(new)))
         partly = {"planner": DefaultLoadPlanner(allow_partial_load=True)}
-        with pytest.raises(ValueError, match="another optim_bits"):
-            save_and_load(f"{folder}-partial", first, run_of(wrapper, with_bits(new)), **partly)
+        for steps in (0, 1):
+            train(other := run_of(wrapper, with_bits(new)), range(steps))
+            with pytest.raises(ValueError, match="another optim_bits"):
+                save_and_load(f"{folder}-partial{steps}", first, other, **partly)
         save_and_load(f"{folder}-alike", first, alike := run_of(wrapper, with_bits(old)), **partly)
         adam.assert_same_bits(train(alike, range(3, 5)), train(first, range(3, 5)))
 

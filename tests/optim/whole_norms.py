@@ -87,6 +87,10 @@ def fsdp1_sums_with_a_rank_that_has_no_gradient():
     train(network := fsdp1(network, use_orig_params=True), optimizer, range(4))
     assert bool(optimizer.state) == (rank == 1)
     torch.testing.assert_close((whole(network), optimizer.grad_norm), reference(frozen=(0, 2)))
+    _, state = get_state_dict(
+        network, optimizer, options=StateDictOptions(full_state_dict=True)
+    )  # it steps rank 0 alone
+    assert state["state"]["3.weight"]["step"] == 4
 
 
 def fsdp1s_scaler_skips_an_overflow_on_every_rank():
@@ -177,6 +181,15 @@ def zero_redundancy_resumes_between_any_two_optim_bits():
         assert all(("moment_codes" in state) == (new == 8) for state in large)
 
 
+def zero_redundancy_refuses_on_every_rank_what_one_cannot_load():
+    network, optimizer = zero(opbuild.AdamW, optim_bits=8)
+    train(network, alone := opbuild.AdamW(network.parameters(), optim_bits=8), range(1))
+    saved = adam.saved(alone)
+    saved["state"][2]["code_version"] = 2
+    with pytest.raises(ValueError, match="code_version 2"):
+        optimizer.load_state_dict(saved)
+
+
 fsdp1_sums_each_shard_once()
 fsdp1_sums_with_a_rank_that_has_no_gradient()
 fsdp1s_scaler_skips_an_overflow_on_every_rank()
@@ -185,6 +198,7 @@ fsdp1_refuses_what_it_cannot_save_before_the_first_step()
 a_part_that_cannot_be_summed_is_refused()
 zero_redundancy_sums_all_ranks_parameters()
 zero_redundancy_resumes_between_any_two_optim_bits()
+zero_redundancy_refuses_on_every_rank_what_one_cannot_load()
 dist.barrier()
 print("finished", flush=True)
 os._exit(0)  # gloo's threads can abort a normal exit
