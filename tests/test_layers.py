@@ -18,9 +18,13 @@ def test_the_builder_knows_no_op():
     assert not files_with("(?i)adam", *builder, "child*.py", "diagnose.py", "host.py", "problems.py", "settings.py")
 
 
-def test_one_module_starts_processes_and_one_reads_a_callers_frame():
+def test_one_module_starts_processes():
     assert files_with(r"posix_spawn|os\.(fork|system|popen|spawn)|Popen", "**/*.py") == {"children.py"}
-    assert files_with(r"_getframe|walk_stack|inspect\.(stack|currentframe)", "**/*.py") == {"optim/accelerate_swap.py"}
+
+
+def test_only_the_optimizers_look_at_their_callers():
+    readers = {"optim/accelerate_swap.py", "optim/wrappers.py", "deepspeed/optimizers.py"}
+    assert files_with(r"_getframe|walk_stack|inspect\.(stack|currentframe)", "**/*.py") == readers
 
 
 def test_an_installed_package_named_tests_does_not_take_the_place_of_ours(tmp_path):

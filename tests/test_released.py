@@ -250,6 +250,8 @@ def test_its_own_kernel_is_listed_and_passed_over_with_the_reason(release):
 def test_its_own_kernel_still_loads_while_the_sources_are_the_same(release, tmp_path):
     shutil.rmtree(support.copy_of_project(tmp_path) / "csrc")
     shutil.copytree(release.folder / "csrc", tmp_path / "csrc")
+    definitions = tmp_path / "opbuild/kernels/definitions.py"
+    definitions.write_text(definitions.read_text().replace('CSRC / "cpu_adam_extras.cpp", ', ""))  # it had one fewer
     options = release.options | {"cwd": tmp_path, "PYTHONPATH": tmp_path}
     assert support.load(support.LOAD_ADAM, OPBUILD_NO_COMPILE=1, **options) == (support.BEST, "cache")
     assert support.cli_json("cache", "list", **options)["entries"][0]["runs_here"]
