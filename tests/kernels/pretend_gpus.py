@@ -10,7 +10,7 @@ import types
 import torch
 
 from opbuild.kernels import library, python_api, table
-from opbuild.optim import sharding
+from opbuild.optim import norm, sharding
 
 streams = {}  # the current one of each device
 
@@ -35,7 +35,7 @@ def install():
     torch.cuda.device = lambda ordinal: contextlib.nullcontext()
     torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.current_stream = lambda ordinal: types.SimpleNamespace(cuda_stream=streams.get(ordinal, 0))
-    for module in (library, table, sharding):
+    for module in (library, table, norm, sharding):
         module.torch_device = lambda ordinal: torch.device("cpu")
 
 
