@@ -40,7 +40,17 @@ OPBUILD_DEVICE void step_elements(const Slot& slot, uint32_t format, const Rates
   const Arrays in_registers{&param.chunk, &grad.chunk, &exp_avg.chunk, &exp_avg_sq.chunk, &copy.chunk};
   Schedule schedule = slot.schedule;
   schedule.noise_key += uint32_t(i);  // the update adds an element's index, which here counts from `i`
-  OPBUILD_UNROLL for (int k = 0; k < kCount; ++k) update<Scalar>(in_registers, format, rates, schedule, k);
+  const auto update_all = [&](uint32_t parity) {
+    schedule.noise_key = (schedule.noise_key & ~1u) + parity;
+    OPBUILD_UNROLL for (int k = 0; k < kCount; ++k) update<Scalar>(in_registers, format, rates, schedule, k);
+  };
+  // Two elements share a word of noise. Only where the compiler knows which two does it mix each word once,
+  // and eight words would not fit in the registers.
+  if (kCount == 8 && (format & kStochastic)) {
+    schedule.noise_key & 1 ? update_all(1) : update_all(0);
+  } else {
+    update_all(schedule.noise_key & 1);
+  }
 
   exp_avg.write_back(false), exp_avg_sq.write_back(shifted), param.write_back(shifted);
   if (has_copy) copy.write_back(shifted);
