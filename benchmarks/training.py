@@ -64,21 +64,26 @@ class Losses(NamedTuple):
     held_out: float
 
 
-def train(task: Task, make_optimizer: Callable[..., Any], seed: int, dtype: torch.dtype = torch.float32) -> Losses:
-    """The rate rises for a tenth of the steps, and then falls in a straight line to zero."""
+def train(
+    task: Task, make_optimizer: Callable[..., Any], seed: int, dtype: torch.dtype = torch.float32, loss_scale: float = 1
+) -> Losses:
+    """The rate rises for a tenth of the steps, and then falls in a straight line to zero.
+
+    Adam's step does not change when the gradients and eps are scaled alike, so the gradients need no unscaling.
+    """
     passages = torch.tensor(task.tokens()).unfold(0, CONTEXT, CONTEXT)
     is_held_out = torch.arange(len(passages)) % 10 == 0
     training, held_out = passages[~is_held_out], passages[is_held_out]
     torch.manual_seed(seed)
     model, steps, losses = task.model().to(dtype).eval(), task.steps, []  # no dropout, so that runs compare
-    optimizer = make_optimizer(model.parameters(), lr=task.lr, weight_decay=0.01)
+    optimizer = make_optimizer(model.parameters(), lr=task.lr, weight_decay=0.01, eps=1e-8 * loss_scale)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(10 * (n + 1) / steps, 1 - n / steps))
     for chosen in torch.randint(len(training), (steps, task.batch)):
         loss = model(training[chosen], labels=training[chosen]).loss
         losses.append(loss.item())
         if not loss.isfinite():
             return Losses(losses, loss.item())
-        loss.backward()
+        (loss * loss_scale).backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
