@@ -1,9 +1,9 @@
-"""Times a warm load, and opbuild's own work in a miss, as the versions of an op and its sources grow in number.
+"""Times a warm load, and opbuild's own work in a miss, as the versions of an op grow in number.
 
 python benchmarks/cache_growth.py [--versions 10000]
 
-All but ten of the versions are copies of a real entry and its object, filed under other contents. The own work is
-the CPU time of the loading process, which leaves out the compiler's.
+All but ten of the versions are copies of a real entry, filed under other contents. The own work is the CPU time of
+the loading process, which leaves out the worker's and the compiler's.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ import io
 import itertools
 import json
 import os
-import shutil
 import statistics
 import tempfile
 import time
@@ -24,10 +23,9 @@ from pathlib import Path
 import common
 
 from opbuild import cpp_extension
-from opbuild.compile import objects
-from opbuild.jit import load
-from opbuild.ops import digest
-from opbuild.store import layout, manifest, publish, shelves
+from opbuild.loader import load
+from opbuild.store import layout, manifest, publish
+from opbuild.system import digest
 
 SOURCE = 'extern "C" int number() {{ return {}; }}'
 _numbers = itertools.count()
@@ -44,23 +42,18 @@ def _new_variant(_: Path) -> Callable[[], object]:
     return lambda: cpp_extension.load_inline("k", text, is_python_module=False, no_implicit_headers=True)
 
 
-def _multiply(cache: Path, count: int, *, on_one_shelf: bool) -> None:
+def _multiply(cache: Path, count: int, *, in_one_bucket: bool) -> None:
     store = layout.Store(cache, layout.Origin.CACHE)
     real = layout.read_entry(next(store.folders()), store.origin)
-    kept = next(cache.glob("*/objects/k/*/*/read.json")).parent
-    header = real.manifest.looked_for[0].holdings[0].files["v.h" if on_one_shelf else "main.cpp"]
+    header = real.manifest.looked_for[0].holdings[0].files["v.h" if in_one_bucket else "main.cpp"]
     for number in range(count):
-        other = digest.of_value(number)
+        other = digest.for_value(number)
         records = json.loads(json.dumps(real.manifest.looked_for).replace(header, other[: len(header)]))
         record = real.manifest._replace(looked_for=tuple(map(manifest.Record.from_json, records)))
         with publish.staged(
-            store, real.library, record if on_one_shelf else record._replace(source_digest=other)
+            store, real.library, record if in_one_bucket else record._replace(source_digest=other)
         ) as staged:
             publish.publish(store, staged)
-        shelf = kept.parent if on_one_shelf else kept.parent.with_name(other[:16])
-        copy = shutil.copytree(kept, shelf / other[:16])
-        (copy / "read.json").write_text((kept / "read.json").read_text().replace(header, other[: len(header)]))
-        shelves.note(copy, objects._records_in)
 
 
 def _cpu_seconds(call: Callable[[], object]) -> float:
@@ -77,7 +70,7 @@ def _versions(change: Callable[[Path], Callable[[], object]], many: int) -> list
             os.environ["OPBUILD_CACHE_DIR"] = str(folder / str(count))
             for _ in range(10):
                 change(folder)()
-            _multiply(folder / str(count), count - 10, on_one_shelf=change is _edit_header)
+            _multiply(folder / str(count), count - 10, in_one_bucket=change is _edit_header)
         for _, count in itertools.product(range(15), (10, many)):
             os.environ["OPBUILD_CACHE_DIR"] = str(folder / str(count))
             call = change(folder)
@@ -92,28 +85,14 @@ def _versions(change: Callable[[Path], Callable[[], object]], many: int) -> list
     ]
 
 
-def _sources(count: int, folders: int) -> list[object]:
-    with tempfile.TemporaryDirectory() as temporary:
-        os.environ["OPBUILD_CACHE_DIR"] = f"{temporary}/cache"
-        paths = [Path(temporary, str(number % folders), f"{number}.cpp") for number in range(count)]
-        for number, path in enumerate(paths):
-            path.parent.mkdir(exist_ok=True)
-            path.with_suffix(".h").write_text(f"#define V {number}")
-            path.write_text(f'#include "{number}.h"\nextern "C" int f{number}() {{ return V; }}')
-        miss, *warm = (_cpu_seconds(lambda: cpp_extension.load("k", paths, is_python_module=False)) for _ in range(6))
-    return [f"{count} sources in {folders}", f"{statistics.median(warm) * 1e3:.1f}", f"{miss * 1e3:.0f}"]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--versions", type=int, default=10000)
     many = parser.parse_args().versions
     with contextlib.redirect_stderr(io.StringIO()):
         by_versions = [*_versions(_edit_header, many), *_versions(_new_variant, many)]
-        by_sources = [_sources(*each) for each in ((100, 100), (300, 300), (300, 1))]
     print(common.machine())
     common.print_table(["Versions, in ms", "10", f"{many:,}", "Ratio"], by_versions)
-    common.print_table(["Folders, in ms", "Warm load", "Miss"], by_sources)
 
 
 if __name__ == "__main__":

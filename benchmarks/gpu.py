@@ -16,7 +16,7 @@ import common
 import torch
 
 import opbuild
-from opbuild.probe import toolkit
+from opbuild.toolchain.cuda import toolkit
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 LARGE = (128 << 20,)

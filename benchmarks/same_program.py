@@ -17,7 +17,7 @@ from pathlib import Path
 
 import common
 
-from opbuild.compile.fast.trimming import UMBRELLAS
+from opbuild.objects.fast.trimming import UMBRELLAS
 from tests import same_program, support, test_packages
 
 _UMBRELLA = re.compile("|".join(f'/{name}"' for name in UMBRELLAS))

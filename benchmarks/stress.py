@@ -26,7 +26,7 @@ from opbuild.kernels import known_values, loading
 from opbuild.kernels.c_interface import AdamLibrary
 from opbuild.store import layout
 
-PATIENCE = 120  # seconds before a process counts as hung
+TIMEOUT = 120  # seconds before a process counts as hung
 DAMAGE = ("none", "truncate", "alter", "delete", "empty cache", "unused for long")
 
 
@@ -72,7 +72,7 @@ def faults_of(processes: list[subprocess.Popen[str]], allowed: tuple[int, ...] =
     faults = []
     for process in processes:
         try:
-            output = process.communicate(timeout=PATIENCE)[0]
+            output = process.communicate(timeout=TIMEOUT)[0]
             faults += [] if process.returncode in allowed else [f"exit {process.returncode}: {output[-800:]}"]
         except subprocess.TimeoutExpired:
             process.kill()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from opbuild import host as _host
 from opbuild.errors import OpBuildError
+from opbuild.system import host as _host
 
 if TYPE_CHECKING:
-    from opbuild.compat.adam import CPUAdamBuilder, FusedAdamBuilder
-    from opbuild.compat.base import CUDAOpBuilder, OpBuilder, TorchCPUOpBuilder, installed_cuda_version
+    from opbuild.frontends.adam import CPUAdamBuilder, FusedAdamBuilder
+    from opbuild.frontends.builders import CUDAOpBuilder, OpBuilder, TorchCPUOpBuilder, installed_cuda_version
     from opbuild.kernels.loading import load
     from opbuild.optim.adam import Adam, AdamW
     from opbuild.optim.cpu_adam import CPUAdam, DeepSpeedCPUAdam
@@ -40,12 +40,12 @@ _HOMES = {
     "CPUAdam": "optim.cpu_adam",
     "DeepSpeedCPUAdam": "optim.cpu_adam",
     "FusedAdam": "optim.fused_adam",
-    "CPUAdamBuilder": "compat.adam",
-    "FusedAdamBuilder": "compat.adam",
-    "OpBuilder": "compat.base",
-    "CUDAOpBuilder": "compat.base",
-    "TorchCPUOpBuilder": "compat.base",
-    "installed_cuda_version": "compat.base",
+    "CPUAdamBuilder": "frontends.adam",
+    "FusedAdamBuilder": "frontends.adam",
+    "OpBuilder": "frontends.builders",
+    "CUDAOpBuilder": "frontends.builders",
+    "TorchCPUOpBuilder": "frontends.builders",
+    "installed_cuda_version": "frontends.builders",
 }
 
 

@@ -76,7 +76,7 @@ class _BuildPy(build_py):
         if settings.wheel_ops(tuple(BUILT_IN)) == () and not switches:
             return
         try:
-            from opbuild.ahead import wheels
+            from opbuild.prebuild import wheels
 
             wheels.fill_our_store(root.absolute(), switches)
         except ImportError as error:
@@ -99,7 +99,7 @@ class _BdistWheel(bdist_wheel):
             return python, abi, platform
         if not (self.distribution.has_ext_modules() and (entries := self._entries())):
             return ("py3", "none", "any") if type(self.distribution) is _Distribution else (python, abi, platform)
-        from opbuild.ahead import wheel_tags
+        from opbuild.prebuild import wheel_tags
 
         return (*(wheel_tags.python_and_abi(entries) or (python, abi)), wheel_tags.platform_of(entries).tag)
 
@@ -107,7 +107,7 @@ class _BdistWheel(bdist_wheel):
         super().write_wheelfile(wheelfile_base, *arguments, **named)
         if not (self.distribution.has_ext_modules() and (entries := self._entries())):
             return
-        from opbuild.ahead import wheel_tags
+        from opbuild.prebuild import wheel_tags
 
         if foreign := wheel_tags.platform_of(entries).foreign_libraries:
             announce(f"the wheel needs {', '.join(foreign)}, so no index takes it before `auditwheel repair`")
@@ -156,8 +156,8 @@ def shipping(*builders: str | os.PathLike[str], cuda_archs: str = "") -> dict[st
 
 def _prebuild_into(build_lib: Path, builders: Sequence[str], recordings: Sequence[Path], cuda_archs: str) -> None:
     """In a child process, which has not imported the package from its source folder."""
-    from opbuild import children  # it needs Linux, and a plain wheel can be made anywhere
-    from opbuild.ahead import wheels
+    from opbuild.prebuild import wheels
+    from opbuild.system import children  # it needs Linux, and a plain wheel can be made anywhere
 
     variables = settings.environment() | ({"TORCH_CUDA_ARCH_LIST": cuda_archs} if cuda_archs else {})
     try:

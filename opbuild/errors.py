@@ -1,4 +1,4 @@
-"""The one exception type, and the way that opbuild speaks to a user."""
+"""Defines the exceptions, and the way that opbuild speaks to a user."""
 
 from __future__ import annotations
 
@@ -44,11 +44,30 @@ class Unsupported(OpBuildError):
     """opbuild cannot build this as torch or DeepSpeed would, though they may be able to."""
 
 
+class MissingFile(OpBuildError, FileNotFoundError):
+    """A source or a folder does not exist.
+
+    This and the next few are also of the type that torch raises, which packages catch to fall back to Python.
+    """
+
+
+class NoToolkit(OpBuildError, OSError):
+    """No CUDA compiler suits."""
+
+
+class NotImportable(OpBuildError, ImportError):
+    """A Python module was built, and cannot be imported."""
+
+
+class NotOpenable(OpBuildError, OSError):
+    """A library was built, and cannot be opened."""
+
+
 class SourcesChanged(OpBuildError):
     """An input changed during a build, which is therefore worth trying again."""
 
     @classmethod
-    def of(cls, op: str, *paths: str) -> SourcesChanged:
+    def during_build(cls, op: str, *paths: str) -> SourcesChanged:
         fix = "run again once nothing writes to them"
         return cls(f"the sources of {op} changed while it was built", found=paths, fix=fix)
 

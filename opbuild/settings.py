@@ -166,7 +166,10 @@ def num_threads() -> int | None:
 
 
 def max_jobs() -> int | None:
-    return _count("MAX_JOBS")
+    """Return the ceiling on compiles at once. As for torch, 0 means that there is none."""
+    if not re.fullmatch(r"(?:\+?[0-9]{1,9})?", text("MAX_JOBS")):
+        raise _refuse("MAX_JOBS", "a whole number, or 0 for no ceiling")
+    return int(text("MAX_JOBS") or 0) or None
 
 
 def lock_timeout() -> float:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from opbuild.probe import toolkit
+from opbuild.toolchain.cuda import toolkit
 from tests import support
 
 LOAD = "import opbuild; i = opbuild.load('fused_adam').info; print(i.target, i.origin)"

@@ -17,7 +17,8 @@ from unittest import mock
 
 import opbuild
 from opbuild import cpp_extension
-from opbuild.jit import load
+from opbuild.loader import load
+from tests import surroundings
 
 SOURCE_FOLDERS = ("s0", "s1", "s0/sub")
 FOLDERS = (*SOURCE_FOLDERS, "a", "b", "c", "a/sub", "b/sub")
@@ -41,11 +42,16 @@ PRELUDE = """
 #define HIDER 0
 #endif
 """
-MAIN = """
+MAIN = (
+    surroundings.SOURCE
+    + """
 extern "C" long part1(), from_library();
 extern "C" __attribute__((visibility("hidden"))) const unsigned char data[];
-extern "C" long number() { return ((part0() * 1009 + part1()) * 101 + from_library()) * 11 + DATA; }
+extern "C" long number() {
+  return ((((part0() * 1009 + part1()) * 101 + from_library()) * 11 + DATA) * 10007 + surroundings()) * 101 + PLACE;
+}
 """
+)
 
 
 def run(*command, **options):
@@ -55,9 +61,11 @@ def run(*command, **options):
 class Layout:
     """One project in `root`. `compiler` is g++ or clang++, or nvcc for one whose second source is CUDA."""
 
-    def __init__(self, root, chance, compiler, linker):
-        self.root, self.chance, self.linker = root, chance, linker
-        self.is_cuda, self.cxx = compiler == "nvcc", "g++" if compiler == "nvcc" else compiler
+    def __init__(self, root, seed, compiler, linker):
+        self.root, self.chance, self.linker, self.is_cuda = root, random.Random(seed), linker, compiler == "nvcc"
+        chance, of_surroundings, cxx = self.chance, random.Random(f"around {seed}"), "g++" if self.is_cuda else compiler
+        self.around = surroundings.Surroundings(root.parent / "around", of_surroundings, cxx, not self.is_cuda)
+        self.names_its_path = of_surroundings.random() < 0.25
         self.serial, self.sources = 0, [None, None]
         self.include_paths = [self.folder() for _ in range(chance.randint(0, 2))]
         self.flags = [self.search_flag() for _ in range(chance.randint(1, 4))]
@@ -150,6 +158,7 @@ extern "C" long part{number}() {{
   for (long value : values) sum = (sum * 31 + value + 1) % 100003;
   return sum;
 }}"""
+        text += f"\n#define PLACE {'sizeof(__FILE__)' if self.names_its_path else 0}"
         if number == 0 and self.chance.random() < 0.3:
             embedding = 'asm(".section .rodata\\ndata: .incbin \\"" TEXT(d.bin) "\\"\\n.previous");'
             text += f"\n{embedding}\n#define DATA data[0]{MAIN}"
@@ -260,10 +269,10 @@ extern "C" long part{number}() {{
         }
         [action] = self.chance.choices(list(weights), list(weights.values()))
         action()
-        return action.__name__
+        return action.__name__ + (f" and {self.around.change()}" if self.around.chance.random() < 0.4 else "")
 
     def copy_and_add_a_checkpoint(self):
-        """Neither may cause a build."""
+        """Neither may cause a build, unless the op names its path or cannot be tracked."""
         old, self.root = self.root, self.root.with_name(f"{self.root.name}x")
         shutil.copytree(old, self.root, symlinks=True)
         if self.chance.random() < 0.5:
@@ -282,6 +291,7 @@ extern "C" long part{number}() {{
             cxx = f"@{root}/flags.rsp"
         nvcc = [*(flag.format(root / folder) for _, flag, folder in self.flags), f"-I{root / LAST}", "-arch=sm_80"]
         linker = [f"-fuse-ld={self.linker}"] if self.linker else []
+        linker.append(str(self.around.folder / self.around.link_input))
         return {
             "sources": [str(root / source) for source in self.sources],
             "extra_include_paths": [os.path.abspath(root / folder) for folder in self.include_paths],
@@ -293,7 +303,7 @@ extern "C" long part{number}() {{
     def environment(self):
         lists = {name: [str(self.root / folder) for folder in self.variables.get(name, ())] for name in VARIABLES}
         kept = {name: value for name, value in os.environ.items() if name not in VARIABLES}
-        return kept | {name: ":".join(paths) for name, paths in lists.items() if paths} | {"CXX": self.cxx}
+        return kept | {name: ":".join(paths) for name, paths in lists.items() if paths} | self.around.variables
 
     def freshly_compiled(self):
         """By the commands that torch would run, less torch's own flags. None if they fail."""
@@ -305,10 +315,10 @@ extern "C" long part{number}() {{
                 if source.endswith(".cu"):
                     compiler = ["nvcc", *folders, *given["extra_cuda_cflags"], "-Xcompiler=-fPIC"]
                 else:
-                    compiler = [self.cxx, *folders, *given["extra_cflags"], "-fPIC"]
+                    compiler = [*self.around.compiler, *folders, *given["extra_cflags"], "-fPIC"]
                 if run(*compiler, "-c", source, "-o", f"{number}.o", **options).returncode:
                     return None
-            link = [self.cxx, "0.o", "1.o", "-shared", *given["extra_ldflags"], "-o", "fresh.so"]
+            link = [*self.around.compiler, "0.o", "1.o", "-shared", *given["extra_ldflags"], "-o", "fresh.so"]
             if run(*link, *(cuda_runtime() if self.is_cuda else ()), **options).returncode:
                 return None
             return number_in(f"{folder}/fresh.so")
@@ -343,7 +353,7 @@ class Warnings(logging.Handler):
 
 def compare(folder, seed, changes, compiler, linker=""):
     """Change one layout so many times. Returns a count of each outcome, and a line for each wrong one."""
-    layout = Layout(Path(folder, "project"), random.Random(seed), compiler, linker)
+    layout = Layout(Path(folder, "project"), seed, compiler, linker)
     counts, wrong, cache = collections.Counter(), [], Path(folder, "cache")
     logging.getLogger("opbuild").addHandler(warnings := Warnings())
     previous = None
@@ -366,7 +376,11 @@ def compare(folder, seed, changes, compiler, linker=""):
                 before = sorted(cache.glob("*/logs/*"))
                 layout.copy_and_add_a_checkpoint()
                 counts["copies"] += 1
-                if number_in(layout.loaded()) != expected or sorted(cache.glob("*/logs/*")) != before:
+                may_build = layout.names_its_path or layout.around.link_input.endswith(".cpp")
+                previous = layout.freshly_compiled() if may_build else expected
+                if number_in(layout.loaded()) != previous:
+                    wrong.append(f"seed {seed}, step {step}: a copy has another number")
+                if not may_build and sorted(cache.glob("*/logs/*")) != before:
                     wrong.append(f"seed {seed}, step {step}: a copy was built again")
     logging.getLogger("opbuild").removeHandler(warnings)
     return counts, wrong

@@ -16,8 +16,8 @@ from pathlib import Path
 import filelock
 import pytest
 
-from opbuild.probe import cpu as cpu_probe
 from opbuild.store import selection
+from opbuild.toolchain import cpu as cpu_probe
 
 ROOT = Path(__file__).resolve().parent.parent
 NATIVE = ROOT / "tests" / "native"

@@ -4,8 +4,8 @@ import resource
 
 import pytest
 
-from opbuild import diagnose
-from opbuild.problems import Kind
+from opbuild.diagnostics import diagnose
+from opbuild.diagnostics.problems import Kind
 
 CHATTER = [
     "ERROR: ld.so: object 'libx.so' from LD_PRELOAD cannot be preloaded (cannot open shared object file): ignored.",
@@ -33,7 +33,7 @@ CHATTER = [
     ],
 )
 def test_the_tools_own_diagnostic_is_the_cause_whatever_is_printed_before_it(before, line, needed):
-    problem = diagnose.of_output(f"FAILED: op.o\n{before}\n{line}\nninja: build stopped: subcommand failed.", "/t")
+    problem = diagnose.from_output(f"FAILED: op.o\n{before}\n{line}\nninja: build stopped: subcommand failed.", "/t")
     assert problem.text == line
     assert needed in problem.needed
     assert bool(needed) == bool(problem.needed)
@@ -50,7 +50,7 @@ def test_the_tools_own_diagnostic_is_the_cause_whatever_is_printed_before_it(bef
     ],
 )
 def test_the_loaders_failures_are_translated(message, needed):
-    assert needed in diagnose.of_output(message, "/t").needed
+    assert needed in diagnose.from_output(message, "/t").needed
 
 
 @pytest.mark.parametrize(
@@ -73,8 +73,8 @@ def test_the_loaders_failures_are_translated(message, needed):
 )
 def test_each_errno_has_its_own_fix_whether_python_or_a_tool_met_it(name, fix):
     code = getattr(errno, name)
-    raised = diagnose.of_os_error(OSError(code, os.strerror(code), "/t/f"), "/t")
-    printed = diagnose.of_output(f"g++: fatal error: cannot go on: {os.strerror(code)}", "/t")
+    raised = diagnose.from_os_error(OSError(code, os.strerror(code), "/t/f"), "/t")
+    printed = diagnose.from_output(f"g++: fatal error: cannot go on: {os.strerror(code)}", "/t")
     assert fix in raised.fix
     assert raised.kind is printed.kind
     assert not raised.kind.is_lasting
@@ -92,11 +92,11 @@ def test_each_errno_has_its_own_fix_whether_python_or_a_tool_met_it(name, fix):
 def test_a_kill_or_a_crash_is_put_down_to_a_limit_only_if_that_is_low(monkeypatch, limit, value, line, kind):
     limits = {getattr(resource, limit): value}
     monkeypatch.setattr(resource, "getrlimit", lambda which: (limits.get(which, resource.RLIM_INFINITY),) * 2)
-    assert diagnose.of_output(line, "/t").kind is kind
+    assert diagnose.from_output(line, "/t").kind is kind
 
 
 def test_patterns_never_see_more_than_the_start_of_a_huge_line(monkeypatch):
     lengths, search = [], diagnose.re.search
     monkeypatch.setattr(diagnose.re, "search", lambda pattern, text: lengths.append(len(text)) or search(pattern, text))
-    assert diagnose.of_output(f"k.cpp:1:1: error: {'x' * 300_000}", "/t").text.startswith("k.cpp:1:1: error: xxx")
+    assert diagnose.from_output(f"k.cpp:1:1: error: {'x' * 300_000}", "/t").text.startswith("k.cpp:1:1: error: xxx")
     assert 0 < max(lengths) <= 1000

@@ -7,8 +7,9 @@ import sysconfig
 
 import pytest
 
-from opbuild import OpBuildError, children
-from opbuild.problems import Kind
+from opbuild import OpBuildError
+from opbuild.diagnostics.problems import Kind
+from opbuild.system import children
 from tests import support
 from tests.support import BEST, LOAD, python
 
@@ -18,7 +19,7 @@ FORKING = """
 import os, random, sys, threading, time, warnings
 import opbuild
 warnings.simplefilter("ignore", DeprecationWarning)  # about a fork beside threads
-opbuild.host._LONGEST_POSTPONEMENT = 3600  # so that a fork and a load that wait for each other fail the test
+opbuild.system.host._LONGEST_POSTPONEMENT = 3600  # so that a fork and a load that wait for each other fail the test
 load = lambda: opbuild.load("cpu_adam")
 chance, (reports, report), (waits, stop) = random.Random(0), os.pipe(), os.pipe()
 (loader := threading.Thread(target=load)).start()
@@ -45,7 +46,7 @@ print(load().info.target)
 def test_a_build_beside_a_thread_that_forks_ends_and_each_child_gets_the_op_too(cache):
     done = python(FORKING, timeout=120)
     assert (done.stdout, done.stderr.count("opbuild: building")) == (f"{BEST}\n", 1)
-    assert done.stderr.count("Traceback") == done.stderr.count("Exception ignored") <= 1  # see opbuild/host.py
+    assert done.stderr.count("Traceback") == done.stderr.count("Exception ignored") <= 1  # see opbuild/system/host.py
 
 
 @pytest.mark.slow
@@ -64,7 +65,7 @@ def test_so_it_does_beside_a_real_data_loader(cache):
 def test_a_fork_cannot_fall_into_any_import_that_a_load_makes(cache):
     code = """
         import sys, threading, opbuild
-        from opbuild import host
+        from opbuild.system import host
         from tests import tiny
         def watch(event, arguments):
             assert event != "import" or threading.get_ident() in host._busy_threads, arguments[0]
@@ -77,7 +78,7 @@ def test_a_fork_cannot_fall_into_any_import_that_a_load_makes(cache):
 def test_two_loads_that_both_fork_do_not_wait_for_each_other_and_ctrl_c_survives_a_postponed_fork():
     code = """
         import os, signal, threading, time, pytest
-        from opbuild import host
+        from opbuild.system import host
         host._LONGEST_POSTPONEMENT = 3600
         signal.signal(signal.SIGINT, signal.default_int_handler)
         both, done = threading.Barrier(2), threading.Event()
@@ -111,7 +112,7 @@ def test_a_fork_that_begins_just_before_the_lock_is_taken_or_given_up_delays_not
     code = """
         import os, threading, time, opbuild, filelock
         from tests import tiny
-        opbuild.host._LONGEST_POSTPONEMENT = 3600
+        opbuild.system.host._LONGEST_POSTPONEMENT = 3600
 
         def after_a_fork_has_begun(method):
             def delayed(*arguments, **named):
@@ -131,8 +132,8 @@ def test_a_fork_that_begins_just_before_the_lock_is_taken_or_given_up_delays_not
 def test_a_pipe_that_native_code_leaks_to_a_fork_delays_no_answer(tmp_path, monkeypatch):
     leaked, pipe = [], children.posix.pipe
     monkeypatch.setattr(children.posix, "pipe", lambda: leaked.extend(map(os.dup, ends := pipe())) or ends)
-    assert children.run(["cat"], os.environ, stdin="text", patience=30) == ("text", None)
-    with children.Python(os.environ, patience=30) as child:
+    assert children.run(["cat"], os.environ, stdin="text", timeout=30) == ("text", None)
+    with children.Python(os.environ, timeout=30) as child:
         assert child.call(abs, -3) == 3
     for descriptor in leaked:
         os.close(descriptor)
@@ -202,7 +203,7 @@ def test_a_child_gets_none_of_the_programs_other_files():
 
 
 def test_a_tool_that_hangs_is_stopped():
-    assert children.run(["sleep", "600"], os.environ, patience=0.2).problem.kind is Kind.NO_ANSWER
+    assert children.run(["sleep", "600"], os.environ, timeout=0.2).problem.kind is Kind.NO_ANSWER
 
 
 def test_a_call_gives_its_result_our_error_or_how_the_child_ended():

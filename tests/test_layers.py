@@ -5,6 +5,7 @@ import re
 from tests import support
 
 PACKAGE = support.ROOT / "opbuild"
+BUILDER = ("loader", "library", "objects", "store", "deps", "flags", "toolchain", "system", "targets", "diagnostics")
 
 
 def files_with(pattern, *parts):
@@ -14,12 +15,12 @@ def files_with(pattern, *parts):
 
 
 def test_the_builder_knows_no_op():
-    builder = [f"{package}/**/*.py" for package in ("jit", "compile", "store", "ops", "probe", "targets")]
-    assert not files_with("(?i)adam", *builder, "child*.py", "diagnose.py", "host.py", "problems.py", "settings.py")
+    builder = [f"{package}/**/*.py" for package in BUILDER]
+    assert not files_with("(?i)adam", *builder, "errors.py", "settings.py")
 
 
 def test_one_module_starts_processes():
-    assert files_with(r"posix_spawn|os\.(fork|system|popen|spawn)|Popen", "**/*.py") == {"children.py"}
+    assert files_with(r"posix_spawn|os\.(fork|system|popen|spawn)|Popen", "**/*.py") == {"system/children.py"}
 
 
 def test_only_the_optimizers_look_at_their_callers():

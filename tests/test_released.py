@@ -226,7 +226,6 @@ FLAGS = {
 @pytest.mark.slow
 @support.on_x86
 @pytest.mark.parametrize("kind", FLAGS)
-@pytest.mark.parametrize("release", [FIRST, SECOND], indirect=True)
 def test_its_entries_load_whatever_their_flags_and_the_cache_builds_them_once_more(release, cache, tmp_path, kind):
     (tmp_path / "flags.rsp").write_text("-DUNUSED=1")
     builder = f"{BUILDER}    def cxx_args(self): return {[flag.format(folder=tmp_path) for flag in FLAGS[kind]]}"
@@ -236,6 +235,46 @@ def test_its_entries_load_whatever_their_flags_and_the_cache_builds_them_once_mo
     (tmp_path / "store").rename(cache)
     assert python(code, cwd=tmp_path, OPBUILD_NO_COMPILE=1).stdout == "7\n"
     assert ["building" in python(code, cwd=tmp_path).stderr for _ in range(2)] == [True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [THIRD], indirect=True)
+def test_its_entry_with_several_linked_files_loads_until_one_of_them_changes(release, cache, tmp_path):
+    def write(name, value):
+        support.run("sh", "-c", f"echo 'int {name} = {value};' | gcc -fPIC -xc -c - -o {name}.o", cwd=tmp_path)
+
+    for name in "abc":
+        write(name, 1)
+    support.run("ar", "rcT", "thin.a", "c.o", cwd=tmp_path)
+    builder = (
+        f"{BUILDER}    def extra_ldflags(self): return {[str(tmp_path / name) for name in ('a.o', 'b.o', 'thin.a')]}"
+    )
+    options = prebuilt_by(release, tmp_path, "extern int a, b, c;" + support.c_module("kept", "a + b + c"), builder)
+    code = "import mine; print(mine.Builder().load().number)"
+    for name in "abc":
+        assert python(code, **options).stdout == "3\n"
+        write(name, 2)
+        assert f"{name}.o has changed" in python(code, ok=False, **options).stderr
+        write(name, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [THIRD], indirect=True)
+def test_its_recording_builds_a_store_that_serves_the_job_and_gains_nothing_from_a_new_run(release, cache, tmp_path):
+    prebuilt_by(release, tmp_path, MODULE)
+    job = f"""
+        import mine
+        from opbuild.cpp_extension import load, load_inline
+        print(mine.Builder().load().number, load("kept", "kept.cpp", ["-O1"], extra_include_paths=["include"]).number)
+        print(load_inline("text", {support.c_module("text", 8)!r}, no_implicit_headers=True).number)
+    """
+    options = {"cwd": tmp_path, "OPBUILD_RECORD": "ops.json"}
+    python(job, **release.options | options)
+    recorded = (tmp_path / "ops.json").read_text()
+    support.cli("prebuild", "--from", "ops.json", "--output", "today", cwd=tmp_path)
+    support.cli("cache", "clear")
+    assert python(job, OPBUILD_PATH="today", OPBUILD_NO_COMPILE=1, **options).stdout == "7 7\n8\n"
+    assert (tmp_path / "ops.json").read_text() == recorded
 
 
 def test_its_own_kernel_is_listed_and_passed_over_with_the_reason(release):

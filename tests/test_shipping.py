@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from opbuild.ahead import wheel_tags
-from opbuild.probe import elf
+from opbuild.prebuild import wheel_tags
+from opbuild.system import elf
 from tests import cuda, support, wheels
 from tests.support import BEST, run
 
 USE_EXAMPLE = """
 import torch
-from opbuild.jit import load
+from opbuild.loader import load
 from shipped_op.ops import cube
 assert cube(torch.arange(40.0))[-1] == 39**3
 [op] = (op for versions in load._versions.values() for op in versions.values())
@@ -81,7 +81,8 @@ def test_the_examples_one_wheel_serves_other_torches_pythons_and_cpus_and_an_old
     served, refused = [], []
     for number, python in enumerate([sys.executable, *others.split(os.pathsep)]):
         bare = installed(wheel, tmp_path / f"site{number}", python)
-        ask = "import sys; from opbuild.probe.torch_build import probe; print(sys.version_info[1], probe().release[1])"
+        ask = "import sys; from opbuild.toolchain.torch_build import probe; "
+        ask += "print(sys.version_info[1], probe().release[1])"
         versions = tuple(map(int, run(python, "-c", ask).stdout.split()))
         if versions[1] < 13:
             assert "it is for torch 2.13 or later" in run(python, "-c", USE_EXAMPLE, ok=False, **bare).stderr

@@ -1,8 +1,8 @@
 """A three-line C op with an entry for each CPU target, for the tests of the builder. It builds in a blink."""
 
 import opbuild
-from opbuild.jit.load import load_once
-from opbuild.ops.definition import Result
+from opbuild.library.spec import Result
+from opbuild.loader.load import load_once
 
 
 class Builder(opbuild.OpBuilder):
@@ -14,15 +14,15 @@ class Builder(opbuild.OpBuilder):
     def cxx_args(self):
         return [self.cpu_arch()]
 
-    def _definition(self):
-        return super()._definition()._replace(torch_headers=False, torch_libraries=False, result=Result.LIBRARY)
+    def _spec(self):
+        return super()._spec()._replace(uses_torch=False, serves_any_toolchain=True, result=Result.LIBRARY)
 
 
-def definition():
-    return Builder()._definition()
+def spec():
+    return Builder()._spec()
 
 
 def load():
-    op = load_once(definition())
+    op = load_once(spec())
     assert op.handle.answer() == 42
     return op

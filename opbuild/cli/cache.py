@@ -7,22 +7,22 @@ import os
 from typing import Any
 
 from opbuild import settings
-from opbuild.ahead import names
 from opbuild.cli import output
+from opbuild.deps.freshness import Leniency
 from opbuild.errors import OpBuildError, announce, shorten
 from opbuild.kernels.definitions import BUILT_IN
-from opbuild.ops.sources import Sources
-from opbuild.probe import cpu as cpu_probe
-from opbuild.probe import gpu as gpu_probe
-from opbuild.probe import torch_build
-from opbuild.store import lookup, places, prune, selection
+from opbuild.prebuild import names
+from opbuild.store import places, prune, selection
 from opbuild.store.layout import Origin, Store
 from opbuild.store.manifest import Manifest
-from opbuild.targets import cpu
 from opbuild.targets.gpu import Gpus
+from opbuild.toolchain import cpu as cpu_probe
+from opbuild.toolchain import torch_build
+from opbuild.toolchain.cuda import gpu as gpu_probe
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "day": 86400, "days": 86400, "w": 604800}
 _KINDS = {"entry": "entries", "object": "objects", "header": "headers", "source": "inline sources", "note": "logs"}
+_KINDS |= {"files": "left files"}
 
 
 def _age_text(seconds: float) -> str:
@@ -40,10 +40,9 @@ def _why_not(manifest: Manifest, store: Store, gpus: Gpus | None) -> str:
             return manifest.runs_on.why_not(torch_build.probe())
         except OpBuildError as error:
             return error.summary
-    if ours := BUILT_IN.get(manifest.op):
-        sources = Sources(ours, ours.inputs_for(cpu.TABLE[0]))  # they are the same for every target
-        if selection.why_stale(manifest, sources, lookup.leniency_for(store.origin, can_build=False)):
-            return "it is from another version of opbuild"
+    ours = BUILT_IN.get(manifest.op)
+    if ours and ours.sources(ours.inputs).why_other_sources(manifest, store.leniency(Leniency.CANNOT_BUILD)):
+        return "it is from another version of opbuild"
     return ""
 
 
@@ -119,15 +118,14 @@ def _list(stores: list[Store], as_json: bool) -> int:
 
 def _remove(items: list[prune.Item], arguments: argparse.Namespace) -> int:
     removed, failures = [], []
-    with prune.removing() as remove:
-        for item in items:
-            try:
-                if not arguments.dry_run:
-                    remove(item)
-                removed.append(item)
-            except OSError as error:
-                failures.append(f"cannot remove {item.path}: {error.strerror}")
-                announce(failures[-1])
+    for item in items:
+        try:
+            if not arguments.dry_run:
+                prune.remove(item)
+            removed.append(item)
+        except OSError as error:
+            failures.append(f"cannot remove {item.path}: {error.strerror}")
+            announce(failures[-1])
     total = sum(item.size for item in removed)
     if arguments.json:
         report = {"dry_run": arguments.dry_run, "removed": list(map(_fields, removed)), "bytes": total}
@@ -140,13 +138,13 @@ def _remove(items: list[prune.Item], arguments: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-def _of_ops(items: list[prune.Item], given: list[str]) -> list[prune.Item]:
+def _belonging_to(items: list[prune.Item], given: list[str]) -> list[prune.Item]:
     """A name is that of a cached op, which `load` may have given it, or else any that `prebuild` takes."""
     cached, ops = {item.op for item in items}, set()
     for name in given:
         try:
             with output.stdout_to_stderr():
-                ops.add(name if name in cached else names.definition_named(name).name)
+                ops.add(name if name in cached else names.request_named(name).spec.name)
         except OpBuildError as error:
             found = f"the cache holds {', '.join(sorted(filter(None, cached))) or 'nothing'}"
             raise OpBuildError(error.summary, found=[found, *error.found], fix=error.fix) from None
@@ -168,5 +166,5 @@ def main(arguments: argparse.Namespace) -> int:
         max_size = settings.size("--max-size", arguments.max_size)
     items = [item for store in stores for item in (*prune.entries(store), *prune.leftovers(store))]
     if arguments.action == "clear" and arguments.ops:
-        items = _of_ops(items, arguments.ops)
+        items = _belonging_to(items, arguments.ops)
     return _remove(prune.to_prune(items, older_than, max_size), arguments)

@@ -9,9 +9,9 @@ import sys
 from typing import Any
 
 from opbuild import settings
-from opbuild.ahead import names, replay
 from opbuild.cli import doctor_report, output
 from opbuild.errors import OpBuildError
+from opbuild.prebuild import names, replay
 
 
 def _without_home(value: Any) -> Any:

@@ -10,32 +10,34 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import opbuild
-from opbuild import children, settings
-from opbuild.ahead import names
-from opbuild.ahead.batch import Wanted
+from opbuild import settings
 from opbuild.cli import doctor_trial, output
-from opbuild.compile.adapter import runner
 from opbuild.errors import OpBuildError, announce
-from opbuild.jit import prebuild
 from opbuild.kernels.definitions import BUILT_IN
-from opbuild.probe import compiler, nvrtc, toolkit, tools, torch_build
-from opbuild.probe import cpu as cpu_probe
-from opbuild.probe import gpu as gpu_probe
+from opbuild.library.adapter import runner
+from opbuild.library.spec import OpRequest
+from opbuild.prebuild import entries, names
+from opbuild.prebuild.batch import Wanted
 from opbuild.store import places
 from opbuild.store.layout import Origin
+from opbuild.system import children, tools
 from opbuild.targets import gpu, macros
 from opbuild.threads import policy as thread_policy
+from opbuild.toolchain import compiler, torch_build
+from opbuild.toolchain import cpu as cpu_probe
+from opbuild.toolchain.cuda import gpu as gpu_probe
+from opbuild.toolchain.cuda import nvrtc, toolkit
 
 OK, BUILT, NOT_APPLICABLE, FAILED = "OK", "built, not run", "not applicable", "FAILED"
 OPENED = "opened, not run"
 _OP_FIELDS = ("status", "target", "origin", "path", "error", "plan", "plan_error")
-_PATIENCE, _PATIENCE_WITH_ANY_OP = 900, 6 * 3600
+_TIMEOUT, _PATIENCE_WITH_ANY_OP = 900, 6 * 3600
 
 
-def _trial(subject: str, trial: Callable[[], dict[str, Any]], patience: float = _PATIENCE) -> dict[str, Any]:
+def _trial(subject: str, trial: Callable[[], dict[str, Any]], timeout: float = _TIMEOUT) -> dict[str, Any]:
     """The trial's findings, or an "error". A crash or an illegal instruction ends only the child that runs it."""
     try:
-        with children.Python(settings.environment(), patience=patience) as child:
+        with children.Python(settings.environment(), timeout=timeout) as child:
             return child.call(doctor_trial.attempt, subject, trial)
     except OpBuildError as error:
         return {"error": output.error_fields(error)}
@@ -125,13 +127,13 @@ def _deepspeed() -> str | None:
 
 def _op(name: str, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any]:
     report: dict[str, Any] = dict.fromkeys(_OP_FIELDS)
-    definition = BUILT_IN[name]
+    spec = BUILT_IN[name]
     try:
-        [job] = prebuild.jobs_for(definition, prebuild.Request())
+        [job] = entries.plan_for(OpRequest(spec), entries.Machines())
         report["plan"] = output.job_fields(job, runner.commands_for(job.plan))
     except OpBuildError as error:
         report["plan_error"] = output.error_fields(error)
-    if not definition.cuda:
+    if not spec.cuda:
         trial, success = functools.partial(doctor_trial.load_and_step, name, ["cpu"]), OK
     elif gpus.devices and torch["cuda"]:
         # A display card that is too old for this torch is no fault of the op's.

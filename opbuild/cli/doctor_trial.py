@@ -11,14 +11,17 @@ from typing import Any
 
 import opbuild
 from opbuild import settings
-from opbuild.ahead.batch import Wanted
-from opbuild.compat.definition import load_op
+from opbuild.deps.freshness import Leniency
 from opbuild.errors import OpBuildError
-from opbuild.jit import prebuild
-from opbuild.jit.op import OpInfo
-from opbuild.jit.search import Search
-from opbuild.probe import gpu as gpu_probe
+from opbuild.frontends.loading import load_op
+from opbuild.library.op import OpInfo
+from opbuild.library.spec import OpRequest
+from opbuild.loader.search import Search
+from opbuild.prebuild import entries
+from opbuild.prebuild.batch import Wanted
+from opbuild.store import known_limits
 from opbuild.targets.gpu import CudaArch
+from opbuild.toolchain.cuda import gpu as gpu_probe
 
 
 def import_torch() -> dict[str, Any]:
@@ -63,22 +66,24 @@ def load_and_step(op: str, devices: list[str]) -> dict[str, Any]:
 
 def build_only(op: Wanted) -> dict[str, Any]:
     """One architecture shows that the toolchain works, and does not belong in the cache."""
-    definition = op.define()
-    archs = settings.cuda_archs() or (CudaArch(max((8, 0), definition.oldest_gpu)),)
-    [job] = prebuild.jobs_for(definition, prebuild.Request(cuda_archs=archs))
-    with tempfile.TemporaryDirectory(prefix="opbuild-") as folder, prebuild.store_at(Path(folder, "store")) as store:
-        return {"target": prebuild.run(job, store).info.target, "origin": "built"}
+    request = op.define()
+    archs = settings.cuda_archs() or (CudaArch(max((8, 0), request.spec.oldest_gpu)),)
+    [job] = entries.plan_for(request, entries.Machines(cuda_archs=archs))
+    with tempfile.TemporaryDirectory(prefix="opbuild-") as folder, entries.store_at(Path(folder, "store")) as store:
+        return {"target": entries.run(job, store).info.target, "origin": "built"}
 
 
 def build_or_open(op: Wanted) -> dict[str, Any]:
     """With no GPU, a CUDA op is opened if it is stored. Or else it is built for one, and opened in a child."""
-    definition = op.define()
-    if definition.cuda and not gpu_probe.probe().devices and not settings.no_compile():
-        stored = Search(definition).open_best(can_build=False)
+    request = op.define()
+    if request.spec.cuda and not gpu_probe.probe().devices and not settings.no_compile():
+        search = Search(request.spec)
+        has_no_tools = known_limits.why_nothing_can_be_built(search.required)
+        stored = search.open_best(Leniency.CANNOT_BUILD if has_no_tools else Leniency.NONE)
         return _fields(stored.info) if stored else build_only(op)
-    if definition.own_load:
-        definition.own_load()
-    return _fields(load_op(definition, verbose=False).info)
+    if request.own_load:
+        request.own_load()
+    return _fields(load_op(request).info)
 
 
 def survey_deepspeed() -> dict[str, Any]:
@@ -95,13 +100,13 @@ def survey_deepspeed() -> dict[str, Any]:
     lacks, of_tools = {}, dict[bool, str]()
 
     def ask(kind: Any) -> None:
-        definition = builders.definition_of(kind())
-        if definition.cuda not in of_tools:
-            only_tools = definition._replace(check_buildable=lambda: None)
-            of_tools[definition.cuda] = lack_of(lambda: prebuild.jobs_for(only_tools, prebuild.Request()))
-        if of_tools[definition.cuda]:
-            raise OpBuildError(definition.name, found=of_tools[definition.cuda])
-        definition.check_buildable()
+        request = builders.request_for(kind())
+        spec = request.spec
+        if spec.cuda not in of_tools:
+            of_tools[spec.cuda] = lack_of(lambda: entries.plan_for(OpRequest(spec), entries.Machines()))
+        if of_tools[spec.cuda]:
+            raise OpBuildError(spec.name, found=of_tools[spec.cuda])
+        request.check_buildable()
 
     for name, kind in sorted(builders.by_name().items()):
         lacks[name] = lack_of(functools.partial(ask, kind))

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import opbuild
-from opbuild import host
 from opbuild.cli import output
 from opbuild.errors import OpBuildError
+from opbuild.system import host
 
 
 def _command(commands: Any, name: str, summary: str, *examples: str, reports: bool = True) -> argparse.ArgumentParser:

@@ -14,8 +14,8 @@ from opbuild.errors import OpBuildError
 from opbuild.targets import gpu
 
 if TYPE_CHECKING:
-    from opbuild.compile.commands import Commands
-    from opbuild.jit.prebuild import Job
+    from opbuild.library.commands import Commands
+    from opbuild.prebuild.entries import PlannedEntry
 
 
 def print_json(value: object) -> None:
@@ -40,7 +40,7 @@ def error_fields(error: OpBuildError) -> dict[str, Any]:
     return dict(zip(("summary", "needed", "found", "fix", "log"), error.args, strict=True))
 
 
-def job_fields(job: Job, commands: Commands | None) -> dict[str, Any]:
+def job_fields(job: PlannedEntry, commands: Commands | None) -> dict[str, Any]:
     plan = job.plan
     return {
         "op": plan.op,

@@ -7,19 +7,18 @@ import re
 from typing import Any
 
 from opbuild import settings
-from opbuild.ahead import names, replay
-from opbuild.ahead.batch import Batch, Wanted
 from opbuild.cli import output
-from opbuild.compile import clangd
-from opbuild.compile.adapter import runner
 from opbuild.errors import OpBuildError
-from opbuild.jit import prebuild
-from opbuild.probe import cpu as cpu_probe
+from opbuild.library import clangd
+from opbuild.library.adapter import runner
+from opbuild.prebuild import entries, names, replay
+from opbuild.prebuild.batch import Batch, Wanted
 from opbuild.store.layout import Origin
 from opbuild.targets import cpu, gpu
+from opbuild.toolchain import cpu as cpu_probe
 
 
-def _request(arguments: argparse.Namespace) -> prebuild.Request:
+def _machines(arguments: argparse.Namespace) -> entries.Machines:
     listed = re.findall(r"[^\s,;]+", " ".join(arguments.cpu_target or ()))
     targets = tuple(dict.fromkeys(cpu.parse(name, cpu_probe.probe().machine, "--cpu-target") for name in listed))
     archs = gpu.parse_list(" ".join(arguments.cuda_arch or ()), "--cuda-arch")
@@ -31,16 +30,16 @@ def _request(arguments: argparse.Namespace) -> prebuild.Request:
     for option, (typed, value) in options.items():
         if typed is not None and not value:
             raise OpBuildError(f"{option} is empty", fix="give it a value, or leave it out")
-    return prebuild.Request(targets, archs, arguments.portable)
+    return entries.Machines(targets, archs, arguments.portable)
 
 
-def _wanted(arguments: argparse.Namespace, request: prebuild.Request) -> list[Wanted]:
+def _wanted(arguments: argparse.Namespace, machines: entries.Machines) -> list[Wanted]:
     named = [names.wanted(name) for name in dict.fromkeys(arguments.ops)]
     recorded = replay.wanted_in(map(settings.as_path, arguments.recordings))
     of_deepspeed = (
-        [op for op in names.all_of_deepspeed() if op.label not in arguments.ops] if arguments.deepspeed else []
+        [op for op in names.all_deepspeeds_ops() if op.label not in arguments.ops] if arguments.deepspeed else []
     )
-    needs_cuda = bool(request.cuda_archs or (request.portable and settings.text("TORCH_CUDA_ARCH_LIST")))
+    needs_cuda = bool(machines.cuda_archs or (machines.portable and settings.text("TORCH_CUDA_ARCH_LIST")))
     return [*named, *recorded, *of_deepspeed] or names.ours(needs_cuda=needs_cuda)
 
 
@@ -80,9 +79,9 @@ def _print(reports: list[dict[str, Any]], batch: Batch) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     with output.stdout_to_stderr():
-        request = _request(arguments)
+        machines = _machines(arguments)
         keeps_going = bool(arguments.recordings or arguments.deepspeed)
-        batch = Batch(_wanted(arguments, request), request, keeps_going=keeps_going)
+        batch = Batch(_wanted(arguments, machines), machines, keeps_going=keeps_going)
         reports = _reports(batch, arguments)
     if arguments.json:
         errors = {"left_out": batch.left_out, "failed": batch.failed}

@@ -10,8 +10,7 @@ from pathlib import Path
 from opbuild import settings
 from opbuild.errors import OpBuildError, announce
 
-# A path, not an import: importing opbuild.deepspeed would import DeepSpeed.
-_SITE = str(Path(__file__).parent.parent / "deepspeed" / "site")
+_SITE = str(Path(__file__).parent.parent / "system" / "site")
 
 
 def main(arguments: argparse.Namespace) -> int:

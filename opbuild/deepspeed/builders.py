@@ -1,4 +1,4 @@
-"""Finds DeepSpeed's builders, and turns one into an op's definition."""
+"""Finds DeepSpeed's builders, and turns one into a request."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from opbuild import settings
-from opbuild.compat import definition
-from opbuild.compat.deepspeed_import import BUILDER_PACKAGES
-from opbuild.ops import flag_paths, flag_words
-from opbuild.ops.definition import OpDefinition
-from opbuild.problems import Terms
+from opbuild.deps.inputs import BuildInputs
+from opbuild.diagnostics.problems import Terms
+from opbuild.flags import flag_paths, flag_words
+from opbuild.frontends import builder_specs
+from opbuild.frontends.deepspeed_import import BUILDER_PACKAGES
+from opbuild.library.spec import OpRequest
 
 _PACKAGE = "deepspeed.ops.op_builder"
 # Up to 0.19, these derive from TorchCPUOpBuilder as the CPU optimizers do, but their sources call CUDA.
@@ -72,6 +73,14 @@ def _folders_in(variable: str, *options: str) -> tuple[str, ...]:
     return tuple(folder for folder in map(flag_paths.absolute, folders) if not flag_paths.is_system_folder(folder))
 
 
+def _with_site_folders(inputs: BuildInputs) -> BuildInputs:
+    """Add the folders in CFLAGS and LDFLAGS, where DeepSpeed advises users to name a libaio of their own."""
+    return inputs._replace(
+        site_include_dirs=(*inputs.site_include_dirs, *_folders_in("CFLAGS", "-I", "-isystem")),
+        site_library_dirs=(*inputs.site_library_dirs, *_folders_in("LDFLAGS", "-L")),
+    )
+
+
 def is_deepspeeds_own(builder: Any) -> bool:
     return type(builder).__module__.startswith(tuple(f"{package}." for package in BUILDER_PACKAGES))
 
@@ -82,8 +91,8 @@ def _name_for_commands(builder: Any) -> str:
 
 def _terms(builder: Any) -> Terms:
     if not is_deepspeeds_own(builder):
-        return definition.builders_terms(builder)
-    return Terms.of_command(_name_for_commands(builder))
+        return builder_specs.terms_for(builder)
+    return Terms.for_command(_name_for_commands(builder))
 
 
 def _by_name_alone(builder: Any) -> dict[str, Any]:
@@ -96,7 +105,7 @@ def _by_name_alone(builder: Any) -> dict[str, Any]:
     }
 
 
-def definition_of(stock: Any) -> OpDefinition:
+def request_for(stock: Any) -> OpRequest:
     """What the builder would compile and link on a GPU node, with the plan's toolkit in place of torch's guess.
 
     Up to 0.19, the CPU optimizers and async_io link to CUDA libraries that they never call. Those are left out, so
@@ -114,13 +123,11 @@ def definition_of(stock: Any) -> OpDefinition:
     if is_hybrid or (cuda and not (guess and os.path.isdir(guess))):
         for name in _LISTS:
             setattr(builder, name, _without_toolkit(getattr(builder, name), () if cuda else _CUDA_LIBRARIES))
-    with definition.blamed_on(builder):
+    with builder_specs.blamed_on(builder):
         is_recent = hasattr(builder, "extra_compile_args")
-        defined = definition.of_builder(builder, _terms(builder), cuda=cuda, bf16_before_ampere=is_recent)
-    # DeepSpeed's advice for a libaio of one's own is to name its folders in these two variables.
-    site: dict[str, Any] = {
-        "site_include_dirs": _folders_in("CFLAGS", "-I", "-isystem"),
-        "site_library_dirs": _folders_in("LDFLAGS", "-L"),
-    }
-    describe = (lambda _: _by_name_alone(builder)) if is_deepspeeds_own(builder) else defined.describe
-    return defined._replace(inputs_for=lambda target: defined.inputs_for(target)._replace(**site), describe=describe)
+        spec = builder_specs.spec_of(builder, _terms(builder), cuda=cuda, bf16_before_ampere=is_recent)
+    levels = {name: _with_site_folders(inputs) for name, inputs in spec.levels.items()}
+    spec = spec._replace(inputs=_with_site_folders(spec.inputs), levels=levels)
+    if is_deepspeeds_own(builder):
+        spec = spec._replace(kind="deepspeed", recorded_as=_by_name_alone(builder))
+    return builder_specs.request_for(builder, spec)

@@ -13,14 +13,15 @@ from typing import Any
 import torch
 from packaging.version import InvalidVersion, Version
 
-from opbuild.compat import deepspeed_import, definition, handing_over, target
-from opbuild.compat.adam import FusedAdamBuilder
-from opbuild.compat.adam_modules import CpuAdamModule, FusedAdamModule
-from opbuild.compat.deepspeed_import import BUILDER_PACKAGES
 from opbuild.deepspeed import builders, interface, optimizers
 from opbuild.errors import OpBuildError, Unsupported, logger
+from opbuild.frontends import deepspeed_import, fallback, target
+from opbuild.frontends.adam import FusedAdamBuilder
+from opbuild.frontends.adam_modules import CpuAdamModule, FusedAdamModule
+from opbuild.frontends.deepspeed_import import BUILDER_PACKAGES
+from opbuild.frontends.loading import load_op
 from opbuild.kernels import loading
-from opbuild.probe import torch_build
+from opbuild.toolchain import torch_build
 
 OLDEST, NEWEST = (0, 16), (0, 20)
 _THEIR_BUILDER = "DeepSpeed's own builder"
@@ -87,7 +88,7 @@ class _CpuAdam(CpuAdamModule):
         if not name.startswith("zenflow_"):
             raise AttributeError(f"opbuild's cpu_adam has no {name}")
         if not self._stock:
-            stock = definition.load_op(builders.definition_of(self._builder), verbose=False).handle
+            stock = load_op(builders.request_for(self._builder)).handle
             for arguments in self._created.values():
                 stock.create_adam(*arguments, False)
             self._stock = stock
@@ -140,10 +141,10 @@ def _jit_load(original: Callable[..., Any], loaded_ops: dict[str, Any]) -> Calla
         if not getattr(self, "_is_handed_over", False):  # one class's `jit_load` calls another's
             try:
                 # Most releases ask for `verbose` by default, which would show every command of every build.
-                loaded_ops[self.name] = definition.load_op(builders.definition_of(self), verbose=False).handle
+                loaded_ops[self.name] = load_op(builders.request_for(self)).handle
                 return loaded_ops[self.name]
             except Unsupported as refusal:
-                handing_over.announce_and_allow(self.name, _THEIR_BUILDER, refusal)
+                fallback.announce_and_allow(self.name, _THEIR_BUILDER, refusal)
         self._is_handed_over = True
         try:
             return original(self, *arguments, **named)
@@ -168,7 +169,7 @@ def _for_every_op(module: ModuleType, ours: tuple[str, ...]) -> list[_Change]:
 def _unless_forbidden(original: Callable[..., Any], why: str) -> Callable[..., Any]:
     @functools.wraps(original)
     def jit_load(self: Any, *arguments: Any, **named: Any) -> Any:
-        handing_over.allow(self.name, _THEIR_BUILDER, why)
+        fallback.allow(self.name, _THEIR_BUILDER, why)
         return original(self, *arguments, **named)
 
     return jit_load
@@ -226,7 +227,7 @@ def install() -> None:
         changes = _changes(deepspeed, modules)
     except (ImportError, AttributeError) as error:
         refusal = Unsupported(f"cannot hook DeepSpeed: it lacks its usual builder classes ({error})")
-        handing_over.announce_and_allow("every op", _THEIR_BUILDER, refusal)
+        fallback.announce_and_allow("every op", _THEIR_BUILDER, refusal)
         return
     for module in modules:
         deepspeed_import.tolerate_no_toolkit(module)

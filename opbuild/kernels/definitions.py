@@ -1,13 +1,13 @@
-"""The definitions of the ops that opbuild brings."""
+"""Holds the specs of the ops that opbuild brings."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
+from opbuild.deps.inputs import BuildInputs, NvrtcInputs
+from opbuild.diagnostics.problems import Terms
 from opbuild.errors import OpBuildError
-from opbuild.ops.definition import BuildInputs, NvrtcInputs, OpDefinition, Result
-from opbuild.problems import Terms
+from opbuild.library.spec import OpSpec, Result
 
 _PACKAGE = Path(__file__).parent.parent
 # An installed package holds csrc; in a checkout it is a sibling.
@@ -26,7 +26,7 @@ _LINK = (*_EXACT, "-Wl,--as-needed", "-Wl,-z,defs", "-Wl,--exclude-libs,ALL")
 _GATHERER = CSRC / "python" / "entries.cpp"
 
 _CPU_SOURCES = (CSRC / "cpu_adam.cpp", CSRC / "cpu_adam_extras.cpp", _GATHERER)
-_CPU_ADAM = BuildInputs(_CPU_SOURCES, cxx_flags=_CXX, link_flags=_LINK, wants_simd_macro=True)
+_CPU_ADAM = BuildInputs(_CPU_SOURCES, cxx_flags=_CXX, link_flags=_LINK, has_simd_macro=True)
 _FUSED_ADAM = BuildInputs(
     (CSRC / "fused_adam_nvcc.cu", _GATHERER),
     cxx_flags=_CXX,
@@ -46,27 +46,23 @@ def _with_8_bits(inputs: BuildInputs) -> BuildInputs:
     )
 
 
-def _verify(*arguments: Any) -> Any:
-    from opbuild.kernels import verification  # a warm load does not need it
-
-    return verification.check(*arguments)
-
-
-def _kernel(name: str, inputs: BuildInputs, *, cuda: bool) -> OpDefinition:
-    return OpDefinition(
+def _kernel(name: str, inputs: BuildInputs, *, cuda: bool) -> OpSpec:
+    return OpSpec(
         name,
-        lambda _: inputs,
+        "opbuild",
+        inputs,
         tuned=not cuda,
         cuda=cuda,
-        torch_headers=False,
-        torch_libraries=False,
+        uses_torch=False,
         static_cuda_runtime=True,
         may_need_exact_gpu=False,
         exact_math=True,
-        verify=_verify,
+        verify="opbuild.kernels.verification:check",
+        serves_any_toolchain=True,
+        recorded_as={"name": name, "kind": "opbuild"},
         instead_of_cuda="use FusedAdam on CPU tensors, or torch.optim.AdamW(fused=True)",
         result=Result.LIBRARY,
-        terms=Terms.of_command(name),
+        terms=Terms.for_command(name),
     )
 
 
@@ -82,7 +78,7 @@ def name_for(*, cuda: bool, optim_bits: int = 32) -> str:
     return ("fused_adam" if cuda else "cpu_adam") + ("_8bit" if optim_bits == 8 else "")
 
 
-def named(name: str) -> OpDefinition:
+def named(name: str) -> OpSpec:
     if name not in BUILT_IN:
         fix = "for any other op, subclass opbuild.OpBuilder or import opbuild.deepspeed"
         raise OpBuildError(f"there is no op named {name!r}", f"one of {', '.join(BUILT_IN)}", fix=fix)

@@ -14,9 +14,9 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
+from opbuild.diagnostics.problems import Kind, Problem
 from opbuild.kernels import abi, codes
 from opbuild.kernels.c_interface import AdamLibrary
-from opbuild.problems import Kind, Problem
 
 # Gives the address of a copy of some bytes on the device, and at the end brings the copy's contents back.
 DeviceMemory = Callable[[bytearray], AbstractContextManager[int]]

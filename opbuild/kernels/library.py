@@ -11,10 +11,10 @@ from ctypes import POINTER
 
 import torch
 
-from opbuild import host
-from opbuild.jit.op import LoadedOp
 from opbuild.kernels import abi, definitions, known_values, loading, pool, python_api
 from opbuild.kernels.c_interface import AdamLibrary, address_of, declare
+from opbuild.library.op import LoadedOp
+from opbuild.system import host
 from opbuild.threads import policy
 
 _NO_STREAM = contextlib.nullcontext(0)
@@ -119,7 +119,7 @@ class CudaKernel(Kernel):
             yield torch.cuda.current_stream(self.device).cuda_stream
 
     def _open_device(self) -> int | None:
-        from opbuild.probe import gpu as gpu_probe
+        from opbuild.toolchain.cuda import gpu as gpu_probe
 
         manifest, gpus = self._op.manifest, gpu_probe.probe_in_this_process()
         return self._library.open_device(self.device, gpus, manifest.cuda_archs, manifest.cuda_version)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from opbuild import settings
-from opbuild.jit.load import load_once
-from opbuild.jit.op import LoadedOp, Op
 from opbuild.kernels import definitions
+from opbuild.library.op import LoadedOp, Op
+from opbuild.loader.load import load_once
 
 
 def loaded(name: str) -> LoadedOp:
-    op = load_once(definitions.named(name))
+    op = load_once(spec := definitions.named(name))
     if recording := settings.recording():
         from opbuild.recording import file
 
-        file.note(recording, {"name": name, "kind": "opbuild"})
+        file.note(recording, dict(spec.recorded_as))
     return op
 
 

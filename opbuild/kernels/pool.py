@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 import os
 
-from opbuild import host
 from opbuild.errors import logger
 from opbuild.kernels.c_interface import address_of, fill_imports
+from opbuild.system import host
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the kernel's flags for a process
 

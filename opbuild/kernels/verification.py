@@ -7,12 +7,12 @@ import ctypes
 from collections.abc import Iterator
 from typing import Any
 
+from opbuild.diagnostics.problems import Kind, Problem
 from opbuild.errors import OpBuildError
 from opbuild.kernels import known_values
 from opbuild.kernels.c_interface import AdamLibrary, CudaError
-from opbuild.probe import gpu as gpu_probe
-from opbuild.problems import Kind, Problem
 from opbuild.targets import gpu
+from opbuild.toolchain.cuda import gpu as gpu_probe
 
 _COMPUTE_MODE, _SHARED_BY_ALL = 20, 0
 _GPU_OUT_OF_MEMORY = 2

@@ -1,1 +1,1 @@
-"""The file in which a job notes the ops that it loads."""
+"""Keeps the file in which a job notes the ops that it loads."""

@@ -6,48 +6,19 @@ import contextlib
 import fcntl
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from opbuild import diagnose
+from opbuild.diagnostics import diagnose
 from opbuild.errors import OpBuildError, shorten
 from opbuild.recording import places
-
-Op = dict[str, Any]
+from opbuild.recording.ops import Op, why_invalid
 
 FORMAT = 1
 _FORMAT_KEY = "opbuild_recording"
-_KINDS = ("opbuild", "deepspeed", "builder", "load", "load_inline")
-# The shape of each field. Those of the first group may differ between portable levels.
-OF_A_LEVEL: dict[str, object] = {
-    **{name: [str] for name in ("sources", "include_paths", "cxx_flags", "nvcc_flags", "link_flags", "nvcc_host")},
-    **{name: [str] for name in ("cpu_flags", "nvcc_cpu_flags", "follows", "torch_flags_removed")},
-    **{"gpu_flags": [[str]], "has_simd_macro": bool, "cuda_home": str},
-}
-_SHAPES = OF_A_LEVEL | {
-    **{"name": str, "kind": str, "accelerator": str, "cuda": bool, "is_library": bool, "opens_others_first": bool},
-    **{"oldest_gpu": int, "refused_gpus": [str], "texts": {str: [str]}, "levels": {str: OF_A_LEVEL}},
-}
 
 _noted: dict[Path, dict[str, Op]] = {}  # by this process, in each file; by the text that each had before its symbols
-
-
-def _has_shape(value: Any, shape: Any) -> bool:
-    if isinstance(shape, list):
-        return isinstance(value, list) and all(_has_shape(item, shape[0]) for item in value)
-    if isinstance(shape, dict):
-        shape_of = (lambda _: shape[str]) if str in shape else shape.get
-        return isinstance(value, dict) and all(_has_shape(item, shape_of(key)) for key, item in value.items())
-    return type(value) is shape
-
-
-def _why_invalid(op: Any) -> str:
-    if not (isinstance(op, dict) and op.get("kind") in _KINDS and re.fullmatch(r"\w+", str(op.get("name", "")))):
-        return f"an op has no valid name or kind: {shorten(json.dumps(op), 80)}"
-    wrong = [field for field, value in op.items() if not _has_shape(value, _SHAPES.get(field))]
-    return f"{op['name']} has an invalid field, {wrong[0]}" if wrong else ""
 
 
 def _parse(path: Path, data: bytes) -> list[Op]:
@@ -69,13 +40,13 @@ def _parse(path: Path, data: bytes) -> list[Op]:
         raise OpBuildError(f"cannot read the recording {path}", f"format {FORMAT}", found, "upgrade opbuild")
     if not isinstance(ops := content.get("ops"), list):
         raise damaged("it has no list of ops")
-    for reason in filter(None, map(_why_invalid, ops)):
+    for reason in filter(None, map(why_invalid, ops)):
         raise damaged(reason)
     return ops
 
 
 def _with_paths(value: Any, change: Callable[[str], str]) -> Any:
-    """The value, with `change` applied to each string but those of inline sources."""
+    """Return the value, with `change` applied to each string but those of inline sources."""
     if isinstance(value, dict):
         return {key: item if key == "texts" else _with_paths(item, change) for key, item in value.items()}
     if isinstance(value, list):
@@ -84,7 +55,7 @@ def _with_paths(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def read(path: Path) -> list[Op]:
-    """Its ops, with the symbols still in their paths."""
+    """Return the recording's ops, with the symbols still in their paths."""
     try:
         ops = _parse(path, path.read_bytes())
     except OSError as error:
@@ -102,7 +73,7 @@ def with_real_paths(op: Op, path: Path) -> Op:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[bytes]:
-    """Gives the file's contents. The lock is on the file itself, so that none is left in a user's checkout."""
+    """Give the file's contents. The lock is on the file itself, so that none is left in a user's checkout."""
     while True:
         with open(path, "a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -116,7 +87,7 @@ def _locked(path: Path) -> Iterator[bytes]:
 
 
 def _replace(path: Path, ops: list[Op]) -> None:
-    """At once, and in an order that does not depend on which process came first."""
+    """Replace the file at once, with the ops in an order that does not depend on which process came first."""
     in_order = sorted(ops, key=lambda op: (op["name"], json.dumps(op, sort_keys=True)))
     text = json.dumps({_FORMAT_KEY: FORMAT, "ops": in_order}, indent=1)
     temporary = path.with_name(f".{path.name}.{os.uname().nodename}")  # some file systems lock within one node only
@@ -141,6 +112,6 @@ def note(path: Path, op: Op) -> None:
                 _replace(real, list(every.values()))
     except OSError as error:
         fix = "set OPBUILD_RECORD to a file in a folder that you can write, on a file system with locks"
-        found = diagnose.of_os_error(error, path).text
+        found = diagnose.from_os_error(error, path).text
         raise OpBuildError(f"cannot note {op['name']} in {path}", found=found, fix=fix) from None
     noted[key] = written

@@ -21,7 +21,7 @@ _SYMBOL = re.compile(r"\$\$|\$\{(?P<name>[^}]*)\}(?P<up>(?:/\.\.(?![^/,:\"' ]))*
 
 
 def _project_around(folder: Path) -> Path:
-    """The tree that is moved or checked out together with a recording in this folder."""
+    """Return the tree that is moved or checked out together with a recording in this folder."""
     for candidate in (folder, *folder.parents):
         if (candidate / ".git").exists():
             return candidate
@@ -30,7 +30,7 @@ def _project_around(folder: Path) -> Path:
 
 
 def _symbols(folder: Path) -> dict[str, str]:
-    """The symbol for each folder that has one."""
+    """Return the symbol for each folder that has one."""
     project = _project_around(folder)
     symbols = {os.path.expanduser("~"): "${home}", **({sys.prefix: "${prefix}"} if sys.prefix != "/usr" else {})}
     for spelling in (str(project), os.path.realpath(project)):
@@ -68,7 +68,7 @@ def _folder_of_package(name: str) -> str:
 
 
 def read(text: str, folder: Path) -> str:
-    """The text, with each symbol replaced by what it means for a recording in `folder`."""
+    """Return the text, with each symbol replaced by what it means for a recording in `folder`."""
     known = {"here": str(folder), "prefix": sys.prefix, "home": os.path.expanduser("~")}
 
     def meaning(symbol: re.Match[str]) -> str:

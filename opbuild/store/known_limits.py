@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opbuild import settings
-from opbuild.ops import digest
-from opbuild.probe import compiler, nvrtc, toolkit, tools
-from opbuild.problems import Problem
-from opbuild.store import records
+from opbuild.diagnostics.problems import Problem
 from opbuild.store.layout import SHORT, Store
 from opbuild.store.selection import LoadRequirements, Rank
+from opbuild.system import digest, records, tools
+from opbuild.toolchain import compiler
+from opbuild.toolchain.cuda import nvrtc, toolkit
 
 
 def _cuda_compilers(required: LoadRequirements) -> list[str]:
@@ -21,20 +21,23 @@ def _cuda_compilers(required: LoadRequirements) -> list[str]:
     return [*found, library] if library else found
 
 
-def _path(store: Store, required: LoadRequirements, command: compiler.Command) -> Path:
-    """Another compiler, or an edited one, looks under another name."""
+def _path(store: Store, required: LoadRequirements, command: compiler.Words) -> Path:
+    """Return the path of the note for today's tools. Another compiler, or an edited one, looks under another name."""
     programs, archs = list(command), ""
     if required.gpus:
         programs += [*_cuda_compilers(required), *(host[0] for host in compiler.alternatives())]
         archs = settings.text("TORCH_CUDA_ARCH_LIST")
-    name = digest.of_value([required.identity, archs, tools.file_identity(programs)])[:SHORT]
+    name = digest.for_value([required.identity, archs, tools.file_identity(programs)])[:SHORT]
     return store.home / "limits" / f"{required.op}-{name}.json"
 
 
 def record(
     store: Store, required: LoadRequirements, rank: Rank, rejections: Sequence[Problem], reasons: Sequence[str]
 ) -> None:
-    """A tool that was killed, starved or failed in an unknown way has shown nothing about what it can build."""
+    """Note that these tools build no better than `rank`.
+
+    A tool that was killed, starved or failed in an unknown way has shown nothing about what it can build.
+    """
     if (command := compiler.find()) and all(problem.kind.is_lasting for problem in rejections):
         parts = compiler.parts(command)
         limit = {"rank": rank, "reasons": reasons, "parts": parts, "parts_identity": tools.file_identity(parts)}
@@ -42,14 +45,14 @@ def record(
 
 
 def why_nothing_can_be_built(required: LoadRequirements) -> str:
-    """Empty if this machine has the tools for a build. Runs nothing."""
+    """Return which tool for a build this machine lacks, or nothing. No tool runs."""
     if not compiler.find():
         return "there is no compiler"
     return "there is no CUDA toolkit" if required.gpus and not _cuda_compilers(required) else ""
 
 
 def why_no_better(stores: Sequence[Store], required: LoadRequirements, rank: Rank) -> str:
-    """Empty if an entry better than `rank` might be built. Runs nothing."""
+    """Return why no entry better than `rank` can be built, or nothing if one might be. No tool runs."""
     command, lack = compiler.find(), why_nothing_can_be_built(required)
     if lack or not command:
         return lack

@@ -1,4 +1,4 @@
-"""Where things lie in a store, and reading them. Nothing here writes or locks."""
+"""Knows where things lie in a store, and reads them. Nothing here writes or locks."""
 
 from __future__ import annotations
 
@@ -10,26 +10,42 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from opbuild.ops import digest
-from opbuild.probe import elf
+from opbuild.deps.freshness import Leniency
 from opbuild.store import manifest
 from opbuild.store.manifest import Manifest, Unreadable
+from opbuild.system import digest, elf
 
 HOME = f"opbuild-v{manifest.FORMAT}"
 SHORT = 16  # hex digits of a digest in a folder's name
 HEX_NAME = re.compile(f"[0-9a-f]{{{SHORT}}}")
+MOST_TRIED = 100  # versions in one bucket, where an older one can be built again
 
 
 def children(folder: Path) -> list[Path]:
-    """Empty if the folder is missing or cannot be read: another process may be pruning it."""
+    """Return what a folder holds, or nothing if it is missing or cannot be read: another process may be pruning it."""
     try:
         return [folder / name for name in sorted(os.listdir(folder))]
     except OSError:
         return []
 
 
+def newest_first(bucket: Path, dated_by: str = "") -> list[Path]:
+    """Return the folders in a bucket, by the time of this file in each. Those that lack it come last."""
+
+    def time_of(name: str) -> float:
+        with contextlib.suppress(OSError):
+            return os.stat(f"{bucket}/{name}/{dated_by}").st_mtime
+        return 0
+
+    try:
+        names = sorted(filter(HEX_NAME.fullmatch, os.listdir(bucket)))
+    except OSError:
+        return []
+    return [bucket / name for name in sorted(names, key=time_of, reverse=True)]
+
+
 def pin_of(entry: Path) -> Path:
-    """The empty file that says that `prebuild` has asked for the entry in this folder of a cache."""
+    """Return the empty file that says that `prebuild` has asked for the entry in this folder of a cache."""
     return entry.with_suffix(".prebuilt")
 
 
@@ -43,7 +59,10 @@ class Origin(enum.Enum):
 
     @property
     def is_shipped(self) -> bool:
-        """Whether the store travels to other machines. It then holds entries alone: no locks, logs or objects."""
+        """Return whether the store travels to other machines.
+
+        It then holds entries alone: no locks, logs or objects.
+        """
         return self in (Origin.WHEEL, Origin.PREBUILT)
 
 
@@ -57,30 +76,36 @@ class Store(NamedTuple):
     def home(self) -> Path:
         return self.root / HOME
 
+    def leniency(self, of_a_cache: Leniency) -> Leniency:
+        return Leniency.SHIPPED if self.origin.is_shipped else of_a_cache
+
     @property
     def headers(self) -> Path:
-        """The precompiled headers, and what is known about trimming them."""
+        """Return the folder of the precompiled headers, and what is known about trimming them."""
         return self.home / "headers"
 
     @property
     def size_note(self) -> Path:
-        """What the cache took when it was last measured."""
+        """Return the file that says what the cache took when it was last measured."""
         return self.home / "size.json"
 
     def header_note(self, key: str) -> Path:
         return self.headers / f"{key}.json"
 
-    def shelf(self, op: str, cpu_target: str, source_digest: str) -> Path:
-        """A lookup computes this path, so its cost does not grow with the store."""
+    def bucket(self, op: str, cpu_target: str, source_digest: str) -> Path:
+        """Return the folder of the entries from these sources.
+
+        A lookup computes this path, so its cost does not grow with the store.
+        """
         return self.root.joinpath(HOME, "ops", op, cpu_target, source_digest[:SHORT])
 
     def folders(self, op: str | None = None) -> Iterator[Path]:
-        """The folder of every entry, whatever its state."""
+        """Yield the folder of every entry, whatever its state."""
         for op_folder in [self.home / "ops" / op] if op else children(self.home / "ops"):
             for target in children(op_folder):
-                for shelf in children(target):
-                    if HEX_NAME.fullmatch(shelf.name):
-                        yield from (entry for entry in children(shelf) if HEX_NAME.fullmatch(entry.name))
+                for bucket in children(target):
+                    if HEX_NAME.fullmatch(bucket.name):
+                        yield from (entry for entry in children(bucket) if HEX_NAME.fullmatch(entry.name))
 
     def other_formats(self) -> list[Path]:
         return [p for p in children(self.root) if re.fullmatch(r"opbuild-v[0-9]+", p.name) and p.name != HOME]
@@ -100,7 +125,7 @@ class Entry(NamedTuple):
     def _damage(self) -> str:
         if self.library.stat().st_size != self.manifest.library_size:
             return "its library has the wrong size"
-        is_same = digest.of_file(self.library) == self.manifest.library_sha256
+        is_same = digest.for_file(self.library) == self.manifest.library_sha256
         return "" if is_same else "its library does not match its checksum"
 
     def verify(self) -> None:
@@ -112,7 +137,10 @@ class Entry(NamedTuple):
             raise Unreadable(damage)
 
     def _was_only_repaired(self) -> bool:
-        """The tools that finish a wheel strip its libraries, and point them at copies of those that they need."""
+        """Return whether only the code's surroundings differ.
+
+        The tools that finish a wheel strip its libraries, and point them at copies of those that they need.
+        """
         with contextlib.suppress(OSError):
             return self.origin is Origin.WHEEL and elf.code_digest(self.library) == self.manifest.code_sha256
         return False

@@ -18,13 +18,15 @@ from pathlib import Path
 
 import filelock
 
-from opbuild import host, settings
-from opbuild.errors import OpBuildError, announce, logger
-from opbuild.store import records
+from opbuild import settings
+from opbuild.errors import NotImportable, NoToolkit, NotOpenable, OpBuildError, announce, logger
 from opbuild.store.layout import Store
+from opbuild.system import host, records
 
 _HEARTBEAT = 0.5  # seconds
-_LEAST_PATIENCE = 6 * _HEARTBEAT  # so that a late beat is not taken for none
+_SHORTEST_TIMEOUT = 6 * _HEARTBEAT  # so that a late beat is not taken for none
+# Any other error tells its caller to try something else.
+_SHARED = {kind.__name__: kind for kind in (OpBuildError, NoToolkit, NotImportable, NotOpenable)}
 
 
 class SharedFailure:
@@ -38,21 +40,24 @@ class SharedFailure:
 
     @contextlib.contextmanager
     def raised_or_shared(self) -> Iterator[None]:
-        """Raises the failure that this process waited for, if there was one. Else shares that of the block."""
+        """Raise the failure that this process waited for, if there was one. Else share that of the block."""
         note = records.read(self._path)
         if note != self._earlier and note.get("settings") == self._settings():
             with contextlib.suppress(TypeError, KeyError):
-                raise OpBuildError(*note["error"])
+                raise _SHARED[note["type"]](*note["error"])
         try:
             yield
         except OpBuildError as error:
-            if type(error) is OpBuildError:  # any subclass tells its caller to try something else
-                note = {"attempt": os.urandom(8).hex(), "settings": self._settings(), "error": error.args}
-                records.write(self._path, note)
+            if (kind := type(error).__name__) in _SHARED:
+                note = {"attempt": os.urandom(8).hex(), "settings": self._settings(), "type": kind}
+                records.write(self._path, note | {"error": error.args})
             raise
 
     def _settings(self) -> list[str]:
-        """A waiter with another compiler, toolkit or checkout may well succeed."""
+        """Return what a waiter must share to be given the failure.
+
+        A waiter with another compiler, toolkit or checkout may well succeed.
+        """
         variables = map(settings.text, ("CXX", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST", "PATH"))
         return [socket.gethostname(), *variables, *self._places]
 
@@ -66,12 +71,12 @@ def _acquired(lock: filelock.BaseFileLock, seconds: float) -> bool:
 
 
 def _wait(lock: filelock.BaseFileLock, heartbeat: Path, op: str, timeout: float) -> bool:
-    """True once the lock is ours, and False if its holder has stopped working."""
+    """Return True once the lock is ours, and False if its holder has stopped working."""
     if _acquired(lock, min(timeout, 0.1)):
         return True
     note, last_sign = records.read(heartbeat), time.monotonic()
     announce(f"waiting for {note.get('holder', 'another process')} to build {op}")
-    while timeout and time.monotonic() - last_sign < max(timeout, _LEAST_PATIENCE):
+    while timeout and time.monotonic() - last_sign < max(timeout, _SHORTEST_TIMEOUT):
         if _acquired(lock, _HEARTBEAT):
             return True
         if (newer := records.read(heartbeat)) and newer != note:
@@ -81,12 +86,11 @@ def _wait(lock: filelock.BaseFileLock, heartbeat: Path, op: str, timeout: float)
     return False
 
 
-def _acquire(base: Path, op: str) -> filelock.BaseFileLock | None:
-    timeout = settings.lock_timeout()
+def _acquire(base: Path, op: str, timeout: float) -> filelock.BaseFileLock | None:
     try:
         for takeovers in itertools.count():
             path = Path(f"{base}-{takeovers}.lock" if takeovers else f"{base}.lock")
-            # A soft lock that a dead holder leaves on another host would never clear. The file is never unlinked.
+            # A soft lock that a dead holder leaves on another host would never clear.
             lock = filelock.FileLock(path, fallback_to_soft=False, preserve_lock_file=True)
             if _wait(lock, path.with_suffix(".holder"), op, timeout):
                 return lock
@@ -114,18 +118,28 @@ def _beating(heartbeat: Path, is_working: Callable[[], bool]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def take_turn(store: Store, op: str, name: str, is_working: Callable[[], bool]) -> Iterator[None]:
-    """Wait until no other process is working on the build called `name`, and keep others waiting meanwhile."""
+def take_turn(
+    store: Store, op: str, name: str, is_working: Callable[[], bool], *, is_minor: bool = False
+) -> Iterator[None]:
+    """Wait until no other process is working on the build called `name`, and keep others waiting meanwhile.
+
+    A minor lock, of which there are many, is taken over sooner and leaves no file.
+    """
+    timeout = min(settings.lock_timeout(), _SHORTEST_TIMEOUT) if is_minor else settings.lock_timeout()
     # Once a fork has begun, filelock waits for its end. So the fork must not be waiting for this thread.
     with host.forks_allowed():
-        lock = _acquire(store.home / "locks" / name, op)
+        lock = _acquire(store.home / "locks" / name, op, timeout)
     if not lock:
         yield
         return
+    heartbeat = Path(lock.lock_file).with_suffix(".holder")
     try:
-        with _beating(Path(lock.lock_file).with_suffix(".holder"), is_working):
+        with _beating(heartbeat, is_working):
             yield
     finally:
+        with contextlib.suppress(OSError):
+            for path in (heartbeat, lock.lock_file) if is_minor else ():
+                os.unlink(path)
         with host.forks_allowed(), contextlib.suppress(OSError):
             lock.release()
             del lock  # its finaliser is filelock's code too

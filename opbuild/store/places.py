@@ -1,4 +1,4 @@
-"""Which stores there are, and which of them can be trusted with code."""
+"""Finds which stores there are, and which of them can be trusted with code."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _own_temporary: list[Path] = []  # this process's last resort, once made
 
 
 def _private_group(gid: int) -> bool:
-    """Many systems give each user a group of their own, and a umask that lets that group write."""
+    """Return whether this group is the user's alone.
+
+    Many systems give each user a group of their own, and a umask that lets that group write.
+    """
     import grp
     import pwd
 
@@ -28,7 +31,10 @@ def _private_group(gid: int) -> bool:
 
 
 def why_unsafe(base: Path, root: Path) -> str:
-    """Empty if no other user can change what lies in `root`. Like sshd, this looks from `base` down only."""
+    """Return how another user could change what lies in `root`, or nothing.
+
+    Like sshd, this looks from `base` down only.
+    """
     chain = [root / HOME, root, *root.parents]
     for folder in reversed(chain[: chain.index(base) + 1]):
         try:
@@ -49,7 +55,7 @@ def why_unsafe(base: Path, root: Path) -> str:
 
 
 def _candidates() -> list[tuple[Path, Path | None]]:
-    """Each cache folder with the base of its safety check. A folder that the user names is their choice."""
+    """Return each cache folder with the base of its safety check. A folder that the user names is their choice."""
     found: list[tuple[Path, Path | None]] = []
     home = Path(os.path.expanduser("~"))
     if chosen := settings.chosen_cache():
@@ -63,7 +69,7 @@ def _candidates() -> list[tuple[Path, Path | None]]:
 
 
 def caches() -> tuple[list[Store], list[str]]:
-    """The cache folders that may be read, in order, and why any other may not."""
+    """Return the cache folders that may be read, in order, and why any other may not."""
     stores, refusals = [], []
     for root, base in _candidates():
         if base and (reason := why_unsafe(base, root)):
@@ -74,7 +80,7 @@ def caches() -> tuple[list[Store], list[str]]:
 
 
 def readable(package_store: Path | None = None) -> list[Store]:
-    """`package_store` is that of the package that a user's op belongs to."""
+    """Return the stores to look in, in order. `package_store` is that of the package that a user's op belongs to."""
     return [
         Store(package_store, Origin.WHEEL) if package_store else WHEEL,
         *(Store(root, Origin.PREBUILT) for root in settings.read_only_stores()),
@@ -89,7 +95,7 @@ def why_not_a_store(store: Store) -> str:
 
 
 def problems() -> list[str]:
-    """What is wrong with the stores that the settings name, and with the caches."""
+    """Return what is wrong with the stores that the settings name, and with the caches."""
     named = (Store(root, Origin.PREBUILT) for root in settings.read_only_stores())
     absent = [(store.root, reason) for store in named if (reason := why_not_a_store(store))]
     return [*(f"OPBUILD_PATH names {root}, which is not a store: {reason}" for root, reason in absent), *caches()[1]]
@@ -117,7 +123,7 @@ def _prepared(root: Path, base: Path | None) -> Store:
 
 
 def writable() -> Store:
-    """The first cache that can be written. If none can, a temporary one for this process alone."""
+    """Return the first cache that can be written. If none can, a temporary one for this process alone."""
     import tempfile
 
     candidates = _candidates()

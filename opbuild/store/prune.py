@@ -8,14 +8,14 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opbuild.probe import scratch
-from opbuild.store import manifest, publish, shelves
+from opbuild.store import manifest, publish
 from opbuild.store.layout import HEX_NAME, Store, children, pin_of
 from opbuild.store.manifest import Foreign, Manifest, Unreadable
+from opbuild.system import scratch
 
 _DEBRIS = ("damaged", "staging")
 _NOTES = {"logs": r"\w+-[0-9a-f]{16}\.log", "limits": r"\w+-[0-9a-f]{16}\.json", "locks": r"\w+-[0-9a-f]{16}\.failed"}
@@ -24,6 +24,7 @@ _REUSABLE = (
     ("object", "objects/*/*/*", {"unit.o", "read.json"}),
     ("source", "inline/*/*", {"main.cpp", "cuda.cu"}),
     ("header", "headers/*", {"opening.h", "opening.h.gch", "opening.pch", "kept.json", "trimmed"}),
+    ("files", "files/*/*", None),  # whatever an op's flags leave
 )
 
 
@@ -33,7 +34,7 @@ class Item:
 
     store: Store
     path: Path
-    kind: str  # "entry", "damaged", "foreign", "staging" (abandoned), "note", "object", "header" or "source"
+    kind: str  # "entry", "damaged", "foreign", "staging" (abandoned), "note", "object", "header", "source" or "files"
     size: int  # on the disk
     age: float  # seconds since it was written or, where the file system records that, last read
     manifest: Manifest | None = None
@@ -41,20 +42,20 @@ class Item:
 
     @property
     def was_built_by_a_load(self) -> bool:
-        """Whether it is an entry that neither `prebuild` nor an earlier release has made."""
+        """Return whether it is an entry that neither `prebuild` nor an earlier release has made."""
         return bool(self.manifest and self.manifest.looked_for is not None) and not pin_of(self.path).exists()
 
     @property
     def op(self) -> str | None:
-        """The op that it belongs to, as its place says."""
+        """Return the op that it belongs to, as its place says."""
         area, *rest = self.path.relative_to(self.store.root).parts[1:] or ("",)
         if area in _NOTES:
             return rest[0].rpartition("-")[0]
-        return rest[0] if area in ("ops", "objects", "inline") else None
+        return rest[0] if area in ("ops", "objects", "inline", "files") else None
 
 
 def _is_inside(store: Store, path: Path) -> bool:
-    """False if a symlink leads from the store to somewhere else."""
+    """Return False if a symlink leads from the store to somewhere else."""
     inner, home = str(path), str(store.home)
     while len(inner) > len(home):
         if os.path.islink(inner):
@@ -64,7 +65,7 @@ def _is_inside(store: Store, path: Path) -> bool:
 
 
 def _statuses(path: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """Of it and all that it holds, as far as that is still there."""
+    """Yield the status of the path and of all that it holds, as far as that is still there."""
     waiting = [str(path)]
     for each in waiting:  # it grows on the way
         with contextlib.suppress(OSError):
@@ -74,7 +75,7 @@ def _statuses(path: Path) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def _bytes_taken(status: os.stat_result) -> int:
-    """Some file systems count a new file's blocks only later."""
+    """Return a file's size on the disk. Some file systems count a new file's blocks only later."""
     return max(status.st_blocks * 512, 0 if stat.S_ISDIR(status.st_mode) else status.st_size)
 
 
@@ -83,7 +84,7 @@ def size_on_disk(path: Path) -> int:
 
 
 def _measure(path: Path) -> tuple[int, float]:
-    """The size and the age."""
+    """Return the size and the age."""
     size, newest = 0, 0.0
     for file, status in _statuses(path):
         size += _bytes_taken(status)
@@ -122,8 +123,8 @@ def leftovers(store: Store) -> Iterator[Item]:
             yield Item(store, folder, "staging", *_measure(folder))
     for kind, pattern, names in _REUSABLE:
         for folder in store.home.glob(pattern):
-            is_ours = HEX_NAME.fullmatch(folder.name) and {child.name for child in children(folder)} <= names
-            if is_ours and _is_inside(store, folder) and folder.is_dir():
+            has_only_ours = names is None or {child.name for child in children(folder)} <= names
+            if HEX_NAME.fullmatch(folder.name) and has_only_ours and _is_inside(store, folder) and folder.is_dir():
                 yield Item(store, folder, kind, *_measure(folder))
     for file in store.headers.glob("*.json"):
         if HEX_NAME.fullmatch(file.stem) and _is_inside(store, file) and file.is_file():
@@ -135,7 +136,7 @@ def leftovers(store: Store) -> Iterator[Item]:
 
 
 def to_prune(items: Sequence[Item], older_than: float | None, max_size: int | None) -> list[Item]:
-    """Debris and what is too old. Of the rest, each that does not fit beside the more recently used that stay."""
+    """Choose what to remove: debris, what is too old, and then the least recently used until the rest fit."""
     chosen = [item for item in items if item.kind in _DEBRIS]
     kept = 0
     for item in sorted((item for item in items if item.kind not in (*_DEBRIS, "foreign")), key=lambda item: item.age):
@@ -147,27 +148,19 @@ def to_prune(items: Sequence[Item], older_than: float | None, max_size: int | No
     return chosen
 
 
-@contextlib.contextmanager
-def removing() -> Iterator[Callable[[Item], None]]:
-    """Gives a function that removes an item, and raises OSError if that stays. The shelves are tidied at the end."""
-    touched: set[Path] = set()
-
-    def remove(item: Item) -> None:
-        with contextlib.suppress(FileNotFoundError):  # another process was quicker
-            item.store.size_note.unlink(missing_ok=True)
-            if item.kind == "staging":
-                shutil.rmtree(item.path, ignore_errors=True)  # an orphaned compiler may still be writing
-                if item.path.exists():
-                    shutil.rmtree(item.path)
-            elif item.path.suffix:
-                item.path.unlink()
-            else:
-                publish.withdraw(item.store, item.path)
-                touched.add(item.path.parent)
-                pin_of(item.path).unlink()
-
-    try:
-        yield remove
-    finally:
-        for shelf in touched:
-            shelves.tidy(shelf)
+def remove(item: Item) -> None:
+    """Remove an item, and its bucket if that is left empty. Raise OSError if the item stays."""
+    with contextlib.suppress(FileNotFoundError):  # another process was quicker
+        item.store.size_note.unlink(missing_ok=True)
+        if item.kind == "staging":
+            shutil.rmtree(item.path, ignore_errors=True)  # an orphaned compiler may still be writing
+            if item.path.exists():
+                shutil.rmtree(item.path)
+        elif item.path.suffix:
+            item.path.unlink()
+        else:
+            publish.withdraw(item.store, item.path)
+            pin_of(item.path).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                if HEX_NAME.fullmatch(item.path.parent.name):
+                    item.path.parent.rmdir()

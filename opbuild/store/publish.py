@@ -1,4 +1,4 @@
-"""Private staging folders, and the rename that turns one into an entry. Correctness rests on this alone.
+"""Stages an entry in a private folder, and publishes it by one rename. Correctness rests on this alone.
 
 It asks nothing of the file system but folders, files and rename.
 """
@@ -12,12 +12,10 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from opbuild.ops import digest
-from opbuild.ops.freshness import Record
-from opbuild.probe import scratch
-from opbuild.store import manifest, shelves
+from opbuild.store import manifest
 from opbuild.store.layout import SHORT, Entry, Store, read_entry
 from opbuild.store.manifest import Foreign, Manifest, Unreadable
+from opbuild.system import digest, scratch
 
 _MOST_TRIES = 1000
 
@@ -34,7 +32,7 @@ def staging(store: Store) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def staged(store: Store, library: Path, record: Manifest) -> Iterator[Entry]:
-    """A whole entry inside the store, where no lookup sees it yet."""
+    """Give a whole entry inside the store, where no lookup sees it yet."""
     with staging(store) as folder:
         entry = Entry(folder / "entry", store.origin, record)
         entry.folder.mkdir()
@@ -51,38 +49,27 @@ def withdraw(store: Store, folder: Path) -> None:
         folder.rename(trash / "withdrawn")
 
 
-def _is_same_build(first: Manifest, second: Manifest) -> bool:
-    """The bytes of two equal builds may differ: with -g they hold the name of the build folder."""
-    of_bytes = {name: getattr(second, name) for name in ("library_sha256", "library_size", "code_sha256")}
-    return first._replace(**of_bytes) == second
-
-
-def _records_in(folder: Path) -> tuple[Record, ...]:
-    with contextlib.suppress(Unreadable):
-        return manifest.read(folder).looked_for or ()
-    return ()
+def _identity(record: Manifest) -> Manifest:
+    """Return what two equal builds share. Their bytes may differ: with -g they hold the name of the build folder."""
+    provenance = record.provenance and record.provenance.timeless
+    code = record.code_sha256 if provenance and provenance.untracked else None
+    return record._replace(library_sha256="", library_size=0, code_sha256=code, provenance=provenance)
 
 
 def publish(store: Store, built: Entry, unopenable: Collection[Path] = ()) -> Entry:
-    """Move a staged entry into the store. Returns it, or an equal one that was there first and is not `unopenable`."""
-    entry = _move_in(store, built, unopenable)
-    shelves.note(entry.folder, _records_in)
-    return entry
-
-
-def _move_in(store: Store, built: Entry, unopenable: Collection[Path]) -> Entry:
-    record = built.manifest
-    shelf = store.shelf(record.op, record.cpu_target, record.source_digest)
-    name = digest.of_value([record.key, record.looked_for])[:SHORT]
+    """Move a staged entry into the store. Return it, or an equal one that was there first and is not `unopenable`."""
+    record = _identity(built.manifest)
+    bucket = store.bucket(record.op, record.cpu_target, record.source_digest)
+    name = digest.for_value([record.key, record.looked_for, record.provenance, record.code_sha256])[:SHORT]
     for _ in range(_MOST_TRIES):
-        folder = shelf / name
+        folder = bucket / name
         try:
-            shelf.mkdir(parents=True, exist_ok=True)
+            bucket.mkdir(parents=True, exist_ok=True)
             built.folder.rename(folder)
             return built._replace(folder=folder)
         except (FileNotFoundError, FileExistsError) as error:
             if not error.filename2:
-                continue  # a prune took the empty shelf
+                continue  # a prune took the empty bucket
             if not built.folder.exists():
                 raise
         except OSError as error:
@@ -91,7 +78,9 @@ def _move_in(store: Store, built: Entry, unopenable: Collection[Path]) -> Entry:
         try:
             winner = read_entry(folder, store.origin)
             winner.verify()
-            if _is_same_build(winner.manifest, record) and folder not in unopenable:
+            if _identity(winner.manifest) == record and folder not in unopenable:
+                with contextlib.suppress(OSError):  # it may be a colleague's
+                    make_newest(winner)
                 return winner
         except Foreign:
             pass
@@ -101,12 +90,15 @@ def _move_in(store: Store, built: Entry, unopenable: Collection[Path]) -> Entry:
                 if not folder.is_dir() or os.listdir(folder):
                     withdraw(store, folder)
                     continue
-        name = digest.of_value(name)[:SHORT]  # the name is taken for good: use the next in a fixed series
-    raise OSError(errno.EEXIST, "no name is free", str(shelf))
+        name = digest.for_value(name)[:SHORT]  # the name is taken for good: use the next in a fixed series
+    raise OSError(errno.EEXIST, "no name is free", str(bucket))
 
 
 def make_newest(entry: Entry) -> None:
-    """Among equally good entries a load takes the newest. Only a time changes, never the entry's contents."""
+    """Make this the entry that a load takes among equally good ones.
+
+    Only a time changes, never the entry's contents.
+    """
     records = entry.folder.parent.glob(f"*/{manifest.FILE_NAME}")
     if any(record.stat().st_mtime >= entry.published for record in records if record.parent != entry.folder):
         os.utime(entry.folder / manifest.FILE_NAME)

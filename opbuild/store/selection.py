@@ -1,23 +1,23 @@
-"""Pure selection: may this process run a stored entry, and how good a fit is it?"""
+"""Decides whether this process may run a stored entry, and how good a fit that is."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from opbuild.deps.freshness import Leniency
+from opbuild.diagnostics.problems import Kind, Problem
 from opbuild.errors import OpBuildError
-from opbuild.ops import digest
-from opbuild.ops.freshness import Leniency
-from opbuild.ops.sources import Sources
-from opbuild.probe.cpu import Cpu
-from opbuild.problems import Kind, Problem
 from opbuild.store.manifest import Manifest
+from opbuild.store.sources import Sources
+from opbuild.system import digest
 from opbuild.targets import cpu as cpu_targets
 from opbuild.targets import gpu
 from opbuild.targets.cpu import CpuTarget
+from opbuild.toolchain.cpu import Cpu
 
 if TYPE_CHECKING:
-    from opbuild.probe.torch_build import TorchBuild
+    from opbuild.toolchain.torch_build import TorchBuild
 
 
 class Rank(NamedTuple):
@@ -47,21 +47,21 @@ class LoadRequirements(NamedTuple):
 
     @property
     def identity(self) -> str:
-        """The same in all processes that would build the same thing."""
+        """Return a name that is the same in all processes that would build the same thing."""
         gpus = (self.gpus.capabilities, self.gpus.driver, self.cuda_compilers) if self.gpus else None
         digests = {target: sources.digest for target, sources in self.sources.items()}
         cpu = self.cpu.model if self.targets[0].is_native else ""
         abi = self.torch.abi if self.torch else ""
-        return digest.of_value([self.op, digests, abi, cpu, gpus, gpu.label(self.archs)])[:16]
+        return digest.for_value([self.op, digests, abi, cpu, gpus, gpu.label(self.archs)])[:16]
 
 
 def runnable_targets(cpu: Cpu, pinned: CpuTarget | None = None) -> tuple[tuple[CpuTarget, ...], tuple[str, ...]]:
-    """The targets to consider, best first, and the reason for leaving out each better one."""
+    """Return the targets to consider, best first, and the reason for leaving out each better one."""
 
     def why_not(target: CpuTarget) -> str:
         return cpu_targets.why_not_runnable(target.machine, target.features, cpu.machine, cpu.features)
 
-    rows = cpu_targets.of_machine(cpu.machine)
+    rows = cpu_targets.levels_for(cpu.machine)
     runnable = tuple(target for target in rows if not why_not(target))
     if not pinned:
         return runnable, tuple(f"not {target.name}: {why_not(target)}" for target in rows if why_not(target))
@@ -72,7 +72,7 @@ def runnable_targets(cpu: Cpu, pinned: CpuTarget | None = None) -> tuple[tuple[C
 
 
 def why_not_here(manifest: Manifest, cpu: Cpu, gpus: gpu.Gpus | None) -> str:
-    """Empty if this machine can run the entry, whatever its sources."""
+    """Return why this machine cannot run the entry, or nothing, whatever its sources."""
     if reason := cpu.why_not_runnable(manifest.machine, manifest.cpu_features, manifest.built_with.get("cpu")):
         return reason
     if manifest.glibc > cpu.glibc:
@@ -82,32 +82,8 @@ def why_not_here(manifest: Manifest, cpu: Cpu, gpus: gpu.Gpus | None) -> str:
     return ""
 
 
-def why_stale(manifest: Manifest, sources: Sources, leniency: Leniency) -> str:
-    """Empty if the entry was built from these sources, but for the doubts that `leniency` allows."""
-    if manifest.looked_for is not None:
-        expected: str | None = sources.digest
-    else:
-        expected = sources.earlier.first_digest if manifest.files_read is None else sources.earlier.second_digest
-    if manifest.source_digest != expected:
-        return "it was built from other sources or flags"
-    if manifest.looked_for is not None:
-        change = sources.first_change(manifest.looked_for, leniency)
-    else:
-        change = sources.earlier.first_change(manifest.files_read or (), is_shipped=leniency is Leniency.SHIPPED)
-    if change:
-        return f"it was built from other sources: {change}"
-    if leniency:
-        return ""
-    if manifest.looked_for is None:
-        return "an earlier release built it, and recorded too little to be sure of its sources"
-    cuda_home = sources.inputs.cuda_home
-    if manifest.built_with.get("cuda_home", "") != (cuda_home and digest.of_value(cuda_home)):
-        return "it was built with another cpp_extension.CUDA_HOME"
-    return ""
-
-
 def _why_lowered(manifest: Manifest, required: LoadRequirements) -> str:
-    """Empty unless a GPU here would get plain code, where the op's own flags ask for code that is special to it."""
+    """Return a reason if a GPU here would get plain code, where the op's flags ask for code special to it."""
     for device in required.gpus.capabilities if required.gpus else ():
         wanted = gpu.special_to(required.own_archs, device)
         if wanted and not gpu.special_to(manifest.cuda_archs, device):
@@ -116,7 +92,7 @@ def _why_lowered(manifest: Manifest, required: LoadRequirements) -> str:
 
 
 def rejection(manifest: Manifest, required: LoadRequirements, leniency: Leniency) -> Problem | None:
-    """None if the entry may be opened."""
+    """Return why the entry may not be opened, or None."""
     op = required.op
     if manifest.op != op:
         return Problem(Kind.DAMAGED, f"it is {manifest.op}", op)
@@ -133,13 +109,12 @@ def rejection(manifest: Manifest, required: LoadRequirements, leniency: Leniency
     if manifest.cuda_archs and manifest.cuda_compiler not in required.cuda_compilers:
         text = f"{manifest.cuda_compiler} built it, and OPBUILD_CUDA_COMPILER asks for {required.cuda_compilers[0]}"
         return Problem(Kind.OTHER_TARGET, text, op)
-    if reason := why_stale(manifest, required.sources[manifest.cpu_target], leniency):
+    sources = required.sources[manifest.cpu_target]
+    if reason := sources.why_other_sources(manifest, leniency):
         return Problem(Kind.OTHER_SOURCES, reason, op)
+    if reason := sources.why_other_toolchain(manifest, leniency):
+        return Problem(Kind.OTHER_TOOLS, reason, op)
     return None
-
-
-def fits(archs: tuple[gpu.CudaArch, ...], toolkit: gpu.Version, gpus: gpu.Gpus | None) -> list[gpu.Fit]:
-    return [gpu.fit(archs, toolkit, device, gpus.driver) for device in gpus.capabilities] if gpus else []
 
 
 def rank(
@@ -149,7 +124,7 @@ def rank(
     toolkit: gpu.Version,
     required: LoadRequirements,
 ) -> Rank:
-    on_each_gpu = fits(archs, toolkit, required.gpus)
+    on_each_gpu = gpu.fits(archs, toolkit, required.gpus)
     place = [target.name for target in required.targets].index(cpu_target)
     is_native_to_another_cpu = required.targets[place].is_native and (cpu_model or "") != required.cpu.model
     on_ptx = 0 if required.own_archs else on_each_gpu.count(gpu.Fit.PTX)  # the op's own flags may ask for just that
@@ -162,6 +137,11 @@ def rank_of(manifest: Manifest, required: LoadRequirements) -> Rank:
 
 
 def preference(manifest: Manifest, required: LoadRequirements) -> tuple[Rank, int]:
-    """Lower is better. An exact cubin breaks a tie, but is not worth a build."""
-    inexact = fits(manifest.cuda_archs, manifest.cuda_version, required.gpus).count(gpu.Fit.COMPATIBLE)
+    """Return a key for sorting, in which lower is better. An exact cubin breaks a tie, but is not worth a build."""
+    inexact = gpu.fits(manifest.cuda_archs, manifest.cuda_version, required.gpus).count(gpu.Fit.COMPATIBLE)
     return rank_of(manifest, required), inexact
+
+
+def is_best_for_its_target(manifest: Manifest, required: LoadRequirements) -> bool:
+    its_rank, inexact = preference(manifest, required)
+    return not inexact and its_rank._replace(cpu_targets_above=0) == IDEAL

@@ -8,16 +8,15 @@ import time
 from pathlib import Path
 
 from opbuild.errors import logger
-from opbuild.store import prune, publish, records
+from opbuild.store import prune, publish
 from opbuild.store.layout import Store
 from opbuild.store.prune import Item
+from opbuild.system import records
 
 _DAY = 86400
 _SAFE_AGE = 8 * _DAY  # a week, and the day by which a `relatime` mount lets the time of a read lag
 _ADDED = "size.added"
 _UNIT = 1 << 16  # bytes of the cache for each byte of that file, to which many can append at once
-_QUICK = 0.05  # seconds. A cache that is measured more quickly is measured after every build.
-_SHARE_OF_TIME = 0.01  # that measuring any other may take
 
 
 def note_growth(store: Store, path: Path) -> None:
@@ -26,18 +25,18 @@ def note_growth(store: Store, path: Path) -> None:
         added.write(b"." * (prune.size_on_disk(path) // _UNIT + 1))
 
 
-def _is_time_to_measure(store: Store, limit: int) -> bool:
-    last = records.read(store.size_note)
-    with contextlib.suppress(OSError, LookupError, TypeError):
-        if last["limit"] == limit and last["seconds"] > _QUICK:
-            since = abs(time.time() - last["time"])
-            may_be_too_large = last["bytes"] + os.path.getsize(store.home / _ADDED) * _UNIT > limit or since > _DAY
-            return bool(may_be_too_large and since * _SHARE_OF_TIME > last["seconds"])
+def _may_be_too_large(store: Store, limit: int) -> bool:
+    last = records.read(store.size_note).get("bytes")
+    with contextlib.suppress(OSError):
+        return not isinstance(last, int) or last + os.path.getsize(store.home / _ADDED) * _UNIT > limit
     return True
 
 
 def _records_reads(store: Store) -> bool:
-    """Whether reading a file changes its time of access. A load writes nothing, so there is no other sign of use."""
+    """Return whether reading a file changes its time of access.
+
+    A load writes nothing, so there is no other sign of use.
+    """
     with publish.staging(store) as folder:
         (trial := folder / "trial").write_bytes(b".")
         os.utime(trial, (long_ago := time.time() - _SAFE_AGE, long_ago))
@@ -46,7 +45,7 @@ def _records_reads(store: Store) -> bool:
 
 
 def _removable(items: list[Item], *, ages_are_known: bool) -> list[Item]:
-    """In the order in which they go."""
+    """Return the items that may be removed, in the order in which they go."""
 
     def is_unused(item: Item) -> bool:
         return ages_are_known and item.age > _SAFE_AGE
@@ -55,28 +54,27 @@ def _removable(items: list[Item], *, ages_are_known: bool) -> list[Item]:
     # An error may just have named a log, and a load that is under way needs its inline source.
     made_again = [item for item in oldest_first if item.kind in ("header", "object", "staging")]
     made_again += [item for item in oldest_first if item.kind == "note" and item.age > _DAY]
-    built_by_loads = (item for item in oldest_first if item.kind == "source" or item.was_built_by_a_load)
+    built_by_loads = (item for item in oldest_first if item.kind in ("source", "files") or item.was_built_by_a_load)
     return [*made_again, *filter(is_unused, built_by_loads)]
 
 
 def _trim(store: Store, size: int, limit: int) -> int:
-    """Returns the size that is left."""
+    """Remove items until the cache fits, and return the size that is left."""
     items = [*prune.entries(store), *prune.leftovers(store)]
-    with prune.removing() as remove:
-        for item in _removable(items, ages_are_known=_records_reads(store)):
-            if size <= limit:
-                break
-            with contextlib.suppress(OSError):  # it may be a colleague's
-                remove(item)
-                size -= item.size
+    for item in _removable(items, ages_are_known=_records_reads(store)):
+        if size <= limit:
+            break
+        with contextlib.suppress(OSError):  # it may be a colleague's
+            prune.remove(item)
+            size -= item.size
     return size
 
 
 def enforce(store: Store, limit: int) -> None:
     """Call this after a build. It never fails."""
-    if not limit or not _is_time_to_measure(store, limit):
+    if not limit or not _may_be_too_large(store, limit):
         return
-    last, started = records.read(store.size_note), time.time()
+    last = records.read(store.size_note)
     try:
         (store.home / _ADDED).unlink(missing_ok=True)
         if (size := prune.size_on_disk(store.home)) > limit:
@@ -90,5 +88,4 @@ def enforce(store: Store, limit: int) -> None:
             " `opbuild cache prune` can remove more",
             store.root,
         )
-    measured = {"limit": limit, "bytes": size, "time": time.time(), "seconds": time.time() - started}
-    records.write(store.size_note, measured | {"is_too_large": size > limit})
+    records.write(store.size_note, {"limit": limit, "bytes": size, "is_too_large": size > limit})

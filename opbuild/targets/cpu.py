@@ -94,7 +94,7 @@ def generic(machine: str) -> CpuTarget:
     return base._replace(name="generic", simd_macro="__SCALAR__")
 
 
-def of_machine(machine: str) -> tuple[CpuTarget, ...]:
+def levels_for(machine: str) -> tuple[CpuTarget, ...]:
     return tuple(target for target in TABLE if target.machine == machine) or (generic(machine),)
 
 
@@ -105,7 +105,7 @@ def as_asked(machine: str, flags: tuple[str, ...], nvcc_flags: tuple[str, ...], 
     """
     every = (*nvcc_flags, *flags)
     named = [flag.partition("=")[2] for flag in every if flag.startswith(("-march=", "-mcpu="))]
-    name = re.sub(r"[^\w.+-]", "_", named[-1])[:60] if named else of_machine(machine)[-1].name
+    name = re.sub(r"[^\w.+-]", "_", named[-1])[:60] if named else levels_for(machine)[-1].name
     if every and (flags, nvcc_flags) != ((f"-march={name}",), ()):
         name += f"-{zlib.crc32(repr((flags, nvcc_flags)).encode()):08x}"
     name += "".join(f"+{feature}" for feature in features[:4])

@@ -31,6 +31,7 @@ _NAMED = {
     "hopper": "9.0+PTX",
     "blackwell": "10.0 10.3 12.0 12.1+PTX",
     "blackwell+tegra": "11.0",
+    "rubin": "10.7+PTX",
 }
 _ENTRY = r"(?:([1-9][0-9]?)\.|(?:sm_?|compute_)?([1-9][0-9]?))([0-9])([af]?)(\+ptx)?"
 
@@ -203,3 +204,7 @@ def driver_needed(archs: Iterable[CudaArch], toolkit: Version) -> str:
     release = f"{_DRIVERS[toolkit[0]]} or later, " if toolkit[0] in _DRIVERS else ""
     for_ptx = f"; its PTX needs one for CUDA {dotted(toolkit)}" if toolkit[1] and any(a.ptx for a in archs) else ""
     return f"it needs an NVIDIA driver {release}for CUDA {toolkit[0]}{for_ptx}"
+
+
+def fits(archs: tuple[CudaArch, ...], toolkit: Version, gpus: Gpus | None) -> list[Fit]:
+    return [fit(archs, toolkit, device, gpus.driver) for device in gpus.capabilities] if gpus else []

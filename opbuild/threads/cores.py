@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from opbuild import settings
-from opbuild.threads import cgroups, kernel_files
+from opbuild.system import cgroups, kernel_files
 
 
 class Cores(NamedTuple):

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opbuild import settings
-from opbuild.threads import cgroups, cores, launchers, processes
+from opbuild.system import cgroups
+from opbuild.threads import cores, launchers, processes
 from opbuild.threads.cores import Cores
 from opbuild.threads.launchers import Launcher
 from opbuild.threads.processes import Process

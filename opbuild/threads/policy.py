@@ -7,8 +7,9 @@ import math
 import threading
 from typing import NamedTuple
 
-from opbuild import host, settings
+from opbuild import settings
 from opbuild.errors import announce
+from opbuild.system import host
 from opbuild.threads import cores as cores_probe
 from opbuild.threads import launchers
 from opbuild.threads.cores import Cores

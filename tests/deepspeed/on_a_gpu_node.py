@@ -44,12 +44,12 @@ def calls_cuda(paths):
     return any(path.endswith(".cu") or any(header in open(path).read() for header in headers) for path in paths)
 
 
-with mock.patch("opbuild.compat.deepspeed_import.tolerate_no_toolkit"):
+with mock.patch("opbuild.frontends.deepspeed_import.tolerate_no_toolkit"):
     jit_loads = {kind: vars(kind).get("jit_load") for kind in (stock_module.OpBuilder, stock_module.CUDAOpBuilder)}
-    from opbuild.compat import answers, target
     from opbuild.deepspeed import builders
+    from opbuild.frontends import builder_specs, target
 
-plans = {name: builders.definition_of(kind()) for name, kind in builders.by_name().items() if "ccl" not in name}
+plans = {name: builders.request_for(kind()).spec for name, kind in builders.by_name().items() if "ccl" not in name}
 inputs = {name: plan.inputs_for(target.current_target()) for name, plan in plans.items()}
 for kind, method in jit_loads.items():
     setattr(kind, "jit_load", method) if method else delattr(kind, "jit_load")
@@ -61,13 +61,13 @@ for name in sorted(set(plans) - {"deepspeed_shm_comm"}):
     assert is_cuda == calls_cuda(stock["sources"]), name
     unneeded = set() if is_cuda else NEVER_CALLED
     pairs = {
-        "folders": (words(ours.include_dirs), words(stock["extra_include_paths"])),
+        "folders": (words(ours.include_paths), words(stock["extra_include_paths"])),
         "cxx": (words(ours.cxx_flags), words(stock["extra_cflags"])),
         "nvcc": (words(ours.nvcc_flags), words(stock.get("extra_cuda_cflags")) if is_cuda else set()),
         "link": (words(ours.link_flags), words(stock["extra_ldflags"])),
     }
     # What later releases add is added for all: bf16's operators, and OpenMP at the link. Host code has no bf16 type.
-    harmless = {"-fopenmp", "-D__DISABLE_CUDA__", *answers._BF16_FLAGS}
+    harmless = {"-fopenmp", "-D__DISABLE_CUDA__", *builder_specs._BF16_FLAGS}
     for part, (own, theirs) in pairs.items():
         missing = theirs - own - unneeded - (set() if is_cuda else {"-DBF16_AVAILABLE"})
         assert not missing, (name, part, missing)

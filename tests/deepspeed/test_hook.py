@@ -118,7 +118,7 @@ def test_deepspeeds_fused_adam_counts_truly_and_its_cpu_adam_does_not_wait_for_p
     """)
 
 
-AS_ROCM = "from opbuild.probe import torch_build as t; rocm = t.probe()._replace(rocm=True); t.probe = lambda: rocm"
+AS_ROCM = "from opbuild.toolchain import torch_build as t; rocm = t.probe()._replace(rocm=True); t.probe = lambda: rocm"
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import opbuild
-from opbuild.jit.op import LoadedOp
 from opbuild.kernels import library, loading
+from opbuild.library.op import LoadedOp
 from opbuild.store.layout import Entry
 from opbuild.targets import gpu
 from tests import adam

@@ -9,7 +9,7 @@ import torch
 
 import opbuild
 from opbuild.kernels import loading
-from opbuild.probe import toolkit
+from opbuild.toolchain.cuda import toolkit
 from tests import adam, support
 from tests.adam import after_steps, assert_same_bits, parameter
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import opbuild
-from opbuild.compat.adam_modules import CpuAdamModule
+from opbuild.frontends.adam_modules import CpuAdamModule
 from opbuild.kernels import abi, c_interface, library, loading, python_api
 from opbuild.optim.step import Step
 from opbuild.threads import policy as threads

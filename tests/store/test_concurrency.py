@@ -85,7 +85,7 @@ def test_a_build_that_outlasts_the_timeout_is_waited_for(cache, gate, monkeypatc
     monkeypatch.setenv("OPBUILD_LOCK_TIMEOUT", "0.2")
     builder = builder_at(gate)
     waiters = waiters_on(builder, gate)
-    time.sleep(4)  # past the least patience too
+    time.sleep(4)  # past the least timeout too
     release(gate)
     assert origins([builder, *waiters])[0] == ["built", "cache", "cache", "cache"]
 
@@ -93,7 +93,7 @@ def test_a_build_that_outlasts_the_timeout_is_waited_for(cache, gate, monkeypatc
 @pytest.mark.parametrize("stuck_part", ["builder", "compiler"])
 @pytest.mark.slow
 def test_one_waiter_takes_over_from_a_stuck_build_and_pruning_harms_neither(cache, gate, stuck_part):
-    stuck = builder_at(gate, f"from opbuild.compile import progress; progress._IDLE_GRACE = 3; {LOAD}")
+    stuck = builder_at(gate, f"from opbuild.objects import progress; progress._IDLE_GRACE = 3; {LOAD}")
     stopped = stuck.pid if stuck_part == "builder" else int(gate.with_name("entered").read_text())
     os.kill(stopped, signal.SIGSTOP)
     support.cli("cache", "clear")

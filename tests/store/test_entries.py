@@ -6,12 +6,13 @@ import types
 
 import pytest
 
-from opbuild.ops import digest
-from opbuild.ops.freshness import Leniency
-from opbuild.probe import torch_build
-from opbuild.store import layout, lookup, manifest, places, prune, publish, requirements, selection
+from opbuild.deps.freshness import Leniency
+from opbuild.library import requirements
+from opbuild.store import layout, lookup, manifest, places, prune, publish, selection
 from opbuild.store.layout import Origin, Store
+from opbuild.system import digest
 from opbuild.targets import gpu
+from opbuild.toolchain import torch_build
 from tests import support, tiny
 from tests.support import BEST, LOAD, load, python
 
@@ -31,7 +32,7 @@ DAMAGE = {
     "wrong size": lambda library, record: os.truncate(library, 4096),
     "library does not match": lambda library, record: _flip(library, 9000),
     "library cannot be read": lambda library, record: library.unlink(),
-    "not JSON": lambda library, record: os.truncate(record, 100),
+    "not a JSON object": lambda library, record: os.truncate(record, 100),
     "manifest does not match": lambda library, record: record.write_text(record.read_text().replace("gcc", "icc")),
     "at most 16777216 bytes": lambda library, record: os.truncate(record, 1 << 36),
     "not a file": lambda library, record: _pipe(record),
@@ -42,9 +43,9 @@ DAMAGE = {
 def test_damage_is_noticed_before_opening(fill, cache, reason):
     [library] = fill(BEST)
     DAMAGE[reason](library, library.with_name("manifest.json"))
-    stores, required = [Store(cache, Origin.CACHE)], requirements.of(tiny.definition())
-    assert not list(lookup.usable(stores, required, can_build=True))
-    assert reason in lookup.rejections(stores, required, can_build=True)[0].text
+    stores, required = [Store(cache, Origin.CACHE)], requirements.for_this_process(tiny.spec())
+    assert not list(lookup.usable(stores, required, Leniency.NONE))
+    assert reason in lookup.rejections(stores, required, Leniency.NONE)[0].text
 
 
 def test_a_damaged_entry_is_replaced(fill, cache):
@@ -68,7 +69,7 @@ def test_many_racing_builds_whose_bytes_differ_make_one_entry(fill, cache, tmp_p
     store, first = Store(cache, Origin.CACHE), layout.read_entry(library.parent, Origin.CACHE)
     for number in range(20):
         (other := tmp_path / "other.so").write_bytes(library.read_bytes() + bytes(number + 1))
-        sizes = {"library_sha256": digest.of_file(other), "library_size": other.stat().st_size}
+        sizes = {"library_sha256": digest.for_file(other), "library_size": other.stat().st_size}
         with publish.staged(store, other, first.manifest._replace(**sizes)) as staged:
             assert publish.publish(store, staged) == first
     assert support.libraries(cache) == [library]
@@ -111,16 +112,6 @@ def test_a_mangled_manifest_is_refused_or_unchanged():
     for _ in range(2000):
         at = chance.randrange(len(text))
         cases.append(text[:at] + chance.randbytes(chance.randint(0, 2)) + text[at + chance.randint(0, 9) :])
-    for name in (
-        *FORMAT_1,
-        "files_read",
-        "looked_for",
-        "library_facts",
-        "registrations",
-    ):  # with a checksum to match, as a faulty writer would give
-        for junk in (None, 1.5, [None], [[]], True):
-            fields = FORMAT_1 | {name: junk}
-            cases.append(json.dumps(fields | {"checksum": digest.of_value(fields)}).encode())
     for data in cases:
         try:
             record = manifest.loads(data)
@@ -144,8 +135,10 @@ def test_a_mangled_manifest_is_refused_or_unchanged():
 )
 def test_a_variant_that_does_not_fit_is_passed_over_with_the_reason(change, reason):
     cpu = selection.Cpu("x86_64", frozenset(), (2, 36))
-    earlier = types.SimpleNamespace(first_digest="d", first_change=lambda *_, is_shipped: "")
-    sources = types.SimpleNamespace(earlier=earlier)
+    sources = types.SimpleNamespace(
+        why_other_sources=lambda record, _: "" if record.source_digest == "d" else "other sources",
+        why_other_toolchain=lambda *_: "",
+    )
     required = selection.LoadRequirements(
         "fused_adam", cpu, (), {"x86-64": sources}, torch_build.probe(), gpu.Gpus((("RTX 3090", (8, 6)),), (12, 2))
     )

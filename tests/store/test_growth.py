@@ -8,8 +8,8 @@ import pytest
 
 from opbuild import cpp_extension
 from opbuild.errors import OpBuildError
-from opbuild.jit import load
-from opbuild.store import manifest, size_limit
+from opbuild.loader import load
+from opbuild.store import lookup, manifest, size_limit
 from tests import support
 
 
@@ -31,19 +31,25 @@ def make_old(folder, days):
         os.utime(path, (time.time() - days * 86400,) * 2)
 
 
-def test_on_a_crowded_shelf_a_load_reads_two_manifests_and_finds_any_version(version, cache, monkeypatch, capfd):
-    libraries = [version(number) for number in range(7)]
-    capfd.readouterr()
+def test_a_load_tries_the_newest_versions_first_and_builds_again_what_is_beyond_them(version, monkeypatch, capfd):
+    libraries = [version(number) for number in range(4)]
     read, real_read = [], manifest.read
     monkeypatch.setattr(manifest, "read", lambda folder: read.append(folder) or real_read(folder))
-    assert [version(number) for number in range(7)] == libraries
-    assert len(read) == 6 * 2 + 1
-    for index in list(cache.rglob("latest.json")):
-        index.write_text("{")
-    assert version(3) == libraries[3]
+    monkeypatch.setattr(lookup, "MOST_TRIED", 3)
+    capfd.readouterr()
+    assert (version(3), len(read)) == (libraries[3], 1)
+    assert (version(1), len(read)) == (libraries[1], 4)
     assert "building" not in capfd.readouterr().err
+    assert [version(0), version(0)] == [libraries[0]] * 2
+    assert capfd.readouterr().err.count("building") == 1
+    monkeypatch.setenv("OPBUILD_NO_COMPILE", "1")
+    assert [version(number) for number in range(4)] == libraries
+
+
+def test_clearing_leaves_no_bucket(version, cache):
+    version(1), version(2)
     support.cli("cache", "clear")
-    assert not list(cache.glob("*/ops/k/*/*"))
+    assert not [*cache.glob("*/ops/k/*/*"), *cache.glob("*/objects/k/*")]
 
 
 def test_the_list_tells_versions_apart_and_gives_the_size_that_du_gives(version, cache):

@@ -1,11 +1,11 @@
 import pytest
 
 from opbuild import OpBuildError
-from opbuild.probe.cpu import Cpu, decode_x86
 from opbuild.store import selection
 from opbuild.targets import cpu, macros
+from opbuild.toolchain.cpu import Cpu, decode_x86
 
-V4, V3, BASE = cpu.of_machine("x86_64")
+V4, V3, BASE = cpu.levels_for("x86_64")
 
 # CPUID as (highest leaf, leaf 1 ecx, leaf 7 ebx, leaf 0x80000001 ecx), and XCR0.
 SKYLAKE_SERVER = (0x16, 0x7FFEFBFF, 0xD39FFFFB, 0x121)

@@ -91,3 +91,7 @@ def test_the_runs_on_rule(archs, toolkit, device, driver, fit):
 )
 def test_a_device_gets_the_closest_image_that_runs_on_it(archs, device, image):
     assert gpu.best_image(parse(archs), (13, 0), device, (13, 0)) == image
+
+
+def test_rubin_means_what_it_does_for_torch():
+    assert gpu.parse_list("Rubin", "the list") == gpu.parse_list("10.7+PTX", "the list")

@@ -9,7 +9,8 @@ import threading
 import psutil
 import pytest
 
-from opbuild.threads import cgroups, cores, kernel_files, processes
+from opbuild.system import cgroups, kernel_files
+from opbuild.threads import cores, processes
 from opbuild.threads import policy as threads
 
 NODE = "0-95"

@@ -1,1 +1,0 @@
-"""Building ahead of time: which ops are meant, building many, and what a wheel of them may claim."""

@@ -1,1 +1,0 @@
-"""The interfaces of DeepSpeed's builder classes and native Adam modules, without DeepSpeed."""

@@ -1,1 +1,0 @@
-"""Finds out what a build looked for, and whether any of it changed meanwhile."""

@@ -1,0 +1,1 @@
+"""Records what a command read, and tells whether that has changed."""

@@ -1,0 +1,1 @@
+"""Describes the compilers' options, and reads the flags that users wrote."""

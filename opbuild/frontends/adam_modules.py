@@ -1,0 +1,167 @@
+"""The functions of DeepSpeed's native cpu_adam and fused_adam modules, on our kernels.
+
+Each first hands its arguments to native code as they are. What that declines takes the checked path in Python,
+which handles it or says what is wrong.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from opbuild.kernels import hyperparameters, library, loading
+from opbuild.kernels.abi import CPU, DECLINED
+from opbuild.kernels.library import Kernel
+from opbuild.library.op import LoadedOp
+
+# How many arguments follow optimizer_id: those of a plain update, then grad_scale, then the 16-bit copy.
+_PLAIN, _SCALED, _WITH_COPY = 11, 12, 13
+
+
+class CpuAdamModule:
+    """What DeepSpeed's native cpu_adam module offers. `info` says which library runs it."""
+
+    def __init__(self, op: LoadedOp, adamw_modes: dict[int, bool]) -> None:
+        """Every call brings its own step and hyper-parameters, so an optimizer's id stands only for its mode."""
+        self._adamw = adamw_modes
+        self._kernel = library.kernel_of(op, CPU)
+        self.info = self._kernel.info
+        self._apply = self._kernel.apply
+        self._step, self._undo = self._kernel.call_target("step"), self._kernel.call_target("undo")
+
+    def create_adam(
+        self,
+        optimizer_id: int,
+        lr: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        adamw_mode: bool = True,
+        should_log: bool = False,
+    ) -> int:
+        hyperparameters.native_group(lr, beta1, beta2, eps, weight_decay, decoupled=True, bias_correction=True)
+        self._adamw[optimizer_id] = bool(adamw_mode)
+        if should_log:
+            print(f"opbuild: Adam optimizer {optimizer_id} runs on {self.info.target} ({self.info.origin})")
+        return 0
+
+    def destroy_adam(self, optimizer_id: int) -> int:
+        self._adamw.pop(optimizer_id, None)
+        return 0
+
+    # As in DeepSpeed, the arguments have no names. They are optimizer_id, then step, lr, beta1, beta2, eps,
+    # weight_decay, bias_correction, param, grad, exp_avg and exp_avg_sq. Each function spells out its own native
+    # call, as one more Python frame would show on small tensors.
+
+    def adam_update(self, optimizer_id: int, /, *arguments: Any) -> int:
+        status = self._apply((self._step, self._adamw.get(optimizer_id), _PLAIN, arguments))
+        return status and self._settle(status, "adam_update", optimizer_id, _PLAIN, arguments)
+
+    def adam_update_scaled(self, optimizer_id: int, /, *arguments: Any) -> int:
+        """Takes `grad_scale` after the tensors."""
+        status = self._apply((self._step, self._adamw.get(optimizer_id), _SCALED, arguments))
+        return status and self._settle(status, "adam_update_scaled", optimizer_id, _SCALED, arguments)
+
+    def adam_update_scaled_copy(self, optimizer_id: int, /, *arguments: Any) -> int:
+        """Takes `grad_scale` and then a 16-bit tensor, which receives the new parameters."""
+        status = self._apply((self._step, self._adamw.get(optimizer_id), _WITH_COPY, arguments))
+        return status and self._settle(status, "adam_update_scaled_copy", optimizer_id, _WITH_COPY, arguments)
+
+    def adam_rollback(self, optimizer_id: int, /, *arguments: Any) -> int:
+        status = self._apply((self._undo, self._adamw.get(optimizer_id), _PLAIN, arguments))
+        return status and self._settle(status, "adam_rollback", optimizer_id, _PLAIN, arguments)
+
+    def adam_grad_scale_supported(self) -> bool:
+        return True
+
+    def adam_copy_supported(self) -> bool:
+        return True
+
+    def adam_block_numel(self) -> int:
+        """Pieces give the bits of one whole call wherever they start."""
+        return 1
+
+    def _settle(self, status: int, name: str, optimizer_id: int, count: int, arguments: tuple[Any, ...]) -> int:
+        """Finish a call that the native code did not."""
+        from opbuild.kernels import uniform_call
+
+        if status != DECLINED:
+            self._kernel.check(status)
+        if len(arguments) != count:
+            raise TypeError(f"{name} takes {count + 1} arguments; got {len(arguments) + 1}")
+        if optimizer_id not in self._adamw:
+            raise RuntimeError(f"{name}: there is no optimizer {optimizer_id}; create_adam makes one")
+        step, lr, beta1, beta2, eps, weight_decay, bias_correction, *tensors = arguments
+        scale = tensors.pop(4) if count >= _SCALED else 1.0
+        modes = {"decoupled": self._adamw[optimizer_id], "bias_correction": bool(bias_correction)}
+        group = hyperparameters.native_group(lr, beta1, beta2, eps, weight_decay, **modes)
+        entry = "undo" if name == "adam_rollback" else "step"
+        uniform_call.run(self._only_cpu, [tensors], group, where=name, step=step, entry=entry, scale=scale)
+        return 0
+
+    def _only_cpu(self, device: int) -> Kernel:
+        if device != CPU:
+            raise RuntimeError(f"cpu_adam got tensors on cuda:{device}; they must be on the CPU")
+        return self._kernel
+
+
+class FusedAdamModule:
+    """What DeepSpeed's native fused_adam module offers, for CUDA and CPU tensors. `info` says which library runs it."""
+
+    def __init__(self, *, cuda: bool) -> None:
+        self.info = loading.loaded("fused_adam" if cuda else "cpu_adam").info
+        self._kernels: dict[int, Kernel] = {}
+        self._cpu_target = b""
+
+    def _kernel(self, device: int) -> Kernel:
+        if device not in self._kernels:
+            self._kernels.setdefault(device, library.kernel_for(device))
+        return self._kernels[device]
+
+    def _natively(self, device: int, mode: int, arguments: tuple[Any, ...]) -> bool:
+        """False if the native code declined."""
+        kernel = self._kernel(device)
+        if device == CPU:
+            self._cpu_target = self._cpu_target or kernel.call_target("step")
+            status = kernel.apply((self._cpu_target, mode, _PLAIN, arguments))
+        else:
+            with kernel.entered() as stream:
+                status = kernel.apply((kernel.call_target("step", stream), mode, _PLAIN, arguments))
+        if status and status != DECLINED:
+            kernel.check(status)
+        return not status
+
+    def multi_tensor_adam(
+        self,
+        chunk_size: int,
+        noop_flag: Tensor,
+        tensor_lists: Sequence[Sequence[Tensor]],
+        lr: float,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        step: int,
+        mode: int,
+        bias_correction: int,
+        weight_decay: float,
+    ) -> None:
+        """`chunk_size` cannot change the result, and DeepSpeed's own Adam kernels never read `noop_flag`."""
+        if len(tensor_lists) != 4 or mode not in (0, 1):
+            raise ValueError("multi_tensor_adam needs [grads, params, exp_avgs, exp_avg_sqs], and a mode of 0 or 1")
+        grads, params, exp_avgs, exp_avg_sqs = tensor_lists
+        if type(params) is list and params and isinstance(params[0], Tensor):
+            device = params[0].get_device() if params[0].is_cuda else CPU
+            numbers = (step, lr, beta1, beta2, eps, weight_decay, bias_correction)
+            if self._natively(device, mode, (*numbers, params, grads, exp_avgs, exp_avg_sqs)):
+                return
+        from opbuild.kernels import uniform_call
+
+        if len({len(tensors) for tensors in tensor_lists}) != 1:
+            raise ValueError(f"multi_tensor_adam got lists of {[len(tensors) for tensors in tensor_lists]} tensors")
+        modes = {"decoupled": bool(mode), "bias_correction": bool(bias_correction)}
+        group = hyperparameters.native_group(lr, beta1, beta2, eps, weight_decay, **modes)
+        rows = list(zip(params, grads, exp_avgs, exp_avg_sqs, strict=True))
+        uniform_call.run(self._kernel, rows, group, where="multi_tensor_adam", step=step)

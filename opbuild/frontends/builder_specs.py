@@ -1,0 +1,151 @@
+"""Asks any builder with DeepSpeed's methods, a user's or DeepSpeed's own, for the spec of its op."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from opbuild.deps.inputs import BuildInputs
+from opbuild.diagnostics.problems import Terms
+from opbuild.errors import OpBuildError
+from opbuild.flags import flag_words
+from opbuild.flags.flag_words import Word
+from opbuild.frontends import specs
+from opbuild.frontends.target import Question, considered
+from opbuild.library import requirements
+from opbuild.library.spec import OpRequest, OpSpec
+from opbuild.system import host
+from opbuild.targets.cpu import CpuTarget
+from opbuild.targets.gpu import Version, dotted
+from opbuild.toolchain import torch_build
+
+_BF16_FLAGS = tuple(f"-U__CUDA_NO_BFLOAT{part}__" for part in ("16_OPERATORS", "162_OPERATORS", "16_CONVERSIONS"))
+_EVERY_GPU = [(major, minor) for major in range(5, 16) for minor in range(10)]  # also those that are yet to come
+
+
+def terms_for(builder: Any) -> Terms:
+    """Return the words of advice. `prebuild` can make a builder whose class it can import and call with no argument."""
+    kind = type(builder)
+    module, code = sys.modules.get(kind.__module__), getattr(kind.__init__, "__code__", None)
+    is_importable = kind.__module__ != "__main__" and getattr(module, kind.__name__, None) is kind
+    takes_nothing = code and (
+        code.co_argcount == 1 or (code.co_varnames[1:2] == ("name",) and builder.name == kind.NAME)
+    )
+    has_a_name = is_importable and takes_nothing and hasattr(builder, "_spec")
+    terms = Terms.for_command(f"{kind.__module__}:{kind.__name__}") if has_a_name else Terms()
+    return terms._replace(
+        add_source="return them from sources()",
+        add_header_folder="add its folder to include_paths() or CPATH",
+        add_definition="add its file to sources(), or its library to extra_ldflags()",
+        enable_intrinsics="put cpu_arch() or their -m flag in cxx_args(), and guard them with simd_width()'s macro",
+        flags="cxx_args() and nvcc_args()",
+    )
+
+
+def _has_bf16(oldest: Version, *, before_ampere_too: bool) -> bool:
+    """Apply DeepSpeed's rule: with sm_80 or later throughout, and in its newer releases also from CUDA 12.2 on."""
+    from opbuild.toolchain.cuda import gpu
+
+    cuda = torch_build.probe().cuda  # with none, the op can only be one that was built elsewhere
+    if before_ampere_too and (not cuda or cuda >= (12, 2)):
+        return True
+    gpus = gpu.probe()
+    capabilities = [*gpus.capabilities, *(arch.capability for arch in requirements.listed_archs(gpus))]
+    oldest_built = max(min(capabilities, default=(0, 0)), oldest)
+    return oldest_built >= (8, 0)
+
+
+def _paths(builder: Any, method: str) -> tuple[Path, ...]:
+    return specs.absolute_paths(builder.name, getattr(builder, method)(), builder.deepspeed_src_path)
+
+
+def _ask(builder: Any, question: Question, *, cuda: bool, bf16: bool) -> BuildInputs:
+    name, token = builder.name, considered.set(question)
+    try:
+        builder.enable_bf16 = bf16
+        lists = [builder.nvcc_args() if cuda else (), builder.cxx_args(), builder.extra_ldflags()]
+        nvcc, cxx, link = ([*map(Word, flag_words.words_of(name, each))] for each in lists)
+        link += [Word(f"-l{library}") for library in getattr(builder, "libraries_args", list)() if library]
+        sources, folders = _paths(builder, "sources"), _paths(builder, "include_paths")
+    finally:
+        considered.reset(token)
+    if cuda and builder.enable_bf16:
+        cxx.append(Word("-DBF16_AVAILABLE"))
+        nvcc += map(Word, ("-DBF16_AVAILABLE", *_BF16_FLAGS))
+    inputs = specs.inputs_from(name, sources, folders, cxx=cxx, nvcc=nvcc if cuda else None, link=link)
+    taken = question.answers.intersection((*inputs.cpu_flags, *inputs.nvcc_cpu_flags))
+    return inputs._replace(
+        cpu_flags=tuple(flag for flag in inputs.cpu_flags if flag not in taken),
+        nvcc_cpu_flags=tuple(flag for flag in inputs.nvcc_cpu_flags if flag not in taken),
+        follows=tuple(sorted({"simd_width" if flag.startswith("-D") else "cpu_arch" for flag in taken})),
+    )
+
+
+def _overrides_load(builder: Any) -> bool:
+    return sum("load" in vars(kind) for kind in type(builder).__mro__) > 1
+
+
+@host.forks_postponed()
+def spec_of(builder: Any, terms: Terms, *, cuda: bool, bf16_before_ampere: bool = True) -> OpSpec:
+    """Ask the builder once, or once for each portable level if it calls cpu_arch() or simd_width()."""
+    specs.require_valid_name(name := builder.name)
+    cuda = specs.has_cuda(name, _paths(builder, "sources"), terms) or cuda
+    oldest = (getattr(builder, "MIN_COMPUTE_CAPABILITY", None) or 0, 0)
+    bf16 = cuda and _has_bf16(oldest, before_ampere_too=bf16_before_ampere)
+    first = Question(requirements.best_level())
+    for_the_best = _ask(builder, first, cuda=cuda, bf16=bf16)
+
+    def inputs_at(level: CpuTarget) -> BuildInputs:
+        is_the_same = level == first.target or not first.answers
+        return for_the_best if is_the_same else _ask(builder, Question(level), cuda=cuda, bf16=bf16)
+
+    spec = specs.make(name, "builder", inputs_at, cuda=cuda, module=type(builder).__module__)
+    return spec._replace(oldest_gpu=oldest, terms=terms, opens_others_first=_overrides_load(builder))
+
+
+def request_for(builder: Any, spec: OpSpec) -> OpRequest:
+    def check_buildable() -> None:
+        with blamed_on(builder):
+            if builder.is_compatible(True):
+                return
+        found = f"is_compatible() is false: {getattr(builder, 'error_log', None) or 'it gave no reason'}"
+        raise OpBuildError(f"cannot build {spec.name}", found=found, fix="install what it asks for")
+
+    return OpRequest(spec, check_buildable, builder.load if spec.opens_others_first else None)
+
+
+@contextlib.contextmanager
+def blamed_on(builder: Any) -> Iterator[None]:
+    """Turn a builder's exception into our error, for a caller who did not write it and needs no traceback."""
+    try:
+        yield
+    except OpBuildError:
+        raise
+    except Exception as error:
+        found = f"{type(builder).__name__} raised {type(error).__name__}: {error}"
+        fix = "install what it asks for, or correct the builder"
+        raise OpBuildError(f"cannot build {builder.name}", found=found, fix=fix) from error
+
+
+class _ComputeCapability(str):
+    """An architecture as the `filter_ccs` of any release of DeepSpeed expects it: "8.6", with `major` and `minor`."""
+
+    major: int
+    minor: int
+    suffix, ptx = "", False
+
+
+def refused_gpus(builder: Any) -> tuple[str, ...]:
+    """Return the architectures that the builder's `filter_ccs` drops."""
+    quiet = copy.copy(builder)
+    quiet.warning = lambda *_: None  # they warn of each, and most are not here
+    refused = []
+    for gpu in _EVERY_GPU:
+        capability = _ComputeCapability(dotted(gpu))
+        capability.major, capability.minor = gpu
+        refused += [] if quiet.filter_ccs([capability]) else [dotted(gpu)]
+    return tuple(refused)

@@ -1,0 +1,250 @@
+"""Offers OpBuilder and CUDAOpBuilder: subclass one for your own op, as you would with DeepSpeed."""
+
+from __future__ import annotations
+
+import abc
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from opbuild import settings
+from opbuild.errors import OpBuildError, announce, logger
+from opbuild.frontends import target
+from opbuild.library.spec import OpRequest, OpSpec
+from opbuild.system import host
+
+
+class OpBuilder(abc.ABC):
+    """Describes a native op that uses torch's headers, and loads it, building it first if need be.
+
+    Set NAME and override `sources`. Override the other methods that return lists to add folders and flags:
+
+        class MyBuilder(opbuild.OpBuilder):
+            NAME = "my_op"
+
+            def sources(self):
+                return ["my_op.cpp"]  # beside this file
+
+            def cxx_args(self):
+                return ["-O3", self.cpu_arch(), self.simd_width()]
+
+        my_op = MyBuilder().load()
+
+    The methods are those of DeepSpeed's class of this name. `opbuild prebuild my_module:MyBuilder` builds ahead of
+    time. A failure raises OpBuildError.
+    """
+
+    NAME = ""
+    build_for_cpu = False  # builders that were written for DeepSpeed ask this
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name or self.NAME
+        self.error_log: str | None = None
+
+    @abc.abstractmethod
+    def sources(self) -> list[str]:
+        """Return the source files. See `deepspeed_src_path` for relative ones."""
+
+    def absolute_name(self) -> str:
+        """Return the module's import name, for `builder`."""
+        return self.name
+
+    def include_paths(self) -> list[str]:
+        """Return the folders to search for headers."""
+        return []
+
+    def cxx_args(self) -> list[str]:
+        """Return the flags for the C+Flags for the C++ compiler.
+
+        If it uses `cpu_arch` or `simd_width`, it is called for each CPU target.
+        """
+        return []
+
+    def nvcc_args(self) -> list[str]:
+        """Return the flags for nvcc."""
+        return []
+
+    def extra_ldflags(self) -> list[str]:
+        """Return the flags for the link."""
+        return []
+
+    def libraries_args(self) -> list[str]:
+        """Return the libraries to link, by name: "aio" is libaio."""
+        return []
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        """Return whether a build can work.
+
+        It is not asked when a stored entry serves. Give the reason with `warning`.
+        """
+        return True
+
+    def cpu_arch(self) -> str:
+        """Return the target's -march. Returning it from `cxx_args` gets the op a variant for each CPU target."""
+        return target.cpu_arch()
+
+    def simd_width(self) -> str:
+        """Return the same target's macro: -D__AVX512__, -D__AVX256__, -D__SVE__, -D__NEON__ or -D__SCALAR__."""
+        return target.simd_width()
+
+    def deepspeed_src_path(self, code_path: str) -> str:
+        """Return the file that a path means.
+
+        A relative path starts at the file that defines the subclass, if it exists there.
+
+        Otherwise it starts at the working directory, at a package that holds that file, or beside the outermost one.
+        """
+        module = type(self).__module__
+        file = getattr(sys.modules.get(module), "__file__", None)
+        beside = Path(os.path.abspath(file)).parent if file else Path.cwd()
+        enclosing = list(beside.parents)[: module.count(".") + 1]
+        for folder in (beside, Path(), *enclosing):
+            if (folder / code_path).exists():
+                return str(folder / code_path)
+        return str(beside / code_path)
+
+    def strip_empty_entries(self, args: Iterable[str]) -> list[str]:
+        return [arg for arg in args if arg]
+
+    def warning(self, msg: str) -> None:
+        """Log `msg`, and keep it as the reason to give if `is_compatible` is false."""
+        self.error_log = str(msg)
+        logger.warning("opbuild: %s: %s", self.name, msg)
+
+    @staticmethod
+    def is_rocm_pytorch() -> bool:
+        from opbuild.toolchain import torch_build
+
+        return torch_build.probe().rocm
+
+    def has_function(
+        self, funcname: str, libraries: Sequence[str], library_dirs: Sequence[str] | None = None, verbose: bool = False
+    ) -> bool:
+        """Return whether a program that calls this C function links against these libraries."""
+        from opbuild.system import tools
+        from opbuild.toolchain import compiler
+
+        links = [*(f"-L{folder}" for folder in library_dirs or ()), *(f"-l{name}" for name in libraries)]
+        program = f'extern "C" void {funcname}(); int main() {{ {funcname}(); }}'
+        command = [*compiler.require(self.name), "-x", "c++", "-", "-o", os.devnull, *links]
+        problem = tools.ask(command, stdin=program).problem
+        if problem and verbose:
+            self.warning(problem.text)
+        return not problem
+
+    @host.forks_postponed()
+    def _spec(self) -> OpSpec:
+        from opbuild.frontends import builder_specs  # the builders of our own ops load sooner without it
+
+        spec = builder_specs.spec_of(self, builder_specs.terms_for(self), cuda=self._uses_cuda())
+        return spec._replace(refused_gpus=builder_specs.refused_gpus(self)) if spec.cuda else spec
+
+    @host.forks_postponed()
+    def _request(self) -> OpRequest:
+        from opbuild.frontends import builder_specs
+
+        return builder_specs.request_for(self, self._spec())
+
+    def _uses_cuda(self) -> bool:
+        return False
+
+    def filter_ccs(self, ccs: list[Any]) -> list[Any]:
+        """Return those of the GPU architectures that the op supports.
+
+        Each is a string such as "8.6", with `major` too.
+        """
+        return ccs
+
+    def load(self, verbose: bool = False) -> Any:
+        """Return the op's pybind11 module, or `torch.ops.<name>` if it only uses TORCH_LIBRARY.
+
+        Each call checks the sources, so after an edit it gives the new code. `verbose` shows a build's commands and the
+        compiler's warnings.
+        """
+        return self.jit_load(verbose)
+
+    @host.forks_postponed()
+    def jit_load(self, verbose: bool = False) -> Any:
+        """Do the same as `load`."""
+        from opbuild.frontends.loading import load_op
+
+        return load_op(self._request()._replace(verbose=verbose)).handle
+
+    def builder(self) -> Any:
+        """Return a setuptools Extension with the planned flags. It is tied to one CPU target and to this torch."""
+        from opbuild.frontends import setuptools_extension
+        from opbuild.library import planning, requirements
+
+        request = self._request()
+        archs = settings.cuda_archs() if request.spec.cuda else ()
+        plan = planning.make(request, requirements.targets_for(request.spec)[0], archs=archs)
+        announce(f"the extension {self.absolute_name()} is for {plan.label}")
+        return setuptools_extension.for_setuptools(plan, self.absolute_name())
+
+
+class CUDAOpBuilder(OpBuilder):
+    """An OpBuilder for an op with CUDA code. It needs an nvcc of torch's major CUDA version, but no GPU to build.
+
+    The op is built for the visible GPUs, for TORCH_CUDA_ARCH_LIST and for any architecture that `nvcc_args` names. Set
+    MIN_COMPUTE_CAPABILITY if it cannot run on older GPUs.
+    """
+
+    MIN_COMPUTE_CAPABILITY: int | None = None  # a major version
+
+    def _uses_cuda(self) -> bool:
+        return True
+
+    def cxx_args(self) -> list[str]:
+        return ["-O3"]
+
+    def nvcc_args(self) -> list[str]:
+        """Return DeepSpeed's defaults, which sources written for it may rely on."""
+        halves = ("HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS")
+        return ["-O3", "--use_fast_math", *(f"-U__CUDA_NO_{name}__" for name in halves)]
+
+    def compute_capability_args(self, cross_compile_archs: str | None = None) -> list[str]:
+        """Return nothing: the plan adds the one -gencode list."""
+        if cross_compile_archs:
+            raise ValueError("name architectures in TORCH_CUDA_ARCH_LIST, or with `prebuild --cuda-arch`")
+        return []
+
+    def version_dependent_macros(self) -> list[str]:
+        return [f"-DVERSION_GE_1_{minor}" for minor in (1, 3, 5)]
+
+
+class TorchCPUOpBuilder(CUDAOpBuilder):
+    """An OpBuilder for a CPU op with OpenMP and an entry for each CPU target, under DeepSpeed's name for that.
+
+    Unlike DeepSpeed's, it links to CUDA only if one of its sources is a .cu file, and so it needs no toolkit.
+    """
+
+    build_for_cpu = True
+
+    def _uses_cuda(self) -> bool:
+        return any(os.fspath(source).endswith(".cu") for source in self.sources())
+
+    def get_cuda_compile_flag(self) -> str:
+        return "-D__ENABLE_CUDA__" if self._uses_cuda() else "-D__DISABLE_CUDA__"
+
+    def cxx_args(self) -> list[str]:
+        return ["-O3", "-fopenmp", self.cpu_arch(), self.simd_width(), self.get_cuda_compile_flag()]
+
+
+def installed_cuda_version(name: str = "") -> tuple[int, int]:
+    """Return the major and minor version of the CUDA toolkit that a CUDAOpBuilder would use.
+
+    With no such toolkit it is that of torch's CUDA, so that a builder can still describe its op where only a prebuilt
+    entry is loaded. `name` is for the message of the OpBuildError that a torch without CUDA gets.
+    """
+    from opbuild.toolchain import torch_build
+    from opbuild.toolchain.cuda import toolkit
+
+    if not (of_torch := torch_build.probe().cuda):
+        raise OpBuildError(f"cannot build {name or 'a CUDA op'}", "a CUDA build of torch", fix="install one")
+    for candidate in toolkit.candidates():
+        version = toolkit.version_of(candidate)
+        if version and version[0] == of_torch[0]:
+            return version
+    return of_torch

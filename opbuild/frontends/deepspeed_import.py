@@ -1,0 +1,54 @@
+"""Lets DeepSpeed be imported on a GPU node that has no CUDA toolkit.
+
+Up to 0.19.4, importing it asks every builder whether it is compatible, and several of them then run nvcc for its
+version. This must act before DeepSpeed is imported, which is why it lies outside `opbuild.deepspeed`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from opbuild.system.site.opbuild_import_hook import ImportHook
+from opbuild.toolchain import torch_build
+
+BUILDER_PACKAGES = ("deepspeed.ops.op_builder", "op_builder")  # a source checkout can hold both, with separate classes
+
+
+def tolerate_no_toolkit(builder_module: Any) -> None:
+    """Tell DeepSpeed torch's CUDA version where torch finds no nvcc. A build still says what it lacks."""
+    ask_nvcc = getattr(builder_module, "installed_cuda_version", None)  # another project may have an op_builder too
+    if not ask_nvcc or hasattr(ask_nvcc, "tolerates_no_toolkit"):
+        return
+
+    @functools.wraps(ask_nvcc)
+    def installed_cuda_version(*arguments: Any, **named: Any) -> Any:
+        try:
+            return ask_nvcc(*arguments, **named)
+        except (builder_module.MissingCUDAException, OSError, ValueError, subprocess.SubprocessError):
+            if version := torch_build.probe().cuda:
+                return version
+            raise
+
+    vars(installed_cuda_version)["tolerates_no_toolkit"] = True
+    builder_module.installed_cuda_version = installed_cuda_version
+
+
+@contextlib.contextmanager
+def without_needing_a_toolkit() -> Iterator[None]:
+    """Import DeepSpeed inside this. It acts on the builder module before other modules copy its names."""
+
+    def after_import(module: Any, execute: Callable[[Any], None]) -> None:
+        execute(module)
+        tolerate_no_toolkit(module)
+
+    finder = ImportHook({f"{package}.builder": after_import for package in BUILDER_PACKAGES})
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)

@@ -1,0 +1,139 @@
+"""Makes the spec of a user's op from its sources and flags, for every front end."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from opbuild import settings
+from opbuild.deps.inputs import BuildInputs
+from opbuild.diagnostics.problems import Terms
+from opbuild.errors import OpBuildError, Unsupported
+from opbuild.flags import flag_words, resolving
+from opbuild.flags.flag_words import Word
+from opbuild.frontends import packages, torch_edits
+from opbuild.library import requirements
+from opbuild.library.spec import OpSpec
+from opbuild.system import host
+from opbuild.targets import cpu
+from opbuild.targets.cpu import CpuTarget
+from opbuild.toolchain import torch_build
+
+_OTHER_LANGUAGES = (".s", ".S", ".sx", ".hip", ".m", ".mm", ".f", ".f90", ".F90", ".i", ".ii")
+
+
+def require_valid_name(name: object) -> None:
+    host.require_supported()
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,99}", name):
+        fix = "set a builder's NAME, or pass such a name"
+        raise Unsupported("the op has no valid name", "a name of letters, digits and underscores", repr(name), fix)
+
+
+def absolute_paths(op: str, paths: Any, locate: Callable[[str], str] = str) -> tuple[Path, ...]:
+    if isinstance(paths, (str, os.PathLike)):
+        raise Unsupported(f"cannot build {op}", "a list of paths", repr(paths), "put it in a list")
+    return tuple(Path(os.path.abspath(locate(os.fspath(path)))) for path in paths if path)
+
+
+def has_cuda(op: str, sources: Sequence[Path], terms: Terms) -> bool:
+    """Return whether any source is CUDA. Raise unless there is one at least, and all the others are C++."""
+    if not sources:
+        raise OpBuildError(f"cannot build {op}", "at least one source file", fix=terms.add_source)
+    for source in sources:
+        if source.suffix in _OTHER_LANGUAGES:
+            summary = f"cannot build {op}: a {source.suffix} source is not supported"
+            raise Unsupported(summary, "C++ or CUDA", str(source))
+    return any(source.suffix in (".cu", ".cuh") for source in sources)
+
+
+def _resolved(op: str, cxx_words: Sequence[str], nvcc_words: Sequence[str], link_words: Sequence[str]) -> BuildInputs:
+    cxx, nvcc = resolving.resolve_cxx(op, cxx_words), resolving.resolve_nvcc(op, nvcc_words)
+    link = resolving.resolve_link(op, link_words)
+    return BuildInputs(
+        cxx_flags=cxx.flags,
+        nvcc_flags=nvcc.flags,
+        link_flags=(*link, *(flag for flag in cxx.flags if flag.startswith("-fopenmp") and flag not in link)),
+        cpu_flags=cxx.cpu_flags,
+        nvcc_cpu_flags=nvcc.cpu_flags,
+        has_simd_macro=any(flag.startswith("-D") for flag in cxx.cpu_flags),
+        gpu_flags=nvcc.gpu_flags,
+        nvcc_host=nvcc.host,
+        oldest_standard=torch_build.probe().cxx_standard,
+    )
+
+
+def inputs_from(
+    op: str,
+    sources: tuple[Path, ...],
+    folders: Iterable[Path],
+    *,
+    cxx: list[Word],
+    nvcc: list[Word] | None,
+    link: list[Word],
+    build_directory: str = "",
+) -> BuildInputs:
+    """Sort out an op's flags. `nvcc` is None unless it uses CUDA. Relative paths may start at `build_directory`."""
+    edits = torch_edits.Edits() if nvcc is None else torch_edits.find()
+    given = [cxx, [*flag_words.as_a_shell_would(op, edits.added_flags), *(nvcc or ())], link]
+    include_paths = tuple(dict.fromkeys(folders))
+
+    def resolved(lists: list[list[Word]]) -> BuildInputs:
+        located = (flag_words.starting_at(build_directory, words) if build_directory else words for words in lists)
+        return _resolved(op, *located)._replace(sources=sources, include_paths=include_paths)
+
+    expanded = [flag_words.with_response_files(op, words, build_directory) for words in given]
+    return resolved(expanded)._replace(
+        torch_flags_removed=edits.removed_flags,
+        cuda_home=edits.cuda_home,
+        build_directory=build_directory,
+        before_response_files=None if expanded == given else resolved(given),
+    )
+
+
+def _with_torchs_variables(inputs: BuildInputs) -> BuildInputs:
+    """Add the folders that torch's `load` takes from variables for a CUDA op."""
+    cudnn, more_headers = settings.path("CUDNN_HOME") or settings.path("CUDNN_PATH"), settings.path("CUDA_INC_PATH")
+    headers = [
+        str(each) for each in (more_headers, cudnn and cudnn / "include") if each and str(each) != "/usr/include"
+    ]
+    libraries = [str(cudnn / name) for name in ("lib64", "lib") if (cudnn / name).is_dir()] if cudnn else []
+    return inputs._replace(
+        site_include_dirs=(*inputs.site_include_dirs, *headers),
+        site_library_dirs=(*inputs.site_library_dirs, *libraries),
+    )
+
+
+def _asked_target(inputs: BuildInputs, features: tuple[str, ...], best: CpuTarget) -> CpuTarget | None:
+    """Return None if a builder leaves the choice to cpu_arch() or simd_width(), and does not also say `native`."""
+    asked = cpu.as_asked(best.machine, inputs.cpu_flags, inputs.nvcc_cpu_flags, features)
+    if not asked.is_native:
+        return None if inputs.follows else asked
+    asked = asked._replace(trial=best.trial)
+    if "simd_width" in inputs.follows:  # its code will take the instructions of that level for granted
+        return asked._replace(simd_macro=best.simd_macro, features=best.features)
+    return asked
+
+
+def make(
+    name: str, kind: str, inputs_at: Callable[[CpuTarget], BuildInputs], *, cuda: bool, module: str = ""
+) -> OpSpec:
+    """Return the spec of an op that has these inputs at each portable level. `module` is that of its builder."""
+    best = requirements.best_level()
+    levels = {level.name: inputs_at(level) for level in (*cpu.levels_for(best.machine), cpu.generic(best.machine))}
+    if cuda:
+        levels = {level: _with_torchs_variables(inputs) for level, inputs in levels.items()}
+    inputs = levels[best.name]
+    features = resolving.features_turned_on((*inputs.cxx_flags, *resolving.for_host_compiler(inputs.nvcc_flags)))
+    return OpSpec(
+        name,
+        kind,
+        inputs,
+        levels if len(set(levels.values())) > 1 else {},
+        tuned=any((inputs.follows, inputs.cpu_flags, inputs.nvcc_cpu_flags, features)),
+        asked_target=_asked_target(inputs, features, best),
+        cuda=cuda,
+        package_store=packages.store_for(name, inputs.sources[0], module),
+    )

@@ -1,0 +1,54 @@
+"""Finds what a program has changed in torch.utils.cpp_extension's globals, which torch's own builds would obey."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from opbuild import settings
+from opbuild.errors import Unsupported
+
+MODULE = "torch.utils.cpp_extension"
+
+
+class Edits(NamedTuple):
+    """All of them concern CUDA."""
+
+    added_flags: tuple[str, ...] = ()  # to COMMON_NVCC_FLAGS
+    removed_flags: tuple[str, ...] = ()
+    cuda_home: str = ""
+
+
+@functools.cache
+def _nvcc_flags_as_written(file: str) -> list[str]:
+    """Read COMMON_NVCC_FLAGS from the module's text, since it may have been edited before opbuild was imported."""
+    written = re.search(r"^COMMON_NVCC_FLAGS = (\[[^\]]*\])", Path(file).read_text(encoding="utf-8"), re.MULTILINE)
+    if not written:
+        fix = "upgrade opbuild, or use a torch that its manual names"
+        raise Unsupported("cannot tell which flags torch gives nvcc", "a plain list COMMON_NVCC_FLAGS", file, fix)
+    return list(ast.literal_eval(written[1]))
+
+
+def _torchs_own_guesses() -> set[str | None]:
+    nvcc = shutil.which("nvcc")
+    of_variables = (settings.environment().get(name) for name in ("CUDA_HOME", "CUDA_PATH"))
+    return {None, "/usr/local/cuda", nvcc and os.path.dirname(os.path.dirname(nvcc)), *of_variables}
+
+
+def find() -> Edits:
+    module = sys.modules.get(MODULE)
+    if not module or not module.__file__:
+        return Edits()
+    written, today = _nvcc_flags_as_written(module.__file__), list(module.COMMON_NVCC_FLAGS)
+    home = module.CUDA_HOME and os.fspath(module.CUDA_HOME)
+    return Edits(
+        added_flags=tuple(flag for flag in today if flag not in written),
+        removed_flags=tuple(flag for flag in written if flag not in today),
+        cuda_home="" if not home or home in _torchs_own_guesses() else os.path.abspath(home),
+    )

@@ -1,0 +1,113 @@
+"""Makes the spec of an op from the arguments of torch's `load`, and loads it as that function would."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opbuild.diagnostics.problems import Terms
+from opbuild.errors import MissingFile, Unsupported, logger
+from opbuild.flags import flag_words
+from opbuild.frontends import specs
+from opbuild.frontends.loading import load_op
+from opbuild.library.spec import OpRequest, OpSpec, Result
+from opbuild.system import host
+from opbuild.toolchain import torch_build
+
+AnyPath = str | os.PathLike[str]
+Flags = Sequence[str] | None
+_TERMS = Terms(
+    add_source="list them in `sources`",
+    add_header_folder="add its folder to `extra_include_paths` or CPATH",
+    add_definition="add its source, or add its library to `extra_ldflags`",
+    enable_intrinsics="add their -m flag or -march=native to `extra_cflags`; for --portable, guard them with #ifdef",
+    flags="`extra_cflags` and `extra_cuda_cflags`",
+)
+
+
+class Call(NamedTuple):
+    """The arguments that `load` and `load_inline` share."""
+
+    name: str
+    extra_cflags: Flags
+    extra_cuda_cflags: Flags
+    extra_ldflags: Flags
+    extra_include_paths: Sequence[AnyPath] | None
+    build_directory: AnyPath | None
+    verbose: bool
+    with_cuda: bool | None
+    is_python_module: bool
+
+
+def with_torchs_semantics(spec: OpSpec, *, is_python_module: bool) -> OpSpec:
+    """Return the spec with the result, the advice and the meaning of -gencode that torch's `load` has."""
+    return spec._replace(
+        result=Result.MODULE if is_python_module else Result.LIBRARY,
+        own_gpus_replace_the_list=torch_build.probe().release >= (2, 9),  # before that, torch built both
+        terms=_TERMS,
+    )
+
+
+def _spec_of(call: Call, files: Sequence[AnyPath], texts: Mapping[str, Sequence[str]]) -> OpSpec:
+    name, folder = call.name, os.path.abspath(call.build_directory) if call.build_directory else ""
+    if folder and not os.path.isdir(folder):
+        raise MissingFile(f"cannot build {name}", "a build_directory that exists", folder, "make it, or leave it out")
+    specs.require_valid_name(name)
+    sources = specs.absolute_paths(name, files)
+    cuda = specs.has_cuda(name, sources, _TERMS) or bool(call.with_cuda)
+    if cuda and call.with_cuda is False:
+        raise Unsupported(f"cannot build {name}", "no CUDA source with with_cuda=False", fix="leave with_cuda out")
+
+    # torch writes inline sources into the build directory, so they can include the caller's own files from there.
+    folders = [
+        *([Path(folder)] if folder and texts else []),
+        *specs.absolute_paths(name, call.extra_include_paths or []),
+    ]
+    cxx, link = (flag_words.as_a_shell_would(name, flags) for flags in (call.extra_cflags, call.extra_ldflags))
+    nvcc = flag_words.as_a_shell_would(name, call.extra_cuda_cflags) if cuda else None
+    if folder:  # torch's library lies there, so that is what $ORIGIN means
+        link = [flag_words.Word(re.sub(r"\$ORIGIN\b|\$\{ORIGIN\}", lambda _: folder, word)) for word in link]
+    inputs = specs.inputs_from(name, sources, folders, cxx=cxx, nvcc=nvcc, link=link, build_directory=folder)
+
+    misleading = [flag for flag in nvcc or () if "arch" in flag]
+    if misleading and not inputs.gpu_flags and misleading != ["-arch=native"]:
+        note = f"it is built for the GPUs or the list, where {misleading[0]} makes torch name none"
+        inputs = inputs._replace(notes=(note,))
+    spec = specs.make(name, "load_inline" if texts else "load", lambda _: inputs, cuda=cuda)._replace(texts=texts)
+    return with_torchs_semantics(spec, is_python_module=call.is_python_module)
+
+
+def _link_into(folder: AnyPath, name: str, library: Path) -> None:
+    """Link to the library from where torch leaves it, as callers open it there. Anything else of that name is stale."""
+    link = Path(folder, f"{name}.so")
+    if os.path.realpath(link) == os.path.realpath(library):
+        return
+    temporary = link.with_name(f".{name}.{os.urandom(4).hex()}")
+    try:
+        temporary.symlink_to(library)
+        try:
+            temporary.replace(link)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        report = logger.warning if link.exists() else logger.info
+        report("opbuild: %s is not the %s that was loaded, and cannot be made so: %s", link, name, error.strerror)
+
+
+@host.forks_postponed()
+def load(
+    call: Call, files: Sequence[AnyPath], texts: Mapping[str, Sequence[str]] = {}, *, use_pch: bool = False
+) -> Any:
+    """Return the op's module, or the path of its library. `texts` are those of the files, if they were strings."""
+    op = load_op(OpRequest(_spec_of(call, files, texts), verbose=call.verbose, precompiles=use_pch))
+    if call.build_directory:
+        _link_into(call.build_directory, call.name, op.info.path)
+    if call.is_python_module:
+        return op.handle
+    import torch
+
+    torch.ops.loaded_libraries.add(str(op.info.path))
+    return str(op.info.path)

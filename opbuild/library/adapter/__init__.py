@@ -1,0 +1,1 @@
+"""Holds all that knows torch.utils.cpp_extension, which says what flags torch needs and drives ninja."""

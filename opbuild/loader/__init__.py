@@ -1,0 +1,1 @@
+"""Searches the stores and opens an op. A warm load needs no more."""

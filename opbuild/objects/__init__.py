@@ -1,0 +1,1 @@
+"""Takes compile commands and gives objects. It needs no op."""

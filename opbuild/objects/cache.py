@@ -1,0 +1,117 @@
+"""Keeps each object in the cache, with the record of what its compile read.
+
+A bucket holds the versions of one command. One is reused only if its record passes the same check as an entry's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from opbuild.deps import folders, freshness, stamps
+from opbuild.deps.freshness import Leniency, Record
+from opbuild.deps.inputs import BuildInputs
+from opbuild.deps.recorder import Dependencies
+from opbuild.deps.scanner import Scanner
+from opbuild.errors import logger
+from opbuild.flags import flag_paths, options
+from opbuild.flags.options import Trait
+from opbuild.objects.command import Command, Workspace
+from opbuild.store import layout, lock, publish, size_limit
+from opbuild.store.layout import MOST_TRIED, SHORT, Store
+from opbuild.system import digest, records
+
+_OBJECT, _NOTE = "unit.o", "read.json"
+_BASE = "\0"  # stands for the base folder in keys and notes. No path holds it.
+
+
+class Bucket:
+    """The stored objects of one command. `inputs` are its source and flags, with real paths."""
+
+    def __init__(self, store: Store, workspace: Workspace, command: Command, inputs: BuildInputs) -> None:
+        self._store, self._workspace, self._inputs = store, workspace, inputs
+        self._source, self._output = command.source, workspace.folder / command.output
+
+        def portable(path: str) -> str:
+            is_in_base = workspace.base and f"{path}/".startswith(f"{workspace.base}/")
+            return _BASE + path.removeprefix(workspace.base) if is_in_base else path
+
+        words = flag_paths.rewritten(options.without(Trait.THREADS, command.compiler), portable)
+        # The folders count by their real paths too, as a command may name them through links or variables.
+        paths = [str(command.source), *(folder.path for folder in folders.for_search(folders.HEADER, inputs))]
+        self._key = digest.for_value([words, list(map(portable, paths)), workspace.toolchain])[:SHORT]
+        self._folder = store.home / "objects" / workspace.label / self._key
+
+    def _versions(self) -> list[Path]:
+        return layout.newest_first(self._folder)[:MOST_TRIED]
+
+    def _start_of_name(self) -> str:
+        """Return what the names of the versions start with that were compiled from today's source."""
+        return digest.for_file(self._source)[: SHORT // 2]
+
+    def _rebased(self, value: Any, old: str, new: str) -> Any:
+        """Return a JSON value, with the folder `old` replaced by `new` at the start of each path."""
+        text, (before, after) = json.dumps(value), (json.dumps(folder)[:-1] for folder in (old, new))
+        for end in '/"' if self._workspace.base else "":
+            text = text.replace(before + end, after + end)
+        return json.loads(text)
+
+    def _dependencies_if_current(self, stored: dict[str, Any], scanner: Scanner) -> Dependencies | None:
+        note = self._rebased(stored, _BASE, self._workspace.base)
+        dependencies = Dependencies.from_json(note["dependencies"])
+        if dependencies.holds_paths and note["base"] != digest.for_value(self._workspace.base):
+            return None
+        today = folders.for_search(folders.HEADER, self._inputs)
+        has_changed = freshness.why_changed(Record.from_json(note["record"]), today, scanner, Leniency.NONE)
+        return None if has_changed or stamps.first_change(note["system"]) else dependencies
+
+    def fetch(self) -> Dependencies | None:
+        """Put a current object in the place of the command's output and return what it read, or else return None."""
+        scanner, versions = Scanner(), self._versions()
+        start = self._start_of_name() if versions else ""
+        for version in (each for each in versions if each.name.startswith(start)):
+            note = records.read(version / _NOTE)
+            with contextlib.suppress(OSError):  # it was pruned just now
+                is_whole = note.pop("checksum", None) == digest.for_value(note)
+                if is_whole and not (dependencies := self._dependencies_if_current(note, scanner)):
+                    continue
+                shutil.copyfile(version / _OBJECT, self._output)
+                if is_whole and digest.for_file(self._output) == note["sha256"]:
+                    return dependencies
+            self._output.unlink(missing_ok=True)
+            shutil.rmtree(version, ignore_errors=True)
+        return None
+
+    def last_peak(self) -> int | None:
+        """Return the bytes of memory that this command took when it last ran, whatever it read then."""
+        peaks = (records.read(version / _NOTE).get("peak") for version in self._versions()[:1])
+        return next((peak for peak in peaks if isinstance(peak, int)), None)
+
+    @contextlib.contextmanager
+    def turn(self, is_working: Callable[[], bool]) -> Iterator[None]:
+        """Wait for any other build that is compiling this command, and keep others waiting."""
+        name = f"{self._workspace.label}-object-{self._key}"
+        with lock.take_turn(self._store, self._source.name, name, is_working, is_minor=True):
+            yield
+
+    def keep(self, record: Record, system: stamps.Stamps, dependencies: Dependencies, peak: int) -> None:
+        base = self._workspace.base
+        read = {"record": record, "dependencies": dependencies.to_json(), "base": digest.for_value(base)}
+        try:
+            note = self._rebased(read | {"system": system}, base, _BASE)
+            name = self._start_of_name() + digest.for_value([read, stamps.without_times(system)])[: SHORT // 2]
+            note |= {"sha256": digest.for_file(self._output), "peak": peak}
+            with publish.staging(self._store) as staging:
+                os.mkdir(version := staging / "object")
+                shutil.copyfile(self._output, version / _OBJECT)
+                (version / _NOTE).write_text(json.dumps(note | {"checksum": digest.for_value(note)}))
+                self._folder.mkdir(parents=True, exist_ok=True)
+                version.rename(self._folder / name)
+            size_limit.note_growth(self._store, self._folder / name)
+        except OSError as error:  # another builder was quicker, or the cache is full: this only saves work
+            logger.info("the object of %s is not kept: %s", self._source, error)

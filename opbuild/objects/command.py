@@ -1,0 +1,98 @@
+"""Describes the core's input and output: a compile command, the place where commands run, and what came of one."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from opbuild.deps.inputs import Words
+from opbuild.deps.preprocessor import Preprocessor
+from opbuild.deps.recorder import Dependencies, Owners
+from opbuild.diagnostics.problems import Problem
+from opbuild.flags import options
+from opbuild.flags.options import Trait
+from opbuild.store.layout import Store
+
+
+class Command(NamedTuple):
+    """The compile of one source. Relative paths start at the workspace's folder."""
+
+    compiler: Words  # with all its flags
+    input: str
+    output: str
+    source: Path  # the input, or the file that the input only includes
+
+    @property
+    def words(self) -> Words:
+        return (*self.compiler, "-MD", "-MF", self.depfile, "-c", self.input, "-o", self.output)
+
+    @property
+    def name(self) -> str:
+        return Path(self.output).stem
+
+    @property
+    def depfile(self) -> str:
+        return f"{self.name}.d"
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.input.endswith(".cu")
+
+
+class Result(NamedTuple):
+    """What came of a command."""
+
+    words: Words  # as it ran, or as it would have if its object had not been stored
+    printed: str = ""
+    problem: Problem | None = None  # why it failed
+    dependencies: Dependencies | None = None  # of a compile that succeeded
+    was_reused: bool = False
+    files: Mapping[str, str] = {}  # the text of any that were made for these words
+
+
+def with_real_paths(text: str, links: Mapping[str, str]) -> str:
+    """Return a tool's output, with each link replaced by the folder that it stands for."""
+    return re.sub(r"(?<![\w/.])(?:\./)?(\w+)/", lambda at: f"{links[at[1]]}/" if at[1] in links else at[0], text)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """All that the core must know besides the commands. It pickles."""
+
+    folder: Path  # a private one, in which the commands run
+    label: str  # for messages, and for the cache's folder
+    host: Words  # the C++ compiler, without flags
+    toolchain: str  # a digest of the programs, their variables, and the versions of torch and Python
+    cache: Store | None
+    owners: Owners = field(default_factory=Owners)
+    base: str = ""  # a folder whose place is not to matter, such as a checkout that pip has unpacked
+    links: Mapping[str, str] = field(default_factory=dict)  # plain names for folders whose paths a tool cannot take
+    stand_ins: Mapping[str, Path] = field(default_factory=dict)  # files in `folder` that only include a source
+    lasting_outputs: Mapping[str, str] = field(default_factory=dict)  # where objects go whose flags leave files
+    is_clang: bool = False
+    trims: bool = False  # torch's headers
+    precompiles: bool = False  # them, whether or not that will pay
+
+    def real_path(self, path: str) -> str:
+        """Return the path by which others know a file or a folder that a command names."""
+        first, slash, rest = path.removeprefix("./").partition("/")
+        return self.links[first] + slash + rest if first in self.links else os.path.join(self.folder, path)
+
+    def parse(self, words: Sequence[str]) -> Command | None:
+        """Return the compile that these words ask for, or None if they do anything else, such as a link."""
+        starts = (place for place, word in enumerate(words[:-3]) if word == "-c" and words[place + 2] == "-o")
+        if (start := next(starts, None)) is None:
+            return None
+        given, output = self.folder / words[start + 1], words[start + 3]
+        name = str(given)
+        if given.parent == self.folder:  # a link there stands for a source whose path ninja cannot take
+            name = os.readlink(given) if given.is_symlink() else given.name
+        compiler = options.without(Trait.DEPFILE, (*words[:start], *words[start + 4 :]))
+        return Command(compiler, name, output, self.stand_ins.get(name, self.folder / name))
+
+    def preprocessor(self, command: Command) -> Preprocessor:
+        return Preprocessor(self.label, self.host, command.compiler, command.input, self.folder)

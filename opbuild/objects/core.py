@@ -1,0 +1,118 @@
+"""Makes the object of one command: looks it up, waits for room, compiles it, and stores it at once."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+from collections.abc import Sequence
+
+from opbuild.deps.folders import HEADER
+from opbuild.deps.tracker import Tracker
+from opbuild.diagnostics import diagnose
+from opbuild.diagnostics.problems import Kind
+from opbuild.errors import SourcesChanged, logger
+from opbuild.flags import flag_words, options
+from opbuild.flags.options import Trait
+from opbuild.objects.cache import Bucket
+from opbuild.objects.command import Command, Result, Workspace, with_real_paths
+from opbuild.objects.progress import Activity
+from opbuild.objects.reads import Reads
+from opbuild.objects.scheduler import Scheduler, job_count
+from opbuild.system import children
+
+# The bytes of memory that a command is taken to need until it has run, by whether it is CUDA or reads these libraries.
+_FIRST_GUESSES = {True: 2 << 30, False: 256 << 20}
+_HEAVY_LIBRARIES = {"torch", "aten", "pybind11"}
+
+
+class Core:
+    """Serves the commands of one workspace, each from a thread of its own. It must run in a process of ours."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._reads, self._activity = workspace, Reads(workspace), Activity()
+        self._activity.watch(os.getpid())
+        self.scheduler = Scheduler(job_count(workspace.host))
+        self._guesses = dict(_FIRST_GUESSES)
+
+    def make(self, command: Command) -> Result:
+        """Leave the command's object at its output, or say why not. Raise SourcesChanged if an input changes."""
+        if not (bucket := self._bucket_for(command)):
+            return self._compile_and_keep(command, None)
+        if not (dependencies := bucket.fetch()):
+            with bucket.turn(self._activity.is_working):
+                if not (dependencies := bucket.fetch()):  # another build may have stored it meanwhile
+                    return self._compile_and_keep(command, bucket)
+        return Result(command.words, dependencies=dependencies, was_reused=True)
+
+    def run(self, words: Sequence[str], stdout_to: str = "") -> Result:
+        """Run a command that is not tracked, such as a link."""
+        return self._run(words, stdout_to)[0]
+
+    def _bucket_for(self, command: Command) -> Bucket | None:
+        """Return None if no stored object could stand for this compile."""
+        cache, flags = self._workspace.cache, command.compiler
+        if not cache or self._is_generated(command) or options.any_has(Trait.LEAVES_FILES, flags):
+            return None
+        inputs = self._reads.inputs_of(command)
+        return None if options.why_untrackable(flags) else Bucket(cache, self._workspace, command, inputs)
+
+    def _is_generated(self, command: Command) -> bool:
+        return command.source.parent == self._workspace.folder
+
+    def _compile_and_keep(self, command: Command, bucket: Bucket | None) -> Result:
+        tracker = Tracker(self._reads.inputs_of(command), self._workspace.owners)
+        tracker.look_ahead(HEADER, self._reads.named_in_flags(command))
+        is_heavy = command.is_cuda or not _HEAVY_LIBRARIES.isdisjoint(tracker.files.scanner.first_parts)
+        result, peak = self._compile_with_room(command, (bucket and bucket.last_peak()) or self._guesses[is_heavy])
+        self._guesses[is_heavy] = max(self._guesses[is_heavy], peak)
+        if result.problem or self._is_generated(command):
+            return result
+        try:
+            of_fast = result.dependencies
+            as_if_whole = (of_fast.listed, of_fast.in_others) if of_fast else ()
+            dependencies = self._reads.after(command, tracker.files, *as_if_whole)
+            record, system = tracker.record(HEADER, dependencies), tracker.system_stamps(dependencies)
+        finally:
+            if changes := tracker.changes():  # which also explains any failure to read a file
+                raise SourcesChanged.during_build(self._workspace.label, *changes)
+        if bucket:
+            bucket.keep(record, system, dependencies, peak)
+        return result._replace(dependencies=dependencies)
+
+    def _compile_with_room(self, command: Command, expected_peak: int) -> tuple[Result, int]:
+        """Compile when the scheduler allows it. A compile that is killed for memory runs once more, alone."""
+        for_nvcc = command.compiler if command.is_cuda else ()
+        threads = filter(str.isdigit, flag_words.values_of("nvcc", for_nvcc, options.having(Trait.THREADS)))
+        with self.scheduler.slot(expected_peak * max([1, *map(int, threads)])):
+            result, peak = self._compile(command)
+        if result.problem and result.problem.kind is Kind.MEMORY:
+            self.scheduler.note_a_kill()
+            name = command.source.name
+            logger.warning(
+                "opbuild: %s: %s seems to lack memory, so it is compiled again, alone", self._workspace.label, name
+            )
+            one_thread = options.without(Trait.THREADS, command.compiler) if command.is_cuda else command.compiler
+            with self.scheduler.slot(math.inf):
+                result, peak = self._compile(command._replace(compiler=one_thread))
+        return result, peak
+
+    def _compile(self, command: Command) -> tuple[Result, int]:
+        workspace = self._workspace
+        if lasting := workspace.lasting_outputs.get(command.output):  # tools name what they leave after the object
+            result, peak = self._run((*command.words[:-1], lasting))
+            if not result.problem:
+                shutil.move(lasting, workspace.folder / command.output)
+            return result, peak
+        if workspace.trims or (workspace.precompiles and not command.is_cuda):
+            from opbuild.objects.fast.fast_commands import FastAttempt
+
+            return FastAttempt(workspace, command, self._reads.inputs_of(command)).compile(self._run)
+        return self._run(command.words)
+
+    def _run(self, words: Sequence[str], stdout_to: str = "") -> tuple[Result, int]:
+        folder = self._workspace.folder
+        output, status, peak = children.run_measured(words, folder, stdout_to)
+        printed = with_real_paths(output, self._workspace.links)
+        problem = diagnose.from_output(printed, folder.parent, otherwise=diagnose.ending(status)) if status else None
+        return Result(tuple(words), printed, problem), peak

@@ -1,0 +1,1 @@
+"""Compiles faster, with trimmed and precompiled headers of torch's."""

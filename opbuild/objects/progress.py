@@ -1,0 +1,119 @@
+"""Shows that a build is working: to the person who watches it, and to the processes that wait for it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from pathlib import Path
+
+from opbuild.errors import announce
+
+_QUIET_ON_A_TERMINAL = 3  # seconds; a build that is shorter shows nothing
+_BETWEEN_LOG_LINES, _LONGEST_SILENCE = 15, 60
+# A launcher such as sccache or distcc works elsewhere, and a slow file system leaves a compiler idle too.
+_IDLE_GRACE = 20
+_LONGEST_OTHER_STEP = 120  # planning or verifying, which run an op's own Python code and may hang in it
+_BETWEEN_SAMPLES = 2
+_BUSY = 0.1  # of one CPU
+_TALLY, _COMPILED, _REUSED = "scratch/done", b"c", b"r"  # a file in the build folder, with a byte for each that is done
+
+
+def note_one_done(*, was_reused: bool = False) -> None:
+    """Count a file, from the process that works in the build folder."""
+    with open(_TALLY, "ab") as tally:
+        tally.write(_REUSED if was_reused else _COMPILED)
+
+
+def done_in(folder: Path) -> tuple[int, int]:
+    """Return how many files of the build in this folder have been compiled, and how many reused."""
+    tally = (folder / _TALLY).read_bytes() if (folder / _TALLY).exists() else b""
+    return tally.count(_COMPILED), tally.count(_REUSED)
+
+
+class Progress:
+    """Shows how many files are done. On a terminal it is one line that changes, and in a log a new line at times."""
+
+    def __init__(self, op: str, total: int) -> None:
+        self._op, self._total = op, total
+        self._compiled, self._expected_end = 0, 0.0
+        self._started = self._last_shown = time.monotonic()
+        self._shown, self._done_when_shown = "", -1
+        try:
+            self._on_a_terminal = sys.stderr.isatty()
+        except (ValueError, AttributeError):  # a daemon may have no stderr
+            self._on_a_terminal = False
+
+    def update(self, compiled: int, reused: int = 0) -> None:
+        now, done = time.monotonic(), min(compiled + reused, self._total)
+        if compiled != self._compiled:
+            self._compiled, self._expected_end = compiled, now + (now - self._started) / compiled * (self._total - done)
+        text = f"{self._op}: {done} of {self._total} files compiled, {now - self._started:.0f} s"
+        if self._expected_end > now + 1:
+            text += f", about {self._expected_end - now:.0f} s more"
+        if self._on_a_terminal:
+            if now - self._started >= _QUIET_ON_A_TERMINAL and text != self._shown:
+                self._redraw(f"opbuild: {text}")
+                self._shown = text
+        elif now - self._last_shown >= (_LONGEST_SILENCE if done == self._done_when_shown else _BETWEEN_LOG_LINES):
+            announce(text)
+            self._last_shown, self._done_when_shown = now, done
+
+    def clear(self) -> None:
+        if self._shown:
+            self._redraw("")
+
+    @staticmethod
+    def _redraw(line: str) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stderr.write(f"\r\x1b[K{line}")
+            sys.stderr.flush()
+
+
+def _cpu_seconds(pid: int) -> float | None:
+    """Return what a process and all its descendants have used, the finished ones included.
+
+    None if it cannot be seen.
+    """
+    import psutil  # a short build never comes here
+
+    try:
+        root = psutil.Process(pid)
+        processes = [root, *root.children(recursive=True)]
+    except (psutil.Error, OSError):
+        return None
+    seconds = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.Error, OSError):
+            times = process.cpu_times()
+            seconds += times.user + times.system + times.children_user + times.children_system
+    return seconds
+
+
+class Activity:
+    """Whether a build is working: its processes have used the CPU, or finished a file, in the last few seconds."""
+
+    def __init__(self) -> None:
+        self._last_sign = self._sampled = time.monotonic()
+        self._worker: int | None = None
+        self._used = 0.0
+
+    def watch(self, worker: int | None) -> None:
+        """Take this process and its descendants for the build's."""
+        if worker != self._worker:
+            self._worker, self._used = worker, 0.0
+            self.note_a_sign()
+
+    def note_a_sign(self) -> None:
+        self._last_sign = time.monotonic()
+
+    def is_working(self) -> bool:
+        now, worker = time.monotonic(), self._worker
+        if worker is None:
+            return now - self._last_sign < _LONGEST_OTHER_STEP
+        if now - self._sampled >= _BETWEEN_SAMPLES:
+            used = _cpu_seconds(worker)
+            if used is None or used - self._used >= _BUSY * (now - self._sampled):
+                self._last_sign = now
+            self._sampled, self._used = now, used or 0.0
+        return now - self._last_sign < _IDLE_GRACE

@@ -1,0 +1,89 @@
+"""Finds out what one compile has read: from its compiler's list, its preprocessor and the text of its files."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from collections.abc import Iterable
+
+from opbuild.deps import include_names, lists, tracker
+from opbuild.deps.inputs import BuildInputs, Words
+from opbuild.deps.recorder import Dependencies, Files
+from opbuild.errors import SourcesChanged, Unsupported
+from opbuild.flags import flag_paths, options
+from opbuild.flags.options import Trait
+from opbuild.objects.command import Command, Workspace
+
+
+class Reads:
+    """Serves all the commands of one workspace, which mostly search the same folders and read the same headers."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._search_folders: dict[Words, list[str]] = {}
+        self._names_in = functools.cache(include_names.in_supplied)
+        self._flags_of = functools.cache(self._own_flags)
+
+    def _own_flags(self, compiler: Words) -> Words:
+        """Return the flags with real paths, less the programs and the folders that are not the op's."""
+        workspace = self._workspace
+        supplied = {*workspace.owners.versioned, *workspace.owners.toolkit}
+
+        def real(path: flag_paths.NamedPath) -> str:
+            there = workspace.real_path(path)
+            if path.is_folder and there in supplied:
+                return "/usr/include"  # which no record holds either
+            return there if path.is_folder or os.path.isfile(there) else path
+
+        flags = itertools.dropwhile(lambda word: not word.startswith("-"), compiler)
+        return tuple(flag_paths.rewritten(options.without(Trait.HOST, flags), real))
+
+    def inputs_of(self, command: Command) -> BuildInputs:
+        return BuildInputs((command.source,), cxx_flags=self._flags_of(command.compiler))
+
+    def named_in_flags(self, command: Command) -> Dependencies:
+        return tracker.named_in(self._flags_of(command.compiler))
+
+    def _searched_by(self, command: Command) -> list[str]:
+        if command.compiler not in self._search_folders:
+            searched = map(self._workspace.real_path, self._workspace.preprocessor(command).search_folders())
+            outside = [path.rstrip("/") for path in searched if not path.startswith(str(self._workspace.folder))]
+            self._search_folders[command.compiler] = outside
+        return self._search_folders[command.compiler]
+
+    def _listed_in_depfile(self, command: Command) -> Iterable[str]:
+        depfile = self._workspace.folder / command.depfile
+        text = os.fsdecode(depfile.read_bytes()) if depfile.exists() else ""
+        return map(self._workspace.real_path, lists.listed_in_depfile(text))
+
+    def after(
+        self, command: Command, files: Files, listed: Iterable[str] = (), in_others: Iterable[str] = ()
+    ) -> Dependencies:
+        """Return what a compile that has succeeded depends on.
+
+        After a fast command, `listed` is what the ordinary one would have read, and `in_others` the names in those of
+        these files that are not the op's own.
+        """
+        workspace, found = self._workspace, self.named_in_flags(command)
+        listed = listed or self._listed_in_depfile(command)
+        found.listed = {path for path in listed if not path.startswith(f"{workspace.folder}/")}
+        if str(command.source) not in found.listed:
+            needed, fix = "a compiler that lists what it reads, with -MD", "take -MF or -MT out of its flags"
+            raise Unsupported(f"cannot tell what {workspace.label} was built from", needed, fix=fix)
+        own = set(filter(files.is_own, found.listed))
+        for path in own:
+            if not files.scanner.is_file(path):
+                raise SourcesChanged.during_build(workspace.label, path)
+
+        found.folders = self._searched_by(command)
+        found.in_others = set(in_others) or set[str]().union(*map(self._names_in, found.listed - own))
+        macros = "\n".join(flag for flag in command.compiler if flag.startswith("-D"))
+        texts = [*map(files.in_header, own), include_names.in_source(macros)]
+        if "__has_include" in macros or ".inc" in macros or any(text.needs_preprocessor for text in texts):
+            conditions = {line for text in texts for line in text.conditions}
+            found.from_macros = workspace.preprocessor(command).names_from_macros(conditions)
+        found.tested = {name for text in (*texts, found.from_macros) for name in text.tested}
+        names_itself = any(text.names_itself for text in texts)
+        found.holds_paths = names_itself or options.any_has(Trait.HOLDS_PATHS, command.compiler)
+        return found

@@ -1,1 +1,0 @@
-"""What an op is: its definition, its flags, and whether its inputs have changed."""

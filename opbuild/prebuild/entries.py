@@ -1,0 +1,120 @@
+"""Builds one op ahead of time, for this machine or for others."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from opbuild import settings
+from opbuild.deps.freshness import Leniency
+from opbuild.diagnostics import diagnose
+from opbuild.library import build, planning, requirements, retry
+from opbuild.library.op import LoadedOp
+from opbuild.library.plan import Plan
+from opbuild.library.spec import OpRequest
+from opbuild.store import layout, places, publish
+from opbuild.store.layout import Origin, Store
+from opbuild.store.manifest import FILE_NAME, Unreadable
+from opbuild.store.selection import LoadRequirements
+from opbuild.targets import cpu, gpu
+from opbuild.toolchain import cpu as cpu_probe
+
+
+@dataclass(frozen=True)
+class Machines:
+    """The machines to build for. The default is this one."""
+
+    cpu_targets: tuple[cpu.CpuTarget, ...] = ()
+    cuda_archs: tuple[gpu.CudaArch, ...] = ()
+    portable: bool = False
+
+
+@dataclass(frozen=True)
+class PlannedEntry:
+    """One entry to build."""
+
+    request: OpRequest
+    plan: Plan
+    reasons: tuple[str, ...]
+    required: LoadRequirements | None = None  # set if the build is meant for this machine
+
+
+def plan_for(request: OpRequest, machines: Machines) -> list[PlannedEntry]:
+    spec = request.spec
+    archs = (machines.cuda_archs or settings.cuda_archs()) if spec.cuda else ()
+    gpus = None
+    # Named architectures are built exactly, whatever GPU the build machine has.
+    if spec.cuda and not (archs or machines.portable or settings.wants_every_cuda_arch()):
+        visible = requirements.visible_gpus(spec)
+        gpus = visible if visible.devices else None
+    if (spec.tuned and machines.cpu_targets) or (machines.portable and (spec.tuned or spec.asked_target)):
+        targets = (machines.cpu_targets if spec.tuned else ()) or requirements.portable_targets(spec)
+        plans = [planning.make(request, [target], gpus=gpus, archs=archs) for target in targets]
+        return [PlannedEntry(request, plan, (f"{plan.target.name} was asked for", *plan.reasons)) for plan in plans]
+    targets, reasons = requirements.targets_for(spec)
+    # What the op's flags ask for by name is built whether or not it runs here.
+    has_a_fallback = targets[0].is_as_asked and len(targets) > 1
+    plan = planning.make(request, targets, cpu=cpu_probe.probe() if has_a_fallback else None, gpus=gpus, archs=archs)
+    if spec.tuned and not plan.target.is_as_asked:
+        reasons += (f"{plan.target.name} is the best that the CPU, the OS, the compiler and the settings allow",)
+    required = requirements.for_this_process(spec) if gpus or not spec.cuda else None
+    return [PlannedEntry(request, plan, (*plan.reasons, *reasons), required)]
+
+
+def _already_built(plan: Plan, store: Store) -> LoadedOp | None:
+    sources, bucket = plan.spec.sources(plan.inputs), store.bucket(plan.op, plan.target.name, plan.source_digest)
+    for folder in layout.newest_first(bucket, FILE_NAME)[: layout.MOST_TRIED]:
+        try:
+            entry = layout.read_entry(folder, store.origin)
+            checks = (sources.why_other_sources, sources.why_other_toolchain)
+            if entry.manifest.key != plan.key or any(why(entry.manifest, Leniency.NONE) for why in checks):
+                continue
+            entry.verify()
+        except Unreadable:
+            continue
+        try:
+            publish.make_newest(entry)  # what was asked for last is what loads should take
+        except OSError as error:
+            summary = f"{plan.op} is built already, but loads would take a newer entry beside {entry.folder}"
+            raise diagnose.from_os_error(error, entry.folder).error(summary) from None
+        return LoadedOp(entry)
+    return None
+
+
+def run(planned: PlannedEntry, store: Store) -> LoadedOp:
+    """Return the entry's op, not opened."""
+    spec, required = planned.plan.spec, planned.required
+
+    def attempt() -> LoadedOp:
+        plan = replace(planned.plan, source_digest=spec.sources(planned.plan.inputs).digest)
+        with build.take_turn(spec, store, required.identity if required else plan.key[: layout.SHORT]) as turn:
+            if op := _already_built(plan, store):
+                return op
+            with turn.working() as worker:
+                return build.build(plan, planned.request, turn, worker)
+
+    op = retry.if_sources_change(spec, attempt)
+    if not store.origin.is_shipped:
+        with contextlib.suppress(OSError):  # where that cannot be written, nothing can be trimmed either
+            layout.pin_of(op.info.path.parent).touch()
+    if required:
+        build.record_any_limit(planned.plan, required, store)
+    return op
+
+
+@contextlib.contextmanager
+def store_at(output: Path | None) -> Iterator[Store]:
+    """Give a store for OPBUILD_PATH or a wheel, or else the cache."""
+    store = Store(output, Origin.PREBUILT) if output else places.writable()
+    try:
+        (store.home / "staging").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise diagnose.from_os_error(error, store.root).error(f"cannot write to {store.root}") from None
+    try:
+        yield store
+    finally:
+        if output:
+            with contextlib.suppress(OSError):
+                (store.home / "staging").rmdir()

@@ -1,0 +1,62 @@
+"""Asks a compiler or another tool a question, and identifies a tool without running it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from opbuild import settings
+from opbuild.diagnostics.problems import Kind, Problem
+from opbuild.system import children, scratch
+from opbuild.system.children import Answer
+
+
+def environment() -> dict[str, str]:
+    """Return the variables for compilers, and for the processes that run them."""
+    temporary = scratch.for_tools()
+    return settings.child_environment() | ({"TMPDIR": str(temporary)} if temporary else {})
+
+
+def ask(command: Sequence[str], *, stdin: str = "", cwd: Path | None = None, timeout: float | None = None) -> Answer:
+    """Run a tool to its end, with the variables that compilers get."""
+    if not locate(command[0]):
+        return Answer("", Problem(Kind.NO_PROGRAM, "is not a program", command[0]))
+    return children.run(command, environment(), stdin=stdin, cwd=cwd, timeout=timeout or children.TIMEOUT)
+
+
+def python_for_a_trial() -> children.Python:
+    """Start a Python in which to open a new library. It may have to import torch, so it gets ten minutes."""
+    # A sanitizer's runtime would otherwise refuse to start in a Python that was not linked to it.
+    variables = {"ASAN_OPTIONS": "verify_asan_link_order=0:detect_leaks=0"} | settings.environment()
+    return children.Python(variables, timeout=600)
+
+
+def locate(word: str) -> str | None:
+    found = shutil.which(os.path.expanduser(word))
+    return os.path.abspath(found) if found else None
+
+
+def file_identity(command: Sequence[str]) -> list[object]:
+    """Return a value that changes when any program in the command is replaced or edited."""
+    identity: list[object] = []
+    for word in command:
+        path = word if os.path.isfile(word) else locate(word)
+        if path:
+            status = os.stat(path)
+            identity.append([os.path.realpath(path), status.st_size, status.st_mtime_ns])
+        else:
+            identity.append(word)
+    return identity
+
+
+def script_for(command: Sequence[str]) -> str:
+    """Return shell text that makes one program of a command of several words."""
+    return f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'
+
+
+def write_program(path: Path, script: str) -> None:
+    path.write_bytes(os.fsencode(script))
+    path.chmod(0o755)

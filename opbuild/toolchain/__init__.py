@@ -1,0 +1,1 @@
+"""Finds this machine's CPU, compilers and torch. It needs no op."""

@@ -1,0 +1,136 @@
+"""Finds host compilers, and asks one what it really does with a target's flags."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from dataclasses import dataclass, replace
+
+from opbuild import settings
+from opbuild.diagnostics.problems import Kind, Problem
+from opbuild.errors import OpBuildError
+from opbuild.system import tools
+from opbuild.targets import features, macros
+from opbuild.targets.cpu import CpuTarget
+from opbuild.toolchain import cpu
+
+Words = tuple[str, ...]
+
+_USUAL = ("c++", "g++", "clang++")
+FIX_INSTALL = "install g++ (apt install g++, or conda install cxx-compiler), set CXX, or use a prebuilt wheel"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a compiler made of one target: the flags that were tried last, and its macros or its complaint."""
+
+    target: CpuTarget
+    flags: tuple[str, ...]
+    macros: macros.Macros
+    problem: Problem | None = None
+    may_exceed: bool = False  # the op's own flags can add features to the target's
+    features_for_nvcc: frozenset[str] = frozenset()  # what its flags for nvcc's host compiler add
+    cpu_model: str = ""  # this CPU's, if the result depends on that
+
+    @property
+    def features(self) -> frozenset[str]:
+        return self.target.features | macros.features_of(self.macros) | self.features_for_nvcc
+
+
+def located(words: Words) -> Words | None:
+    """Return the command with an absolute path for each program, as builds run elsewhere. None if it is missing."""
+    if not words or not (program := tools.locate(words[0])):
+        return None
+    return (program, *((tools.locate(word) or word) if "/" in word else word for word in words[1:]))
+
+
+def find() -> Words | None:
+    if chosen := settings.words("CXX"):
+        return located(chosen)
+    return next((command for name in _USUAL if (command := located((name,)))), None)
+
+
+def require(op: str) -> Words:
+    if command := find():
+        return command
+    chosen = settings.text("CXX")
+    found = f"CXX={chosen}, which is not a program" if chosen else f"none of {', '.join(_USUAL)} on PATH"
+    raise OpBuildError(f"cannot build {op}", "a C++17 compiler", found, FIX_INSTALL)
+
+
+def alternatives() -> list[Words]:
+    """Return every installed compiler, newest first within each kind, for an nvcc that refuses the usual one."""
+    names = set()
+    for folder in os.get_exec_path():
+        if os.path.isdir(folder) and os.access(folder, os.R_OK):
+            names |= {name for name in os.listdir(folder) if re.fullmatch(r"(g|clang)\+\+(-[0-9]+)?", name)}
+    ordered = sorted(names, key=lambda name: (name[0] != "g", -int(name.partition("-")[2] or 999)))
+    return [command for name in [*ordered, "/usr/bin/g++"] if (command := located((name,)))]
+
+
+def describe(command: Words, defined: macros.Macros | None = None) -> str:
+    name = shlex.join((os.path.basename(command[0]), *command[1:]))
+    return f"{name} ({version(defined)})" if defined else name
+
+
+def version(defined: macros.Macros) -> str:
+    if "__clang__" in defined:
+        return "clang " + ".".join(defined.get(f"__clang_{part}__", "?") for part in ("major", "minor", "patchlevel"))
+    return "gcc " + ".".join(defined.get(f"__GNUC{part}__", "?") for part in ("", "_MINOR", "_PATCHLEVEL"))
+
+
+def is_clang(command: Words) -> bool:
+    return "__clang__" in macros.parse(tools.ask([*command, "-x", "c++", "-dM", "-E", os.devnull]).output)
+
+
+def parts(command: Words) -> list[str]:
+    """Return the programs behind the compiler's driver, any of which can be replaced without it."""
+    answers = (tools.ask([*command, f"-print-prog-name={name}"]) for name in ("as", "cc1plus", "ld"))
+    return [answer.output.strip().splitlines()[-1] for answer in answers if answer.output.strip()]
+
+
+def _attempt(command: Words, target: CpuTarget, before: Words, flags: Words) -> Trial:
+    start = (*command, *before, *flags, "-x", "c++")
+    answer = tools.ask([*start, "-dM", "-E", os.devnull])
+    defined = macros.parse(answer.output)
+    problem = answer.problem
+    if not problem and "__cplusplus" not in defined:
+        problem = Problem(Kind.UNEXPLAINED, "does not answer as a C++ compiler does")
+    problem = problem or tools.ask([*start, "-pipe", "-c", "-", "-o", os.devnull], stdin=target.trial).problem
+    return Trial(target, flags, defined, problem)
+
+
+def _as_a_row(command: Words, target: CpuTarget, op_flags: Words, *, may_exceed: bool) -> Trial:
+    trial = _attempt(command, target, op_flags, target.flags)
+    if trial.problem and target.features and target.spelled_out:
+        spelled = _attempt(command, target, op_flags, target.spelled_out)
+        # If both fail, a failure that may pass is the one to report, so that no limit is recorded.
+        if not spelled.problem or (trial.problem.kind.is_lasting and not spelled.problem.kind.is_lasting):
+            trial = spelled
+    extra = (trial.features - target.features) & features.OF_X86
+    if extra and not (trial.problem or may_exceed) and target.machine == "x86_64":
+        # -mno-<feature> beats any -march, wherever a wrapper puts it.
+        off = tuple(f"-mno-{feature}" for feature in sorted(extra))
+        overridden = _attempt(command, target, op_flags, trial.flags + off)
+        if not (overridden.problem and overridden.problem.kind.is_lasting):
+            trial = overridden
+    return trial
+
+
+def try_target(
+    command: Words, target: CpuTarget, op_flags: Words, *, for_nvcc: Words = (), may_exceed: bool = False
+) -> Trial:
+    """Ask the compiler what it makes of a target.
+
+    `op_flags` and `for_nvcc` are those of the op's flags for this compiler that can change its code.
+    """
+    may_exceed |= target.is_as_asked
+    trial = replace(_as_a_row(command, target, op_flags, may_exceed=may_exceed), may_exceed=may_exceed)
+    if may_exceed and (for_nvcc or target.nvcc_flags) and not trial.problem:
+        of_host = _attempt(command, target, for_nvcc, target.nvcc_flags)
+        trial = replace(trial, problem=of_host.problem, features_for_nvcc=of_host.features)
+    depends_on_model = target.is_native
+    if (cannot_be_probed := trial.features - features.KNOWN) and not depends_on_model:
+        depends_on_model = cannot_be_probed <= _attempt(command, target, (), ("-march=native",)).features
+    return replace(trial, cpu_model=cpu.probe().model) if depends_on_model else trial

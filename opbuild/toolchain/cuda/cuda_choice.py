@@ -1,0 +1,304 @@
+"""Decides, with no effects, which CUDA compilers suit the GPUs and the driver, and which architectures each would
+build.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from opbuild.diagnostics.problems import Kind, Problem
+from opbuild.errors import NoToolkit, OpBuildError
+from opbuild.targets import gpu
+from opbuild.targets.gpu import CudaArch, Fit, Gpus, Version, dotted
+from opbuild.toolchain.cuda.nvrtc import Nvrtc
+from opbuild.toolchain.cuda.toolkit import Toolkit
+
+CudaCompiler = Toolkit | Nvrtc
+
+# With no GPU and no list: one cubin for each generation that the compiler knows, and PTX for later ones.
+_DEFAULT = ((7, 0), (7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0))
+_SUFFIX_SINCE = {"": (11, 0), "a": (12, 0), "f": (12, 9)}
+# Only for the advice in a message. What a compiler builds is asked of the compiler.
+_KNOWN_SINCE = {(8, 6): (11, 1), (8, 7): (11, 4), (8, 8): (13, 0), (8, 9): (11, 8), (9, 0): (11, 8), (10, 0): (12, 8)}
+_KNOWN_SINCE |= {(10, 1): (12, 8), (10, 3): (12, 9), (11, 0): (13, 0), (12, 0): (12, 8), (12, 1): (12, 9)}
+_NEEDS_ANOTHER_TOOLKIT = (Kind.UNSUITED_TOOLKIT, Kind.NO_PROGRAM, Kind.UNEXPLAINED)
+
+
+@dataclass(frozen=True)
+class CudaRequest:
+    """What a CUDA build is for."""
+
+    op: str
+    gpus: Gpus = field(default_factory=Gpus)  # none if it is for other machines
+    # With no GPU, the list is built exactly. With GPUs it is built only if all of it can be, since containers set a
+    # long one for torch's sake. The `required` entries stay even then.
+    listed: tuple[CudaArch, ...] = ()
+    required: tuple[CudaArch, ...] = ()
+    # The op's own options, of which only those go that a compiler cannot build and no GPU here needs.
+    own: tuple[tuple[str, ...], ...] = ()
+    images_of: Callable[[Toolkit, tuple[str, ...]], tuple[CudaArch, ...]] = lambda _, __: ()
+    spare: tuple[CudaArch, ...] = ()  # for other machines, if none of those is left and nothing is `listed`
+    oldest_gpu: Version = (0, 0)
+    accepts_gpu: Callable[[Version], bool] = lambda _: True
+    torch_cuda: Version = (0, 0)
+    must_match_torch: bool = False
+
+    def runs_on(self, gpu: Version) -> bool:
+        return gpu >= self.oldest_gpu and self.accepts_gpu(gpu)
+
+    @property
+    def gpus_needed(self) -> str:
+        oldest = f"compute capability {dotted(self.oldest_gpu)} or later"
+        return oldest if any(self.oldest_gpu) else "a GPU that its filter_ccs keeps"
+
+    @property
+    def wanted(self) -> tuple[CudaArch, ...]:
+        return tuple(arch for arch in self.listed if self.runs_on(arch.capability))
+
+    @property
+    def own_archs(self) -> tuple[CudaArch, ...]:
+        return gpu.named_in(word for option in self.own for word in option)
+
+    @property
+    def indispensable(self) -> tuple[CudaArch, ...]:
+        special = (arch for device in self.gpus.capabilities for arch in gpu.special_to(self.own_archs, device))
+        return (*self.required, *special) if self.gpus.devices else self.wanted
+
+    @property
+    def summary(self) -> str:
+        purpose = (
+            self.gpus if self.gpus.devices else gpu.label(self.listed or self.own_archs) or "the default architectures"
+        )
+        return f"cannot build {self.op} for {purpose}"
+
+
+@dataclass(frozen=True)
+class CudaChoice:
+    """One compiler, and what it would build."""
+
+    compiler: CudaCompiler
+    added: tuple[CudaArch, ...]  # to those of the op's own flags
+    notes: tuple[str, ...] = ()
+    dropped: tuple[CudaArch, ...] = ()  # of the list, and of the op's own
+    changes: tuple[str, ...] = ()  # how it differs from what was asked for, which a build says aloud
+    own_flags: tuple[str, ...] = ()
+    own_images: tuple[CudaArch, ...] = ()
+    user_flags: tuple[str, ...] = ()  # from NVCC_PREPEND_FLAGS and NVCC_APPEND_FLAGS
+    why_not_nvcc: str = ""
+    host: tuple[str, ...] = ()  # nvcc's host compiler
+    has_clang_as_host: bool = False
+
+    @property
+    def archs(self) -> tuple[CudaArch, ...]:
+        return gpu.merged((*self.own_images, *self.added))
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (*self.own_flags, *gpu.gencode(self.added))
+
+
+def _span(compiler: CudaCompiler) -> str:
+    first, last = (CudaArch(compiler.capabilities[end]).number for end in (0, -1))
+    return f"builds sm_{first} to sm_{last}"
+
+
+def _builds(compiler: CudaCompiler, arch: CudaArch) -> bool:
+    return arch.capability in compiler.capabilities and compiler.version >= _SUFFIX_SINCE[arch.suffix]
+
+
+def _arch_for(compiler: CudaCompiler, device: Version) -> CudaArch | None:
+    """Return the closest cubin that runs on the device, or else the closest PTX."""
+    options = [CudaArch(capability, ptx=ptx) for ptx in (False, True) for capability in compiler.capabilities[::-1]]
+    return next((arch for arch in options if gpu.fit([arch], compiler.version, device, None) is not Fit.NONE), None)
+
+
+def _cannot_build(compiler: CudaCompiler, arch: CudaArch, request: CudaRequest) -> Problem:
+    kind = Kind.UNKNOWN_OWN_ARCH if arch in request.own_archs else Kind.UNKNOWN_ARCH
+    return Problem(kind, f"cannot build {arch}; it {_span(compiler)}", str(arch))
+
+
+def _why_unsuited(compiler: CudaCompiler, request: CudaRequest) -> Problem | None:
+    if compiler.problem:
+        return compiler.problem
+    if compiler.version < _SUFFIX_SINCE[""]:
+        return Problem(Kind.UNSUITED_TOOLKIT, "is older than 11.0, the first with C++17")
+    if request.must_match_torch and compiler.version[0] != request.torch_cuda[0]:
+        text = f"does not match torch's CUDA {dotted(request.torch_cuda)}, as an op with torch's headers must"
+        return Problem(Kind.UNSUITED_TOOLKIT, text)
+    for arch in request.indispensable:
+        if not _builds(compiler, arch):
+            return _cannot_build(compiler, arch, request)
+    return None
+
+
+def _of_own_flags(compiler: CudaCompiler, request: CudaRequest) -> CudaChoice:
+    """Return what is left of the op's own options, with nothing added yet."""
+    kept = [option for option in request.own if all(_builds(compiler, arch) for arch in gpu.named_in(option))]
+    flags = tuple(word for option in kept for word in option)
+    images = request.images_of(compiler, flags) if flags and isinstance(compiler, Toolkit) else ()
+    gone = [word for option in request.own if option not in kept for word in option]
+    changes = [f"{' '.join(gone)} is left out, as CUDA {dotted(compiler.version)} {_span(compiler)}"] if gone else []
+    return CudaChoice(compiler, (), (), gpu.named_in(gone), tuple(changes), flags, images)
+
+
+def _for_other_machines(own: CudaChoice, request: CudaRequest) -> CudaChoice | Problem:
+    compiler, archs, notes, changes = own.compiler, list(request.wanted), [], list(own.changes)
+    if request.own and not (own.archs or archs):
+        archs = [arch for arch in request.spare if _builds(compiler, arch)]
+        if not archs:
+            return _cannot_build(compiler, own.dropped[-1], request)
+        changes.append(f"{gpu.label(archs)} from the list takes its place")
+    if not (own.archs or archs):
+        archs = [CudaArch(each) for each in _DEFAULT if each in compiler.capabilities and request.runs_on(each)]
+        if not archs:
+            return Problem(Kind.UNSUITED_TOOLKIT, _span(compiler))
+        archs[-1] = archs[-1]._replace(ptx=True)
+        notes.append(f"no architecture was named, so the default is built: {' '.join(map(str, archs))}")
+    needs = gpu.driver_needed((*own.archs, *archs), compiler.version)
+    return replace(own, added=gpu.merged(archs), notes=(needs, *notes), changes=tuple(changes))
+
+
+def _for_these_gpus(own: CudaChoice, request: CudaRequest) -> CudaChoice | Problem:
+    compiler, gpus, version = own.compiler, request.gpus, own.compiler.version
+    named = request.wanted if all(_builds(compiler, arch) for arch in request.wanted) else request.required
+    archs, notes, changes = list(named), [], list(own.changes)
+    reachable = gpu.within_reach(gpus, version).capabilities
+    for device in gpus.capabilities:
+        name = f"sm_{CudaArch(device).number}"
+        if device not in reachable:
+            notes.append(f"{name} is left out, as CUDA {version[0]} does not build for it")
+        elif gpu.fit((*own.archs, *named), version, device, gpus.driver) is Fit.NONE:
+            if not (arch := _arch_for(compiler, device)):
+                return Problem(Kind.UNSUITED_TOOLKIT, _span(compiler))
+            archs.append(arch)
+            if arch.capability != device:
+                notes.append(f"{gpu.label([arch])} serves {name}, as CUDA {dotted(version)} does not know it")
+            if request.own or named:
+                whose = "the op's own flags do" if request.own else "TORCH_CUDA_ARCH_LIST does"
+                changes.append(f"{gpu.label([arch])} is added, as {whose} not cover this machine's {name}")
+    choice = replace(own, added=gpu.merged(archs), notes=tuple(notes))
+    if reason := gpu.why_not_runnable(choice.archs, version, gpus):
+        return Problem(Kind.UNSUITED_TOOLKIT, reason)
+    dropped = [arch for arch in request.wanted if gpu.merged((*choice.archs, arch)) != choice.archs]
+    if dropped:
+        because = "not all of TORCH_CUDA_ARCH_LIST can be built"
+        changes.append(f"{because}, so what no GPU here needs is left out: {gpu.label(dropped)}")
+    return replace(choice, dropped=(*own.dropped, *dropped), changes=tuple(changes))
+
+
+def consider(compiler: CudaCompiler, request: CudaRequest) -> CudaChoice | Problem:
+    """Return what this compiler would build, or why it does not suit."""
+    plan_for = _for_these_gpus if request.gpus.devices else _for_other_machines
+    return _why_unsuited(compiler, request) or plan_for(_of_own_flags(compiler, request), request)
+
+
+def _is_chosen_by_user(compiler: CudaCompiler) -> bool:
+    return isinstance(compiler, Toolkit) and compiler.chosen_by_user
+
+
+def _drawbacks(choice: CudaChoice, request: CudaRequest) -> dict[str, int]:
+    """Return what would make a choice lose even to NVRTC, gravest first.
+
+    Each text is true where its number is not 0.
+    """
+    on_each_gpu = gpu.fits(choice.archs, choice.compiler.version, request.gpus)
+    # With no driver to ask, all that is known of the nodes' driver is that it runs torch.
+    may_be_too_new = not request.gpus.driver and 0 < request.torch_cuda[0] < choice.compiler.version[0]
+    is_free = not _is_chosen_by_user(choice.compiler)
+    return {
+        "does not build for every GPU here": on_each_gpu.count(Fit.NONE),
+        "has only PTX for a GPU here": is_free * on_each_gpu.count(Fit.PTX),
+        f"needs a newer driver than torch's CUDA {dotted(request.torch_cuda)} does": is_free * may_be_too_new,
+    }
+
+
+def _preference(choice: CudaChoice, request: CudaRequest) -> tuple[object, ...]:
+    """Return a key for sorting, in which lower is better."""
+    return (
+        *_drawbacks(choice, request).values(),
+        isinstance(choice.compiler, Nvrtc),
+        gpu.fits(choice.archs, choice.compiler.version, request.gpus).count(Fit.COMPATIBLE),
+        len(choice.dropped),
+        not request.gpus.driver and choice.compiler.version[0] != request.torch_cuda[0],
+    )
+
+
+def choose(compilers: Sequence[CudaCompiler], request: CudaRequest) -> tuple[list[CudaChoice], list[Problem]]:
+    """Return the compilers that suit, best first, and the reasons against the others. Raises if none suits."""
+    if devices := request.gpus.capabilities:
+        is_for_no_gpu = not any(map(request.runs_on, devices))
+    else:
+        is_for_no_gpu = bool(request.listed) and not request.wanted
+    if is_for_no_gpu:
+        raise OpBuildError(request.summary, request.gpus_needed, fix="build it for another GPU")
+    verdicts = [(compiler, consider(compiler, request)) for compiler in compilers]
+    rejections = [verdict.about(compiler) for compiler, verdict in verdicts if isinstance(verdict, Problem)]
+    suited = [verdict for _, verdict in verdicts if isinstance(verdict, CudaChoice)]
+    # A toolkit that the user names is the only one, whether or not it suits.
+    named = next((each for each in compilers if isinstance(each, Toolkit) and each.chosen_by_user), None)
+    choices = [each for each in suited if not named or each.compiler is named or isinstance(each.compiler, Nvrtc)]
+    if not choices:
+        fix = f"unset {named.origin}, which wins over {suited[0].compiler}" if named and suited else ""
+        raise _refusal(request, rejections, fix)
+    choices.sort(key=lambda choice: _preference(choice, request))
+    if isinstance(choices[0].compiler, Nvrtc):
+        for loser in choices[1:]:
+            drawback = next(text for text, count in _drawbacks(loser, request).items() if count)
+            rejections.append(Problem(Kind.UNSUITED_TOOLKIT, drawback).about(loser.compiler))
+    too_old = [arch for arch in request.listed if arch not in request.wanted]
+    notes = [f"not {arch}: {request.op} needs {request.gpus_needed}" for arch in too_old]
+    return [replace(choice, notes=(*notes, *choice.notes)) for choice in choices], rejections
+
+
+def _oldest_cuda(request: CudaRequest) -> Version:
+    """Return the first version of CUDA that could serve the request."""
+    archs = request.indispensable
+    floors = [_SUFFIX_SINCE[""], *(_SUFFIX_SINCE[arch.suffix] for arch in archs)]
+    for capability in (*request.gpus.capabilities, *(arch.capability for arch in archs)):
+        floors.append(_KNOWN_SINCE.get(capability, (0, 0)))
+    if request.must_match_torch:
+        floors.append((request.torch_cuda[0], 0))
+    return max(floors)
+
+
+def _newest_cuda(request: CudaRequest) -> tuple[int, str] | None:
+    """Return the last major version of CUDA that could serve the request, and why. None if there is no such limit."""
+    gpus, ceilings = request.gpus, []
+    listed = [arch.capability for arch in request.indispensable]
+    # One new GPU is enough, as older ones beside it are left out. Of a list, every entry must be built.
+    decisive = max(gpus.capabilities) if gpus.devices else min(listed, default=None)
+    if decisive and decisive < (7, 5):
+        ceilings.append((12, "the last for these GPUs"))
+    if gpus.devices and gpus.driver:
+        ceilings.append((gpus.driver[0], "for this driver"))
+    if request.must_match_torch:
+        ceilings.append((request.torch_cuda[0], "like torch's"))
+    return min(ceilings, default=None)
+
+
+def _what_to_install(major: int, oldest: Version, torch_cuda: Version) -> str:
+    # The extra pins CUDA 13, so beside any other torch pip would replace torch to satisfy it.
+    if major == torch_cuda[0] == 13 and oldest <= (13, 0):
+        return "opbuild's [cuda] extra"
+    return f"conda-forge's cuda-nvcc={major}" if major >= 12 else "one"
+
+
+def _refusal(request: CudaRequest, rejections: Sequence[Problem], fix: str) -> OpBuildError:
+    """Return an error that names the versions of CUDA that would do, and a way to get one that spares torch."""
+    oldest, ceiling = _oldest_cuda(request), _newest_cuda(request)
+    found = [problem.text for problem in rejections] or ["no nvcc"]
+    major = max(request.torch_cuda[0], oldest[0])
+    needed = f"a CUDA toolkit of {dotted(oldest)} or later"
+    if ceiling:
+        newest, why = ceiling
+        if newest < oldest[0]:
+            needed = f"CUDA {dotted(oldest)} or later, and also {newest}.x or earlier ({why})"
+            fix = fix or "use a torch and a driver for one CUDA that suits"
+            return NoToolkit(request.summary, needed, found, fix)
+        major = min(major, newest)
+        needed += f", up to {newest}.x ({why})"
+    install = _what_to_install(major, oldest, request.torch_cuda)
+    fixes = [problem.fix for problem in rejections if problem.kind not in _NEEDS_ANOTHER_TOOLKIT]
+    fixes.append(f"set CUDA_HOME to such a toolkit, install {install}, or load a prebuilt wheel")
+    return NoToolkit(request.summary, needed, found, fix or fixes[0])

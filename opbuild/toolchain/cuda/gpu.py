@@ -1,0 +1,26 @@
+"""Finds the visible GPUs without initialising CUDA here, which would break it in forked children."""
+
+from __future__ import annotations
+
+import sys
+
+from opbuild import settings
+from opbuild.system import children
+from opbuild.targets.gpu import Gpus
+from opbuild.toolchain.cuda import driver_query
+
+
+def probe() -> Gpus:
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        return probe_in_this_process()
+    try:
+        with children.Python(settings.environment(), timeout=children.TIMEOUT, with_site=False) as child:
+            return Gpus(*child.call(driver_query.query))
+    except children.ChildFailed as failure:
+        return Gpus(problem=f"the driver query {failure.problem}")
+
+
+def probe_in_this_process() -> Gpus:
+    """Find the GPUs by starting CUDA here, for a process that uses one anyway."""
+    return Gpus(*driver_query.query())

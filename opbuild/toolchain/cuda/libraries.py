@@ -1,0 +1,23 @@
+"""Opens a library that may need one of CUDA's from NVIDIA's wheels."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from pathlib import Path
+
+
+def open_library(path: Path, supplied: tuple[str, ...] = ()) -> ctypes.CDLL:
+    """Open the library. A build can link any in those wheels, but torch opens only those that it uses itself."""
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        from opbuild.toolchain.cuda import toolkit
+
+        missing = str(error).partition(":")[0]
+        in_wheels = (f"{wheel}/lib/{missing}" for wheel in toolkit.wheel_folders())
+        found = next(filter(os.path.isfile, in_wheels), None)
+        if not found or found in supplied:
+            raise
+    ctypes.CDLL(found)
+    return open_library(path, (*supplied, found))

@@ -1,0 +1,74 @@
+"""Describes the installed torch from its files, which is seconds quicker than importing it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import re
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from opbuild.errors import OpBuildError
+
+
+class TorchBuild(NamedTuple):
+    """Which torch is installed, and where."""
+
+    folder: Path
+    version: str
+    commit: str
+    cuda: tuple[int, int] | None
+    rocm: bool
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return self.numbers[:2]
+
+    @property
+    def cxx_standard(self) -> int:
+        """Return the C++ standard that its headers need."""
+        return 20 if self.release >= (2, 12) else 17
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """Return its release and its patch level."""
+        return tuple(map(int, re.findall(r"[0-9]+", self.version)[:3]))
+
+    @property
+    def identity(self) -> str:
+        return f"{self.version} ({self.commit[:10]})"
+
+    @property
+    def python(self) -> str:
+        """Return the ABI of the Python that it runs in."""
+        return str(sysconfig.get_config_var("SOABI") or sys.implementation.cache_tag)
+
+    @property
+    def abi(self) -> str:
+        """Return what an op that is built with torch's and Python's headers may be tied to."""
+        return f"torch {self.identity}, {self.python}"
+
+
+@functools.cache
+def probe() -> TorchBuild:
+    try:
+        spec = importlib.util.find_spec("torch")
+        if not spec or not spec.origin:
+            raise ImportError("torch is not installed")
+        folder = Path(spec.origin).parent
+        facts: dict[str, str | None] = {}
+        exec((folder / "version.py").read_text(), facts)
+    except (ImportError, OSError, ValueError, SyntaxError) as error:
+        raise OpBuildError(
+            "cannot find a working torch", "torch 2.7 or later", str(error), "pip install torch"
+        ) from None
+    cuda = re.match(r"([0-9]+)\.([0-9]+)", facts.get("cuda") or "")
+    return TorchBuild(
+        folder,
+        str(facts.get("__version__")),
+        str(facts.get("git_version")),
+        (int(cuda[1]), int(cuda[2])) if cuda else None,
+        bool(facts.get("hip")),
+    )
