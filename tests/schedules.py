@@ -23,7 +23,7 @@ def of_length(n):
         lambda o: lrs.CyclicLR(o, 0.0, 0.01, n, base_momentum=0.0),
         lambda o: lrs.OneCycleLR(o, 0.01, n + 3),
         lambda o: lrs.OneCycleLR(o, 0.01, n + 3, anneal_strategy="linear", max_momentum=0.99),
-        lambda o: lrs.ReduceLROnPlateau(o, timeout=0, eps=0),
+        lambda o: lrs.ReduceLROnPlateau(o, patience=0, eps=0),
         lambda o: lrs.SequentialLR(o, [lrs.LinearLR(o, total_iters=2), lrs.LinearLR(o, 1.0, 0.0, n)], [2]),
         lambda o: lrs.ChainedScheduler([lrs.LinearLR(o, end_factor=0.0, total_iters=n), lrs.CosineAnnealingLR(o, n)]),
     ]

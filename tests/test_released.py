@@ -279,8 +279,8 @@ def test_its_recording_builds_a_store_that_serves_the_job_and_gains_nothing_from
 
 def test_its_own_kernel_is_listed_and_passed_over_with_the_reason(release):
     old_cache = {"OPBUILD_CACHE_DIR": release.folder / "cache"}
-    [entry] = support.cli_json("cache", "list", **old_cache)["entries"]
-    assert (entry["op"], entry["kind"]) == ("cpu_adam", "entry")
+    [entry] = (each for each in support.cli_json("cache", "list", **old_cache)["entries"] if each["op"] == "cpu_adam")
+    assert entry["kind"] == "entry"
     assert entry["reason"] == "it is from another version of opbuild"
     assert "built from other sources" in python(support.LOAD_ADAM, ok=False, OPBUILD_NO_COMPILE=1, **old_cache).stderr
 

@@ -73,9 +73,8 @@ def _find_or_build(search: Search, request: OpRequest) -> LoadedOp:
         return op
     from opbuild.store import known_limits
 
-    if (lack := known_limits.why_nothing_can_be_built(search.required)) and (
-        op := search.open_best(Leniency.CANNOT_BUILD)
-    ):
+    lack = known_limits.why_nothing_can_be_built(search.required)
+    if lack and (op := search.open_best(Leniency.CANNOT_BUILD)):
         if settings.text("CXX") and not (request.spec.serves_any_toolchain or op.origin.is_shipped):
             logger.warning("opbuild: %s is from another toolchain than CXX asks for, as %s", request.spec.name, lack)
         return op

@@ -88,10 +88,8 @@ class Core:
             result, peak = self._compile(command)
         if result.problem and result.problem.kind is Kind.MEMORY:
             self.scheduler.note_a_kill()
-            name = command.source.name
-            logger.warning(
-                "opbuild: %s: %s seems to lack memory, so it is compiled again, alone", self._workspace.label, name
-            )
+            op, name = self._workspace.label, command.source.name
+            logger.warning("opbuild: %s: %s seems to lack memory, so it is compiled again, alone", op, name)
             one_thread = options.without(Trait.THREADS, command.compiler) if command.is_cuda else command.compiler
             with self.scheduler.slot(math.inf):
                 result, peak = self._compile(command._replace(compiler=one_thread))

@@ -27,10 +27,6 @@ class CpuTarget(NamedTuple):
     nvcc_flags: tuple[str, ...] = ()  # of such a target, for nvcc's host compiler
 
     @property
-    def is_baseline(self) -> bool:
-        return not self.features
-
-    @property
     def is_native(self) -> bool:
         """Whether its flags mean other things on other CPUs."""
         return any(flag.lower().endswith(("=native", "-xhost")) or "=native+" in flag for flag in self._all_flags)

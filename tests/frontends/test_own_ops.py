@@ -39,7 +39,7 @@ def test_the_ops_own_flags_are_passed_on_as_they_are(tmp_path):
 
 
 def test_an_op_that_says_nothing_of_the_cpu_gets_one_variant_for_all(tmp_path):
-    assert plan(builder(tmp_path)).target.is_baseline
+    assert not plan(builder(tmp_path)).target.features
 
 
 def test_flags_keep_their_text_and_lose_only_what_the_plan_owns():

@@ -27,7 +27,7 @@ from opbuild.toolchain.cuda import images
 
 _CXX, _NVCC = "bin/launch-c++", "bin/launch-nvcc"
 _SAFE_FOR_NINJA = r"[\w./+@%, =-]+"  # cpp_extension pastes a source's path into ninja's file, and escapes only spaces
-_OF_NINJA = {"build.ninja", ".ninja_log", ".ninja_deps"}
+_MADE_BY_ANY_BUILD = {"build.ninja", ".ninja_log", ".ninja_deps", IMAGES_SOURCE}
 
 _Result = TypeVar("_Result")
 
@@ -150,7 +150,8 @@ class Worker:
         def watcher(_: bytes) -> None:
             nonlocal done
             activity.watch(self._child.pid)
-            if done != (done := progress.done_in(self.folder)):
+            before, done = done, progress.done_in(self.folder)
+            if done != before:
                 activity.note_a_sign()
             shown.update(*done)
 
@@ -164,13 +165,8 @@ class Worker:
 
     def run(self, plan: Plan, commands: Commands, workspace: Workspace, activity: Activity) -> Outcome:
         job, nvrtc_job = self._lay_out(plan, commands), plan.nvrtc_job(IMAGES_SOURCE, workers=job_count())
-        ours = {
-            *os.listdir(self.folder),
-            *_OF_NINJA,
-            IMAGES_SOURCE,
-            "device",
-            *(unit.depfile for unit in commands.units),
-        }
+        ours = {*os.listdir(self.folder), *_MADE_BY_ANY_BUILD, *(unit.depfile for unit in commands.units)}
+        shown = Progress(plan.op, len(job.sources) + len(plan.archs if nvrtc_job else ()))
 
         def build(child: children.Python) -> worker.Finished:
             if nvrtc_job and not child.call(images.build, nvrtc_job, progress.note_one_done):
@@ -179,9 +175,7 @@ class Worker:
 
         crash = ""
         try:
-            with self._showing_progress(
-                Progress(plan.op, len(job.sources) + len(plan.archs if nvrtc_job else ())), activity
-            ):
+            with self._showing_progress(shown, activity):
                 results, messages, error = self._call(build)
         except children.ChildFailed as failure:
             results, messages, error, crash = {}, [], None, f"the build process: {failure.problem}"
@@ -195,10 +189,8 @@ class Worker:
             otherwise = crash or "the link made no library"
             problem = problem or diagnose.from_output(self._child.output, self.folder.parent, otherwise=otherwise)
             return Outcome(problem, {}, transcript, "", set())
-        # An old gold lists the files that it read among its errors.
-        linker_output = (
-            os.fsdecode((self.folder / server.LINKERS_LIST).read_bytes()) + results[commands.library].printed
-        )
+        listed = os.fsdecode((self.folder / server.LINKERS_LIST).read_bytes())
+        linker_output = listed + results[commands.library].printed  # an old gold lists its files among its errors
         dependencies = {output: result.dependencies for output, result in results.items() if result.dependencies}
         ours.update(results, *(result.files for result in results.values()))
         new_files = {path.name for path in self.folder.iterdir() if path.name not in ours and path.is_file()}

@@ -25,7 +25,7 @@ from opbuild.system import digest, records
 _MACRO_LINE = re.compile(r"\n#(?:define|undef) .*")
 _STEERING_LINE = re.compile(r"^[ \t]*#[ \t]*(?:include|import|if|el|endif).*", re.MULTILINE)
 
-Outline = dict[str, str]  # the macros of each header, by the name under which the op includes it
+Stubs = dict[str, str]  # the macros of each header, by the name under which the op includes it
 
 
 def _steering(path: str) -> list[str]:
@@ -55,8 +55,8 @@ def _shape(unit: PreprocessedFile) -> str:
     return digest.for_value([steps, [_steering(reading.path) for reading in unit.own]])
 
 
-def _outline(unit: PreprocessedFile) -> Outline:
-    outline: Outline = {}
+def _stubs(unit: PreprocessedFile) -> Stubs:
+    stubs: Stubs = {}
     macros = ""  # those of a header that a flag includes go with the next
     for part in unit.own_parts():
         if isinstance(part, Include):
@@ -65,17 +65,17 @@ def _outline(unit: PreprocessedFile) -> Outline:
                 is_own = any(reading.path.endswith(f"/{os.path.normpath(name)}") for reading in unit.own)
             elif not (is_own := part.opened.owner.is_own):
                 macros += "".join(_MACRO_LINE.findall("".join(part.opened.texts())))
-            if name and not is_own and name not in outline:
-                outline[name], macros = f"#pragma once\n// {name}{macros}\n", ""
-    return outline
+            if name and not is_own and name not in stubs:
+                stubs[name], macros = f"#pragma once\n// {name}{macros}\n", ""
+    return stubs
 
 
-def _expanded_with(job: HeaderJob, outlines: list[Outline]) -> list[PreprocessedFile] | None:
+def _expanded_with(job: HeaderJob, stubs_of_passes: list[Stubs]) -> list[PreprocessedFile] | None:
     expanded, folder = [], job.workspace.folder / f"{job.command.name}-macros"
-    for command, outline in zip(job.passes, outlines, strict=True):
-        if any(os.path.isabs(name) or ".." in name for name in outline):
+    for command, stubs in zip(job.passes, stubs_of_passes, strict=True):
+        if any(os.path.isabs(name) or ".." in name for name in stubs):
             return None
-        write_files(folder, outline)
+        write_files(folder, stubs)
         first_folder = next(number for number, word in enumerate(command) if word.startswith(("-I", "-isystem")))
         reading = job.expanded((*command[:first_folder], f"-I{folder.name}", *command[first_folder:]))
         shutil.rmtree(folder, ignore_errors=True)
@@ -91,7 +91,7 @@ def _tokens(expanded: list[PreprocessedFile] | None) -> list[list[str]]:
 
 def keep(job: HeaderJob, analysis: HeaderAnalysis) -> None:
     """Store the analysis, if the macros alone give this unit the very tokens that the headers gave it."""
-    whole, quick = list(map(_outline, analysis.whole)), list(map(_outline, analysis.quick))
+    whole, quick = list(map(_stubs, analysis.whole)), list(map(_stubs, analysis.quick))
     is_read_by_others = any(
         each.owner.is_own for unit in analysis.whole for other in unit.others for each in other.opened
     )
