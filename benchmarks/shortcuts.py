@@ -55,7 +55,7 @@ def main() -> None:
         with_it, without = map(common.summary, common.interleave(make(count, size), 61, burst).values())
         rows.append([name, common.cell(with_it), common.cell(without), f"{without['median'] / with_it['median']:.2f}x"])
     print(common.machine())
-    common.print_table(["FastCommand and work, in ms", "With", "Without", "Gain"], rows)
+    common.print_table(["Shortcut and work, in ms", "With", "Without", "Gain"], rows)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ from opbuild.flags import flag_words
 from opbuild.frontends import fallback, inline, specs, torch_edits, torch_load
 from opbuild.frontends.torch_load import AnyPath as _Path
 from opbuild.frontends.torch_load import Flags as _Flags
-from opbuild.store import inline as inline_files
 from opbuild.system import host
 from opbuild.system.site.opbuild_import_hook import ImportHook
 
@@ -103,6 +102,8 @@ def load_inline(
     flags = (extra_cflags, extra_cuda_cflags, extra_ldflags)
     call = torch_load.Call(name, *flags, extra_include_paths, build_directory, verbose, with_cuda, is_python_module)
     with host.forks_postponed():
+        from opbuild.store import inline as inline_files  # `load` starts sooner without it
+
         return torch_load.load(call, inline_files.write(name, texts), texts, use_pch=use_pch)
 
 

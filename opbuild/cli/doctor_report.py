@@ -20,7 +20,7 @@ from opbuild.prebuild import entries, names
 from opbuild.prebuild.batch import Wanted
 from opbuild.store import places
 from opbuild.store.layout import Origin
-from opbuild.system import children, tools
+from opbuild.system import children, programs, tools
 from opbuild.targets import gpu, macros
 from opbuild.threads import policy as thread_policy
 from opbuild.toolchain import compiler, torch_build
@@ -69,7 +69,7 @@ def _threads(policy: thread_policy.Policy | None, torch_threads: int | None) -> 
 
 
 def _compilers() -> list[dict[str, Any]]:
-    chosen = compiler.find()
+    chosen = programs.cxx()
     found = {}
     for command in [*([chosen] if chosen else []), *compiler.alternatives()]:
         if (key := (os.path.realpath(command[0]), command[1:])) not in found:
@@ -85,7 +85,7 @@ def _compilers() -> list[dict[str, Any]]:
 
 
 def _toolkits() -> list[dict[str, Any]]:
-    host = compiler.find() or ("c++",)
+    host = programs.cxx() or ("c++",)
     return [
         {
             "nvcc": t.nvcc,

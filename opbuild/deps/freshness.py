@@ -85,7 +85,7 @@ def names_in_each(
     """
     beside = set(beside)
     searched, near = scanner.grouped(names), scanner.grouped(beside)
-    not_linked = scanner.grouped(beside - _linked_files(folders))
+    not_linked = scanner.grouped(beside - linked) if (linked := _linked_files(folders)) else near
     for folder in folders:
         if own := folder.linked_file:
             wanted = [not_linked, scanner.grouped(beside.intersection([own]))]

@@ -52,7 +52,7 @@ class Compilation:
         self._plan, self._commands, self._worker, self._cache = plan, commands, worker, cache
         nvcc = plan.toolkit.nvcc if plan.toolkit else ""
         self._selection = provenance.selection_for(plan.inputs, cuda=plan.spec.cuda)
-        self._programs = stamps.take(identity.programs(plan.hosts, plan.all_flags, nvcc))
+        self._programs = stamps.take(identity.program_files(plan.hosts, plan.all_flags, nvcc))
         tools = digest.for_value([plan.tools_inputs, plan.hosts, self._selection, stamps.without_times(self._programs)])
         self._left = left_files.LeftFiles(plan, commands, cache, tools)
         versioned = (str(worker.folder), str(cache.headers), *commands.torchs_folders)

@@ -16,6 +16,7 @@ from opbuild.flags import resolving
 from opbuild.library import requirements
 from opbuild.library.plan import Plan, choose_target
 from opbuild.library.spec import OpRequest, OpSpec
+from opbuild.system import programs
 from opbuild.targets.cpu import CpuTarget
 from opbuild.targets.gpu import CudaArch, Gpus
 from opbuild.toolchain import compiler, torch_build
@@ -144,7 +145,7 @@ def _choose_cuda(
         overruled = (*user.cpu_flags, *(word for option in user.gpu_flags for word in option))
         notes = (*user.notes, *(f"{flag} from NVCC's variables gives way to the plan's target" for flag in overruled))
         named = _named_host(spec, inputs.nvcc_host or user.host)
-        asked_for = compiler.located(named)
+        asked_for = programs.located(named)
         for host in _host_compilers(asked_for, usual):
             problem = toolkit.why_not_host(choice.compiler, host, user.flags)
             if not problem:

@@ -9,7 +9,7 @@ from opbuild import settings
 from opbuild.diagnostics.problems import Problem
 from opbuild.store.layout import SHORT, Store
 from opbuild.store.selection import LoadRequirements, Rank
-from opbuild.system import digest, records, tools
+from opbuild.system import digest, programs, records, tools
 from opbuild.toolchain import compiler
 from opbuild.toolchain.cuda import nvrtc, toolkit
 
@@ -23,11 +23,11 @@ def _cuda_compilers(required: LoadRequirements) -> list[str]:
 
 def _path(store: Store, required: LoadRequirements, command: compiler.Words) -> Path:
     """Return the path of the note for today's tools. Another compiler, or an edited one, looks under another name."""
-    programs, archs = list(command), ""
+    used, archs = list(command), ""
     if required.gpus:
-        programs += [*_cuda_compilers(required), *(host[0] for host in compiler.alternatives())]
+        used += [*_cuda_compilers(required), *(host[0] for host in compiler.alternatives())]
         archs = settings.text("TORCH_CUDA_ARCH_LIST")
-    name = digest.for_value([required.identity, archs, tools.file_identity(programs)])[:SHORT]
+    name = digest.for_value([required.identity, archs, tools.file_identity(used)])[:SHORT]
     return store.home / "limits" / f"{required.op}-{name}.json"
 
 
@@ -38,7 +38,7 @@ def record(
 
     A tool that was killed, starved or failed in an unknown way has shown nothing about what it can build.
     """
-    if (command := compiler.find()) and all(problem.kind.is_lasting for problem in rejections):
+    if (command := programs.cxx()) and all(problem.kind.is_lasting for problem in rejections):
         parts = compiler.parts(command)
         limit = {"rank": rank, "reasons": reasons, "parts": parts, "parts_identity": tools.file_identity(parts)}
         records.write(_path(store, required, command), limit)
@@ -46,14 +46,14 @@ def record(
 
 def why_nothing_can_be_built(required: LoadRequirements) -> str:
     """Return which tool for a build this machine lacks, or nothing. No tool runs."""
-    if not compiler.find():
+    if not programs.cxx():
         return "there is no compiler"
     return "there is no CUDA toolkit" if required.gpus and not _cuda_compilers(required) else ""
 
 
 def why_no_better(stores: Sequence[Store], required: LoadRequirements, rank: Rank) -> str:
     """Return why no entry better than `rank` can be built, or nothing if one might be. No tool runs."""
-    command, lack = compiler.find(), why_nothing_can_be_built(required)
+    command, lack = programs.cxx(), why_nothing_can_be_built(required)
     if lack or not command:
         return lack
     for store in stores:

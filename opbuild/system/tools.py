@@ -1,16 +1,15 @@
-"""Asks a compiler or another tool a question, and identifies a tool without running it."""
+"""Asks a compiler or another tool a question, and writes the scripts that stand for a command."""
 
 from __future__ import annotations
 
 import os
 import shlex
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from opbuild import settings
 from opbuild.diagnostics.problems import Kind, Problem
-from opbuild.system import children, scratch
+from opbuild.system import children, programs, scratch
 from opbuild.system.children import Answer
 
 
@@ -22,7 +21,7 @@ def environment() -> dict[str, str]:
 
 def ask(command: Sequence[str], *, stdin: str = "", cwd: Path | None = None, timeout: float | None = None) -> Answer:
     """Run a tool to its end, with the variables that compilers get."""
-    if not locate(command[0]):
+    if not programs.locate(command[0]):
         return Answer("", Problem(Kind.NO_PROGRAM, "is not a program", command[0]))
     return children.run(command, environment(), stdin=stdin, cwd=cwd, timeout=timeout or children.TIMEOUT)
 
@@ -34,16 +33,11 @@ def python_for_a_trial() -> children.Python:
     return children.Python(variables, timeout=600)
 
 
-def locate(word: str) -> str | None:
-    found = shutil.which(os.path.expanduser(word))
-    return os.path.abspath(found) if found else None
-
-
 def file_identity(command: Sequence[str]) -> list[object]:
     """Return a value that changes when any program in the command is replaced or edited."""
     identity: list[object] = []
     for word in command:
-        path = word if os.path.isfile(word) else locate(word)
+        path = word if os.path.isfile(word) else programs.locate(word)
         if path:
             status = os.stat(path)
             identity.append([os.path.realpath(path), status.st_size, status.st_mtime_ns])

@@ -10,14 +10,13 @@ from dataclasses import dataclass, replace
 from opbuild import settings
 from opbuild.diagnostics.problems import Kind, Problem
 from opbuild.errors import OpBuildError
-from opbuild.system import tools
+from opbuild.system import programs, tools
 from opbuild.targets import features, macros
 from opbuild.targets.cpu import CpuTarget
 from opbuild.toolchain import cpu
 
 Words = tuple[str, ...]
 
-_USUAL = ("c++", "g++", "clang++")
 FIX_INSTALL = "install g++ (apt install g++, or conda install cxx-compiler), set CXX, or use a prebuilt wheel"
 
 
@@ -38,24 +37,13 @@ class Trial:
         return self.target.features | macros.features_of(self.macros) | self.features_for_nvcc
 
 
-def located(words: Words) -> Words | None:
-    """Return the command with an absolute path for each program, as builds run elsewhere. None if it is missing."""
-    if not words or not (program := tools.locate(words[0])):
-        return None
-    return (program, *((tools.locate(word) or word) if "/" in word else word for word in words[1:]))
-
-
-def find() -> Words | None:
-    if chosen := settings.words("CXX"):
-        return located(chosen)
-    return next((command for name in _USUAL if (command := located((name,)))), None)
-
-
 def require(op: str) -> Words:
-    if command := find():
+    if command := programs.cxx():
         return command
     chosen = settings.text("CXX")
-    found = f"CXX={chosen}, which is not a program" if chosen else f"none of {', '.join(_USUAL)} on PATH"
+    found = (
+        f"CXX={chosen}, which is not a program" if chosen else f"none of {', '.join(programs.USUAL_COMPILERS)} on PATH"
+    )
     raise OpBuildError(f"cannot build {op}", "a C++17 compiler", found, FIX_INSTALL)
 
 
@@ -66,7 +54,7 @@ def alternatives() -> list[Words]:
         if os.path.isdir(folder) and os.access(folder, os.R_OK):
             names |= {name for name in os.listdir(folder) if re.fullmatch(r"(g|clang)\+\+(-[0-9]+)?", name)}
     ordered = sorted(names, key=lambda name: (name[0] != "g", -int(name.partition("-")[2] or 999)))
-    return [command for name in [*ordered, "/usr/bin/g++"] if (command := located((name,)))]
+    return [command for name in [*ordered, "/usr/bin/g++"] if (command := programs.located((name,)))]
 
 
 def describe(command: Words, defined: macros.Macros | None = None) -> str:

@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from opbuild import settings
-from opbuild.system import tools
-from opbuild.toolchain import compiler
+from opbuild.system import programs
 
 # The compilers and linkers read these, and so they can change a result. Search paths such as CPATH are missing, as
 # what their folders hold is tracked instead.
@@ -40,7 +39,7 @@ def _programs_of(command: Sequence[str]) -> list[str]:
 
 def selection(link_flags: Iterable[str], *, cuda: bool, cuda_home: str, nvcc_host: Sequence[str]) -> dict[str, object]:
     """Return each thing that decides today which tools build and how, by its name. No tool runs."""
-    host, variables = compiler.find() or (), settings.environment()
+    host, variables = programs.cxx() or (), settings.environment()
     linkers = (flag.replace("-fuse-ld=", "ld.") for flag in (*host, *link_flags) if flag.startswith("-fuse-ld="))
     found: dict[str, object] = {"compiler": [*map(os.path.basename, host[:1]), *host[1:], *_programs_of(host)]}
     found |= {name: variables.get(name) for name in (*_HOST_VARIABLES, *(_CUDA_VARIABLES if cuda else ()))}
@@ -59,11 +58,13 @@ def selection(link_flags: Iterable[str], *, cuda: bool, cuda_home: str, nvcc_hos
     return found
 
 
-def programs(hosts: Iterable[compiler.Words], flags: Sequence[str] = (), nvcc: str = "") -> list[str]:
+def program_files(hosts: Iterable[tuple[str, ...]], flags: Sequence[str] = (), nvcc: str = "") -> list[str]:
     """Return the files of the programs that a build with these compilers and flags runs, or would if they existed."""
+    from opbuild.toolchain import compiler  # it runs tools, which a warm load does not
+
     linker, found = [flag for flag in flags if flag.startswith("-fuse-ld=")], []
     for host in dict.fromkeys(hosts):
-        found += [*_programs_of(host), *filter(None, map(tools.locate, compiler.parts((*host, *linker))))]
+        found += [*_programs_of(host), *filter(None, map(programs.locate, compiler.parts((*host, *linker))))]
         for start in re.findall(r"[\0=]-B\0?(/[^\0]*)", "\0".join((*host, *flags))):
             found += [start + slash + name for name in ("as", "cc1plus", "collect2", "ld") for slash in ("", "/")]
     if nvcc:

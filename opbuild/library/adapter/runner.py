@@ -21,8 +21,7 @@ from opbuild.objects import progress, server
 from opbuild.objects.command import Command, Result, Workspace
 from opbuild.objects.progress import Activity, Progress
 from opbuild.objects.scheduler import job_count
-from opbuild.system import children, scratch, tools
-from opbuild.toolchain import compiler
+from opbuild.system import children, programs, scratch, tools
 from opbuild.toolchain.cuda import images
 
 _CXX, _NVCC = "bin/launch-c++", "bin/launch-nvcc"
@@ -47,9 +46,9 @@ def _find_ninja() -> str:
     with contextlib.suppress(ImportError):
         import ninja
 
-        if program := tools.locate(os.path.join(ninja.BIN_DIR, "ninja")):
+        if program := programs.locate(os.path.join(ninja.BIN_DIR, "ninja")):
             return program
-    if program := tools.locate("ninja"):
+    if program := programs.locate("ninja"):
         return program
     raise OpBuildError("cannot build", "ninja", "none in this Python or on PATH", "pip install --force-reinstall ninja")
 
@@ -62,7 +61,7 @@ def _environment(folder: Path) -> dict[str, str]:
         "CXX": _CXX,
         "PYTORCH_NVCC": _NVCC,
         "CUDA_HOME": "cuda",  # or it searches for one
-        "MAX_JOBS": str(job_count(compiler.find() or ())),
+        "MAX_JOBS": str(job_count(programs.cxx() or ())),
         # A compiler cache that skips the preprocessor misses a header that has come to hide another.
         "CCACHE_NODIRECT": "1",
         "CCACHE_NODEPEND": "1",

@@ -13,10 +13,10 @@ from pathlib import Path
 from opbuild import settings
 from opbuild.diagnostics.problems import Kind, Problem
 from opbuild.errors import OpBuildError
-from opbuild.system import scratch, tools
+from opbuild.system import programs, scratch, tools
 from opbuild.system.children import Answer
 from opbuild.targets.gpu import CudaArch, Version, dotted, merged
-from opbuild.toolchain.compiler import Words, located
+from opbuild.toolchain.compiler import Words
 
 _USUAL_FOLDERS = ("/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda", "/opt/nvidia/hpc_sdk/Linux_*/*/cuda/[0-9]*")
 # Every .cu file includes the C and C++ maths headers, which is where a too-new gcc or glibc breaks nvcc.
@@ -68,7 +68,7 @@ def candidates(set_by_program: str = "") -> list[Toolkit]:
         *((f"{folder}/bin", "system") for pattern in _USUAL_FOLDERS for folder in sorted(glob.glob(pattern))[::-1]),
     ]
     for folder, origin in places:
-        if nvcc := tools.locate(os.path.join(folder or ".", "nvcc")):
+        if nvcc := programs.locate(os.path.join(folder or ".", "nvcc")):
             found.append(Toolkit(nvcc, origin))
     unique: dict[str, Toolkit] = {}
     for toolkit in found:
@@ -83,7 +83,10 @@ def place_of_nvcc(command: Words) -> int:
 
 def _named_by_torchs_variable(command: Words) -> Toolkit:
     place = place_of_nvcc(command)
-    nvcc, launcher = tools.locate(command[place]) or command[place], located(command[:place]) or command[:place]
+    nvcc, launcher = (
+        programs.locate(command[place]) or command[place],
+        programs.located(command[:place]) or command[:place],
+    )
     return Toolkit(nvcc, "PYTORCH_NVCC", chosen_by_user=True, launcher=launcher, flags=command[place + 1 :])
 
 
