@@ -48,7 +48,7 @@ class Bucket:
         self._folder = store.home / "objects" / workspace.label / self._key
 
     def _versions(self) -> list[Path]:
-        return layout.newest_first(self._folder)[:MOST_TRIED]
+        return layout.newest_first(self._folder, most=MOST_TRIED)
 
     def _start_of_name(self) -> str:
         """Return what the names of the versions start with that were compiled from today's source."""

@@ -65,7 +65,7 @@ def plan_for(request: OpRequest, machines: Machines) -> list[PlannedEntry]:
 
 def _already_built(plan: Plan, store: Store) -> LoadedOp | None:
     sources, bucket = plan.spec.sources(plan.inputs), store.bucket(plan.op, plan.target.name, plan.source_digest)
-    for folder in layout.newest_first(bucket, FILE_NAME)[: layout.MOST_TRIED]:
+    for folder in layout.newest_first(bucket, FILE_NAME, layout.MOST_TRIED):
         try:
             entry = layout.read_entry(folder, store.origin)
             checks = (sources.why_other_sources, sources.why_other_toolchain)

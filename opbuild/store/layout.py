@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opbuild.deps.freshness import Leniency
+from opbuild.deps.scanner import status_of
 from opbuild.store import manifest
 from opbuild.store.manifest import Manifest, Unreadable
 from opbuild.system import digest, elf
@@ -29,19 +30,18 @@ def children(folder: Path) -> list[Path]:
         return []
 
 
-def newest_first(bucket: Path, dated_by: str = "") -> list[Path]:
-    """Return the folders in a bucket, by the time of this file in each. Those that lack it come last."""
+def newest_first(bucket: Path, dated_by: str = "", most: int | None = None) -> list[Path]:
+    """Return at most so many of a bucket's folders, by the time of this file in each. Those that lack it come last."""
 
     def time_of(name: str) -> float:
-        with contextlib.suppress(OSError):
-            return os.stat(f"{bucket}/{name}/{dated_by}").st_mtime
-        return 0
+        status = status_of(f"{bucket}/{name}/{dated_by}")
+        return status.st_mtime if status else 0
 
     try:
         names = sorted(filter(HEX_NAME.fullmatch, os.listdir(bucket)))
     except OSError:
         return []
-    return [bucket / name for name in sorted(names, key=time_of, reverse=True)]
+    return [bucket / name for name in sorted(names, key=time_of, reverse=True)[:most]]
 
 
 def pin_of(entry: Path) -> Path:

@@ -21,8 +21,8 @@ _MOST_EXPLAINED = 40
 def _versions(store: Store, required: LoadRequirements, target: str, leniency: Leniency) -> list[Path]:
     """Return the entries from today's sources, newest first. Where any can be built again, the old ones are left."""
     bucket = store.bucket(required.op, target, required.sources[target].digest)
-    versions = layout.newest_first(bucket, manifest.FILE_NAME)
-    return versions if store.leniency(leniency) >= Leniency.CANNOT_BUILD else versions[:MOST_TRIED]
+    most = None if store.leniency(leniency) >= Leniency.CANNOT_BUILD else MOST_TRIED
+    return layout.newest_first(bucket, manifest.FILE_NAME, most)
 
 
 def _from_earlier_releases(store: Store, required: LoadRequirements, target: str, leniency: Leniency) -> list[Path]:
