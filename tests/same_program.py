@@ -56,6 +56,18 @@ def _functions(path):
     return found, {_NUMBERED.sub("", symbol.name) for symbol in symbols if is_strong(symbol)}
 
 
+def references_in(path):
+    """The symbols that each function refers to, in order. The object must have a section for each function."""
+    found = {}
+    for section in _NUMBERED.sub("", support.run(support.need("readelf"), "-rW", path).stdout).split("\n\n"):
+        if (name := re.match(r"\s*Relocation section '\.rela(\.text\.[^']*)'", section)) and not _OF_HEADERS.search(
+            name[1]
+        ):
+            symbols = re.findall(r"(?m)^\w+ +\w+ R_\w+ +\w+ (\S+)", section)
+            found.setdefault(name[1], set()).add(tuple(each for each in symbols if not each.startswith(".L")))
+    return found
+
+
 def _kernels(path):
     listing = _NUMBERED.sub("", cuda.dump("-sass", path)) if b".nv_fatbin" in path.read_bytes() else ""
     return dict(re.findall(r"(?s)Function : (\S+)(.*?)\.\.\.\.\.\.", listing))
@@ -65,7 +77,7 @@ def objects_in(cache):
     """By the op and the path of the source, in a cache that has one version of each."""
     found = {}
     for note in Path(cache).glob("opbuild-v1/objects/*/*/*/read.json"):
-        listed = json.loads(note.read_text())["evidence"][0]
+        listed = json.loads(note.read_text())["dependencies"][0]
         sources = [path.rpartition("/inline/")[2] for path in listed if path.endswith((".cpp", ".cc", ".cu"))]
         found[(note.parts[-4], *sources)] = note.with_name("unit.o")
     return found

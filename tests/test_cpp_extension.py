@@ -115,7 +115,7 @@ def test_a_plain_library_gives_its_path(tmp_path, cache):
         ({"extra_cflags": "-O3"}, "a list of flags"),
         ({"extra_cflags": ["-DX='a"]}, "balanced quotes"),
         ({"extra_include_paths": "include"}, "a list of paths"),
-        ({"build_directory": "/no/such"}, "build_directory that exists"),
+        ({"build_directory": "/dev/null/build"}, "build_directory that exists"),
         ({"is_standalone": True, "is_python_module": False}, "is_standalone is not supported"),
         ({"with_sycl": True}, "with_sycl is not supported"),
         ({"extra_cflags": ["@/no/such.rsp"]}, "/no/such.rsp: No such file"),

@@ -55,6 +55,7 @@ def _fields(item: prune.Item) -> dict[str, Any]:
         "bytes": item.size,
         "age_seconds": round(item.age),
         "path": str(item.path),
+        "shortcuts": item.manifest.shortcuts if item.manifest else None,
     }
 
 

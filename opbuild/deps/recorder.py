@@ -26,6 +26,7 @@ class Dependencies:
     in_others: set[str] = field(default_factory=set)  # the names in the listed files that are not the op's own
     tested: set[str] = field(default_factory=set)  # the names of which the op's files ask whether they exist
     holds_paths: bool = False  # the result may depend on where the op's files lie
+    shortcuts: set[str] = field(default_factory=set)  # with these, the tools read less than is listed
 
     def update(self, other: Dependencies) -> None:
         self.listed |= other.listed
@@ -35,16 +36,19 @@ class Dependencies:
         self.in_others |= other.in_others
         self.tested |= other.tested
         self.holds_paths |= other.holds_paths
+        self.shortcuts |= other.shortcuts
 
     def to_json(self) -> list[object]:
-        sets = map(sorted, (self.listed, self.in_others, self.tested))
+        sets = map(sorted, (self.listed, self.in_others, self.tested, self.shortcuts))
         return [*sets, self.folders, self.from_flags.to_json(), self.from_macros.to_json(), self.holds_paths]
 
     @classmethod
     def from_json(cls, value: Any) -> Dependencies:
-        listed, in_others, tested, folders, *names, holds_paths = value
+        listed, in_others, tested, shortcuts, folders, *names, holds_paths = value
         from_flags, from_macros = map(IncludeNames.from_json, names)
-        return cls(set(listed), folders, from_flags, from_macros, set(in_others), set(tested), holds_paths)
+        return cls(
+            set(listed), folders, from_flags, from_macros, set(in_others), set(tested), holds_paths, set(shortcuts)
+        )
 
 
 class Owners(NamedTuple):

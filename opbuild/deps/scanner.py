@@ -59,7 +59,7 @@ class Scanner:
         self.statuses: dict[str, os.stat_result | None] = {}
         self.listings: dict[str, frozenset[str] | None] = {}
         self.first_parts: set[str] = set()  # of every name that has been looked for
-        self._digests: dict[str, str | None] = {}
+        self.digests: dict[str, str | None] = {}
 
     def status(self, path: str) -> os.stat_result | None:
         if path not in self.statuses:
@@ -98,9 +98,9 @@ class Scanner:
 
     def digest(self, path: str) -> str | None:
         """Return the file's digest, or None if it cannot be read."""
-        if path not in self._digests:
+        if path not in self.digests:
             try:
-                self._digests[path] = _digest_of(path)[:_DIGEST_LENGTH] if self.is_file(path) else None
+                self.digests[path] = _digest_of(path)[:_DIGEST_LENGTH] if self.is_file(path) else None
             except OSError:
-                self._digests[path] = None
-        return self._digests[path]
+                self.digests[path] = None
+        return self.digests[path]

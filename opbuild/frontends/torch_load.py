@@ -53,9 +53,12 @@ def with_torchs_semantics(spec: OpSpec, *, is_python_module: bool) -> OpSpec:
 
 def _spec_of(call: Call, files: Sequence[AnyPath], texts: Mapping[str, Sequence[str]]) -> OpSpec:
     name, folder = call.name, os.path.abspath(call.build_directory) if call.build_directory else ""
-    if folder and not os.path.isdir(folder):
-        raise MissingFile(f"cannot build {name}", "a build_directory that exists", folder, "make it, or leave it out")
     specs.require_valid_name(name)
+    try:
+        os.makedirs(folder or ".", exist_ok=True)
+    except OSError as error:
+        needed, found = "a build_directory that exists or can be made", f"{folder}: {error.strerror}"
+        raise MissingFile(f"cannot build {name}", needed, found, "name another, or leave it out") from None
     sources = specs.absolute_paths(name, files)
     cuda = specs.has_cuda(name, sources, _TERMS) or bool(call.with_cuda)
     if cuda and call.with_cuda is False:

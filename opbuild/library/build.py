@@ -21,7 +21,7 @@ from opbuild.library.op import LoadedOp
 from opbuild.library.plan import Plan
 from opbuild.library.spec import OpRequest, OpSpec
 from opbuild.objects.progress import Activity
-from opbuild.store import known_limits, lock, logs, places, publish, selection, size_limit
+from opbuild.store import header_room, known_limits, lock, logs, places, publish, selection, size_limit
 from opbuild.store.layout import Entry, Origin, Store
 from opbuild.store.manifest import Manifest
 from opbuild.system import digest, elf, scratch
@@ -72,6 +72,7 @@ def take_turn(spec: OpSpec, store: Store, identity: str) -> Iterator[Turn]:
     name, limit = f"{spec.name}-{identity}", settings.cache_max_size()
     with contextlib.ExitStack() as stack:
         turn = Turn(spec, store, _cache_beside(store, stack), name)
+        header_room.give_way(turn.cache, limit)
         with lock.take_turn(turn.cache, spec.name, name, turn.activity.is_working):
             yield turn
         if turn.has_compiled:
@@ -140,6 +141,7 @@ def _describe(plan: Plan, compiled: Compiled, store: Store) -> Manifest:
         ties=compiled.abi,
         code_sha256=elf.code_digest(compiled.library),
         provenance=None if plan.spec.serves_any_toolchain else provenance,
+        shortcuts=compiled.shortcuts,
     )
 
 

@@ -42,6 +42,7 @@ class Compiled(NamedTuple):
     looked_for: tuple[Record, ...]
     abi: AbiRequirements
     provenance: provenance.Provenance
+    shortcuts: tuple[str, ...]
     log: str  # the commands, and all that the compilers printed
 
 
@@ -67,7 +68,9 @@ class Compilation:
             stand_ins=commands.stand_ins,
             lasting_outputs=self._left.lasting_outputs,
             is_clang="__clang__" in plan.trial.macros,
-            trims=plan.spec.uses_torch and settings.fast_build(),
+            nvcc_calls_clang=bool(plan.cuda and plan.cuda.has_clang_as_host),
+            commands=commands.units,
+            lighter_headers=plan.spec.uses_torch and settings.fast_build(),
             precompiles=precompiles,
         )
         self._tracker = Tracker(plan.inputs, self._workspace.owners)
@@ -88,7 +91,7 @@ class Compilation:
                 raise SourcesChanged.during_build(plan.op, *changes)
         if not compiled:
             raise self._failure(outcome, log)
-        if time.monotonic() - started > _SLOW and not self._workspace.trims:
+        if time.monotonic() - started > _SLOW and not self._workspace.lighter_headers:
             _suggest_fast_builds(path for each in outcome.dependencies.values() for path in each.listed)
         return compiled
 
@@ -125,7 +128,7 @@ class Compilation:
         place = provenance.place_of(plan.inputs) if compiled.holds_paths or self._left.folder else ""
         built_with = provenance.Provenance(self._selection, files, place, plan.why_untrackable)
         abi = self._abi(library, outcome, linked) if plan.spec.uses_torch else AbiRequirements()
-        return Compiled(library, looked_for, abi, built_with, log)
+        return Compiled(library, looked_for, abi, built_with, tuple(sorted(compiled.shortcuts)), log)
 
     def _abi(self, library: Path, outcome: Outcome, linked: Dependencies) -> AbiRequirements:
         files, units = self._tracker.files, []
@@ -145,6 +148,6 @@ class Compilation:
 
 
 def _suggest_fast_builds(read: Iterable[str]) -> None:
-    """Suggest OPBUILD_FAST_BUILD once, if the build read ATen/Functions.h."""
-    if any(path.endswith("/ATen/Functions.h") for path in read):
+    """Suggest OPBUILD_FAST_BUILD once, if the build read torch/all.h."""
+    if any(path.endswith("/torch/all.h") for path in read):
         _announce_once("OPBUILD_FAST_BUILD=1 would make such a build quicker, by reading fewer of torch's headers")

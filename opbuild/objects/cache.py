@@ -24,6 +24,7 @@ from opbuild.flags.options import Trait
 from opbuild.objects.command import Command, Workspace
 from opbuild.store import layout, lock, publish, size_limit
 from opbuild.store.layout import MOST_TRIED, SHORT, Store
+from opbuild.store.manifest import LIGHTER_HEADERS
 from opbuild.system import digest, records
 
 _OBJECT, _NOTE = "unit.o", "read.json"
@@ -54,6 +55,11 @@ class Bucket:
         """Return what the names of the versions start with that were compiled from today's source."""
         return digest.for_file(self._source)[: SHORT // 2]
 
+    def versions_of_todays_source(self) -> list[Path]:
+        versions = self._versions()
+        start = self._start_of_name() if versions else ""
+        return [version for version in versions if version.name.startswith(start)]
+
     def _rebased(self, value: Any, old: str, new: str) -> Any:
         """Return a JSON value, with the folder `old` replaced by `new` at the start of each path."""
         text, (before, after) = json.dumps(value), (json.dumps(folder)[:-1] for folder in (old, new))
@@ -66,15 +72,16 @@ class Bucket:
         dependencies = Dependencies.from_json(note["dependencies"])
         if dependencies.holds_paths and note["base"] != digest.for_value(self._workspace.base):
             return None
+        if LIGHTER_HEADERS in dependencies.shortcuts and not self._workspace.lighter_headers:
+            return None
         today = folders.for_search(folders.HEADER, self._inputs)
         has_changed = freshness.why_changed(Record.from_json(note["record"]), today, scanner, Leniency.NONE)
         return None if has_changed or stamps.first_change(note["system"]) else dependencies
 
     def fetch(self) -> Dependencies | None:
         """Put a current object in the place of the command's output and return what it read, or else return None."""
-        scanner, versions = Scanner(), self._versions()
-        start = self._start_of_name() if versions else ""
-        for version in (each for each in versions if each.name.startswith(start)):
+        scanner = Scanner()
+        for version in self.versions_of_todays_source():
             note = records.read(version / _NOTE)
             with contextlib.suppress(OSError):  # it was pruned just now
                 is_whole = note.pop("checksum", None) == digest.for_value(note)

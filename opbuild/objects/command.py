@@ -74,8 +74,10 @@ class Workspace:
     stand_ins: Mapping[str, Path] = field(default_factory=dict)  # files in `folder` that only include a source
     lasting_outputs: Mapping[str, str] = field(default_factory=dict)  # where objects go whose flags leave files
     is_clang: bool = False
-    trims: bool = False  # torch's headers
-    precompiles: bool = False  # them, whether or not that will pay
+    nvcc_calls_clang: bool = False
+    commands: Sequence[Command] = ()  # those to come, as far as they are known. It tells what is worth precompiling.
+    lighter_headers: bool = False  # may stand in for torch's
+    precompiles: bool = False  # the opening of each C++ source, whether or not that will pay
 
     def real_path(self, path: str) -> str:
         """Return the path by which others know a file or a folder that a command names."""

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Sequence
 
 from opbuild.deps.folders import HEADER
+from opbuild.deps.recorder import Files
 from opbuild.deps.tracker import Tracker
 from opbuild.diagnostics import diagnose
 from opbuild.diagnostics.problems import Kind
@@ -16,6 +17,7 @@ from opbuild.flags import flag_words, options
 from opbuild.flags.options import Trait
 from opbuild.objects.cache import Bucket
 from opbuild.objects.command import Command, Result, Workspace, with_real_paths
+from opbuild.objects.fast.compiler import FastCompiler
 from opbuild.objects.progress import Activity
 from opbuild.objects.reads import Reads
 from opbuild.objects.scheduler import Scheduler, job_count
@@ -33,7 +35,7 @@ class Core:
         self._workspace, self._reads, self._activity = workspace, Reads(workspace), Activity()
         self._activity.watch(os.getpid())
         self.scheduler = Scheduler(job_count(workspace.host))
-        self._guesses = dict(_FIRST_GUESSES)
+        self._guesses, self._fast = dict(_FIRST_GUESSES), FastCompiler(workspace, self._run, self._may_be_stored)
 
     def make(self, command: Command) -> Result:
         """Leave the command's object at its output, or say why not. Raise SourcesChanged if an input changes."""
@@ -57,21 +59,24 @@ class Core:
         inputs = self._reads.inputs_of(command)
         return None if options.why_untrackable(flags) else Bucket(cache, self._workspace, command, inputs)
 
+    def _may_be_stored(self, command: Command) -> bool:
+        return bool((bucket := self._bucket_for(command)) and bucket.versions_of_todays_source())
+
     def _is_generated(self, command: Command) -> bool:
         return command.source.parent == self._workspace.folder
 
     def _compile_and_keep(self, command: Command, bucket: Bucket | None) -> Result:
         tracker = Tracker(self._reads.inputs_of(command), self._workspace.owners)
         tracker.look_ahead(HEADER, self._reads.named_in_flags(command))
-        is_heavy = command.is_cuda or not _HEAVY_LIBRARIES.isdisjoint(tracker.files.scanner.first_parts)
-        result, peak = self._compile_with_room(command, (bucket and bucket.last_peak()) or self._guesses[is_heavy])
+        is_on_torch = not _HEAVY_LIBRARIES.isdisjoint(tracker.files.scanner.first_parts)
+        is_heavy = command.is_cuda or is_on_torch
+        expected_peak = (bucket and bucket.last_peak()) or self._guesses[is_heavy]
+        result, peak = self._compile_with_room(command, expected_peak, tracker.files if is_on_torch else None)
         self._guesses[is_heavy] = max(self._guesses[is_heavy], peak)
         if result.problem or self._is_generated(command):
             return result
         try:
-            of_fast = result.dependencies
-            as_if_whole = (of_fast.listed, of_fast.in_others) if of_fast else ()
-            dependencies = self._reads.after(command, tracker.files, *as_if_whole)
+            dependencies = self._reads.after(command, tracker.files, result.dependencies)
             record, system = tracker.record(HEADER, dependencies), tracker.system_stamps(dependencies)
         finally:
             if changes := tracker.changes():  # which also explains any failure to read a file
@@ -80,12 +85,15 @@ class Core:
             bucket.keep(record, system, dependencies, peak)
         return result._replace(dependencies=dependencies)
 
-    def _compile_with_room(self, command: Command, expected_peak: int) -> tuple[Result, int]:
-        """Compile when the scheduler allows it. A compile that is killed for memory runs once more, alone."""
+    def _compile_with_room(self, command: Command, expected_peak: int, files: Files | None) -> tuple[Result, int]:
+        """Compile when the scheduler allows it. A compile that is killed for memory runs once more, alone.
+
+        `files` are given for a source that is worth the search for a fast command.
+        """
         for_nvcc = command.compiler if command.is_cuda else ()
         threads = filter(str.isdigit, flag_words.values_of("nvcc", for_nvcc, options.having(Trait.THREADS)))
         with self.scheduler.slot(expected_peak * max([1, *map(int, threads)])):
-            result, peak = self._compile(command)
+            result, peak = self._compile(command, files)
         if result.problem and result.problem.kind is Kind.MEMORY:
             self.scheduler.note_a_kill()
             op, name = self._workspace.label, command.source.name
@@ -95,18 +103,14 @@ class Core:
                 result, peak = self._compile(command._replace(compiler=one_thread))
         return result, peak
 
-    def _compile(self, command: Command) -> tuple[Result, int]:
+    def _compile(self, command: Command, files: Files | None = None) -> tuple[Result, int]:
         workspace = self._workspace
         if lasting := workspace.lasting_outputs.get(command.output):  # tools name what they leave after the object
             result, peak = self._run((*command.words[:-1], lasting))
             if not result.problem:
                 shutil.move(lasting, workspace.folder / command.output)
             return result, peak
-        if workspace.trims or (workspace.precompiles and not command.is_cuda):
-            from opbuild.objects.fast.fast_commands import FastAttempt
-
-            return FastAttempt(workspace, command, self._reads.inputs_of(command)).compile(self._run)
-        return self._run(command.words)
+        return self._fast.compile(command, files) if files else self._run(command.words)
 
     def _run(self, words: Sequence[str], stdout_to: str = "") -> tuple[Result, int]:
         folder = self._workspace.folder

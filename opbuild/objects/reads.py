@@ -57,16 +57,11 @@ class Reads:
         text = os.fsdecode(depfile.read_bytes()) if depfile.exists() else ""
         return map(self._workspace.real_path, lists.listed_in_depfile(text))
 
-    def after(
-        self, command: Command, files: Files, listed: Iterable[str] = (), in_others: Iterable[str] = ()
-    ) -> Dependencies:
-        """Return what a compile that has succeeded depends on.
-
-        After a fast command, `listed` is what the ordinary one would have read, and `in_others` the names in those of
-        these files that are not the op's own.
-        """
+    def after(self, command: Command, files: Files, of_fast_command: Dependencies | None = None) -> Dependencies:
+        """Return what a compile that has succeeded depends on. A fast command counts as the ordinary one."""
         workspace, found = self._workspace, self.named_in_flags(command)
-        listed = listed or self._listed_in_depfile(command)
+        found.shortcuts = of_fast_command.shortcuts if of_fast_command else set()
+        listed = of_fast_command.listed if of_fast_command else self._listed_in_depfile(command)
         found.listed = {path for path in listed if not path.startswith(f"{workspace.folder}/")}
         if str(command.source) not in found.listed:
             needed, fix = "a compiler that lists what it reads, with -MD", "take -MF or -MT out of its flags"
@@ -77,7 +72,7 @@ class Reads:
                 raise SourcesChanged.during_build(workspace.label, path)
 
         found.folders = self._searched_by(command)
-        found.in_others = set(in_others) or set[str]().union(*map(self._names_in, found.listed - own))
+        found.in_others = set[str]().union(*map(self._names_in, found.listed - own))
         macros = "\n".join(flag for flag in command.compiler if flag.startswith("-D"))
         texts = [*map(files.in_header, own), include_names.in_source(macros)]
         if "__has_include" in macros or ".inc" in macros or any(text.needs_preprocessor for text in texts):

@@ -81,16 +81,13 @@ class Store(NamedTuple):
 
     @property
     def headers(self) -> Path:
-        """Return the folder of the precompiled headers, and what is known about trimming them."""
+        """Return the folder of the precompiled headers, and of the notes that decide which to make."""
         return self.home / "headers"
 
     @property
     def size_note(self) -> Path:
         """Return the file that says what the cache took when it was last measured."""
         return self.home / "size.json"
-
-    def header_note(self, key: str) -> Path:
-        return self.headers / f"{key}.json"
 
     def bucket(self, op: str, cpu_target: str, source_digest: str) -> Path:
         """Return the folder of the entries from these sources.

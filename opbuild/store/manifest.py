@@ -18,6 +18,7 @@ from opbuild.targets import gpu
 
 FORMAT = 1
 FILE_NAME = "manifest.json"
+PRECOMPILED_HEADER, LIGHTER_HEADERS = "precompiled header", "lighter headers"  # the shortcuts that a compile can take
 
 
 class Unreadable(ValueError):
@@ -53,6 +54,7 @@ class Manifest(NamedTuple):
     ties: AbiRequirements | None = None  # which others it serves
     code_sha256: str | None = None  # by which a wheel's library is known after auditwheel has changed it
     provenance: Provenance | None = None  # also None if the op serves whatever toolchain built it
+    shortcuts: tuple[str, ...] | None = None  # those that any of its compiles took
 
     @property
     def runs_on(self) -> AbiRequirements:
@@ -88,6 +90,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "cuda_version": tuple,
     "glibc": tuple,
     "registrations": tuple,
+    "shortcuts": tuple,
     "looked_for": lambda rows: tuple(map(Record.from_json, rows)),
     "library_facts": LibraryFacts.from_json,
     "ties": AbiRequirements.from_json,

@@ -23,7 +23,6 @@ _NOTES = {"logs": r"\w+-[0-9a-f]{16}\.log", "limits": r"\w+-[0-9a-f]{16}\.json",
 _REUSABLE = (
     ("object", "objects/*/*/*", {"unit.o", "read.json"}),
     ("source", "inline/*/*", {"main.cpp", "cuda.cu"}),
-    ("header", "headers/*", {"opening.h", "opening.h.gch", "opening.pch", "kept.json", "trimmed"}),
     ("files", "files/*/*", None),  # whatever an op's flags leave
 )
 
@@ -116,6 +115,14 @@ def entries(store: Store) -> Iterator[Item]:
         yield Item(store, folder, "foreign", *_measure(folder), problem="a format that this opbuild does not read")
 
 
+def headers(store: Store) -> Iterator[Item]:
+    """Yield the folders of the precompiled headers, and the notes beside them."""
+    for path in children(store.headers):
+        is_ours = path.is_file() if path.suffix == ".json" else not path.suffix and (path / "opening.h").is_file()
+        if is_ours and HEX_NAME.fullmatch(path.stem) and _is_inside(store, path):
+            yield Item(store, path, "header", *_measure(path))
+
+
 def leftovers(store: Store) -> Iterator[Item]:
     """Lock files are not among them: unlinking one would let two processes hold it."""
     for folder in children(store.home / "staging"):
@@ -126,9 +133,7 @@ def leftovers(store: Store) -> Iterator[Item]:
             has_only_ours = names is None or {child.name for child in children(folder)} <= names
             if HEX_NAME.fullmatch(folder.name) and has_only_ours and _is_inside(store, folder) and folder.is_dir():
                 yield Item(store, folder, kind, *_measure(folder))
-    for file in store.headers.glob("*.json"):
-        if HEX_NAME.fullmatch(file.stem) and _is_inside(store, file) and file.is_file():
-            yield Item(store, file, "header", *_measure(file))
+    yield from headers(store)
     for name, pattern in _NOTES.items():
         for file in children(store.home / name):
             if re.fullmatch(pattern, file.name) and _is_inside(store, file) and file.is_file():

@@ -52,7 +52,7 @@ def _removable(items: list[Item], *, ages_are_known: bool) -> list[Item]:
 
     oldest_first = sorted(items, key=lambda item: -item.age)
     # An error may just have named a log, and a load that is under way needs its inline source.
-    made_again = [item for item in oldest_first if item.kind in ("header", "object", "staging")]
+    made_again = [item for kind in ("staging", "header", "object") for item in oldest_first if item.kind == kind]
     made_again += [item for item in oldest_first if item.kind == "note" and item.age > _DAY]
     built_by_loads = (item for item in oldest_first if item.kind in ("source", "files") or item.was_built_by_a_load)
     return [*made_again, *filter(is_unused, built_by_loads)]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opbuild import settings
 from opbuild.deps import folders, freshness
 from opbuild.deps.freshness import Leniency
 from opbuild.deps.inputs import BuildInputs
@@ -14,7 +15,7 @@ from opbuild.deps.scanner import Scanner
 from opbuild.errors import MissingFile, OpBuildError
 from opbuild.flags import flag_paths
 from opbuild.store import provenance
-from opbuild.store.manifest import Manifest
+from opbuild.store.manifest import LIGHTER_HEADERS, Manifest
 from opbuild.system import digest
 
 if TYPE_CHECKING:
@@ -72,7 +73,9 @@ class Sources:
         return ""
 
     def why_other_toolchain(self, manifest: Manifest, leniency: Leniency) -> str:
-        """Return nothing if today's tools built the entry, or if `leniency` lets any have."""
+        """Return nothing if today's tools and headers built the entry, or if `leniency` lets any have."""
+        if LIGHTER_HEADERS in (manifest.shortcuts or ()) and leniency < Leniency.SHIPPED and not settings.fast_build():
+            return "it was built with lighter headers, and OPBUILD_FAST_BUILD is not set"
         if self._serves_any_toolchain or leniency >= Leniency.CANNOT_BUILD:
             return ""
         if not manifest.provenance:

@@ -148,13 +148,12 @@ def test_a_broken_checkout_does_not_fail_another_that_shares_its_cache(cache, tm
     ("source", "arguments", "caught"),
     [
         (None, {}, FileNotFoundError),
-        (PLAIN, {"build_directory": "missing"}, FileNotFoundError),
         (PLAIN, {}, ImportError),
         ("int lost(); " + c_module("fails", "lost()"), {}, ImportError),
         ("extern int lost; int* found = &lost;", {"is_python_module": False}, OSError),
         ("not C++", {}, RuntimeError),
     ],
-    ids=["no source", "no folder", "no module", "a module lacks a symbol", "a library lacks one", "a mistake"],
+    ids=["no source", "no module", "a module lacks a symbol", "a library lacks one", "a mistake"],
 )
 def test_an_error_is_also_of_the_type_that_torch_raises(theirs, tmp_path, source, arguments, caught):
     if source:
@@ -166,6 +165,12 @@ def test_an_error_is_also_of_the_type_that_torch_raises(theirs, tmp_path, source
     assert (type(copy), str(copy)) == (ours.type, str(ours.value))
     with pytest.raises(caught):
         theirs.load.torchs_own(f"fails{len(os.listdir(tmp_path.parent))}", ["fails.cpp"], **arguments)
+
+
+def test_a_build_directory_that_is_missing_is_made(theirs, tmp_path):
+    (tmp_path / "k.cpp").write_text(PLAIN)
+    theirs.load("housed", ["k.cpp"], build_directory="new/build", is_python_module=False)
+    assert (tmp_path / "new/build/housed.so").is_file()
 
 
 def test_the_lack_of_a_toolkit_is_an_os_error_as_with_torch(theirs, tmp_path, monkeypatch):

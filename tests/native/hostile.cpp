@@ -1,10 +1,8 @@
-// Each line compiles with fewer of torch's headers too, unless they are chosen with care, and then means
-// another thing.
+// Each line compiles with fewer of torch's headers too, if single ones are cut from a set, and then
+// means another thing.
 #include <torch/extension.h>
 
 #define JOIN(a, b) a##b
-#define TEXT_OF(x) #x
-#define TEXT(x) TEXT_OF(x)
 
 struct Anything {
   template <class T>
@@ -19,12 +17,6 @@ static int operator%(const T&, Anything) {
   return -1;
 }
 
-static int expit(Anything) { return -1; }
-namespace opened {
-using namespace torch::special;
-static bool takes_torchs(const at::Tensor& x) { return !std::is_same_v<decltype(expit(x)), int>; }
-}  // namespace opened
-
 template <class T>
 static bool is_tensor(const T&) {
   return std::is_same_v<T, at::Tensor>;
@@ -33,13 +25,16 @@ static bool is_tensor(const T&) {
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("overloads", [](at::Tensor x) {
     return std::vector<bool>{is_tensor(logcumsumexp(x, 0)), is_tensor(JOIN(bitwise, _not)(x.to(at::kInt))),
-                             is_tensor(x % 2), opened::takes_torchs(x)};
+                             is_tensor(x % 2)};
   });
   m.def("factory", [](at::Tensor x) { return torch::zeros_like(x, torch::requires_grad()); });
   m.def("absolute", [] { return abs(-1.5); });  // <stdlib.h> of C++ has that for a double
-#ifdef TORCH_VERSION_MAJOR
-  m.attr("version") = TEXT(TORCH_VERSION_MAJOR);
-#endif
+  // With the class TensorIndex only announced, these take the overloads for a list of tensors.
+  m.def("indexed", [](at::Tensor x, at::Tensor i) {
+    x.index_put_({i}, torch::full({1, 2}, 7, torch::kInt));
+    x.index({i}).add_(100);
+    return x;
+  });
   // No header of these casters is named, and without one a call fails only at run time.
   m.def("casters", [](std::optional<std::map<int, c10::complex<double>>> numbers, at::IntArrayRef sizes,
                       at::Device on) { return std::make_tuple(numbers, sizes.size(), on); });

@@ -1,1 +1,1 @@
-"""Compiles faster, with trimmed and precompiled headers of torch's."""
+"""Compiles a source on torch's headers more quickly: with a precompiled header, and if asked with lighter headers."""

@@ -1,60 +1,48 @@
-"""Lists what a preprocessed header declares outside classes and functions. It errs toward too much.
+"""Lists the names that preprocessed headers declare outside classes and functions. It errs toward too many.
 
-This is no parser of C++. It only has to find whatever could take part in a user's code in silence: overloads,
-operators and specialisations. If it misses anything else, the compiler says that a name is undeclared.
+This is no parser of C++. A test holds it against clang's list for torch's headers.
 """
 
 from __future__ import annotations
 
-import enum
-import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 _LITERAL = re.compile(
-    r"""R"([^ ()\\\n]{0,16})\((?s:.*?)\)\1"|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\[^\n][0-9a-fA-F]*)'|\n#.*"""
+    r"""R"([^ ()\\\n]{0,16})\((?s:.*?)\)\1"|"(?:[^"\\\n]|\\.)*"|(?<![0-9])'(?:[^'\\\n]|\\[^\n][0-9a-fA-F]*)'"""
+    r"|(?m:^#.*)"
 )
 _ATTRIBUTE = re.compile(r"__attribute(?:__)? *\(\((?:[^()]|\([^()]*\))*\)\)|\[\[.*?\]\]|alignas\([^()]*\)")
 _NAMESPACE = re.compile(r"\s*(?:(inline\s+)?namespace\b\s*([\w:]*)|extern)\s*")
 _TEMPLATE_PARAMETERS = re.compile(r"\btemplate\s*<(?:[^<>]|<(?:[^<>]|<(?:[^<>]|<[^<>]*>)*>)*>)*>")
 _CLASS = re.compile(r"\s*(?:struct|class|union|enum)\s+(?:class\s+|struct\s+)?((?:\w+::)*)(\w+)\s*(<|$|final|:(?!:))")
+_PLAIN_ENUM = re.compile(r"\s*(?:typedef\s+)?enum\b(?!\s+(?:class|struct)\b)[^(]*")
 _ALIAS = re.compile(r"\s*(?:using|namespace)\s+(\w+)\s*=")
 _ARGUMENTS = re.compile(r"<[^<>]*>")
 _NAME_AT_END = re.compile(r"(?:(\w+)(?:<>)?\s*::\s*~?)?\b(\w+)(<>)?\s*(?:\[[^\]]*\]\s*)*$")
+_POINTER_TO_FUNCTION = re.compile(r"\s*typedef[^(]*\(\s*\*\s*(\w+)\s*\)")
 WORD = re.compile(r"[A-Za-z_]\w*")
 
 
-class Kind(enum.Enum):
-    """How a declaration comes to take part in other code."""
-
-    CLASS = enum.auto()  # these three, when the code has their name
-    ALIAS = enum.auto()
-    VALUE = enum.auto()
-    FUNCTION = enum.auto()  # also through the namespace of an argument's type
-    OPERATOR = enum.auto()  # as a function, but with no name
-    ADDITION = enum.auto()  # a specialisation or a member's definition; its name is that of what it adds to
-
-
 class Declaration(NamedTuple):
-    """One of them, with all the words up to its body."""
+    """One name in a namespace."""
 
-    kind: Kind
-    namespaces: tuple[str, ...]
     name: str
-    heading: str
+    namespaces: tuple[str, ...]
+    is_function: bool = False
 
 
 def without_literals(code: str) -> str:
     return _LITERAL.sub(" ", code)
 
 
-def _headings(code: str) -> Iterator[tuple[tuple[str, ...], str, bool]]:
-    """Yield the namespaces around each declaration, its text up to any body, and whether it has one."""
+def _headings(code: str) -> Iterator[tuple[tuple[str, ...], str, str | None]]:
+    """Yield the namespaces around each declaration, its text up to any body, and the start of that body."""
     scopes: list[list[str]] = []
     depth = 0  # within a body
-    *pieces, _ = re.split(r"([{};])", _ATTRIBUTE.sub(" ", without_literals(code)))
-    for text, sign in zip(pieces[::2], pieces[1::2], strict=True):
+    pieces = re.split(r"([{};])", _ATTRIBUTE.sub(" ", without_literals(code)))
+    for text, sign, following in zip(pieces[:-1:2], pieces[1::2], pieces[2::2], strict=True):
         if depth:
             depth += (sign == "{") - (sign == "}")
         elif sign == "}":
@@ -63,7 +51,7 @@ def _headings(code: str) -> Iterator[tuple[tuple[str, ...], str, bool]]:
             scopes.append([] if opening[1] else WORD.findall(opening[2] or ""))
         else:
             depth = int(sign == "{")
-            yield tuple(name for scope in scopes for name in scope), text, sign == "{"
+            yield tuple(name for scope in scopes for name in scope), text, following if depth else None
 
 
 def _without_arguments(text: str) -> str:
@@ -73,33 +61,28 @@ def _without_arguments(text: str) -> str:
     return text.replace("\0", "<>")
 
 
-def _kind_and_name(heading: str, *, has_body: bool) -> tuple[Kind, str] | None:
-    is_template = "template" in heading
-    text = _TEMPLATE_PARAMETERS.sub(" ", heading) if is_template else heading
+def _declared_by(heading: str, namespaces: tuple[str, ...], *, has_body: bool) -> Declaration | None:
+    """Return None for what has no name of its own: an operator, a specialisation, or a member's definition."""
+    text = _TEMPLATE_PARAMETERS.sub(" ", heading) if "template" in heading else heading
     if found := _CLASS.match(text):
         outer, name, following = found.groups()
-        if outer or following == "<":
-            return Kind.ADDITION, name
-        return (Kind.CLASS, name) if has_body or is_template else None  # or it only announces a class
-    if found := _ALIAS.match(text):
-        return Kind.ALIAS, found[1]
-    if re.search(r"\boperator\b", text):
-        return Kind.OPERATOR, ""
+        return Declaration(name, namespaces) if has_body and not outer and following != "<" else None
+    if found := _ALIAS.match(text) or _POINTER_TO_FUNCTION.match(text):
+        return Declaration(found[1], namespaces)
     before, sign = re.split(r"(\(|=|$)", _without_arguments(text).replace("decltype(", "decltype["), maxsplit=1)[:2]
-    if not (found := _NAME_AT_END.search(before)):
+    if re.search(r"\boperator\b", before) or not (found := _NAME_AT_END.search(before)):
         return None
-    owner, name, arguments = found.groups()
-    if before.split()[0] in ("using", "typedef"):
-        return Kind.VALUE if owner else Kind.ALIAS, name
-    if owner or arguments or re.match(r"\s*template\s*<\s*>", heading):
-        return Kind.ADDITION, owner or name
-    return None if name == "static_assert" else (Kind.FUNCTION if sign == "(" else Kind.VALUE, name)
+    owner, name, _ = found.groups()
+    if before.split()[0] == "using":
+        return None if before.split()[1] == "namespace" else Declaration(name, namespaces, is_function=True)
+    return None if owner or name == "static_assert" else Declaration(name, namespaces, is_function=sign == "(")
 
 
-@functools.cache  # an op's units read the same headers
-def declared_in(code: str) -> list[Declaration]:
-    declared = []
-    for namespaces, heading, has_body in _headings(code):
-        if found := _kind_and_name(heading, has_body=has_body):
-            declared.append(Declaration(found[0], namespaces, found[1], heading))
-    return declared
+def declared_in(code: str) -> Iterator[Declaration]:
+    for namespaces, heading, body in _headings(code):
+        if body is not None and _PLAIN_ENUM.fullmatch(heading):
+            yield from (Declaration(name, namespaces) for name in re.findall(r"(?:^|,)\s*(\w+)", body))
+        if heading.split()[:1] == ["extern"]:  # it may declare several
+            yield from (Declaration(name, namespaces) for name in re.findall(r"(\w+)\s*,", heading.partition("(")[0]))
+        if declaration := _declared_by(heading, namespaces, has_body=body is not None):
+            yield declaration

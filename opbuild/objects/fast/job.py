@@ -1,39 +1,29 @@
-"""Describes one unit for the search for a fast command. That runs in a child process, so a job pickles."""
+"""Describes one source for the search for a fast command, runs its preprocessor, and keeps notes on it in the cache."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from opbuild.deps import scanner
-from opbuild.deps.header_names import HeaderNames
+from opbuild.deps import lists
 from opbuild.deps.inputs import Words
 from opbuild.deps.recorder import Files
 from opbuild.objects.command import Command, Workspace
-from opbuild.objects.fast import expansion
-from opbuild.objects.fast.expansion import Owner, PreprocessedFile
-from opbuild.system import digest, tools
+from opbuild.objects.fast.preprocessed import Preprocessed
+from opbuild.store.layout import SHORT
+from opbuild.system import digest, records, tools
+from opbuild.toolchain.cuda.toolkit import place_of_nvcc
 
-TIMEOUT = 1800  # seconds, for all of torch's headers on a slow machine
-_NAME_FLAG = "-DTORCH_EXTENSION_NAME="
-
-
-class NoFastCommand(Exception):
-    """The unit must be compiled in the ordinary way. Any text says why, and is for the user."""
-
-
-def with_flags(command: Words, flags: Iterable[str]) -> Words:
-    """Return the command with these flags before torch's own folders, which are the first that -isystem names."""
-    first = command.index("-isystem")
-    return (*command[:first], *flags, *command[first:])
-
-
-def without_name(command: Words) -> Words:
-    """Return the command, less what differs between ops that can share headers."""
-    return tuple(word for word in command if not word.startswith((_NAME_FLAG, "--threads=")))
+NAME_FLAG = "-DTORCH_EXTENSION_NAME="
+_TIMEOUT = 600  # seconds, for all of torch's headers from a slow file system
+_LIFE_OF_A_NOTE = 86400  # seconds
+# The first saves a quarter of gcc's time. With the second, its output tells of any precompiled header that it takes.
+_FOR_GCCS_PREPROCESSOR = ("-ftrack-macro-expansion=0", "-fpch-preprocess")
 
 
 def write_files(folder: Path, texts: Mapping[str, str]) -> None:
@@ -42,46 +32,74 @@ def write_files(folder: Path, texts: Mapping[str, str]) -> None:
         (folder / name).write_bytes(os.fsencode(text))
 
 
-@dataclass(frozen=True)
 class HeaderJob:
-    """A unit, and what is known of its build."""
+    """One compile of a source that may include torch's headers."""
 
-    workspace: Workspace
-    command: Command
-    passes: list[Words]  # of its preprocessor; that for the host comes last
-    named_by_op: list[str]
-    searched: list[str]  # the folders, the op's and this machine's, in which a file could hide one of torch's
+    def __init__(self, workspace: Workspace, command: Command, files: Files) -> None:
+        self.workspace, self.command, self.files = workspace, command, files
+        self.is_clang = workspace.nvcc_calls_clang if command.is_cuda else workspace.is_clang
+        self.listed: set[str] = set()  # all that the ordinary compile would read, once `ordinary` has been asked for
+
+    def compiler_with(self, flags: Iterable[str]) -> Words:
+        """Return the compiler with these flags before its own."""
+        words = self.command.compiler
+        place = place_of_nvcc(words) + 1 if self.command.is_cuda else len(self.workspace.host)
+        return (*words[:place], *flags, *words[place:])
 
     @functools.cached_property
-    def files(self) -> Files:
-        return Files(scanner.Scanner(), self.workspace.owners, self.named_by_op)
+    def flags_key(self) -> str:
+        """Return a digest of the tools and the flags, less those that differ between ops that can share headers."""
+        shared = [word for word in self.command.compiler if not word.startswith((NAME_FLAG, "-I"))]
+        return digest.for_value([self.workspace.toolchain, shared])
 
-    @functools.cached_property
-    def _header_names(self) -> HeaderNames:
-        return HeaderNames(())
-
-    def _owner(self, path: str) -> Owner:
-        return Owner(is_own=True) if self.files.is_own(path) else Owner(torchs_name=self._header_names.torchs(path))
-
-    def expanded(self, command: Words) -> PreprocessedFile | None:
-        """Return the unit as this pass of its preprocessor reads it, or None if that fails."""
-        output = self.workspace.folder / f"{self.command.name}.expanded"
-        words = [*command, "-dD", "-dI", "-w", self.command.input, "-o", output.name]
-        if tools.ask(words, cwd=self.workspace.folder, timeout=TIMEOUT).problem:
-            return None
+    def preprocess(self, command: Iterable[str], file: str = "") -> Preprocessed | None:
+        """Return what a command with -E makes of the source or another file, or None if it fails."""
+        workspace, output = self.workspace, self.workspace.folder / f"scratch/{os.urandom(4).hex()}.ii"
+        manner = ("-dD", "-dI", "-w", *(() if self.is_clang else _FOR_GCCS_PREPROCESSOR))
         try:
-            return expansion.parse(output.read_bytes(), self.workspace.real_path, self._owner)
+            words = [*command, *manner, file or self.command.input, "-o", str(output)]
+            if tools.ask(words, cwd=workspace.folder, timeout=_TIMEOUT).problem:
+                return None
+            return Preprocessed(output.read_bytes(), workspace.real_path, self.files.is_own)
         finally:
-            output.unlink()
+            output.unlink(missing_ok=True)
 
-    def state_of(self, paths: Iterable[str], names: Iterable[str]) -> str:
-        """Return a digest that changes when one of these files does, or when one appears that can hide any of the
-        names.
-        """
-        view = scanner.Scanner()
-        grouped = view.grouped(names)
-        hiding = [(folder, held) for folder in self.searched if (held := view.held_by(folder, grouped))]
-        statuses = [(path, view.status(path)) for path in sorted(paths)]
-        return digest.for_value(
-            [hiding, [status and (path, status.st_size, status.st_mtime) for path, status in statuses]]
-        )
+    @functools.cached_property
+    def _passes(self) -> list[Words]:
+        return self.workspace.preprocessor(self.command).passes
+
+    def passes_with(self, flags: Iterable[str]) -> list[Words]:
+        """Return each command of the source's preprocessor, with these flags first. That for the host comes last."""
+        place = 1 if self.command.is_cuda else len(self.workspace.host)
+        return [(*words[:place], *flags, *words[place:]) for words in self._passes]
+
+    @functools.cached_property
+    def ordinary(self) -> list[Preprocessed]:
+        """Return the unit as each pass of the ordinary compile reads it, or nothing if one fails or has no opening."""
+        units, depfile = [], self.workspace.folder / f"scratch/{os.urandom(4).hex()}.d"
+        for words in self._passes:
+            if not (unit := self.preprocess([*words, "-MD", "-MF", str(depfile)])) or not unit.opening:
+                return []
+            units.append(unit)
+            self.listed.update(
+                map(self.workspace.real_path, lists.listed_in_depfile(os.fsdecode(depfile.read_bytes())))
+            )
+        return units
+
+    def _note(self, about: object) -> Path | None:
+        cache = self.workspace.cache
+        return cache and cache.headers / f"{digest.for_value([self.flags_key, about])[:SHORT]}.json"
+
+    def recall(self, about: object) -> Any:
+        """Return what a build with the same flags has noted about this within a day, or None."""
+        with contextlib.suppress(OSError):
+            if (path := self._note(about)) and time.time() - path.stat().st_mtime < _LIFE_OF_A_NOTE:
+                note = records.read(path)
+                return (
+                    note.get("value") if note.get("checksum") == digest.for_value([about, note.get("value")]) else None
+                )
+        return None
+
+    def remember(self, about: object, value: object) -> None:
+        if path := self._note(about):
+            records.write(path, {"value": value, "checksum": digest.for_value([about, value])})

@@ -1,168 +1,166 @@
-"""Precompiles the headers with which a C++ unit opens, once that will pay, and keeps the result in the cache."""
+"""Precompiles the opening of a C++ source, keeps the result in the cache, and checks it before each use.
+
+It is found by what the preprocessor makes of the opening today, so no change of a header can leave it stale.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
-from opbuild.deps import include_names
+from opbuild import settings
 from opbuild.deps.inputs import Words
 from opbuild.errors import logger
 from opbuild.flags import flag_paths
 from opbuild.flags.options import Trait, having
-from opbuild.objects.fast import trimming
-from opbuild.objects.fast.expansion import DEFINITION, PreprocessedFile, code_in
-from opbuild.objects.fast.job import TIMEOUT, HeaderJob, with_flags, without_name, write_files
-from opbuild.store import lock, publish, size_limit
+from opbuild.objects.command import Result
+from opbuild.objects.fast.job import NAME_FLAG, HeaderJob, write_files
+from opbuild.objects.fast.preprocessed import code_in, digest_of
+from opbuild.store import header_room, lock, publish, size_limit
 from opbuild.store.layout import SHORT, Store
-from opbuild.system import digest, records, tools
+from opbuild.system import digest, records
 
-_HEADER, _TRIMMED, _KEPT = "opening.h", "trimmed", "kept.json"
-# gcc finds its kind by that name. clang would too, but also when it is only asked to preprocess.
-_OF_GCC, _OF_CLANG = f"{_HEADER}.gch", "opening.pch"
-# Making one costs about as much as this many builds would have saved with it.
-_BUILDS_BEFORE_IT_PAYS = {_OF_GCC: 3, _OF_CLANG: 1}
-
-
-class Precompiled(NamedTuple):
-    """A folder of the cache with an opening, the trimmed headers that it reads, and the compiler's image of them."""
-
-    folder: Path
-    kept: set[str]  # torch's headers that are in it
-
-    def flags(self, *, as_text: bool) -> Words:
-        opening = ("-include", self.folder / _HEADER) if as_text else ("-include-pch", self.folder / _OF_CLANG)
-        return tuple(map(str, ("-isystem", self.folder / _TRIMMED, *opening)))
+_HEADER, _LIGHTER, _SEAL = "opening.h", "lighter", "seal.json"
+# gcc finds its kind by this name. clang would too, but also when it is only asked to preprocess.
+_IMAGE_OF_GCC, _IMAGE_OF_CLANG = f"{_HEADER}.gch", "opening.pch"
+_SHORTEST_OPENING = 2 << 20  # characters. Below that, the checks cost as much as the header saves.
+_BYTES_PER_CHARACTER = {_IMAGE_OF_GCC: 48, _IMAGE_OF_CLANG: 11}
+# These wrappers cannot keep or spread a compile that uses a precompiled header.
+_WRAPPERS = ("ccache", "distcc", "icecc")
+# Code that matches this may declare an overload or a specialisation that the headers' own templates would choose.
+_ADDS_TO_THE_HEADERS = re.compile(r"\bnamespace\s+(?:std|at|c10|caffe2|torch|pybind11)\s*[{:]|\btemplate\s*<\s*>")
 
 
-def _image_name(job: HeaderJob) -> str:
-    return _OF_CLANG if job.workspace.is_clang else _OF_GCC
+def is_possible(job: HeaderJob) -> bool:
+    """Return whether the compiler and its flags allow a precompiled header."""
+    programs = " ".join(os.path.basename(os.path.realpath(word)) for word in job.workspace.host)
+    forces_a_header = any(path.option in having(Trait.HEADER) for path in flag_paths.paths_in(job.command.compiler))
+    return not (job.command.is_cuda or forces_a_header or any(name in programs for name in _WRAPPERS))
 
 
-def is_made(job: HeaderJob, folder: str) -> bool:
-    """Return whether this folder has a precompiled header, and mark it as used."""
-    with contextlib.suppress(OSError):
-        os.utime(folder)
-    return os.path.isfile(f"{folder}/{_image_name(job)}")
+def may_exist(job: HeaderJob, cache: Store) -> bool:
+    """Return whether the cache has any for these flags. No tool runs."""
+    return any(cache.headers.glob(f"{job.flags_key[: SHORT // 2]}*/{_SEAL}"))
 
 
-def folder_in(flags: Words) -> Path | None:
-    """Return the folder of any precompiled header which these flags use."""
-    return next((Path(word).parent for word in flags if Path(word).name in (_HEADER, _OF_CLANG)), None)
+def _checksum(folder: Path) -> int:
+    """Return the CRC of all the files but the seal. SHA-256 takes seconds for these on a CPU that lacks it."""
+    checksum = 0
+    for path in sorted(path for path in folder.rglob("*") if path.is_file() and path.name != _SEAL):
+        with open(path, "rb", buffering=0) as file:
+            while block := file.read(1 << 18):
+                checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
-def is_due(job: HeaderJob, key: str) -> bool:
-    """Return whether the include prefix with this key has been precompiled, or should be now. It counts this build."""
-    if not job.workspace.cache:
+class PrecompiledHeader:
+    """That of one source's opening, whether or not it has been made.
+
+    `opening_digest` is that of the opening as it reads with the `lighter` headers, if there are any.
+    """
+
+    def __init__(self, job: HeaderJob, cache: Store, opening_digest: str, lighter: Mapping[str, str]) -> None:
+        self._job, self._cache, self._opening_digest, self._lighter = job, cache, opening_digest, lighter
+        [self._unit] = job.ordinary
+        self._later_code = code_in(self._unit.after_opening)
+        self._image = _IMAGE_OF_CLANG if job.is_clang else _IMAGE_OF_GCC
+        # clang can instantiate the headers' templates in advance. They then do not see what the source declares.
+        later = re.sub(r"\busing\s+namespace\b", "", "\n".join(self._later_code))
+        self._instantiates = job.is_clang and not _ADDS_TO_THE_HEADERS.search(later)
+        self._key = digest.for_value([job.flags_key, opening_digest, lighter, self._instantiates])
+        self.folder = cache.headers / (job.flags_key[: SHORT // 2] + self._key[: SHORT // 2])
+        self._search = (f"-I{self.folder / _LIGHTER}",) if lighter else ()
+        self._by_name = (*self._search, "-include", str(self.folder / _HEADER))
+
+    @property
+    def flags(self) -> Words:
+        return (*self._search, "-include-pch", str(self.folder / self._image)) if self._job.is_clang else self._by_name
+
+    def is_whole(self) -> bool:
+        """Return whether it has been made, and still has the bytes with which it was."""
+        seal = records.read(self.folder / _SEAL)
+        with contextlib.suppress(OSError):
+            return seal.get("key") == self._key and seal.get("checksum") == _checksum(self.folder)
         return False
-    note = records.read(path := job.workspace.cache.header_note(key))
-    builds = note.get("builds")
-    earlier = [each for each in builds if each != job.workspace.folder.name] if isinstance(builds, list) else []
-    if job.workspace.precompiles or len(earlier) >= _BUILDS_BEFORE_IT_PAYS[_image_name(job)] or "folder" in note:
-        return not note.get("has_failed")
-    records.write(path, {"builds": [*earlier, job.workspace.folder.name]})
-    return False
 
+    def gives_the_same_tokens(self, *, as_text: bool = False) -> bool:
+        """Return whether the source, when read after this header, gives the tokens that follow its own opening."""
+        [command] = self._job.passes_with(self._by_name)
+        if not (unit := self._job.preprocess(command)):
+            return False
+        before = [piece for piece in unit.pieces[: unit.start] if piece.files[-1] != str(self.folder / _HEADER)]
+        if as_text or self._job.is_clang:
+            has_the_opening = digest_of(before) == self._opening_digest
+        else:
+            has_the_opening = unit.precompiled_header == str(self.folder / self._image)
+        with contextlib.suppress(OSError):
+            os.utime(self.folder)  # marks it as used
+        return has_the_opening and code_in(unit.pieces[unit.start :]) == self._later_code
 
-def _before_own_code(unit: PreprocessedFile) -> tuple[list[str], list[PreprocessedFile], set[str]]:
-    """Return what precedes the op's first token: its includes, what those opened, and the macros that it defined."""
-    includes, opened, macros = list[str](), list[PreprocessedFile](), set[str]()
-    for part in unit.own_parts():
-        if isinstance(part, str):
-            if code_in(part).strip():
-                break
-            macros.update(name for name, _ in DEFINITION.findall(part))
-        elif part.opened and not part.opened.owner.is_own and part.spelling:
-            includes.append(f"#include {part.spelling}\n")
-            opened += part.opened.walk()
-    return includes, opened, macros
+    def discard(self) -> None:
+        """Remove it, and see that it is not made again today."""
+        self._job.remember(["cannot be precompiled", self._key], True)
+        self._withdraw()
 
+    def _withdraw(self) -> None:
+        with contextlib.suppress(OSError):
+            publish.withdraw(self._cache, self.folder)
 
-@dataclass(frozen=True)
-class IncludePrefix:
-    """The headers of torch and of the system that a unit includes before any code of its own."""
-
-    job: HeaderJob
-    cache: Store
-    key: str
-    text: str
-    headers: list[str]  # those of torch's that it reads when nothing is left out, in order
-
-    @classmethod
-    def find(cls, job: HeaderJob, whole: PreprocessedFile, mentioned: set[str], kept: set[str]) -> IncludePrefix | None:
-        """Return the unit's include prefix, or None unless it can be read before the unit's first line with the same
-        result.
-        """
-        forces_a_header = any(p.option in having(Trait.HEADER) for p in flag_paths.paths_in(job.command.compiler))
-        if not job.workspace.cache or job.command.is_cuda or forces_a_header:
-            return None
-        includes, opened, macros = _before_own_code(whole)
-        umbrellas = [reading for reading in whole.walk() if reading.owner.torchs_name in trimming.UMBRELLAS]
-        paths = {reading.path for reading in opened}
-        if any(each.owner.is_own for each in opened) or not paths.issuperset(each.path for each in umbrellas):
-            return None
-        if macros and any(macro in text for text in map(include_names.text_of, paths) for macro in macros):
-            return None
-        flags = [word for word in without_name(job.command.compiler) if not word.startswith("-I")]
-        with_pybind11 = any(name.startswith("pybind11/") for name in kept)
-        key = digest.for_value(
-            [
-                job.workspace.toolchain,
-                flags,
-                includes,
-                job.state_of(paths, mentioned),
-                job.workspace.trims,
-                with_pybind11,
-            ]
-        )
-        headers = dict.fromkeys(each.owner.torchs_name for each in opened if each.owner.torchs_name)
-        return cls(job, job.workspace.cache, key[:SHORT], "".join(includes), list(headers))
-
-    def _stored(self) -> Precompiled | None:
-        folder = self.cache.headers / str(records.read(self.cache.header_note(self.key)).get("folder"))
-        kept = records.read(folder / _KEPT).get("kept")
-        return Precompiled(folder, set(kept)) if isinstance(kept, list) and is_made(self.job, str(folder)) else None
-
-    def _make(self, kept: set[str], trimmed: Mapping[str, str]) -> Precompiled | None:
-        """Precompile the prefix.
-
-        The compiler notes the paths of what it reads, so the text goes to its lasting place first.
-        """
-        job, image = self.job, _image_name(self.job)
-        made = Precompiled(self.cache.headers / digest.for_value([self.key, sorted(kept)])[:SHORT], kept)
-        with publish.staging(self.cache) as staging:
-            texts = {f"{_TRIMMED}/{name}": text for name, text in trimmed.items()}
-            write_files(staging / "text", {_HEADER: self.text, _KEPT: json.dumps({"kept": sorted(kept)}), **texts})
-            self.cache.headers.mkdir(exist_ok=True)
-            if not made.folder.exists():
-                (staging / "text").rename(made.folder)
-            manner = ("-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp") if job.workspace.is_clang else ()
-            command = with_flags(without_name(job.command.compiler), ("-isystem", str(made.folder / _TRIMMED), *manner))
-            files = ("-x", "c++-header", str(made.folder / _HEADER), "-o", str(staging / image))
-            if problem := tools.ask([*command, *files], cwd=job.workspace.folder, timeout=TIMEOUT).problem:
-                raise OSError(str(problem))
-            (staging / image).rename(made.folder / image)
-        size_limit.note_growth(self.cache, made.folder)
-        records.write(self.cache.header_note(self.key), {"folder": made.folder.name})
-        return made
-
-    def precompiled(self, kept: set[str], trimmed: Mapping[str, str]) -> Precompiled | None:
-        """Return the stored precompiled header, or if it is due a new one with these headers."""
-        if stored := self._stored():
-            return stored
-        if "folder" in records.read(note := self.cache.header_note(self.key)):  # it was pruned, and must earn its place
-            records.write(note, {})
-        if not is_due(self.job, self.key):
-            return None
-        with lock.take_turn(self.cache, "a precompiled header", f"header-{self.key}", lambda: True):
+    def make(self, run: Callable[[Words], tuple[Result, int]]) -> bool:
+        """Precompile the opening if it is long and there is room. Return whether the header is whole now."""
+        length = sum(len(piece.text) for piece in self._unit.in_opening)
+        if length < _SHORTEST_OPENING:
+            return False
+        with lock.take_turn(self._cache, "a precompiled header", f"header-{self.folder.name}", lambda: True):
+            if self.is_whole():
+                return True
+            if self._job.recall(["cannot be precompiled", self._key]):
+                return False
+            self._withdraw()
+            limit = settings.cache_max_size()
             try:
-                return self._stored() or self._make(kept, trimmed)
+                if header_room.make_room(self._cache, limit, length * _BYTES_PER_CHARACTER[self._image]):
+                    self._precompile(run, limit)
+                    return True
             except OSError as error:
-                logger.warning("opbuild: torch's headers could not be precompiled: %s", error)
-                records.write(note, {"has_failed": True})
-                return None
+                logger.info("the opening of %s is not precompiled: %s", self._job.command.source, error)
+                self.discard()
+        return False
+
+    def _precompile(self, run: Callable[[Words], tuple[Result, int]], limit: int) -> None:
+        """Raise OSError if that fails. The compiler notes the paths of what it reads, so the text goes there first."""
+        job, header = self._job, str(self.folder / _HEADER)
+        assert self._unit.opening
+        with publish.staging(self._cache) as staging:
+            texts = {f"{_LIGHTER}/{name}": text for name, text in self._lighter.items()}
+            write_files(staging / "text", {_HEADER: self._unit.opening.text, **texts})
+            self._cache.headers.mkdir(exist_ok=True)
+            (staging / "text").rename(self.folder)
+            if not self.gives_the_same_tokens(as_text=True):
+                raise OSError("the source would have other tokens")
+
+            compiler = [word for word in job.compiler_with(self._search) if not word.startswith(NAME_FLAG)]
+            manner = ["-Xclang", "-fno-pch-timestamp"] if job.is_clang else []
+            manner += ["-fpch-instantiate-templates"] if self._instantiates else []
+            if problem := run((*compiler, *manner, "-x", "c++-header", header, "-o", str(staging / "image")))[
+                0
+            ].problem:
+                raise OSError(str(problem))
+            # The opening may use the op's name, and a header may have changed meanwhile.
+            as_compiled = job.preprocess([*compiler, "-E", "-x", "c++"], header)
+            if not as_compiled or digest_of(each for each in as_compiled.pieces if each.files) != self._opening_digest:
+                raise OSError("the precompiled header has other tokens")
+
+            if not header_room.make_room(
+                self._cache, limit, (size := (staging / "image").stat().st_size), is_written=True
+            ):
+                raise OSError("there is no room for it")
+            (staging / "image").rename(self.folder / self._image)
+        records.write(self.folder / _SEAL, {"key": self._key, "checksum": _checksum(self.folder)})
+        size_limit.note_growth(self._cache, self.folder)
+        said = "opbuild: %s: the headers with which %s opens were precompiled for later builds, into %d MB of the cache"
+        logger.warning(said, job.workspace.label, job.command.source.name, size // 10**6)

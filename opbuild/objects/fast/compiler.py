@@ -1,0 +1,181 @@
+"""Chooses the quickest command that gives a source's object, runs it, and falls back on the ordinary one."""
+
+from __future__ import annotations
+
+import functools
+import re
+import threading
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from opbuild.deps.inputs import Words
+from opbuild.deps.recorder import Dependencies, Files
+from opbuild.diagnostics.problems import Kind
+from opbuild.errors import logger
+from opbuild.objects.command import Command, Result, Workspace
+from opbuild.objects.fast import lighter, precompiled
+from opbuild.objects.fast.job import HeaderJob, write_files
+from opbuild.objects.fast.lighter import LighterSet, NeedsTheRest
+from opbuild.objects.fast.precompiled import PrecompiledHeader
+from opbuild.objects.scheduler import job_count
+from opbuild.store.manifest import LIGHTER_HEADERS, PRECOMPILED_HEADER
+from opbuild.system import digest
+
+# gcc would spend a tenth of its time on collecting garbage. With this it starts at 1.5 GB. The object is the same.
+_LATE_COLLECTION = "--param=ggc-min-heapsize=786432"
+# How many compiles in a row must use a precompiled header to win back the time of making it, by whether it is clang's.
+_USES_THAT_PAY = {False: 4, True: 2}
+_MAY_BLAME_THE_HEADER = re.compile(r"pch|precompiled|-Werror|internal compiler error|PLEASE submit", re.IGNORECASE)
+
+Run = Callable[[Words], tuple[Result, int]]
+
+
+class FastCommand(NamedTuple):
+    """What a compile uses besides its own flags."""
+
+    precompiled: PrecompiledHeader | None = None
+    lighter: LighterSet | None = None
+
+    @property
+    def flags(self) -> Words:
+        return next((each.flags for each in self if each), ())
+
+    @property
+    def files(self) -> Mapping[str, str]:
+        return self.lighter.files if self.lighter and not self.precompiled else {}
+
+    @property
+    def shortcuts(self) -> set[str]:
+        used = {PRECOMPILED_HEADER: self.precompiled, LIGHTER_HEADERS: self.lighter}
+        return {name for name, is_used in used.items() if is_used}
+
+
+def _about(job: HeaderJob, topic: str) -> list[str]:
+    """Return the subject of a note on this source, whatever its text and its folder."""
+    return [topic, job.workspace.label, job.command.name, job.command.source.name]
+
+
+def _is_being_edited(job: HeaderJob) -> bool:
+    """Return whether the source or its headers had another text in its last compile, and note today's."""
+    text = digest.for_value(sorted(filter(None, job.files.scanner.digests.values())))
+    before = job.recall(_about(job, "text"))
+    job.remember(_about(job, "text"), text)
+    return before not in (None, text)
+
+
+def _keeps_its_opening(job: HeaderJob) -> bool:
+    """Return whether the source opens as it did when that was last looked at, and note how it opens today."""
+    opening, before = job.ordinary[-1].opening_digest, job.recall(_about(job, "opening"))
+    job.remember(_about(job, "opening"), opening)
+    return before in (None, opening)
+
+
+def _say_why_all(job: HeaderJob, reason: object) -> None:
+    op, name = job.workspace.label, job.command.source.name
+    logger.warning("opbuild: %s: %s gets all of torch's headers, as %s", op, name, reason)
+
+
+class FastCompiler:
+    """Serves the commands of one workspace. `may_be_stored` tells those that will probably not be compiled."""
+
+    def __init__(self, workspace: Workspace, run: Run, may_be_stored: Callable[[Command], bool]) -> None:
+        self._workspace, self._run, self._may_be_stored = workspace, run, may_be_stored
+        self._openings: dict[Command, str] = {}  # the digest of each that has been looked at
+        self._counting = threading.Lock()
+        # Every job waits while the header is made.
+        self._enough_alike = (_USES_THAT_PAY[workspace.is_clang] - 1) * job_count(workspace.host) + 1
+
+    @functools.cached_property
+    def _cpp_sources(self) -> list[Command]:
+        """Return the commands for C++ that this build is likely to compile."""
+        return [each for each in self._workspace.commands if not each.is_cuda and not self._may_be_stored(each)]
+
+    def _do_enough_open_alike(self, job: HeaderJob) -> bool:
+        """Return whether enough sources of this build have the same flags and opening. It looks at few of them."""
+        opening = job.ordinary[-1].opening_digest
+        others = [each for each in self._cpp_sources if each.compiler == job.command.compiler and each != job.command]
+        with self._counting:
+            self._openings[job.command], lacking = opening, self._enough_alike - 1
+            for number, other in enumerate(others):
+                if not 0 < lacking <= len(others) - number:
+                    break
+                if other not in self._openings:
+                    units = HeaderJob(self._workspace, other, job.files).ordinary
+                    self._openings[other] = units[-1].opening_digest if units else ""
+                lacking -= self._openings[other] == opening
+        return lacking <= 0
+
+    def _choose(self, job: HeaderJob) -> FastCommand:
+        """Return the quickest command that has passed its checks. A lone, new source is not even preprocessed."""
+        workspace = self._workspace
+        cache = workspace.cache if precompiled.is_possible(job) else None
+        is_edited, has_company = bool(cache) and _is_being_edited(job), len(self._cpp_sources) >= self._enough_alike
+        may_precompile = cache and (
+            workspace.precompiles or is_edited or has_company or precompiled.may_exist(job, cache)
+        )
+        may_lighten = workspace.lighter_headers and not job.recall(_about(job, "needs all"))
+        if not (may_precompile or may_lighten) or not job.ordinary:
+            return FastCommand()
+        is_edited = _keeps_its_opening(job) and is_edited
+
+        def precompiled_header(opening_digest: str, headers: Mapping[str, str]) -> PrecompiledHeader | None:
+            if not (cache and may_precompile):
+                return None
+            header = PrecompiledHeader(job, cache, opening_digest, headers)
+            if not header.is_whole():
+                pays = workspace.precompiles or is_edited or self._do_enough_open_alike(job)
+                if not (pays and header.make(self._run)):
+                    return None
+            return header if header.gives_the_same_tokens() else None
+
+        refusal = None
+        for candidate in lighter.sets_for(job) if may_lighten else ():
+            try:
+                candidate.check_names()
+                if not (header := precompiled_header(candidate.rests[-1].opening_digest, candidate.headers)):
+                    candidate.check_tokens()
+                return FastCommand(header, candidate)
+            except NeedsTheRest as reason:
+                refusal = reason
+        if refusal:
+            _say_why_all(job, refusal)
+        return FastCommand(precompiled_header(job.ordinary[-1].opening_digest, {}))
+
+    def _run_with(self, job: HeaderJob, flags: Words) -> tuple[Result, int]:
+        late_collection = () if job.is_clang else (("-Xcompiler=" if job.command.is_cuda else "") + _LATE_COLLECTION,)
+        return self._run(job.command._replace(compiler=job.compiler_with((*flags, *late_collection))).words)
+
+    def compile(self, command: Command, files: Files) -> tuple[Result, int]:
+        """Return the result and the peak of memory. A fast command's result lists what the ordinary one reads."""
+        job = HeaderJob(self._workspace, command, files)
+        (self._workspace.folder / "scratch").mkdir(exist_ok=True)
+        try:
+            fast = self._choose(job)
+            write_files(self._workspace.folder, fast.files)
+        except OSError as error:
+            logger.info("%s gets the ordinary command: %s", command.source, error)
+            fast = FastCommand()
+        result, peak = self._run_with(job, fast.flags)
+        if not fast.shortcuts:
+            return result, peak
+        if not result.problem:
+            return result._replace(
+                dependencies=Dependencies(job.listed, shortcuts=fast.shortcuts), files=fast.files
+            ), peak
+        if result.problem.kind is Kind.MEMORY or _is_the_sources_mistake(fast, result):
+            return result, peak
+
+        result, peak = self._run_with(job, ())
+        if not result.problem and fast.lighter:
+            _say_why_all(job, "it does not compile with fewer")
+            job.remember(_about(job, "needs all"), True)
+        elif not result.problem and fast.precompiled:
+            fast.precompiled.discard()
+        return result, peak
+
+
+def _is_the_sources_mistake(fast: FastCommand, failure: Result) -> bool:
+    """Return whether the ordinary command would fail alike, as it would see the same tokens."""
+    if fast.lighter or not (fast.precompiled and fast.precompiled.is_whole()):
+        return False
+    return "error: " in failure.printed and not _MAY_BLAME_THE_HEADER.search(failure.printed)

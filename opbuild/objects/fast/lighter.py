@@ -1,0 +1,170 @@
+"""Chooses a lighter set of torch's headers for a source, if the source can mean nothing else with that.
+
+The sets are fixed and whole. "The rest" is what the full headers have and a set lacks. tests/objects/test_the_rest.py
+has clang list all that the rest could change without being named.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from opbuild.deps.header_names import HeaderNames
+from opbuild.objects.fast import declarations
+from opbuild.objects.fast.declarations import WORD, Declaration
+from opbuild.objects.fast.job import HeaderJob, write_files
+from opbuild.objects.fast.preprocessed import UMBRELLAS, Piece, Preprocessed, code_in
+
+_TENSORS, _CASTERS = ("torch/types.h",), ("torch/csrc/utils/pybind.h", "torch/csrc/Exceptions.h")
+# What each set has in the place of the two headers that the umbrellas consist of. The smaller set comes first.
+SETS: dict[str, dict[str, tuple[str, ...]]] = {
+    "tensors": {"torch/all.h": _TENSORS, "torch/python.h": _TENSORS},
+    "casters": {"torch/all.h": _TENSORS, "torch/python.h": (*_TENSORS, *_CASTERS)},
+}
+# The sets have these names, which lead to a class that they only announce and the rest defines.
+GUARDED_NAMES = frozenset(
+    {
+        *("grad_fn", "grad_fn_unsafe", "grad_accumulator", "set_grad_accumulator", "try_get_grad_accumulator"),
+        *("AutogradMeta", "get_autograd_meta", "materialize_autograd_meta", "Edge", "gradient_edge"),
+        *("saved_variable_list", "compiled_args", "apply_with_saved"),
+        *("EnumHolder", "toEnumHolder", "toModule", "Function", "getMethod", "findMethod", "preoptimizeGraph"),
+        *("compilation_unit", "StrongTypePtr", "WeakTypePtr", "WeakOrStrongCompilationUnit"),
+    }
+)
+_ALWAYS_OPEN = ("std", "at", "c10")  # to any code that names torch
+_NAMESPACE = re.compile(r"namespace\s+(?:(\w+)\s*=\s*)?([\w:]+)\s*([;{])")
+_MEMBER = re.compile(r"(?:\.|->)\s*\w+")
+
+
+class NeedsTheRest(Exception):
+    """The source may mean something else with this set. The text says why, and is for the user."""
+
+
+class Rest(NamedTuple):
+    """What one pass of the preprocessor loses with one set."""
+
+    opening_digest: str  # of the opening without it
+    declared: Sequence[Declaration]
+    open_namespaces: Sequence[str]  # whose names the set's using-directives and aliases make visible
+    namespaces: Sequence[str]  # all that the set has. An argument's type may lead a call into any.
+
+    def first_reached_by(self, code: str) -> str:
+        """Return a name by which this code can reach the rest, or nothing."""
+        code = declarations.without_literals(code)
+        words = set(WORD.findall(code))
+        no_members = set(WORD.findall(_MEMBER.sub(" ", code)))
+        for_any = {*no_members, *_ALWAYS_OPEN, *self.open_namespaces}
+        for_functions = {*for_any, *self.namespaces}
+        for name, namespaces, is_function in self.declared:
+            if name in no_members and (for_functions if is_function else for_any).issuperset(namespaces):
+                return "::".join((*namespaces, name))
+        return min(words & GUARDED_NAMES, default="")
+
+
+def _by_file(pieces: Sequence[Piece]) -> dict[str, list[Piece]]:
+    files: dict[str, list[Piece]] = {}
+    for piece in pieces:
+        files.setdefault(os.path.normpath(piece.files[-1]), []).append(piece)
+    return files
+
+
+def _texts(pieces: Sequence[Piece]) -> list[str]:
+    return [piece.text for piece in pieces]
+
+
+class LighterSet:
+    """One of the sets, for one source whose opening ends with an umbrella header."""
+
+    def __init__(self, job: HeaderJob, name: str) -> None:
+        self._job, self.name = job, name
+        self._torchs_name = functools.cache(HeaderNames(()).torchs)
+        self._folder = f"{job.command.name}-{name}"
+        self.flags = (f"-I{self._folder}",)
+
+    @functools.cached_property
+    def headers(self) -> dict[str, str]:
+        """Return the text of each header that hides one of torch's. It keeps all that comes from outside torch."""
+        unit = self._job.ordinary[-1]
+        assert unit.opening
+        pieces = unit.pieces[unit.opening.last_start : unit.opening.end]
+        if self._torchs_name(pieces[0].files[-1]) not in UMBRELLAS:
+            raise NeedsTheRest(f"{unit.opening.last_name} is not torch's own")
+        replaced = SETS[self.name]
+        includes: dict[str, list[str]] = {}
+        for piece in (piece for piece in pieces if piece.included_as):
+            if self._job.files.is_own(piece.files[-1]):
+                raise NeedsTheRest(f"torch's headers include {piece.files[-1]}")
+            names = list(map(self._torchs_name, piece.files))
+            if header := next(filter(replaced.__contains__, names), None):
+                lines = includes.setdefault(header, [f"<{name}>" for name in replaced[header]])
+                lines += [piece.included_as] if not names[-1] and names[-2] else []
+        return {
+            name: "".join(f"#include {each}\n" for each in dict.fromkeys(lines)) for name, lines in includes.items()
+        }
+
+    @property
+    def files(self) -> dict[str, str]:
+        """Return the files that `flags` need in the build folder."""
+        return {f"{self._folder}/{name}": text for name, text in self.headers.items()}
+
+    @functools.cached_property
+    def units(self) -> list[Preprocessed]:
+        """Return the unit as each pass of the preprocessor reads it with this set."""
+        write_files(self._job.workspace.folder, self.files)
+        units = [unit for unit in map(self._job.preprocess, self._job.passes_with(self.flags)) if unit and unit.opening]
+        if len(units) < len(self._job.ordinary):
+            raise NeedsTheRest("it does not preprocess with fewer")
+        return units
+
+    def _rest(self, full: Preprocessed, light: Preprocessed) -> Rest:
+        """Compare the openings. A header of the system's has the same tokens in all, but not file by file."""
+        in_full, in_light = _by_file(full.in_opening), _by_file(light.in_opening)
+        for path in in_full.keys() | in_light.keys():
+            before, after = in_full.get(path, []), in_light.get(path, [])
+            if not self._torchs_name(path):
+                if not (before and after) and code_in(before or after):
+                    raise NeedsTheRest(f"it would {'lose' if before else 'gain'} {path}")
+            elif before and after and _texts(before) != _texts(after) and code_in(before) != code_in(after):
+                raise NeedsTheRest(f"{self._torchs_name(path)} expands differently with fewer")
+        lost = [piece for piece in full.in_opening if os.path.normpath(piece.files[-1]) not in in_light]
+        declared = dict.fromkeys(declarations.declared_in("\n".join(code_in(lost))))
+        mentions = {*_NAMESPACE.findall("".join(_texts(light.in_opening)))}
+        opened = {
+            word for alias, names, end in mentions if end == ";" and alias != "py" for word in WORD.findall(names)
+        }
+        every = {word for _, names, _ in mentions for word in WORD.findall(names)}
+        return Rest(light.opening_digest, list(declared), sorted(opened), sorted(every))
+
+    @functools.cached_property
+    def rests(self) -> list[Rest]:
+        """Return the rest for each pass. It depends on the opening alone, so an edit can use an earlier finding."""
+        about = ["the rest", self.headers, [unit.opening_digest for unit in self._job.ordinary]]
+        if not (rests := self._job.recall(about)):
+            rests = list(map(self._rest, self._job.ordinary, self.units))
+            self._job.remember(about, rests)
+        return [Rest(*rest) for rest in rests]
+
+    def check_names(self) -> None:
+        """Raise NeedsTheRest if the code after the opening names anything of the rest."""
+        for unit, rest in zip(self._job.ordinary, self.rests, strict=True):
+            own = [piece for piece in unit.after_opening if unit.is_own(piece)]
+            others = [piece for piece in unit.after_opening if not unit.is_own(piece)]
+            for who, pieces in (("it", own), ("a header that it includes", others)):
+                if name := rest.first_reached_by("\n".join(code_in(pieces))):
+                    raise NeedsTheRest(f"{who} may use {name}")
+
+    def check_tokens(self) -> None:
+        """Raise NeedsTheRest unless all that follows the opening has the same tokens with this set."""
+        for full, light in zip(self._job.ordinary, self.units, strict=True):
+            if code_in(full.after_opening) != code_in(light.after_opening):
+                raise NeedsTheRest("it has other tokens with fewer")
+
+
+def sets_for(job: HeaderJob) -> Iterator[LighterSet]:
+    """Yield the sets that are worth a check, the smallest first. There are none unless the source opens with torch."""
+    if all(unit.opening and unit.opening.last_name in UMBRELLAS for unit in job.ordinary):
+        uses_pybind11 = any(re.search(r"\b(?:pybind11|py) *::", piece.text) for piece in job.ordinary[-1].after_opening)
+        yield from (LighterSet(job, name) for name in list(SETS)[uses_pybind11:])

@@ -1,0 +1,43 @@
+"""Runs the core on bare commands whose sources include torch's headers, real or made up."""
+
+import itertools
+import sysconfig
+from pathlib import Path
+
+from opbuild.deps.recorder import Files, Owners
+from opbuild.deps.scanner import Scanner
+from opbuild.objects.command import Command, Workspace
+from opbuild.objects.fast.job import HeaderJob
+from opbuild.store import places
+from opbuild.toolchain import torch_build
+from tests import support
+
+_numbers = itertools.count()
+
+
+def torchs_folders():
+    include = torch_build.probe().folder / "include"
+    return str(include), f"{include}/torch/csrc/api/include", sysconfig.get_path("include")
+
+
+def torchs_flags():
+    folders = torchs_folders()
+    standard = "c++20" if "202002L" in Path(folders[1], "torch/all.h").read_text() else "c++17"
+    headers = [word for folder in folders for word in ("-isystem", folder)]
+    return "-DTORCH_API_INCLUDE_EXTENSION_H", *headers, "-fPIC", f"-std={standard}"
+
+
+def workspace_for(sources, compiler, flags, folders, label="op", **options):
+    """A new workspace beside the first source, with a command for each. `folders` are those that are not the op's."""
+    (folder := sources[0].parent.with_name(f"work{next(_numbers)}")).mkdir()
+    (folder / "scratch").mkdir()
+    host = (support.need(str(compiler)),)
+    commands = [Command((*host, *flags), str(path), f"unit{n}.o", path) for n, path in enumerate(sources)]
+    cache, is_clang = places.writable(), "clang" in Path(compiler).name
+    owners = Owners((str(folder), str(cache.headers), *map(str, folders)))
+    return Workspace(folder, label, host, host[0], cache, owners, is_clang=is_clang, commands=commands, **options)
+
+
+def job_on_torch(source, compiler="clang++", flags=()):
+    workspace = workspace_for([source], compiler, (*torchs_flags(), *flags), torchs_folders())
+    return HeaderJob(workspace, workspace.commands[0], Files(Scanner(), workspace.owners, ()))

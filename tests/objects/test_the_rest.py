@@ -1,0 +1,103 @@
+"""Has clang list what the headers outside each lighter set could change in a source that names none of them."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from opbuild.objects.fast import lighter
+from opbuild.objects.fast.preprocessed import code_in
+from tests import fast_builds, support
+
+pytestmark = [pytest.mark.slow, pytest.mark.every_torch]
+SYSTEM_PYTHON = "/usr/bin/python3"  # Debian's python3-clang is for this one
+HARMLESS = {
+    "Without the specialisation, no use of it compiles.": [
+        "specialisation std::hash<c10::TensorType>",
+        "specialisation std::hash<c10::VaryingShape<T>>",
+    ],
+    "A Graph is reached only by its name or by a guarded one.": [
+        "operator torch::jit::operator<<(std::ostream &, const torch::jit::Graph &)",
+    ],
+    "Its initialiser is a constant, so no code runs.": [
+        "variable DOUBLE_INT_MAX",
+        "variable LAYOUT_NAME_LEN",
+        "variable MEMORY_FORMAT_NAME_LEN",
+        "variable torch::jit::kJitOnlyOperatorTags",
+        "variable pybind11::detail::function_record_PyTypeObject_methods::tp_methods_impl",
+        "variable pybind11::detail::function_record_PyType_Slots",
+        "variable pybind11::detail::function_record_PyType_Spec",
+    ],
+    "The sets have that word only as a member's name, in a message, or in another namespace.": [
+        "overload at::launch",
+        "overload at::parallel_reduce",
+        "overload torch::apply",
+        "overload torch::load",
+        "overload torch::set_printoption_sci_mode",
+        "overload torch::autograd::backward",
+        "overload torch::autograd::grad",
+    ],
+}
+NAMED = ("class", "function", "variable", "constant", "name", "template")
+
+
+def full_name(declaration, field="name"):
+    return "::".join([*declaration["path"], declaration[field]])
+
+
+def hazards(kept, rest, called):
+    """Yield what in the rest can take part unnamed. `called` are the words that the set's code calls."""
+    in_set = set(map(full_name, kept))
+    only_in_rest = set(map(full_name, rest)) - in_set
+    scopes = {tuple(each["path"]) for each in kept if each["role"] != "announcement"} | {("std",), ()}
+    for each in rest:
+        role, name = each["role"], full_name(each)
+        # A function cannot beat another if it needs a conversion to a class that the source cannot have named.
+        can_be_chosen = tuple(each["path"]) in scopes and only_in_rest.isdisjoint(each["parameters"])
+        if role == "variable" and (not each["is_in_class"] or "::".join(each["path"]) in in_set):
+            yield f"variable {name}"
+        elif each["is_in_class"]:
+            continue  # the class counts instead
+        elif role == "specialisation":
+            if name not in only_in_rest and only_in_rest.isdisjoint(each["types"]):
+                yield f"specialisation {full_name(each, 'shown')}"
+        elif role == "directive" or (name in in_set and (each["is_member"] or role == "template")):
+            if any(scope[: len(each["path"])] == tuple(each["path"]) for scope in scopes):
+                yield f"{role} {name}"
+        elif role == "operator" and can_be_chosen:
+            yield f"operator {full_name(each, 'shown')}"
+        elif role == "function" and can_be_chosen and each["name"] in called:
+            yield f"overload {name}"
+        elif role == "class" and name in in_set:
+            users = (user for user in kept if name in user["types"] and user["role"] != "announcement")
+            unguarded = (user for user in users if lighter.GUARDED_NAMES.isdisjoint([user["name"], *user["path"][-1:]]))
+            yield from (f"class {name}, through {full_name(user)}" for user in unguarded)
+
+
+def test_all_that_the_rest_declares_is_found_by_its_name_guarded_or_harmless(cache, tmp_path):
+    if support.run(SYSTEM_PYTHON, "-c", "import clang.cindex", ok=None).returncode:
+        support.lacking("python3-clang is not installed")
+    (source := tmp_path / "src/k.cpp").parent.mkdir()
+    source.write_text("#include <torch/extension.h>\n")
+    lister = Path(__file__).with_name("clang_declarations.py")
+    declarations = json.loads(support.run(SYSTEM_PYTHON, lister, source, *fast_builds.torchs_flags()).stdout)
+    job, found = fast_builds.job_on_torch(source), set()
+    for name in lighter.SETS:
+        light = lighter.LighterSet(job, name)
+        pieces = light.units[0].in_opening
+        files = {os.path.normpath(piece.files[-1]) for piece in pieces}
+        kept = [each for each in declarations if each["file"] in files]
+        rest = [each for each in declarations if each["file"] not in files]
+
+        by_clang = {(each["name"], *each["path"]) for each in rest if each["role"] in NAMED and not each["is_member"]}
+        by_us = {(word, *namespaces) for word, namespaces, _ in light.rests[0].declared}
+        assert len(by_clang) > 1000
+        assert by_clang - by_us == set()
+
+        of_torch = (piece for piece in pieces if re.search("/torch/include/(?!ATen/ops/)", piece.files[-1]))
+        called = set(re.findall(r"(?<![\w.>])(\w+)\s*[(<]", "\n".join(code_in(of_torch))))
+        found.update(hazards(kept, rest, called))
+    assert found - {each for some in HARMLESS.values() for each in some} == set()
+    assert {each.split()[0] for each in found} >= {"specialisation", "operator", "variable", "overload"}
