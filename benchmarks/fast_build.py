@@ -1,9 +1,9 @@
-"""Measures the CPU time of builds on torch's headers: theirs, and ours without and with OPBUILD_FAST_BUILD.
+"""Measures the CPU time of builds on torch/extension.h: torch's, and ours without and with OPBUILD_FAST_BUILD.
 
 python benchmarks/fast_build.py [--only WORK...] [--jobs N]
 
-It needs a CUDA build of torch, nvcc, clang and DeepSpeed. Each build is in a fresh process that has imported torch.
-torch and DeepSpeed need CUDA_HOME, and CPATH if the toolkit lacks cuSPARSE's headers.
+It needs a CUDA build of torch, nvcc and clang. Each build is in a fresh process that has imported torch, and runs one
+compiler at a time. torch needs CUDA_HOME, and LIBRARY_PATH if the toolkit has no libcudart.so.
 """
 
 from __future__ import annotations
@@ -11,12 +11,14 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import shlex
 import statistics
+import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import common
 
@@ -31,108 +33,114 @@ torch::Tensor scaled(torch::Tensor x) {
   return y;
 }
 """
-MODULE = """#include <torch/extension.h>
-torch::Tensor scaled(torch::Tensor x) { return at::relu(x) * NUMBER + torch::zeros_like(x); }
-PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("scaled", scaled); }
+FUNCTION = """#include <torch/extension.h>
+torch::Tensor scaled{}(torch::Tensor x) {{ return at::relu(x) * NUMBER + torch::zeros_like(x); }}
 """
-# A macro whose name is pasted, which no trimming can foresee.
-FALLS_BACK = """#define JOIN(a, b) a##b
-static_assert(JOIN(TORCH_VERS, ION_MAJOR) == 2);
-"""
-EXAMPLE = common.ROOT / "examples/shipped_op/shipped_op/csrc/ops.cpp"
-EXAMPLE_ON_ALL_HEADERS = """#include <torch/extension.h>
-static at::Tensor cube(const at::Tensor& input) {
-  TORCH_CHECK(input.scalar_type() == at::kFloat, "cube takes float32");
-  const at::Tensor x = input.contiguous(), result = at::empty_like(x);
-  const float* from = x.const_data_ptr<float>();
-  float* to = result.mutable_data_ptr<float>();
-  for (int64_t i = 0, count = x.numel(); i < count; ++i) to[i] = from[i] * from[i] * from[i];
-  return result;
+MODULE = FUNCTION.format("") + 'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("scaled", scaled); }\n'
+WHO = ("torch", "default", "switch")
+
+
+class Work(NamedTuple):
+    """An op's sources, and the rows of the table that its builds give."""
+
+    sources: dict[str, str]
+    compiler: str = "c++"
+    cold: str = ""  # three builds, each from an empty cache
+    edits: str = ""  # the third to the fifth build of a series of edits
+    in_a_row: str = ""  # the first three
+
+
+WORKS = {
+    "eight": Work(
+        {"op.cpp": MODULE} | {f"{n}.cpp": FUNCTION.format(n) for n in range(7)}, cold="eight C++ sources, cold"
+    ),
+    "cuda": Work({"op.cu": KERNEL}, in_a_row="a CUDA source: cold, and two variants"),
+    "gcc": Work({"op.cpp": MODULE}, cold="one C++ source, cold", edits="its third build and later ones, gcc"),
+    "clang": Work({"op.cpp": MODULE}, "clang++", edits="its third build and later ones, clang"),
 }
-TORCH_LIBRARY(shipped_op, library) { library.def("cube(Tensor x) -> Tensor"); }
-TORCH_LIBRARY_IMPL(shipped_op, CPU, library) { library.impl("cube", cube); }
-"""
-# The number of builds by the others, and by opbuild with the switch. An edit is timed once that has precompiled.
-WORKS = {"inline": (2, 3), "fused_lamb": (1, 1), "cpu_lion": (1, 1), "gcc": (2, 7), "clang": (2, 5), "fallback": (2, 2)}
-WHO = ("theirs", "off", "on")
 
 
-def _build(work: str, who: str, folder: str, number: str) -> Iterator[None]:
-    """It yields when its imports are done and the build begins."""
-    if work in ("fused_lamb", "cpu_lion"):
-        if who != "theirs":
-            importlib.import_module("opbuild.deepspeed")
-        builders = importlib.import_module("deepspeed.ops.op_builder")
-        builder = builders.FusedLambBuilder() if work == "fused_lamb" else builders.CPULionBuilder()
-        yield
-        builder.load(verbose=False)
-        return
-    yield
-    functions = importlib.import_module(f"{'torch.utils' if who == 'theirs' else 'opbuild'}.cpp_extension")
-    if work == "inline":
-        declaration = "torch::Tensor scaled(torch::Tensor x);"
-        functions.load_inline("op", declaration, KERNEL.replace("NUMBER", number), functions=["scaled"])
-        return
-    is_example = work in ("stable", "unstable")
-    texts = {"fallback": MODULE + FALLS_BACK, "stable": EXAMPLE.read_text(), "unstable": EXAMPLE_ON_ALL_HEADERS}
-    (source := Path(folder, "op.cpp")).write_text(texts.get(work, MODULE).replace("NUMBER", number))
-    functions.load("op", [str(source)], ["-O3"] if is_example else [], is_python_module=not is_example)
+def _cpu_seconds() -> float:
+    return sum(os.times()[:4])
 
 
-def _child(*arguments: str) -> None:
+def _compiler_alone(folder: str) -> float:
+    """Run the last build's compiles again, as its log has them."""
+    log = max(Path(folder).glob("ours/*/logs/*"), key=os.path.getmtime).read_text().splitlines()
+    [command] = (line for line in log if " -o unit0.o" in line)
+    before = _cpu_seconds()
+    subprocess.run(shlex.split(command), cwd=folder, check=True)
+    return _cpu_seconds() - before
+
+
+def _child(work: str, who: str, folder: str, number: str) -> None:
     import torch  # noqa: F401
 
-    next(steps := _build(*arguments))
-    before = sum(os.times()[:4])
-    next(steps, None)
-    common.report(sum(os.times()[:4]) - before)
+    for name, text in WORKS[work].sources.items():
+        Path(folder, name).write_text(text.replace("NUMBER", number))
+    before = _cpu_seconds()
+    functions = importlib.import_module(f"{'torch.utils' if who == 'torch' else 'opbuild'}.cpp_extension")
+    functions.load("op", [f"{folder}/{name}" for name in WORKS[work].sources], is_python_module=work != "cuda")
+    whole = _cpu_seconds() - before
+    common.report([whole, _compiler_alone(folder) if who != "torch" and number == "5" else None])
 
 
-def _seconds(work: str, who: str) -> list[float]:
-    """Of each build in a row, from an empty cache."""
+def _series(work: str, who: str, builds: int) -> list[list[float]]:
+    """Time so many builds in a row, from an empty cache. The fifth also gives the time of its compile alone."""
     with tempfile.TemporaryDirectory() as folder:
         variables = {"OPBUILD_CACHE_DIR": f"{folder}/ours", "TORCH_EXTENSIONS_DIR": f"{folder}/theirs"}
-        variables |= {"OPBUILD_FAST_BUILD": str(who == "on"), "CXX": "clang++" if work == "clang" else "c++"}
+        variables |= {"OPBUILD_FAST_BUILD": str(who == "switch"), "CXX": WORKS[work].compiler}
         variables |= {"TORCH_CUDA_ARCH_LIST": "8.0", "TORCH_NO_COMPILER_WRAPPER": "1", "MAX_JOBS": "1"}
-        variables |= {"DS_ACCELERATOR": "cuda", "DS_SKIP_CUDA_CHECK": "1"}
-        numbers = range(2, 2 + WORKS.get(work, (1, 1))[who == "on"])
-        seconds = [common.results_of([__file__, "--child", work, who, folder, n], **variables)[0] for n in numbers]
-    print(work, who, *(f"{each:.1f}" for each in seconds), flush=True)
+        command = [__file__, "--child", work, who, folder]
+        seconds = [common.results_of([*command, number + 1], **variables)[0] for number in range(builds)]
+    print(work, who, *(f"{each:.1f}" for pair in seconds for each in pair if each), flush=True)
     return seconds
+
+
+def _lengths(work: Work, who: str) -> list[int]:
+    """Return the number of builds in each series. Every build of torch's compiles all, so any three serve each row."""
+    if work.in_a_row or (who == "torch" and not work.cold):
+        return [3]
+    return [5 if work.edits and who != "torch" else 1, *([1, 1] if work.cold else [])]
+
+
+def _rows(work: Work, series: dict[str, list[list[list[float]]]]) -> list[list[str]]:
+    theirs = statistics.median(seconds for each in series["torch"] for seconds, _ in each)
+
+    def row(name: str, samples: list[list[float]]) -> list[str]:
+        return [
+            name,
+            f"{theirs:.1f}",
+            *(f"{(ours := statistics.median(each)):.1f} ({theirs / ours:.2f}x)" for each in samples),
+        ]
+
+    firsts, rows = [series[who][0] for who in WHO[1:]], []
+    if work.cold:
+        rows.append(row(work.cold, [[each[0][0] for each in series[who]] for who in WHO[1:]]))
+    if work.in_a_row:
+        rows.append(row(work.in_a_row, [[seconds for seconds, _ in first] for first in firsts]))
+    if work.edits:
+        rows.append(row(work.edits, [[seconds for seconds, _ in first[2:]] for first in firsts]))
+        rows.append(row("- the compiler alone, in one of those", [[first[4][1]] for first in firsts]))
+        rows.append(row("- the second build, which precompiles", [[first[1][0]] for first in firsts]))
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*WORKS, "stable"], default=[*WORKS, "stable"])
+    parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
     parser.add_argument("--jobs", type=int, default=1, help="builds at once")
     arguments = parser.parse_args()
-    works = [work for work in WORKS if work in arguments.only]
-    runs = [(work, who) for work in works for who in WHO if (work, who) != ("fallback", "off")]
-    runs += [("unstable", "off"), ("stable", "off")] if "stable" in arguments.only else []
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        seconds = dict(zip(runs, pool.map(lambda run: _seconds(*run), runs), strict=True))
+        started = {
+            name: {who: [pool.submit(_series, name, who, n) for n in _lengths(WORKS[name], who)] for who in WHO}
+            for name in arguments.only
+        }
     rows = []
-    for work in works:
-        each = [seconds.get((work, who)) for who in WHO]
-        parts = {"cold": slice(1)} | (
-            {"again": slice(-3 if work in ("gcc", "clang") else -2, None)} if each[0][1:] else {}
-        )
-        for name, part in parts.items():
-            theirs, off, on = (
-                times and statistics.median(times[part] if name == "cold" else times[1:][part]) for times in each
-            )
-            rows.append(
-                [
-                    f"{work}, {name}",
-                    *(f"{time:.1f}" if time else "-" for time in (theirs, off, on)),
-                    f"{theirs / on:.2f}x",
-                ]
-            )
+    for name, futures in started.items():
+        rows += _rows(WORKS[name], {who: [each.result() for each in futures[who]] for who in WHO})
     print(common.machine())
-    common.print_table(["CPU seconds", "torch or DeepSpeed", "opbuild", "with the switch", "Speed-up"], rows)
-    if "stable" in arguments.only:
-        [stable], [unstable] = seconds["stable", "off"], seconds["unstable", "off"]
-        print(f"The example op: {stable:.1f} s on the stable ABI, and {unstable:.1f} s on torch/extension.h")
+    common.print_table(["CPU seconds", "torch", "opbuild", "with OPBUILD_FAST_BUILD"], rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Builds others' ops with and without OPBUILD_FAST_BUILD, and fails if any function or kernel differs.
+"""Builds sources with the full and with lighter headers, and fails if any function or kernel differs.
 
-python benchmarks/same_program.py [--optimisation=-O0] NAME...
+python benchmarks/same_program.py [--random STATEMENTS] [--optimisation=-O0] [NAME...]
 
 A name is that of an op of DeepSpeed's, or of a package in tests/test_packages.py.
 """
@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import argparse
 import collections
-import re
+import functools
+import os
 import shutil
 import sys
 import tempfile
@@ -17,10 +18,15 @@ from pathlib import Path
 
 import common
 
-from opbuild.objects.fast.trimming import UMBRELLAS
-from tests import same_program, support, test_packages
+from tests import random_sources, same_program, support, test_packages
 
-_UMBRELLA = re.compile("|".join(f'/{name}"' for name in UMBRELLAS))
+# Each gets a quarter of the random statements. With that flag, clang emits the headers' own inline functions too.
+_RANDOM_BUILDS = (
+    ("tensors", "clang++", ()),
+    ("casters", "clang++", ("-femit-all-decls",)),
+    ("tensors", "g++", ("-fnon-call-exceptions",)),
+    ("casters", "g++", ("-fnon-call-exceptions",)),
+)
 
 
 def _build(name: str, folder: Path, **variables: object) -> str:
@@ -33,10 +39,9 @@ def _build(name: str, folder: Path, **variables: object) -> str:
     return support.cli("prebuild", name, DS_ACCELERATOR="cpu", **variables).stderr
 
 
-def _on_umbrellas(cache: Path) -> dict[tuple[str, ...], Path]:
-    """The other objects are compiled by the same command both ways."""
+def _from_lighter_headers(cache: Path) -> dict[tuple[str, ...], Path]:
     objects = same_program.objects_in(cache).items()
-    return {source: path for source, path in objects if _UMBRELLA.search(path.with_name("read.json").read_text())}
+    return {source: path for source, path in objects if '"lighter headers"' in path.with_name("read.json").read_text()}
 
 
 def _compared(name: str, optimisation: str) -> tuple[collections.Counter[str], list[str]]:
@@ -49,33 +54,43 @@ def _compared(name: str, optimisation: str) -> tuple[collections.Counter[str], l
         said = _build(name, folder, OPBUILD_FAST_BUILD=1, **variables)
         fell_back = [line for line in said.splitlines() if "gets all of torch's headers" in line]
         print(*fell_back, sep="\n", end="\n" * bool(fell_back))
-        log = "".join(path.read_text() for path in cache.glob("*/logs/*"))
-        counts["fell back"] = len(fell_back)
-        counts["trimmed"] = len(re.findall(r"-isystem \S*trimmed .* -c ", log))
-        quick = {}
-        for number, (source, path) in enumerate(_on_umbrellas(cache).items()):
+        counts["refused"], quick = len(fell_back), {}
+        for number, (source, path) in enumerate(_from_lighter_headers(cache).items()):
             quick[source] = path.rename(folder / f"{number}.o")
             shutil.rmtree(path.parent)
-        shutil.rmtree(next(cache.glob("*/ops")))
-        _build(name, folder, **variables)
-        for source, ordinary in _on_umbrellas(cache).items():
-            functions, kernels, different = same_program.compare(ordinary, quick[source])
-            counts.update({"sources": 1, "functions": functions, "kernels": kernels, "different": len(different)})
+        if quick:
+            shutil.rmtree(next(cache.glob("*/ops")))
+            _build(name, folder, **variables)
+        for source, path in quick.items():
+            functions, kernels, different = same_program.compare(same_program.objects_in(cache)[source], path)
+            counts.update({"compared": 1, "functions": functions, "kernels": kernels})
             differences += [f"{source[1]}: {each}" for each in different]
     return counts, differences
 
 
+def _random(seed: int, count: int) -> tuple[collections.Counter[str], list[str]]:
+    set_name, compiler, flags = _RANDOM_BUILDS[seed]
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["OPBUILD_CACHE_DIR"] = f"{folder}/cache"
+        return random_sources.compared(Path(folder), seed, count, set_name=set_name, compiler=compiler, flags=flags)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+")
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--random", type=int, default=0, help="statements to make; about half of them compile")
     parser.add_argument("--optimisation", default="-O0", help="of the host code")
     arguments = parser.parse_args()
-    columns, rows = ["sources", "trimmed", "fell back", "functions", "kernels", "different"], []
-    for name in arguments.names:
-        counts, differences = _compared(name, arguments.optimisation)
-        rows.append([name, *(counts[column] for column in columns)])
+    works = {name: functools.partial(_compared, name, arguments.optimisation) for name in arguments.names}
+    for seed, (set_name, compiler, _) in enumerate(_RANDOM_BUILDS if arguments.random else ()):
+        count = arguments.random // len(_RANDOM_BUILDS)
+        works[f"random statements: {set_name}, {compiler}"] = functools.partial(_random, seed, count)
+    columns, rows = ["refused", "compared", "functions", "kernels"], []
+    for name, work in works.items():
+        counts, differences = work()
+        rows.append([name, *(counts[column] for column in columns), len(differences)])
         print(rows[-1], *differences[:20], sep="\n", flush=True)
-    common.print_table(["Op", *map(str.capitalize, columns)], rows)
+    common.print_table(["Sources", *map(str.capitalize, columns), "Different"], rows)
     sys.exit(any(row[-1] for row in rows))
 
 

@@ -95,7 +95,7 @@ def statements(seed, count, *, with_pybind11):
     makers = [
         *(lambda kind=kind: _call(chance, *kind) for kind in (*kinds, methods, methods, kinds[1], kinds[1])),
         lambda: _call(chance, methods[0], indexing),
-        lambda: chance.choice(["out << {};", "c10::str({});", 'TORCH_CHECK(n, "is ", {});']).format(value()),
+        lambda: ("out << {0}; " + chance.choice(["", "c10::str({0});", 'TORCH_CHECK(n, "is ", {0});'])).format(value()),
         lambda: f"(void)({chance.choice(['x', value()])} {chance.choice(OPERATORS)} {value()});",
     ]
     if with_pybind11:
@@ -141,6 +141,7 @@ def compared(folder, seed, count, *, set_name, compiler="clang++", flags=()):
         if not (wrong := {int(line) - 2 for line in re.findall(r"random\.cpp:(\d+):\d+: ", errors)}):
             break
         bodies = [body for number, body in enumerate(bodies) if number not in wrong]
+    assert not errors, errors[:6000]
     assert set(KNOWN[:2]) <= set(bodies)
     counts["compared"] = len(bodies)
 

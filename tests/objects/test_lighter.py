@@ -20,7 +20,7 @@ USE_HOSTILE = f"""
 KERNEL = """
 #include <torch/extension.h>
 template <class T> __global__ void absolute(T* x) { x[threadIdx.x] = abs(x[threadIdx.x]) * T(2); }
-at::Tensor launch(const at::Tensor& input) {
+at::Tensor backward(const at::Tensor& input) {
   at::Tensor x = at::clone(input);
   AT_DISPATCH_FLOATING_TYPES_AND_HALF(x.scalar_type(), "k", [&] { absolute<<<1, 32>>>(x.data_ptr<scalar_t>()); });
   return x;
@@ -50,7 +50,7 @@ def test_a_source_gets_the_smallest_set_with_which_it_can_mean_nothing_else(cach
         '#include "own.h"\nint f(at::Tensor x) { int load = x.size(0); return 0; }': "it may use torch::load",
         f"{ALL}struct Linear {{}}; int f(std::atomic<int> a) {{ return a.load(); }}": "tensors",
         f"{ALL}void f() {{ throw python_error(); }}": "casters",
-        f"{ALL}auto x = torch::fft::fftfreq(8, torch::requires_grad()); py::object o;": "it may use torch::fft::fftfreq",
+        f"{ALL}auto x = torch::fft::fftfreq(8, torch::requires_grad()); py::object o;": "it may use torch::fft::fft",
         f"{ALL}torch::nn::BatchNorm1d norm(3); py::object o;": "it may use torch::nn::BatchNorm1d",
         f"{ALL}bool f(at::Tensor x, py::object) {{ return x.grad_fn() != nullptr; }}": "it may use grad_fn",
         f"{ALL}py::object o;\n#ifdef TORCH_VERSION_MAJOR\nint n;\n#endif\n": "it has other tokens with fewer",

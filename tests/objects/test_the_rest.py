@@ -30,11 +30,13 @@ HARMLESS = {
         "variable pybind11::detail::function_record_PyType_Slots",
         "variable pybind11::detail::function_record_PyType_Spec",
     ],
-    "The sets have that word only as a member's name, in a message, or in another namespace.": [
+    "The sets only declare that name, or call a member or a function of c10's or std's that has it.": [
         "overload at::launch",
         "overload at::parallel_reduce",
         "overload torch::apply",
+        "overload torch::isStorage",
         "overload torch::load",
+        "overload torch::utils::is_numpy_bool",
         "overload torch::set_printoption_sci_mode",
         "overload torch::autograd::backward",
         "overload torch::autograd::grad",
@@ -45,6 +47,24 @@ NAMED = ("class", "function", "variable", "constant", "name", "template")
 
 def full_name(declaration, field="name"):
     return "::".join([*declaration["path"], declaration[field]])
+
+
+def is_free(declaration):
+    return not (declaration["is_member"] or declaration["is_in_class"])
+
+
+def is_guarded(declaration):
+    return not lighter.GUARDED_NAMES.isdisjoint([declaration["name"], *declaration["path"][-1:]])
+
+
+def ways_into_namespaces(kept, rest):
+    """Yield what gives code a type whose namespace it has not named, and so the rest's functions in that."""
+    namespaces = {tuple(each["path"]) for each in rest if each["role"] == "function" and is_free(each)}
+    nested = {each for each in namespaces if each[:1] == ("torch",) and not lighter.is_found_by_argument(each)}
+    for user in (each for each in kept if each["path"][:1] != ["std"]):  # std::hash<X> is reached by naming X
+        for *namespace, name in (each.split("::") for each in user["types"]):
+            if tuple(namespace) in nested and namespace[-1] not in user["path"] and not is_guarded(user):
+                yield f"argument {namespace[-1]}::{name}, through {full_name(user)}"
 
 
 def hazards(kept, rest, called):
@@ -72,8 +92,7 @@ def hazards(kept, rest, called):
             yield f"overload {name}"
         elif role == "class" and name in in_set:
             users = (user for user in kept if name in user["types"] and user["role"] != "announcement")
-            unguarded = (user for user in users if lighter.GUARDED_NAMES.isdisjoint([user["name"], *user["path"][-1:]]))
-            yield from (f"class {name}, through {full_name(user)}" for user in unguarded)
+            yield from (f"class {name}, through {full_name(user)}" for user in users if not is_guarded(user))
 
 
 def test_all_that_the_rest_declares_is_found_by_its_name_guarded_or_harmless(cache, tmp_path):
@@ -91,13 +110,17 @@ def test_all_that_the_rest_declares_is_found_by_its_name_guarded_or_harmless(cac
         kept = [each for each in declarations if each["file"] in files]
         rest = [each for each in declarations if each["file"] not in files]
 
-        by_clang = {(each["name"], *each["path"]) for each in rest if each["role"] in NAMED and not each["is_member"]}
+        by_clang = {(each["name"], *each["path"]) for each in rest if each["role"] in NAMED and is_free(each)}
         by_us = {(word, *namespaces) for word, namespaces, _ in light.rests[0].declared}
+        assert not [each for each in by_us if "std" in each[1:]]
+        by_us |= {(word, *namespaces) for word, namespaces in lighter.REPEATED}
         assert len(by_clang) > 1000
         assert by_clang - by_us == set()
+        functions = {(each["name"], *each["path"]) for each in rest if each["role"] == "function" and is_free(each)}
+        assert functions <= {(word, *spaces) for word, spaces, is_function in light.rests[0].declared if is_function}
 
         of_torch = (piece for piece in pieces if re.search("/torch/include/(?!ATen/ops/)", piece.files[-1]))
         called = set(re.findall(r"(?<![\w.>])(\w+)\s*[(<]", "\n".join(code_in(of_torch))))
-        found.update(hazards(kept, rest, called))
+        found.update(hazards(kept, rest, called), ways_into_namespaces(kept, rest))
     assert found - {each for some in HARMLESS.values() for each in some} == set()
     assert {each.split()[0] for each in found} >= {"specialisation", "operator", "variable", "overload"}

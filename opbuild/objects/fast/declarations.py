@@ -74,8 +74,11 @@ def _declared_by(heading: str, namespaces: tuple[str, ...], *, has_body: bool) -
         return None
     owner, name, _ = found.groups()
     if before.split()[0] == "using":
-        return None if before.split()[1] == "namespace" else Declaration(name, namespaces, is_function=True)
-    return None if owner or name == "static_assert" else Declaration(name, namespaces, is_function=sign == "(")
+        # An argument's type leads to those of at and c10 in any case.
+        may_be_a_function = owner not in ("at", "c10")
+        return None if before.split()[1] == "namespace" else Declaration(name, namespaces, may_be_a_function)
+    is_function = sign == "(" and f"{name}(static_cast<" not in text  # that initialises a variable
+    return None if owner or name == "static_assert" else Declaration(name, namespaces, is_function)
 
 
 def declared_in(code: str) -> Iterator[Declaration]:

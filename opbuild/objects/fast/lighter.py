@@ -30,13 +30,20 @@ GUARDED_NAMES = frozenset(
         *("grad_fn", "grad_fn_unsafe", "grad_accumulator", "set_grad_accumulator", "try_get_grad_accumulator"),
         *("AutogradMeta", "get_autograd_meta", "materialize_autograd_meta", "Edge", "gradient_edge"),
         *("saved_variable_list", "compiled_args", "apply_with_saved"),
-        *("EnumHolder", "toEnumHolder", "toModule", "Function", "getMethod", "findMethod", "preoptimizeGraph"),
-        *("compilation_unit", "StrongTypePtr", "WeakTypePtr", "WeakOrStrongCompilationUnit"),
+        *("EnumHolder", "toEnumHolder", "toModule", "Function", "BuiltinOpFunction", "getMethod", "findMethod"),
+        *("preoptimizeGraph", "compilation_unit", "StrongTypePtr", "WeakTypePtr", "WeakOrStrongCompilationUnit"),
     }
 )
-_ALWAYS_OPEN = ("std", "at", "c10")  # to any code that names torch
-_NAMESPACE = re.compile(r"namespace\s+(?:(\w+)\s*=\s*)?([\w:]+)\s*([;{])")
-_MEMBER = re.compile(r"(?:\.|->)\s*\w+")
+# The rest declares these again, as what they already are.
+REPEATED = (("Tensor", ("torch",)), ("py", ()), ("PyObject", ()))
+_ALWAYS_OPEN = ("at", "c10")  # torch:: leads to both
+_OPENS_A_NAMESPACE = re.compile(r"namespace\s+(?:(\w+)\s*=\s*)?([\w:]+)\s*;")
+_OF_A_CLASS_OR_STD = re.compile(r"(?:\.|->|\bstd\s*::)\s*\w+")
+
+
+def is_found_by_argument(namespaces: Sequence[str]) -> bool:
+    """Return whether a set can give code a type from this namespace, and with that its functions, unasked."""
+    return bool(re.fullmatch(r"(at|c10)(::.*)?|torch(::jit|::detail)?", "::".join(namespaces)))
 
 
 class NeedsTheRest(Exception):
@@ -49,19 +56,16 @@ class Rest(NamedTuple):
     opening_digest: str  # of the opening without it
     declared: Sequence[Declaration]
     open_namespaces: Sequence[str]  # whose names the set's using-directives and aliases make visible
-    namespaces: Sequence[str]  # all that the set has. An argument's type may lead a call into any.
 
     def first_reached_by(self, code: str) -> str:
         """Return a name by which this code can reach the rest, or nothing."""
         code = declarations.without_literals(code)
-        words = set(WORD.findall(code))
-        no_members = set(WORD.findall(_MEMBER.sub(" ", code)))
-        for_any = {*no_members, *_ALWAYS_OPEN, *self.open_namespaces}
-        for_functions = {*for_any, *self.namespaces}
+        names = set(WORD.findall(_OF_A_CLASS_OR_STD.sub(" ", code)))
+        visible = {*names, *_ALWAYS_OPEN, *self.open_namespaces, *(["pybind11"] if "py" in names else [])}
         for name, namespaces, is_function in self.declared:
-            if name in no_members and (for_functions if is_function else for_any).issuperset(namespaces):
+            if name in names and (visible.issuperset(namespaces) or (is_function and is_found_by_argument(namespaces))):
                 return "::".join((*namespaces, name))
-        return min(words & GUARDED_NAMES, default="")
+        return min(GUARDED_NAMES.intersection(WORD.findall(code)), default="")
 
 
 def _by_file(pieces: Sequence[Piece]) -> dict[str, list[Piece]]:
@@ -131,12 +135,9 @@ class LighterSet:
                 raise NeedsTheRest(f"{self._torchs_name(path)} expands differently with fewer")
         lost = [piece for piece in full.in_opening if os.path.normpath(piece.files[-1]) not in in_light]
         declared = dict.fromkeys(declarations.declared_in("\n".join(code_in(lost))))
-        mentions = {*_NAMESPACE.findall("".join(_texts(light.in_opening)))}
-        opened = {
-            word for alias, names, end in mentions if end == ";" and alias != "py" for word in WORD.findall(names)
-        }
-        every = {word for _, names, _ in mentions for word in WORD.findall(names)}
-        return Rest(light.opening_digest, list(declared), sorted(opened), sorted(every))
+        directives = _OPENS_A_NAMESPACE.findall("".join(_texts(light.in_opening)))
+        opened = {word for alias, names in directives if alias != "py" for word in WORD.findall(names)}
+        return Rest(light.opening_digest, [each for each in declared if each[:2] not in REPEATED], sorted(opened))
 
     @functools.cached_property
     def rests(self) -> list[Rest]:
