@@ -12,11 +12,12 @@ from opbuild.store import places
 from opbuild.toolchain import torch_build
 from tests import support
 
+TORCH = torch_build.probe().folder
 _numbers = itertools.count()
 
 
 def torchs_folders():
-    include = torch_build.probe().folder / "include"
+    include = TORCH / "include"
     return str(include), f"{include}/torch/csrc/api/include", sysconfig.get_path("include")
 
 
@@ -39,5 +40,5 @@ def workspace_for(sources, compiler, flags, folders, label="op", **options):
 
 
 def job_on_torch(source, compiler="clang++", flags=()):
-    workspace = workspace_for([source], compiler, (*torchs_flags(), *flags), torchs_folders())
+    workspace = workspace_for([source], compiler, (*torchs_flags(), *flags), torchs_folders(), lighter_headers=TORCH)
     return HeaderJob(workspace, workspace.commands[0], Files(Scanner(), workspace.owners, ()))

@@ -1,4 +1,4 @@
-"""Makes seeded random sources on torch's interface, and compares their objects from the full and the lighter headers."""
+"""Makes seeded random sources on torch's interface, and compares their objects from the full and lighter headers."""
 
 import collections
 import random
@@ -124,7 +124,8 @@ def compared(folder, seed, count, *, set_name, compiler="clang++", flags=()):
     _write(source, [])
     job = fast_builds.job_on_torch(source, compiler, ("-w", "-O0", "-ffunction-sections", "-fdata-sections", *flags))
     light = lighter.LighterSet(job, set_name)
-    bodies = [body for body in bodies if not light.rests[0].first_reached_by(f"{PARAMETERS} {body}")]
+    everywhere = " ".join([PARAMETERS, *OPENED, "sparse"])  # a namespace that one statement names counts for all
+    bodies = [body for body in bodies if not light.rests[0].first_reached_by(f"{everywhere}; {body}")]
     counts["refused"] = counts["made"] - len(bodies)
 
     # What does not compile gets the full headers. A mistake inside a template is reported for its first use alone.
@@ -149,7 +150,11 @@ def compared(folder, seed, count, *, set_name, compiler="clang++", flags=()):
     for is_lighter in (True, False):
         words = job.command.compiler[1:]
         workspace = fast_builds.workspace_for(
-            [source], compiler, words, fast_builds.torchs_folders(), lighter_headers=is_lighter
+            [source],
+            compiler,
+            words,
+            fast_builds.torchs_folders(),
+            lighter_headers=fast_builds.TORCH if is_lighter else None,
         )
         result = Core(workspace).make(workspace.commands[0])
         assert not result.problem, result.printed[:6000]
@@ -157,7 +162,10 @@ def compared(folder, seed, count, *, set_name, compiler="clang++", flags=()):
         references.append(same_program.references_in(workspace.folder / "unit0.o"))
     with_fewer, with_all = references
     counts["functions"] = len(with_fewer)
-    different = [name for name, symbols in with_fewer.items() if not symbols <= with_all.get(name, set())]
-    return counts, [
-        bodies[int(at[1])] if (at := re.match(r"\.text\._Z\d+f(\d+)N", name)) else name for name in different
-    ]
+    different = []
+    for name, versions in with_fewer.items():
+        if not versions <= (expected := with_all.get(name, set())):
+            statement = re.match(r"\.text\._Z\d+f(\d+)N", name)
+            symbols = set().union(*versions) ^ set().union(*expected)
+            different.append(f"{bodies[int(statement[1])] if statement else name}: {sorted(symbols)}")
+    return counts, different

@@ -6,8 +6,7 @@ import functools
 import os
 import sysconfig
 from collections.abc import Iterable, Mapping
-
-from opbuild.toolchain import torch_build
+from pathlib import Path
 
 FRONTEND = "torch/csrc/api/include/"  # a second search folder, inside the first
 
@@ -15,8 +14,8 @@ FRONTEND = "torch/csrc/api/include/"  # a second search folder, inside the first
 class HeaderNames:
     """Gives the name under which a header of either is included, and nothing for any other file."""
 
-    def __init__(self, listed: Iterable[str]) -> None:
-        include = torch_build.probe().folder / "include"
+    def __init__(self, torch_folder: Path, listed: Iterable[str] = ()) -> None:
+        include = torch_folder / "include"
         # conda's torch has only links there, to folders that the op may reach directly.
         parts = list(include.iterdir()) if include.is_dir() else []
         self._of_torch = {f"{os.path.realpath(part)}/": f"{part.name}/" for part in parts}

@@ -115,7 +115,8 @@ def _python_constraint(
 
 def requirements_of(library: Path, units: list[UnitsFiles], linked: Iterable[str]) -> AbiRequirements:
     """Return which torches and Pythons the library serves. `linked` are the files that the linker read."""
-    imports, headers = elf.imports_of(library), HeaderNames(path for unit in units for path in unit.listed)
+    headers = HeaderNames(torch_build.probe().folder, (path for unit in units for path in unit.listed))
+    imports = elf.imports_of(library)
     shared = {os.path.basename(path): path for path in linked if is_shared_library(path)}
     others = {name: elf.dynamic_names(Path(path)) for name, path in shared.items() if not _TORCHS_LIBRARY.match(name)}
 

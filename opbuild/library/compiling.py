@@ -29,7 +29,7 @@ from opbuild.store import logs, provenance
 from opbuild.store.abi import AbiRequirements
 from opbuild.store.layout import Store
 from opbuild.system import digest
-from opbuild.toolchain import identity
+from opbuild.toolchain import identity, torch_build
 
 _SLOW = 8  # seconds
 _announce_once = functools.cache(announce)
@@ -70,7 +70,7 @@ class Compilation:
             is_clang="__clang__" in plan.trial.macros,
             nvcc_calls_clang=bool(plan.cuda and plan.cuda.has_clang_as_host),
             commands=commands.units,
-            lighter_headers=plan.spec.uses_torch and settings.fast_build(),
+            lighter_headers=torch_build.probe().folder if plan.spec.uses_torch and settings.fast_build() else None,
             precompiles=precompiles,
         )
         self._tracker = Tracker(plan.inputs, self._workspace.owners)

@@ -76,7 +76,7 @@ class Workspace:
     is_clang: bool = False
     nvcc_calls_clang: bool = False
     commands: Sequence[Command] = ()  # those to come, as far as they are known. It tells what is worth precompiling.
-    lighter_headers: bool = False  # may stand in for torch's
+    lighter_headers: Path | None = None  # torch's folder, if lighter sets may stand in for its headers
     precompiles: bool = False  # the opening of each C++ source, whether or not that will pay
 
     def real_path(self, path: str) -> str:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import shutil
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from opbuild.deps.folders import HEADER
 from opbuild.deps.recorder import Files
@@ -17,11 +19,13 @@ from opbuild.flags import flag_words, options
 from opbuild.flags.options import Trait
 from opbuild.objects.cache import Bucket
 from opbuild.objects.command import Command, Result, Workspace, with_real_paths
-from opbuild.objects.fast.compiler import FastCompiler
 from opbuild.objects.progress import Activity
 from opbuild.objects.reads import Reads
 from opbuild.objects.scheduler import Scheduler, job_count
 from opbuild.system import children
+
+if TYPE_CHECKING:
+    from opbuild.objects.fast.compiler import FastCompiler
 
 # The bytes of memory that a command is taken to need until it has run, by whether it is CUDA or reads these libraries.
 _FIRST_GUESSES = {True: 2 << 30, False: 256 << 20}
@@ -35,7 +39,13 @@ class Core:
         self._workspace, self._reads, self._activity = workspace, Reads(workspace), Activity()
         self._activity.watch(os.getpid())
         self.scheduler = Scheduler(job_count(workspace.host))
-        self._guesses, self._fast = dict(_FIRST_GUESSES), FastCompiler(workspace, self._run, self._may_be_stored)
+        self._guesses = dict(_FIRST_GUESSES)
+
+    @functools.cached_property
+    def _fast(self) -> FastCompiler:
+        from opbuild.objects.fast.compiler import FastCompiler  # a build of our own kernels does not wait for it
+
+        return FastCompiler(self._workspace, self._run, self._may_be_stored)
 
     def make(self, command: Command) -> Result:
         """Leave the command's object at its output, or say why not. Raise SourcesChanged if an input changes."""

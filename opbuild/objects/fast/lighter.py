@@ -84,7 +84,8 @@ class LighterSet:
 
     def __init__(self, job: HeaderJob, name: str) -> None:
         self._job, self.name = job, name
-        self._torchs_name = functools.cache(HeaderNames(()).torchs)
+        assert job.workspace.lighter_headers
+        self._torchs_name = functools.cache(HeaderNames(job.workspace.lighter_headers).torchs)
         self._folder = f"{job.command.name}-{name}"
         self.flags = (f"-I{self._folder}",)
 
