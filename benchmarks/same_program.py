@@ -24,8 +24,8 @@ from tests import random_sources, same_program, support, test_packages
 _RANDOM_BUILDS = (
     ("tensors", "clang++", ()),
     ("casters", "clang++", ("-femit-all-decls",)),
-    ("tensors", "g++", ("-fnon-call-exceptions",)),
-    ("casters", "g++", ("-fnon-call-exceptions",)),
+    ("tensors", "g++", ()),
+    ("casters", "g++", ()),
 )
 
 

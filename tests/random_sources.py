@@ -58,7 +58,9 @@ FUNCTIONS = {
     "torch/csrc/api/include/torch/[fsu]*.h": ["torch::", "torch::fft::", "torch::special::", ""],
 }
 _DECLARATION = re.compile(r"(?m)^ *(?:inline |TORCH_API )?[\w:]+(?:<.*?>)? ?&? (\w+)\(([^;]*?)\)(?: const)?(?:;| \{)$")
-# These were once built into another program.
+# A compiler drops a cleanup if it happens to know by then that a callee cannot throw. These keep all, or none.
+_SAME_CLEANUPS = {"g++": "-fnon-call-exceptions", "clang++": "-fignore-exceptions"}
+# These become another program if single headers are cut from a set.
 KNOWN = ["x.index({i}).add_(100);", "x.index_put_({i}, x);", "torch::fft::fftfreq(8, torch::requires_grad());"]
 
 
@@ -122,9 +124,10 @@ def compared(folder, seed, count, *, set_name, compiler="clang++", flags=()):
     bodies = list(dict.fromkeys(statements(seed, count, with_pybind11=set_name == "casters")))
     counts = collections.Counter(made=len(bodies))
     _write(source, [])
-    job = fast_builds.job_on_torch(source, compiler, ("-w", "-O0", "-ffunction-sections", "-fdata-sections", *flags))
+    flags = ("-w", "-O0", "-ffunction-sections", "-fdata-sections", _SAME_CLEANUPS[compiler], *flags)
+    job = fast_builds.job_on_torch(source, compiler, flags)
     light = lighter.LighterSet(job, set_name)
-    everywhere = " ".join([PARAMETERS, *OPENED, "sparse"])  # a namespace that one statement names counts for all
+    everywhere = ":: ".join([PARAMETERS, *OPENED, "sparse", ""])  # a namespace that one statement names counts for all
     bodies = [body for body in bodies if not light.rests[0].first_reached_by(f"{everywhere}; {body}")]
     counts["refused"] = counts["made"] - len(bodies)
 

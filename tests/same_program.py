@@ -19,8 +19,8 @@ _NUMBERED = re.compile(r"\d+\._anon_\d+|\d+\$_\d+|\d+_(?:GLOBAL__N_|INTERNAL)_\w
 _OF_HEADERS = re.compile(r"_GLOBAL__sub_I|__static_initialization|__cxx_global|__sti__|__nv_cudaEntityRegisterCall")
 # gcc's code for a few of these depends on the order in which it has met them.
 _OF_THE_STANDARD_LIBRARY = re.compile(r"\.text\.(?:unlikely\.)?_ZN?K?(?:S[tasiod]|9__gnu_cxx)")
-# Constants with no name; and a handler that clang leaves out if it happens to know by then that a callee cannot throw.
-_NO_CALLS = (".L", "__clang_call_terminate")
+# gcc names a constructor or a destructor by whichever of its two equal forms it has met first.
+_SECOND_FORM = re.compile(r"([CD])2(?=[EI])")
 _MERGEABLE, _STRINGS, _CODE = 0x10, 0x20, 0x4
 
 
@@ -61,12 +61,13 @@ def _functions(path):
 def references_in(path):
     """The symbols that each function refers to, in order. The object must have a section for each function."""
     found = {}
-    for section in _NUMBERED.sub("", support.run(support.need("readelf"), "-rW", path).stdout).split("\n\n"):
+    listing = support.run(support.need("readelf"), "-rW", path).stdout
+    for section in _SECOND_FORM.sub(r"\g<1>1", _NUMBERED.sub("", listing)).split("\n\n"):
         if (name := re.match(r"\s*Relocation section '\.rela(\.text\.[^']*)'", section)) and not _OF_HEADERS.search(
             name[1]
         ):
             symbols = re.findall(r"(?m)^\w+ +\w+ R_\w+ +\w+ (\S+)", section)
-            found.setdefault(name[1], set()).add(tuple(each for each in symbols if not each.startswith(_NO_CALLS)))
+            found.setdefault(name[1], set()).add(tuple(each for each in symbols if not each.startswith(".L")))
     return found
 
 

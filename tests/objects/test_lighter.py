@@ -49,11 +49,15 @@ def test_a_source_gets_the_smallest_set_with_which_it_can_mean_nothing_else(cach
     expected = {
         '#include "own.h"\nint f(at::Tensor x) { int load = x.size(0); return 0; }': "it may use torch::load",
         f"{ALL}struct Linear {{}}; int f(std::atomic<int> a) {{ return a.load(); }}": "tensors",
+        f'{ALL}void f(at::Tensor x) {{ AT_DISPATCH_ALL_TYPES(x.scalar_type(), "f", [] {{}}); }}': "tensors",
         f"{ALL}void f() {{ throw python_error(); }}": "casters",
         f"{ALL}auto x = torch::fft::fftfreq(8, torch::requires_grad()); py::object o;": "it may use torch::fft::fft",
         f"{ALL}torch::nn::BatchNorm1d norm(3); py::object o;": "it may use torch::nn::BatchNorm1d",
         f"{ALL}bool f(at::Tensor x, py::object) {{ return x.grad_fn() != nullptr; }}": "it may use grad_fn",
         f"{ALL}py::object o;\n#ifdef TORCH_VERSION_MAJOR\nint n;\n#endif\n": "it has other tokens with fewer",
+        f"#include <pybind11/pybind11.h>\n{ALL}using namespace pybind11; auto o = cast(at::Tensor());": "casters",
+        f"#include <ATen/ATen.h>\n#include <atomic>\n#include <stdio.h>\n{ALL}int n;": "tensors",
+        f"#include <torch/autograd.h>\n{ALL}int n;": "it includes torch/autograd.h first",
         "#include <ATen/ATen.h>\nint n;": "no set applies",
     }
     assert {text: verdict(text) for text in expected} == expected

@@ -31,6 +31,15 @@ HEADERS = {
         inline int pick(...) {{ return 1; }}
         template <class T> int picked(T value) {{ return pick(value); }}
         inline int use() {{ return picked(Tensor()); }}
+        struct Announced;
+        template <class T> int size(decltype(sizeof(T))) {{ return 2; }}
+        template <class T> int size(...) {{ return 1; }}
+        template <class T, class U> int add(U value) {{ return (value + 1) + size<T>(0); }}
+        }}
+        namespace other {{ struct Type {{}}; }}
+        struct Global {{ operator int() {{ return 0; }} }};
+        inline int use_global() {{
+          return at::picked(Global()) + at::picked(other::Type()) + at::add<at::Announced>(Global());
         }}
     """,
     "inner.h": "#ifndef INNER\n#define INNER 1\ninline int inner() { return INNER; }\n#endif\n",
@@ -170,10 +179,52 @@ def test_one_with_a_flipped_bit_is_made_again(project, cache, compiler):
     assert image.read_bytes() != damaged
 
 
-def test_clang_lets_the_headers_templates_see_an_overload_of_the_sources(project):
-    overload = "namespace at { inline int pick(Tensor) { return 2; } }\n"
-    assert project.uses_one("at::use()", compiler="clang++", precompiles=True)
-    assert project.uses_one("at::use()", TORCH + overload, compiler="clang++", precompiles=True)
+@pytest.mark.parametrize(
+    ("value", "later"),
+    [
+        ("at::use()", "namespace at { inline int pick(Tensor) { return 2; } }"),
+        ("use_global()", "inline int pick(Global) { return 2; }"),
+        ("use_global()", "inline int operator+(Global, int) { return 2; }"),
+        ("use_global()", "struct at::Announced {};"),
+        ("use_global()", "namespace other { inline int pick(Type) { return 2; } }"),
+    ],
+)
+def test_clang_lets_the_headers_templates_see_what_the_source_declares(project, cache, value, later):
+    assert project.uses_one(
+        value, f"{TORCH}namespace mine {{ int pick(int); }}\n", compiler="clang++", precompiles=True
+    )
+    assert project.uses_one(value, f"{TORCH}{later}\n", compiler="clang++", precompiles=True)
+    assert len(images(cache)) == 2
+
+
+@both
+@pytest.mark.parametrize("pragma", ["pack(push, 1)", "pack(1)", "GCC visibility push(hidden)"])
+def test_a_pragma_that_the_opening_leaves_in_force_holds(project, compiler, pragma):
+    (project.headers / "inner.h").write_text(f"#pragma {pragma}\n")
+    assert not project.uses_one(
+        "sizeof(S)", f"{TORCH}struct S {{ char c; int n; }};", compiler=compiler, precompiles=True
+    )
+
+
+def test_a_warning_that_a_header_silences_does_not_fail_the_build(project):
+    template = "template <class T> char narrow(T n) { return char{n}; } template <class T> T over() { return T{300}; }"
+    silenced = f'#pragma GCC diagnostic ignored "-Wnarrowing"\n{template}'
+    (project.headers / "inner.h").write_text(f"#pragma GCC diagnostic push\n{silenced}\n#pragma GCC diagnostic pop\n")
+    [result] = project.build(f"{TORCH}auto c = over<char>();", flags=["-Wsystem-headers"], precompiles=True)
+    assert not result.problem
+
+
+def test_one_does_not_serve_other_flags_that_a_wrapper_adds(project, tmp_path, monkeypatch):
+    (project.headers / "inner.h").write_text("struct S { char c; int n; };")
+    options = {"compiler": support.wrapper(tmp_path, before="$MORE"), "precompiles": True}
+    assert project.uses_one("sizeof(S)", **options)
+    monkeypatch.setenv("MORE", "-fpack-struct")
+    assert project.uses_one("sizeof(S) + 0", **options)
+
+
+def test_a_raw_string_that_looks_like_a_line_marker_builds(project):
+    [result] = project.build(TORCH + 'auto text = R"(\n# 1 "C:\\x" 1\n)";', precompiles=True)
+    assert not result.problem
 
 
 def test_an_opening_that_uses_the_ops_name_is_compiled_in_the_ordinary_way(project, cache):

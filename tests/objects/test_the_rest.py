@@ -110,17 +110,20 @@ def test_all_that_the_rest_declares_is_found_by_its_name_guarded_or_harmless(cac
         kept = [each for each in declarations if each["file"] in files]
         rest = [each for each in declarations if each["file"] not in files]
 
+        harmless = {(word, *namespaces) for word, namespaces in lighter.HARMLESS_NAMES}
         by_clang = {(each["name"], *each["path"]) for each in rest if each["role"] in NAMED and is_free(each)}
         by_us = {(word, *namespaces) for word, namespaces, _ in light.rests[0].declared}
         assert not [each for each in by_us if "std" in each[1:]]
-        by_us |= {(word, *namespaces) for word, namespaces in lighter.REPEATED}
         assert len(by_clang) > 1000
-        assert by_clang - by_us == set()
+        assert by_clang - by_us - harmless == set()
         functions = {(each["name"], *each["path"]) for each in rest if each["role"] == "function" and is_free(each)}
-        assert functions <= {(word, *spaces) for word, spaces, is_function in light.rests[0].declared if is_function}
+        assert functions - harmless <= {
+            (word, *spaces) for word, spaces, is_function in light.rests[0].declared if is_function
+        }
 
         of_torch = (piece for piece in pieces if re.search("/torch/include/(?!ATen/ops/)", piece.files[-1]))
         called = set(re.findall(r"(?<![\w.>])(\w+)\s*[(<]", "\n".join(code_in(of_torch))))
+        called.update(word for word, *_ in harmless)
         found.update(hazards(kept, rest, called), ways_into_namespaces(kept, rest))
     assert found - {each for some in HARMLESS.values() for each in some} == set()
     assert {each.split()[0] for each in found} >= {"specialisation", "operator", "variable", "overload"}

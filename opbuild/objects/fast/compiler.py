@@ -11,7 +11,7 @@ from typing import NamedTuple
 from opbuild.deps.inputs import Words
 from opbuild.deps.recorder import Dependencies, Files
 from opbuild.diagnostics.problems import Kind
-from opbuild.errors import logger
+from opbuild.errors import OpBuildError, logger
 from opbuild.objects.command import Command, Result, Workspace
 from opbuild.objects.fast import lighter, precompiled
 from opbuild.objects.fast.job import HeaderJob, write_files
@@ -21,11 +21,12 @@ from opbuild.objects.scheduler import job_count
 from opbuild.store.manifest import LIGHTER_HEADERS, PRECOMPILED_HEADER
 from opbuild.system import digest
 
-# gcc would spend a tenth of its time on collecting garbage. With this it starts at 1.5 GB. The object is the same.
+# gcc would spend a tenth of its time on collecting garbage. With this it starts at 1.5 GB. The code is the same.
 _LATE_COLLECTION = "--param=ggc-min-heapsize=786432"
 # How many compiles in a row must use a precompiled header to win back the time of making it, by whether it is clang's.
 _USES_THAT_PAY = {False: 4, True: 2}
-_MAY_BLAME_THE_HEADER = re.compile(r"pch|precompiled|-Werror|internal compiler error|PLEASE submit", re.IGNORECASE)
+# An error that names its flag is among these, as gcc's precompiled header forgets which warnings a pragma has silenced.
+_MAY_BLAME_THE_HEADER = re.compile(r"(?i)pch|precompiled|pragma|error: .*\[-|internal compiler error|please submit")
 
 Run = Callable[[Words], tuple[Result, int]]
 
@@ -152,7 +153,7 @@ class FastCompiler:
         try:
             fast = self._choose(job)
             write_files(self._workspace.folder, fast.files)
-        except OSError as error:
+        except (OSError, OpBuildError, ValueError, LookupError) as error:  # a raw string can look like a line marker
             logger.info("%s gets the ordinary command: %s", command.source, error)
             fast = FastCommand()
         result, peak = self._run_with(job, fast.flags)

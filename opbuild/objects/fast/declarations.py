@@ -26,9 +26,9 @@ WORD = re.compile(r"[A-Za-z_]\w*")
 
 
 class Declaration(NamedTuple):
-    """One name in a namespace."""
+    """One declaration in a namespace."""
 
-    name: str
+    name: str  # empty for an operator, a specialisation, or the definition of a class of another scope
     namespaces: tuple[str, ...]
     is_function: bool = False
 
@@ -62,17 +62,22 @@ def _without_arguments(text: str) -> str:
 
 
 def _declared_by(heading: str, namespaces: tuple[str, ...], *, has_body: bool) -> Declaration | None:
-    """Return None for what has no name of its own: an operator, a specialisation, or a member's definition."""
+    """Return None for what declares nothing new, such as a member's definition."""
     text = _TEMPLATE_PARAMETERS.sub(" ", heading) if "template" in heading else heading
     if found := _CLASS.match(text):
         outer, name, following = found.groups()
-        return Declaration(name, namespaces) if has_body and not outer and following != "<" else None
+        is_an_addition = outer or following == "<"
+        return Declaration("" if is_an_addition else name, namespaces) if has_body or is_an_addition else None
     if found := _ALIAS.match(text) or _POINTER_TO_FUNCTION.match(text):
         return Declaration(found[1], namespaces)
     before, sign = re.split(r"(\(|=|$)", _without_arguments(text).replace("decltype(", "decltype["), maxsplit=1)[:2]
-    if re.search(r"\boperator\b", before) or not (found := _NAME_AT_END.search(before)):
+    if re.search(r"\boperator\b", before):
+        return Declaration("", namespaces)
+    if not (found := _NAME_AT_END.search(before)):
         return None
-    owner, name, _ = found.groups()
+    owner, name, arguments = found.groups()
+    if owner and (arguments or re.search(r"\btemplate\s*<\s*>", heading)):
+        return Declaration("", namespaces)
     if before.split()[0] == "using":
         # An argument's type leads to those of at and c10 in any case.
         may_be_a_function = owner not in ("at", "c10")

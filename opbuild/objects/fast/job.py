@@ -46,11 +46,22 @@ class HeaderJob:
         place = place_of_nvcc(words) + 1 if self.command.is_cuda else len(self.workspace.host)
         return (*words[:place], *flags, *words[place:])
 
+    @property
+    def _shared_words(self) -> list[str]:
+        """Return the compiler and its flags, less those that differ between ops that can share headers."""
+        return [word for word in self.command.compiler if not word.startswith((NAME_FLAG, "-I"))]
+
     @functools.cached_property
     def flags_key(self) -> str:
-        """Return a digest of the tools and the flags, less those that differ between ops that can share headers."""
-        shared = [word for word in self.command.compiler if not word.startswith((NAME_FLAG, "-I"))]
-        return digest.for_value([self.workspace.toolchain, shared])
+        return digest.for_value([self.workspace.toolchain, self._shared_words])
+
+    @functools.cached_property
+    def real_flags(self) -> list[str]:
+        """Return the commands that a C++ compiler's driver would run. They show what a wrapper or a file has added."""
+        question = [*self._shared_words, "-###", "-S", "-x", "c++", os.devnull, "-o", os.devnull]
+        answer = tools.ask(question, cwd=self.workspace.folder).output
+        folders = (os.path.realpath(self.workspace.folder), str(self.workspace.folder))
+        return [line.replace(folders[0], "").replace(folders[1], "") for line in answer.splitlines() if line[:1] == " "]
 
     def preprocess(self, command: Iterable[str], file: str = "") -> Preprocessed | None:
         """Return what a command with -E makes of the source or another file, or None if it fails."""

@@ -34,8 +34,12 @@ GUARDED_NAMES = frozenset(
         *("preoptimizeGraph", "compilation_unit", "StrongTypePtr", "WeakTypePtr", "WeakOrStrongCompilationUnit"),
     }
 )
-# The rest declares these again, as what they already are.
-REPEATED = (("Tensor", ("torch",)), ("py", ()), ("PyObject", ()))
+# The rest has these names too, each in its namespaces. Nearly every source has one of them.
+HARMLESS_NAMES = (
+    *(("Tensor", ("torch",)), ("py", ()), ("PyObject", ())),  # declared again, as what they already are
+    ("toString", ("torch", "jit")),  # takes only the rest's own types
+    ("synchronize", ("c10", "cuda")),  # a Symbol, which cannot be called
+)
 _ALWAYS_OPEN = ("at", "c10")  # torch:: leads to both
 _OPENS_A_NAMESPACE = re.compile(r"namespace\s+(?:(\w+)\s*=\s*)?([\w:]+)\s*;")
 _OF_A_CLASS_OR_STD = re.compile(r"(?:\.|->|\bstd\s*::)\s*\w+")
@@ -44,6 +48,12 @@ _OF_A_CLASS_OR_STD = re.compile(r"(?:\.|->|\bstd\s*::)\s*\w+")
 def is_found_by_argument(namespaces: Sequence[str]) -> bool:
     """Return whether a set can give code a type from this namespace, and with that its functions, unasked."""
     return bool(re.fullmatch(r"(at|c10)(::.*)?|torch(::jit|::detail)?", "::".join(namespaces)))
+
+
+def _namespaces_in(code: str) -> set[str]:
+    """Return the words that the code may use as namespaces."""
+    words = {*re.findall(r"\b(\w+)\s*::", code), *WORD.findall(" ".join(re.findall(r"\bnamespace\b[^;{]*", code)))}
+    return words | {"pybind11"} if "py" in words else words
 
 
 class NeedsTheRest(Exception):
@@ -61,7 +71,7 @@ class Rest(NamedTuple):
         """Return a name by which this code can reach the rest, or nothing."""
         code = declarations.without_literals(code)
         names = set(WORD.findall(_OF_A_CLASS_OR_STD.sub(" ", code)))
-        visible = {*names, *_ALWAYS_OPEN, *self.open_namespaces, *(["pybind11"] if "py" in names else [])}
+        visible = {*_namespaces_in(code), *_ALWAYS_OPEN, *self.open_namespaces}
         for name, namespaces, is_function in self.declared:
             if name in names and (visible.issuperset(namespaces) or (is_function and is_found_by_argument(namespaces))):
                 return "::".join((*namespaces, name))
@@ -138,7 +148,11 @@ class LighterSet:
         declared = dict.fromkeys(declarations.declared_in("\n".join(code_in(lost))))
         directives = _OPENS_A_NAMESPACE.findall("".join(_texts(light.in_opening)))
         opened = {word for alias, names in directives if alias != "py" for word in WORD.findall(names)}
-        return Rest(light.opening_digest, [each for each in declared if each[:2] not in REPEATED], sorted(opened))
+        return Rest(
+            light.opening_digest,
+            [each for each in declared if each.name and each[:2] not in HARMLESS_NAMES],
+            sorted(opened),
+        )
 
     @functools.cached_property
     def rests(self) -> list[Rest]:
@@ -149,11 +163,25 @@ class LighterSet:
             self._job.remember(about, rests)
         return [Rest(*rest) for rest in rests]
 
+    def _read_earlier(self, unit: Preprocessed) -> Iterator[Piece]:
+        """Yield what other libraries' headers have before the umbrella. Their templates can see what comes later."""
+        assert unit.opening
+        for piece in unit.pieces[unit.start : unit.opening.last_start]:
+            included = next((path for path in piece.files if not self._job.files.is_own(path)), "")
+            name = included and self._torchs_name(included)
+            if name.startswith("torch/") and name not in (*_TENSORS, *_CASTERS, "torch/library.h"):
+                raise NeedsTheRest(f"it includes {name} first")
+            if included and self.name == "tensors" and self._torchs_name(piece.files[-1]).startswith("pybind11/"):
+                raise NeedsTheRest("pybind11 needs torch's casters")
+            if included and not name and "/c++/" not in piece.files[-1]:
+                yield piece
+
     def check_names(self) -> None:
-        """Raise NeedsTheRest if the code after the opening names anything of the rest."""
-        for unit, rest in zip(self._job.ordinary, self.rests, strict=True):
+        """Raise NeedsTheRest if the source, or a header that the set does not have, names anything of the rest."""
+        earlier = [list(self._read_earlier(unit)) for unit in self._job.ordinary]
+        for unit, rest, before in zip(self._job.ordinary, self.rests, earlier, strict=True):
             own = [piece for piece in unit.after_opening if unit.is_own(piece)]
-            others = [piece for piece in unit.after_opening if not unit.is_own(piece)]
+            others = [*before, *(piece for piece in unit.after_opening if not unit.is_own(piece))]
             for who, pieces in (("it", own), ("a header that it includes", others)):
                 if name := rest.first_reached_by("\n".join(code_in(pieces))):
                     raise NeedsTheRest(f"{who} may use {name}")
@@ -168,5 +196,5 @@ class LighterSet:
 def sets_for(job: HeaderJob) -> Iterator[LighterSet]:
     """Yield the sets that are worth a check, the smallest first. There are none unless the source opens with torch."""
     if all(unit.opening and unit.opening.last_name in UMBRELLAS for unit in job.ordinary):
-        uses_pybind11 = any(re.search(r"\b(?:pybind11|py) *::", piece.text) for piece in job.ordinary[-1].after_opening)
+        uses_pybind11 = "pybind11" in _namespaces_in("\n".join(code_in(job.ordinary[-1].after_opening)))
         yield from (LighterSet(job, name) for name in list(SETS)[uses_pybind11:])

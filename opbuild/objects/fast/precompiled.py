@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ from opbuild.errors import logger
 from opbuild.flags import flag_paths
 from opbuild.flags.options import Trait, having
 from opbuild.objects.command import Result
+from opbuild.objects.fast import exactness
 from opbuild.objects.fast.job import NAME_FLAG, HeaderJob, write_files
 from opbuild.objects.fast.preprocessed import code_in, digest_of
 from opbuild.store import header_room, lock, publish, size_limit
@@ -31,8 +31,6 @@ _SHORTEST_OPENING = 2 << 20  # characters. Below that, the checks cost as much a
 _BYTES_PER_CHARACTER = {_IMAGE_OF_GCC: 48, _IMAGE_OF_CLANG: 11}
 # These wrappers cannot keep or spread a compile that uses a precompiled header.
 _WRAPPERS = ("ccache", "distcc", "icecc")
-# Code that matches this may declare an overload or a specialisation that the headers' own templates would choose.
-_ADDS_TO_THE_HEADERS = re.compile(r"\bnamespace\s+(?:std|at|c10|caffe2|torch|pybind11)\s*[{:]|\btemplate\s*<\s*>")
 
 
 def is_possible(job: HeaderJob) -> bool:
@@ -68,10 +66,11 @@ class PrecompiledHeader:
         [self._unit] = job.ordinary
         self._later_code = code_in(self._unit.after_opening)
         self._image = _IMAGE_OF_CLANG if job.is_clang else _IMAGE_OF_GCC
+        self._opening = "".join(piece.text for piece in self._unit.in_opening)
         # clang can instantiate the headers' templates in advance. They then do not see what the source declares.
-        later = re.sub(r"\busing\s+namespace\b", "", "\n".join(self._later_code))
-        self._instantiates = job.is_clang and not _ADDS_TO_THE_HEADERS.search(later)
-        self._key = digest.for_value([job.flags_key, opening_digest, lighter, self._instantiates])
+        later = "\n".join(self._later_code)
+        self._instantiates = job.is_clang and not exactness.may_change_its_templates(self._opening, later)
+        self._key = digest.for_value([job.flags_key, job.real_flags, opening_digest, lighter, self._instantiates])
         self.folder = cache.headers / (job.flags_key[: SHORT // 2] + self._key[: SHORT // 2])
         self._search = (f"-I{self.folder / _LIGHTER}",) if lighter else ()
         self._by_name = (*self._search, "-include", str(self.folder / _HEADER))
@@ -111,9 +110,8 @@ class PrecompiledHeader:
             publish.withdraw(self._cache, self.folder)
 
     def make(self, run: Callable[[Words], tuple[Result, int]]) -> bool:
-        """Precompile the opening if it is long and there is room. Return whether the header is whole now."""
-        length = sum(len(piece.text) for piece in self._unit.in_opening)
-        if length < _SHORTEST_OPENING:
+        """Precompile the opening if that is exact, it is long, and there is room. Return whether it is whole now."""
+        if (length := len(self._opening)) < _SHORTEST_OPENING or exactness.leaves_a_pragma_in_force(self._opening):
             return False
         with lock.take_turn(self._cache, "a precompiled header", f"header-{self.folder.name}", lambda: True):
             if self.is_whole():
