@@ -191,14 +191,14 @@ def test_gdb_finds_the_library_and_its_sources_and_the_file_macro_is_a_real_path
     code = (
         "import ctypes; from opbuild.cpp_extension import load; "
         f"library = ctypes.CDLL(load('traced', {str(path)!r}, ['-g']).__file__); "
-        "library.file.restype = ctypes.c_char_p; print(library.file().decode(), flush=True); library.stop()"
+        "library.file.restype = ctypes.c_char_p; print('<' + library.file().decode() + '>', flush=True); library.stop()"
     )
     # gdb reads the libraries only once the new one has been published, as when it attaches to a running job.
     steps = ["set auto-solib-add off", "run", "nosharedlibrary", "sharedlibrary traced", "list stop"]
     output = support.run(
         need("gdb"), "-batch", *(f"--eval-command={s}" for s in steps), "--args", sys.executable, "-c", code
     )
-    assert f"{path}\n" in output.stdout
+    assert f"<{path}>" in output.stdout
     assert "the marked line" in output.stdout
 
 

@@ -33,6 +33,7 @@ def follow(message, program, **options):
         python(program, **options | dict(word.split("=") for word in words))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interface", PROGRAMS)
 def test_the_advice_for_a_missing_entry_can_be_followed(cache, tmp_path, interface):
     (tmp_path / "mine.py").write_text(BUILDER)
@@ -50,6 +51,7 @@ def test_the_advice_for_a_cuda_op_with_no_architecture_can_be_followed(cache, tm
     python(program, OPBUILD_NO_COMPILE=1, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("opening", "advice"),
     [

@@ -76,6 +76,7 @@ def test_an_older_cpu_never_opens_such_a_library_and_takes_a_portable_level_in_p
     assert python(LOAD, cwd=tmp_path, OPBUILD_NO_COMPILE=1).stdout == "1\n"
 
 
+@pytest.mark.slow
 @on_x86
 def test_a_portable_level_serves_native_only_where_nothing_may_be_compiled(cache, tmp_path):
     write_op(tmp_path, "-march=native")

@@ -94,6 +94,7 @@ def test_an_op_whose_load_first_opens_another_library_can_be_prebuilt_and_examin
     assert report["ops"]["mine:B"]["status"] == "opened, not run"
 
 
+@pytest.mark.slow
 def test_prebuild_refuses_an_op_with_an_undefined_symbol(cache, tmp_path):
     (tmp_path / "k.cpp").write_text('extern "C" int missing(); int call() { return missing(); }')
     (tmp_path / "mine.py").write_text(
@@ -103,6 +104,7 @@ def test_prebuild_refuses_an_op_with_an_undefined_symbol(cache, tmp_path):
     assert not support.libraries(cache)
 
 
+@pytest.mark.slow
 def test_sources_that_change_during_every_build_are_not_published(cache, tmp_path, monkeypatch):
     edit = support.when_compiling(f"echo >> {tmp_path}/k.cpp")
     monkeypatch.setenv("CXX", str(support.wrapper(tmp_path, first=edit)))

@@ -47,6 +47,7 @@ def test_each_compiler_has_its_own_entry_and_going_back_builds_nothing(op, monke
     assert found == [(0, True), (1, True), (0, False), (1, False)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cxx", ["", "g++", "env g++", "{}/site/cc"])
 def test_another_compiler_that_comes_first_on_path_is_noticed(op, tmp_path, monkeypatch, cxx):
     support.script(tmp_path / "site/cc", 'exec g++ "$@"')
@@ -134,6 +135,7 @@ def test_a_compiler_that_refuses_the_op_does_not_get_anothers_entry(op, monkeypa
         op(*arguments)
 
 
+@pytest.mark.slow
 def test_an_upgraded_header_in_usr_include_is_noticed(cache, tmp_path):
     (tmp_path / "k.cpp").write_text('#include <ar.h>\nextern "C" int number() { return SARMAG; }')
     (tmp_path / "newer.h").write_text("#define SARMAG 9")
@@ -159,6 +161,7 @@ def test_each_checkout_of_a_source_that_names_its_own_path_gets_its_own(op, tmp_
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flag", "is_built_again"), [("-g", True), ("-ggdb3", True), ("-g0", False), ("-O1", False)])
 def test_each_checkout_gets_its_own_debug_information(op, flag, is_built_again):
     found = [op(1, source=f"{name}/k.cpp", extra_cflags=[flag])[1] for name in "ab"]
@@ -202,6 +205,7 @@ def test_a_header_that_a_macro_named_like_the_compilers_own_tests_for_is_noticed
     assert op(opening=opening) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["link", "link/.", "outer"])
 def test_a_link_that_is_switched_away_and_back_during_the_compile_is_noticed(op, tmp_path, monkeypatch, folder):
     for value in (1, 2):
@@ -216,6 +220,7 @@ def test_a_link_that_is_switched_away_and_back_during_the_compile_is_noticed(op,
     assert (tmp_path / "done").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [".o", ".a"])
 def test_the_record_of_many_linked_files_grows_with_their_number_and_misses_none(op, cache, tmp_path, ending):
     def write(path, code):
@@ -238,6 +243,7 @@ def test_the_record_of_many_linked_files_grows_with_their_number_and_misses_none
     assert op("linked", "extern int linked;", extra_ldflags=names) == (3, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_directory", [True, False])
 @pytest.mark.parametrize(
     ("flags", "left"),
@@ -265,6 +271,7 @@ def test_a_file_that_a_flag_writes_is_not_taken_for_an_input(op, tmp_path, flags
     assert "number" in written.read_text()
 
 
+@pytest.mark.slow
 def test_builds_that_leave_files_in_one_folder_at_once_keep_their_own_objects(cache, tmp_path):
     (tmp_path / "k.cpp").write_text('extern "C" int number() { return V; }')
     both = f'g++ "$@"; echo >>{tmp_path}/done; while [ $(wc -l <{tmp_path}/done) != 2 ]; do sleep 0.02; done; exit'
@@ -282,6 +289,7 @@ def test_each_compiler_has_its_own_left_files_in_the_cache(op, monkeypatch):
     assert found == [True, True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", [None, "."])
 def test_a_profile_that_one_build_generates_is_used_by_the_next(cache, tmp_path, folder):
     (tmp_path / "k.cpp").write_text('extern "C" int number() { return 5; }')
@@ -301,6 +309,7 @@ def test_clearing_the_cache_during_the_build_of_inline_sources_does_not_stop_it(
     assert (ctypes.CDLL(library).number(), (tmp_path / "done").exists()) == (6, True)
 
 
+@pytest.mark.slow
 def test_a_miss_opens_no_header_that_the_build_does_not_read(cache, tmp_path):
     (tmp_path / "k.cpp").write_text('#define NAME "v.h"\n#include NAME\nextern "C" int number() { return V; }')
     (tmp_path / "v.h").write_text("#define V 4")

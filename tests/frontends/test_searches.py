@@ -85,6 +85,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_in_the_search_for_headers_gives_the_new_code(number, change, monkeypatch, tmp_path):
     opening, files, flags, written, *new_flags = CHANGES[change]
@@ -100,6 +101,7 @@ def test_a_header_beside_one_source_hides_nothing_from_the_other_and_its_object_
     assert number("int y(); // an edit\n#define V y()", {"b/v.h": TWO}, **arguments) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
 def test_a_precompiled_header_that_is_made_again_gives_the_new_code(number, tmp_path, monkeypatch, compiler):
     monkeypatch.setenv("CXX", need(compiler))
@@ -127,6 +129,7 @@ def make_archive(folder, value, options):
         support.run(need("ar"), options, "libf.a", "f.o", cwd=folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("linker", LINKERS)
 def test_each_linker_follows_a_thin_archives_member_and_a_new_archive(number, tmp_path, linker):
     need(f"ld.{linker}")
@@ -158,7 +161,10 @@ def test_a_compilers_list_that_is_missing_or_empty_fails_the_build(number, tmp_p
     assert not support.libraries(cache)
 
 
-@pytest.mark.parametrize(("seed", "compiler"), [(0, "g++"), (1, "g++"), (2, "clang++"), (3, "g++")])
+@pytest.mark.parametrize(
+    ("seed", "compiler"),
+    [(0, "g++"), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, "g++"), (2, "clang++"), (3, "g++")])],
+)
 def test_random_changes_to_a_random_layout_give_what_a_fresh_compile_gives(tmp_path, seed, compiler):
     need(compiler), need(f"ld.{LINKERS[seed]}")
     counts, wrong = layouts.compare(tmp_path, seed, 12, compiler, LINKERS[seed])
@@ -212,6 +218,7 @@ def test_a_copy_of_a_project_reads_its_own_files_where_a_system_header_reaches_o
         assert number("#include <dep.h>", files, f"{copy}/src/k.cpp", extra_cflags=flags) == copy
 
 
+@pytest.mark.slow
 def test_another_path_or_another_kind_of_folder_in_the_flags_gives_other_code(number):
     assert [number("", {f"{n}/v.h": f"#define V {n}"}, extra_cflags=[f"-imacros {n}/v.h"]) for n in (1, 2)] == [1, 2]
     assert [number("#include <v.h>", extra_cflags=[f"{option} 2 -I 1"]) for option in ("-iquote", "-I")] == [1, 2]

@@ -140,6 +140,7 @@ def test_a_new_file_that_would_be_found_first_counts_too(project):
     assert project.load() == project.expected
 
 
+@pytest.mark.slow
 def test_prebuild_notices_a_rebuilt_archive_and_a_load_names_the_file(project):
     assert [project.prebuild()["status"] for _ in range(2)] == ["built", "already built"]
     project.set("lib/libf.a", 5)
@@ -205,6 +206,7 @@ def test_a_failed_build_publishes_nothing_and_keeps_the_objects_that_compiled(pr
     assert (project.load(), compiled()) == (project.expected, ["unit1"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "text"), [("beside.h", "static const long v0 = 9;"), ("include/as_system.h", "static const long v5 = 9;")]
 )

@@ -127,6 +127,7 @@ def test_ranks_that_each_write_the_same_generated_source_all_load(cache, tmp_pat
     assert [rank.communicate()[0] for rank in ranks] == ["5\n"] * 4
 
 
+@pytest.mark.slow
 def test_a_broken_checkout_does_not_fail_another_that_shares_its_cache(cache, tmp_path):
     for name, header in (("broken", "#error broken"), ("whole", "#define N 4")):
         (tmp_path / name).mkdir()

@@ -89,6 +89,7 @@ def test_clang_gives_gccs_bits_on_every_target(op, rows, expected, tmp_path):
         assert _replay(rows, replay, library, 3) == expected
 
 
+@pytest.mark.slow
 def test_a_wrapper_that_forces_fused_multiply_add_changes_no_bit(op, rows, expected, tmp_path):
     [library] = _build(op, tmp_path, support.wrapper(tmp_path, after="-O3 -ffp-contract=fast"), support.BEST)
     assert _replay(rows, _replayer(tmp_path, need("g++")), library, 2) == expected

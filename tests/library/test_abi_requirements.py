@@ -116,6 +116,7 @@ def test_a_library_that_uses_torch_ties_the_op_that_links_it(entry_of, tmp_path,
     assert entry.manifest.runs_on.torch.exactly == TORCH.identity
 
 
+@pytest.mark.slow
 @has_a_stable_abi
 @pytest.mark.parametrize(
     ("minors", "oldest"), [((10,), (2, 10, 0)), ((9, 11), (2, 11, 0)), ((10, None), (*TORCH.release, 0))]

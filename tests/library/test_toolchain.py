@@ -28,6 +28,7 @@ def failure(cache, monkeypatch, compiler, load_op=tiny.load):
     return caught.value
 
 
+@pytest.mark.slow
 @on_x86
 def test_a_compiler_that_predates_the_level_names_and_cxx20_still_builds_them(cache, tmp_path):
     old = wrapper(tmp_path, first='case "$*" in *x86-64-v*|*c++20*) echo "error: bad value" >&2; exit 1;; esac')
@@ -41,6 +42,7 @@ def test_an_assembler_that_is_too_old_means_the_next_target_with_the_reason(tmp_
     assert re.search("not x86-64-v4: .*vpermw", op["reasons"][0])
 
 
+@pytest.mark.slow
 @on_x86
 @pytest.mark.parametrize("flags", [{"after": "-march=icelake-server"}, {"before": "-mavx512f -ffast-math"}])
 def test_a_forced_higher_target_is_overridden(tmp_path, flags):

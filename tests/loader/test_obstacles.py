@@ -95,6 +95,7 @@ sys.addaudithook(refuse)
     assert load() == (BEST, "cache")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", ["8k", "20k"])
 def test_with_a_full_cache_a_load_uses_its_build_and_prebuild_fails(cache, size):
     cache.mkdir()

@@ -124,6 +124,7 @@ def compiles(folder):
     return len((folder / "ran").read_text().splitlines()) if (folder / "ran").exists() else 0
 
 
+@pytest.mark.slow
 def test_a_build_that_is_killed_keeps_each_finished_object_whatever_the_next_ones_jobs(cache, tmp_path):
     code = sources(tmp_path, 4)
     compiler = counting(tmp_path, f"[ $(wc -l <{tmp_path}/ran) != 4 ] || sleep 600")
@@ -135,6 +136,7 @@ def test_a_build_that_is_killed_keeps_each_finished_object_whatever_the_next_one
     assert compiles(tmp_path) == 5
 
 
+@pytest.mark.slow
 def test_two_builds_that_want_one_object_at_once_compile_it_once(cache, tmp_path):
     compiler = counting(tmp_path, f"while [ ! -e {tmp_path}/open ]; do sleep 0.02; done")
     builders = [support.start(sources(tmp_path, 1, [flag]), CXX=compiler) for flag in ("-lm", "-ldl")]
@@ -150,6 +152,7 @@ def test_two_builds_that_want_one_object_at_once_compile_it_once(cache, tmp_path
     assert not list(cache.glob("*/locks/*object*"))
 
 
+@pytest.mark.slow
 def test_a_compile_that_is_killed_runs_again_with_none_beside_it(cache, tmp_path):
     kill_once = f"mkdir {tmp_path}/killed 2>/dev/null && kill -9 $$"
     count_others = f'all="$*"; ls {tmp_path} | grep -c busy >>{tmp_path}/beside-${{all##* }}'
@@ -168,6 +171,7 @@ def test_a_compile_that_is_killed_twice_fails_with_the_cause(cache, tmp_path):
     assert compiles(tmp_path) == 2
 
 
+@pytest.mark.slow
 def test_a_store_that_is_prebuilt_right_after_a_recorded_run_takes_its_objects(cache, tmp_path):
     options = {"CXX": counting(tmp_path), "cwd": tmp_path}
     support.python(sources(tmp_path, 2), OPBUILD_RECORD="ops.json", **options)

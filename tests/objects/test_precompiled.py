@@ -265,6 +265,7 @@ def test_they_take_a_third_of_the_limit_and_one_in_use_does_not_give_way(project
     assert not images(cache)
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_only_speed(tmp_path):
     code = """
 import os, sys

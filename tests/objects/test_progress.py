@@ -27,6 +27,7 @@ def test_a_log_gets_a_whole_line_when_there_is_news_and_at_least_each_minute(clo
     assert log.getvalue() == "".join(lines)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_one_line_that_changes_and_is_then_cleared(cache, tmp_path):
     slow = support.wrapper(tmp_path, first=support.when_compiling("sleep 3.5"))
     ours, theirs = pty.openpty()
@@ -37,6 +38,7 @@ def test_a_terminal_gets_one_line_that_changes_and_is_then_cleared(cache, tmp_pa
     assert last == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shell", "is_working"), [("while :; do :; done", True), ("sleep 600", False)])
 def test_compilers_that_use_the_cpu_are_working_and_idle_ones_are_not(monkeypatch, shell, is_working):
     monkeypatch.setattr(progress, "_IDLE_GRACE", 1)

@@ -301,6 +301,7 @@ def test_a_bad_gradient_spoils_its_element_and_a_huge_one_only_slows_its_block(d
     assert (found.abs() <= usual.abs()).logical_not().nonzero().flatten().tolist() in ([], [70])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", hard_gradients.PATTERNS.values(), ids=hard_gradients.PATTERNS)
 def test_hard_gradients_move_the_weights_about_as_far_as_in_fp32(pattern):
     coded, wide = (hard_gradients.travel(functools.partial(opbuild.Adam, optim_bits=bits), pattern) for bits in (8, 32))

@@ -59,6 +59,7 @@ def checkout(recorded, tmp_path, cache):
     return Path(shutil.copytree(recorded, tmp_path / "another checkout"))
 
 
+@pytest.mark.slow
 @support.on_x86
 def test_a_job_runs_with_no_compiler_on_any_cpu_from_a_store_that_its_recording_filled(recorded, checkout, tmp_path):
     text, store = (checkout / "ops.json").read_text(), tmp_path / "store"

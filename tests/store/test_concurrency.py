@@ -119,7 +119,8 @@ def flock(*_):
         raise OSError(code, os.strerror(code))
 fcntl.flock = flock
 """
-    builders = [start(fake + LOAD, FLOCK=how, CXX=gate) for how in ("ENOSYS", "ENOLCK", "ESTALE", "nothing")]
+    variables = {"CXX": gate, "OPBUILD_LOCK_TIMEOUT": 0}  # the lock of the object is real, and is not waited for
+    builders = [start(fake + LOAD, FLOCK=how, **variables) for how in ("ENOSYS", "ENOLCK", "ESTALE", "nothing")]
     wait_for(lambda: gate.with_name("entered").exists() and len(gate.with_name("entered").read_text().split()) == 4)
     release(gate)
     found, messages = origins(builders)

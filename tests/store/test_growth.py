@@ -61,6 +61,7 @@ def test_the_list_tells_versions_apart_and_gives_the_size_that_du_gives(version,
     assert min(sizes["entries"], sizes["objects"], sizes["logs"]) > 0
 
 
+@pytest.mark.slow
 def test_a_build_trims_objects_first_then_unused_entries_and_never_what_was_prebuilt(
     version, cache, monkeypatch, caplog
 ):
