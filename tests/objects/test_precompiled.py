@@ -9,7 +9,7 @@ import pytest
 
 from opbuild import cpp_extension
 from opbuild.objects.core import Core
-from opbuild.store import header_room, places
+from opbuild.store import header_room, places, prune, size_limit
 from tests import fast_builds, support
 
 both = pytest.mark.parametrize("compiler", ["g++", "clang++"])
@@ -263,6 +263,12 @@ def test_they_take_a_third_of_the_limit_and_one_in_use_does_not_give_way(project
     assert not first.exists()
     header_room.give_way(places.writable(), limit=1 << 20)
     assert not images(cache)
+
+
+def test_one_goes_before_an_older_object_when_the_cache_is_trimmed(project, cache):
+    assert [project.uses_one(number) for number in range(2)] == [False, True]
+    size_limit.enforce(places.writable(), limit=prune.size_on_disk(cache) - (1 << 20))
+    assert (len(images(cache)), len(list(cache.rglob("unit.o")))) == (0, 2)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import threading
@@ -76,12 +77,23 @@ def _say_why_all(job: HeaderJob, reason: object) -> None:
     logger.warning("opbuild: %s: %s gets all of torch's headers, as %s", op, name, reason)
 
 
+def _likely_opening(job: HeaderJob) -> tuple[str, str]:
+    """Return the digest of the source's opening, and the name of any lighter set that its names allow."""
+    if not job.ordinary:
+        return "", ""
+    for candidate in lighter.sets_for(job) if job.workspace.lighter_headers else ():
+        with contextlib.suppress(NeedsTheRest):
+            candidate.check_names()
+            return job.ordinary[-1].opening_digest, candidate.name
+    return job.ordinary[-1].opening_digest, ""
+
+
 class FastCompiler:
     """Serves the commands of one workspace. `may_be_stored` tells those that will probably not be compiled."""
 
     def __init__(self, workspace: Workspace, run: Run, may_be_stored: Callable[[Command], bool]) -> None:
         self._workspace, self._run, self._may_be_stored = workspace, run, may_be_stored
-        self._openings: dict[Command, str] = {}  # the digest of each that has been looked at
+        self._openings: dict[Command, tuple[str, str]] = {}  # of each source that has been looked at
         self._counting = threading.Lock()
         # Every job waits while the header is made.
         self._enough_alike = (_USES_THAT_PAY[workspace.is_clang] - 1) * job_count(workspace.host) + 1
@@ -91,9 +103,9 @@ class FastCompiler:
         """Return the commands for C++ that this build is likely to compile."""
         return [each for each in self._workspace.commands if not each.is_cuda and not self._may_be_stored(each)]
 
-    def _do_enough_open_alike(self, job: HeaderJob) -> bool:
-        """Return whether enough sources of this build have the same flags and opening. It looks at few of them."""
-        opening = job.ordinary[-1].opening_digest
+    def _do_enough_open_alike(self, job: HeaderJob, set_name: str) -> bool:
+        """Return whether enough sources of this build have the same flags, opening and set. It looks at few of them."""
+        opening = job.ordinary[-1].opening_digest, set_name
         others = [each for each in self._cpp_sources if each.compiler == job.command.compiler and each != job.command]
         with self._counting:
             self._openings[job.command], lacking = opening, self._enough_alike - 1
@@ -101,46 +113,47 @@ class FastCompiler:
                 if not 0 < lacking <= len(others) - number:
                     break
                 if other not in self._openings:
-                    units = HeaderJob(self._workspace, other, job.files).ordinary
-                    self._openings[other] = units[-1].opening_digest if units else ""
+                    self._openings[other] = _likely_opening(HeaderJob(self._workspace, other, job.files))
                 lacking -= self._openings[other] == opening
         return lacking <= 0
 
+    def _precompiled_header(
+        self, job: HeaderJob, light: LighterSet | None, *, is_due: bool
+    ) -> PrecompiledHeader | None:
+        """Return one that has passed its checks. It is made if it `is_due`, or if this build will win back its time."""
+        assert self._workspace.cache
+        opening_digest = light.rests[-1].opening_digest if light else job.ordinary[-1].opening_digest
+        header = PrecompiledHeader(job, self._workspace.cache, opening_digest, light.headers if light else {})
+        if not header.is_whole():
+            pays = is_due or self._do_enough_open_alike(job, light.name if light else "")
+            if not (pays and header.make(self._run)):
+                return None
+        return header if header.gives_the_same_tokens() else None
+
     def _choose(self, job: HeaderJob) -> FastCommand:
         """Return the quickest command that has passed its checks. A lone, new source is not even preprocessed."""
-        workspace = self._workspace
-        cache = workspace.cache if precompiled.is_possible(job) else None
-        is_edited, has_company = bool(cache) and _is_being_edited(job), len(self._cpp_sources) >= self._enough_alike
-        may_precompile = cache and (
-            workspace.precompiles or is_edited or has_company or precompiled.may_exist(job, cache)
-        )
+        workspace, is_edited, may_precompile = self._workspace, False, False
+        if workspace.cache and precompiled.is_possible(job):
+            is_edited, has_company = _is_being_edited(job), len(self._cpp_sources) >= self._enough_alike
+            may_exist = precompiled.may_exist(job, workspace.cache)
+            may_precompile = workspace.precompiles or is_edited or has_company or may_exist
         may_lighten = workspace.lighter_headers and not job.recall(_about(job, "needs all"))
         if not (may_precompile or may_lighten) or not job.ordinary:
             return FastCommand()
-        is_edited = _keeps_its_opening(job) and is_edited
 
-        def precompiled_header(opening_digest: str, headers: Mapping[str, str]) -> PrecompiledHeader | None:
-            if not (cache and may_precompile):
-                return None
-            header = PrecompiledHeader(job, cache, opening_digest, headers)
-            if not header.is_whole():
-                pays = workspace.precompiles or is_edited or self._do_enough_open_alike(job)
-                if not (pays and header.make(self._run)):
-                    return None
-            return header if header.gives_the_same_tokens() else None
-
-        refusal = None
-        for candidate in lighter.sets_for(job) if may_lighten else ():
+        is_due, refusal = (_keeps_its_opening(job) and is_edited) or workspace.precompiles, None
+        for light in lighter.sets_for(job) if may_lighten else ():
             try:
-                candidate.check_names()
-                if not (header := precompiled_header(candidate.rests[-1].opening_digest, candidate.headers)):
-                    candidate.check_tokens()
-                return FastCommand(header, candidate)
+                light.check_names()
+                if may_precompile and (header := self._precompiled_header(job, light, is_due=is_due)):
+                    return FastCommand(header, light)
+                light.check_tokens()
+                return FastCommand(lighter=light)
             except NeedsTheRest as reason:
                 refusal = reason
         if refusal:
             _say_why_all(job, refusal)
-        return FastCommand(precompiled_header(job.ordinary[-1].opening_digest, {}))
+        return FastCommand(self._precompiled_header(job, None, is_due=is_due) if may_precompile else None)
 
     def _run_with(self, job: HeaderJob, flags: Words) -> tuple[Result, int]:
         late_collection = () if job.is_clang else (("-Xcompiler=" if job.command.is_cuda else "") + _LATE_COLLECTION,)
@@ -160,9 +173,8 @@ class FastCompiler:
         if not fast.shortcuts:
             return result, peak
         if not result.problem:
-            return result._replace(
-                dependencies=Dependencies(job.listed, shortcuts=fast.shortcuts), files=fast.files
-            ), peak
+            as_if_ordinary = Dependencies(job.listed, shortcuts=fast.shortcuts)
+            return result._replace(dependencies=as_if_ordinary, files=fast.files), peak
         if result.problem.kind is Kind.MEMORY or _is_the_sources_mistake(fast, result):
             return result, peak
 
