@@ -1,5 +1,6 @@
 """Whatever a build read decides whether its entry is current. The ops use only Python.h, so they build quickly."""
 
+import os
 import random
 import re
 import shutil
@@ -197,7 +198,13 @@ def test_an_edit_recompiles_only_what_it_touches_and_prune_looks_after_the_objec
     assert not list(cache.rglob("*.o"))
 
 
-def test_a_failed_build_publishes_nothing_and_keeps_the_objects_that_compiled(project, compiled, cache):
+def test_a_failed_build_publishes_nothing_and_keeps_the_objects_that_compiled(project, compiled, cache, monkeypatch):
+    started = cache.with_name("started")  # a compile that has not started by the time of the failure never does
+    wait = f"for _ in $(seq 100); do [ -e {started} ] || sleep 0.05; done"
+    in_order = f'case "$*" in *"-o unit0.o"*) touch {started};; *"-o unit1.o"*) {wait};; esac'
+    monkeypatch.setenv(
+        "CXX", str(support.wrapper(cache.with_name("outer"), first=in_order, compiler=os.environ["CXX"]))
+    )
     (project.folder / "second.cpp").write_text("this is no C++")
     with pytest.raises(opbuild.OpBuildError, match=f"{project.folder}/second.cpp:1"):
         project.load()
