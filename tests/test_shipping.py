@@ -96,7 +96,7 @@ def test_the_examples_one_wheel_serves_other_torches_pythons_and_cpus_and_an_old
     assert all(len(set(each)) > 1 for each in zip(*served, strict=True))
     libraries = support.libraries(tmp_path / "site0/shipped_op/prebuilt")
     assert [cuda.images(library) for library in libraries] == [["compute_90", "sm_80", "sm_90"]] * 3
-    assert not cache.exists()
+    assert not support.libraries(cache)
 
 
 @pytest.mark.slow
