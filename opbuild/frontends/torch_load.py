@@ -55,7 +55,8 @@ def _spec_of(call: Call, files: Sequence[AnyPath], texts: Mapping[str, Sequence[
     name, folder = call.name, os.path.abspath(call.build_directory) if call.build_directory else ""
     specs.require_valid_name(name)
     try:
-        os.makedirs(folder or ".", exist_ok=True)
+        if folder:
+            os.makedirs(folder, exist_ok=True)
     except OSError as error:
         needed, found = "a build_directory that exists or can be made", f"{folder}: {error.strerror}"
         raise MissingFile(f"cannot build {name}", needed, found, "name another, or leave it out") from None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from opbuild.deps import lists
 from opbuild.deps.inputs import Words
 from opbuild.deps.preprocessor import Preprocessor
 from opbuild.deps.recorder import Dependencies, Owners
@@ -83,6 +84,12 @@ class Workspace:
         """Return the path by which others know a file or a folder that a command names."""
         first, slash, rest = path.removeprefix("./").partition("/")
         return self.links[first] + slash + rest if first in self.links else os.path.join(self.folder, path)
+
+    def listed_in(self, depfile: str) -> list[str]:
+        """Return the real paths of the files in a compiler's list, or none if it has written no list."""
+        path = self.folder / depfile
+        text = os.fsdecode(path.read_bytes()) if path.exists() else ""
+        return list(map(self.real_path, lists.listed_in_depfile(text)))
 
     def parse(self, words: Sequence[str]) -> Command | None:
         """Return the compile that these words ask for, or None if they do anything else, such as a link."""

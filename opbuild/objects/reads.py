@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Iterable
 
-from opbuild.deps import include_names, lists, tracker
+from opbuild.deps import include_names, tracker
 from opbuild.deps.inputs import BuildInputs, Words
 from opbuild.deps.recorder import Dependencies, Files
 from opbuild.errors import SourcesChanged, Unsupported
@@ -52,16 +51,11 @@ class Reads:
             self._search_folders[command.compiler] = outside
         return self._search_folders[command.compiler]
 
-    def _listed_in_depfile(self, command: Command) -> Iterable[str]:
-        depfile = self._workspace.folder / command.depfile
-        text = os.fsdecode(depfile.read_bytes()) if depfile.exists() else ""
-        return map(self._workspace.real_path, lists.listed_in_depfile(text))
-
     def after(self, command: Command, files: Files, of_fast_command: Dependencies | None = None) -> Dependencies:
         """Return what a compile that has succeeded depends on. A fast command counts as the ordinary one."""
         workspace, found = self._workspace, self.named_in_flags(command)
         found.shortcuts = of_fast_command.shortcuts if of_fast_command else set()
-        listed = of_fast_command.listed if of_fast_command else self._listed_in_depfile(command)
+        listed = of_fast_command.listed if of_fast_command else workspace.listed_in(command.depfile)
         found.listed = {path for path in listed if not path.startswith(f"{workspace.folder}/")}
         if str(command.source) not in found.listed:
             needed, fix = "a compiler that lists what it reads, with -MD", "take -MF or -MT out of its flags"

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from opbuild.deps import lists
 from opbuild.deps.inputs import Words
 from opbuild.deps.recorder import Files
 from opbuild.objects.command import Command, Workspace
@@ -87,14 +86,14 @@ class HeaderJob:
     @functools.cached_property
     def ordinary(self) -> list[Preprocessed]:
         """Return the unit as each pass of the ordinary compile reads it, or nothing if one fails or has no opening."""
-        units, depfile = [], self.workspace.folder / f"scratch/{os.urandom(4).hex()}.d"
+        units = []
         for words in self._passes:
-            if not (unit := self.preprocess([*words, "-MD", "-MF", str(depfile)])) or not unit.opening:
+            depfile = f"scratch/{os.urandom(4).hex()}.d"
+            unit = self.preprocess([*words, "-MD", "-MF", depfile])
+            if not (unit and unit.opening and (listed := self.workspace.listed_in(depfile))):
                 return []
             units.append(unit)
-            self.listed.update(
-                map(self.workspace.real_path, lists.listed_in_depfile(os.fsdecode(depfile.read_bytes())))
-            )
+            self.listed.update(listed)
         return units
 
     def _note(self, about: object) -> Path | None:
@@ -106,9 +105,8 @@ class HeaderJob:
         with contextlib.suppress(OSError):
             if (path := self._note(about)) and time.time() - path.stat().st_mtime < _LIFE_OF_A_NOTE:
                 note = records.read(path)
-                return (
-                    note.get("value") if note.get("checksum") == digest.for_value([about, note.get("value")]) else None
-                )
+                if note.get("checksum") == digest.for_value([about, note.get("value")]):
+                    return note.get("value")
         return None
 
     def remember(self, about: object, value: object) -> None:

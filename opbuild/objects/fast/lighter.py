@@ -135,7 +135,7 @@ class LighterSet:
         return units
 
     def _rest(self, full: Preprocessed, light: Preprocessed) -> Rest:
-        """Compare the openings. A header of the system's has the same tokens in all, but not file by file."""
+        """Compare the openings. A system header need only be in both, as the order of includes changes its text."""
         in_full, in_light = _by_file(full.in_opening), _by_file(light.in_opening)
         for path in in_full.keys() | in_light.keys():
             before, after = in_full.get(path, []), in_light.get(path, [])

@@ -144,20 +144,19 @@ class PrecompiledHeader:
             compiler = [word for word in job.compiler_with(self._search) if not word.startswith(NAME_FLAG)]
             manner = ["-Xclang", "-fno-pch-timestamp"] if job.is_clang else []
             manner += ["-fpch-instantiate-templates"] if self._instantiates else []
-            if problem := run((*compiler, *manner, "-x", "c++-header", header, "-o", str(staging / "image")))[
-                0
-            ].problem:
-                raise OSError(str(problem))
+            image = staging / "image"
+            result, _ = run((*compiler, *manner, "-x", "c++-header", header, "-o", str(image)))
+            if result.problem:
+                raise OSError(str(result.problem))
             # The opening may use the op's name, and a header may have changed meanwhile.
             as_compiled = job.preprocess([*compiler, "-E", "-x", "c++"], header)
             if not as_compiled or digest_of(each for each in as_compiled.pieces if each.files) != self._opening_digest:
                 raise OSError("the precompiled header has other tokens")
 
-            if not header_room.make_room(
-                self._cache, limit, (size := (staging / "image").stat().st_size), is_written=True
-            ):
+            size = image.stat().st_size
+            if not header_room.make_room(self._cache, limit, size, is_written=True):
                 raise OSError("there is no room for it")
-            (staging / "image").rename(self.folder / self._image)
+            image.rename(self.folder / self._image)
         records.write(self.folder / _SEAL, {"key": self._key, "checksum": _checksum(self.folder)})
         size_limit.note_growth(self._cache, self.folder)
         said = "opbuild: %s: the headers with which %s opens were precompiled for later builds, into %d MB of the cache"
