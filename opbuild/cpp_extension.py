@@ -1,13 +1,15 @@
 """torch.utils.cpp_extension's `load` and `load_inline`, on opbuild's planner and store.
 
 They have torch's signatures and return values. Each call checks the files that the build read, one cache serves unlike
-CPUs, and an edit recompiles only the sources that it touches.
+CPUs, and an edit recompiles only the sources that it touches. A setup.py can take `BuildExtension`, `CppExtension` and
+`CUDAExtension` from here too.
 """
 
 from __future__ import annotations
 
 import contextvars
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -23,6 +25,7 @@ from opbuild.system import host
 from opbuild.system.site.opbuild_import_hook import ImportHook
 
 __all__ = ["install", "load", "load_inline"]
+_FOR_SETUP_SCRIPTS = ("BuildExtension", "CppExtension", "CUDAExtension")  # a star must not import torch for these
 
 _FLAG_LISTS = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
 _is_torchs_turn = contextvars.ContextVar("is_torchs_turn", default=False)
@@ -144,6 +147,9 @@ def _standing_in(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callab
 
 
 def _replace_in(module: ModuleType) -> None:
+    from opbuild.frontends.setup_py import takeover
+
+    takeover.take_over(module)
     for name, ours in (("load", load), ("load_inline", load_inline), ("_jit_compile", load)):
         if not hasattr(theirs := getattr(module, name), "torchs_own"):
             setattr(module, name, _standing_in(theirs, ours))
@@ -159,7 +165,7 @@ _finder = ImportHook({torch_edits.MODULE: _replace_after_import})
 
 
 def install() -> None:
-    """From here on, torch.utils.cpp_extension's `load`, `load_inline` and `_jit_compile` go through opbuild.
+    """From here on, torch.utils.cpp_extension's `load`, `load_inline` and `BuildExtension` go through opbuild.
 
     What opbuild cannot build is handed to torch, with one line that says why. Call this before you import the code
     that uses them, since `from ... import load` keeps what it got. It does not import that module itself, which would
@@ -169,3 +175,14 @@ def install() -> None:
         _replace_in(sys.modules[torch_edits.MODULE])
     elif _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
+
+
+def __getattr__(name: str) -> Any:
+    """Give a setup.py torch's own class or function, taken over."""
+    if name not in _FOR_SETUP_SCRIPTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from opbuild.frontends.setup_py import script, takeover
+
+    script.prepare()
+    takeover.take_over(module := importlib.import_module(torch_edits.MODULE))
+    return getattr(module, name)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 logger = logging.getLogger("opbuild")
 
-_MOST_FINDINGS = 12
+_MOST_FINDINGS = 15
 
 
 class OpBuildError(RuntimeError):

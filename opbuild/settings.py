@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from opbuild.errors import OpBuildError, shorten
@@ -226,6 +227,17 @@ def child_environment() -> dict[str, str]:
 
 def environment() -> dict[str, str]:
     return dict(os.environ)
+
+
+def export(**variables: str) -> None:
+    """Set variables for this process and all that it starts. Only the process of a package's build does that."""
+    os.environ.update(variables)
+
+
+def extend(name: str, folders: Iterable[str | Path], *, first: bool = False) -> None:
+    """Add folders to a variable such as PATH, as `export` would."""
+    parts = [os.pathsep.join(map(str, folders)), os.environ.get(name, "")]
+    os.environ[name] = os.pathsep.join(filter(None, parts if first else reversed(parts)))
 
 
 def snapshot() -> tuple[str | None, ...]:

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import platform
+import re
 import shlex
 import shutil
 import socket
@@ -133,6 +134,11 @@ PyMODINIT_FUNC PyInit_{name}() {{
 def when_compiling(action):
     """Shell text for a wrapper that acts on the real build, and lets the probes pass."""
     return f'case "$*" in *"-o unit0.o"*) {action};; esac'
+
+
+def variables_advised_in(message):
+    """Those that the last "fix" line says to set."""
+    return dict(word.split("=", 1) for word in shlex.split(re.findall(r"(?m)^  fix .*set `(.*?)`", message)[-1]))
 
 
 def free_port():

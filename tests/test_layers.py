@@ -23,8 +23,9 @@ def test_one_module_starts_processes():
     assert files_with(r"posix_spawn|os\.(fork|system|popen|spawn)|Popen", "**/*.py") == {"system/children.py"}
 
 
-def test_only_the_optimizers_look_at_their_callers():
+def test_only_the_optimizers_and_the_hooks_for_setup_scripts_look_at_their_callers():
     readers = {"optim/accelerate_swap.py", "optim/wrappers.py", "deepspeed/optimizers.py"}
+    readers |= {"system/site/sitecustomize.py", "frontends/setup_py/gpus.py"}
     assert files_with(r"_getframe|walk_stack|inspect\.(stack|currentframe)", "**/*.py") == readers
 
 

@@ -34,6 +34,18 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"opbuild {opbuild.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
+    pip = _command(
+        commands,
+        "pip",
+        "run pip, so that packages build against the installed torch; then check that they load",
+        "pip install torch-scatter",
+        "pip install --cuda-arch 9.0 -r requirements.txt",
+        "pip wheel --cuda-arch '8.0 9.0' --no-deps causal-conv1d",
+        reports=False,
+    )
+    pip.add_argument("--cuda-arch", metavar="LIST", help="build for these GPUs only; native means the visible ones")
+    pip.add_argument("words", nargs="*", metavar="install|wheel ARGS", help="pip's own arguments")
+
     prebuild = _command(
         commands,
         "prebuild",
@@ -87,19 +99,26 @@ def _parser() -> argparse.ArgumentParser:
     run = _command(
         commands,
         "run",
-        "run a command with DeepSpeed getting its ops from opbuild in every Python process",
+        "run a command in which opbuild builds the ops of DeepSpeed and of torch's cpp_extension",
         "run -- deepspeed train.py",
         "run -- torchrun --nproc-per-node 8 train.py",
-        "run --cpp-extension -- python train.py",
+        "run -- python setup.py build_ext --inplace",
         reports=False,
     )
-    run.add_argument("--cpp-extension", action="store_true", help="also replace torch's load and load_inline")
+    about = "take over torch's load, load_inline and BuildExtension, or leave them alone"
+    run.add_argument("--cpp-extension", action=argparse.BooleanOptionalAction, default=True, help=about)
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     return parser
 
 
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    if words[:1] == ["pip"] and words[1:] not in (["-h"], ["--help"]):  # argparse would take pip's options for ours
+        return argparse.Namespace(command="pip", words=words[1:])
+    return _parser().parse_args(words)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         try:
             host.require_supported()

@@ -32,15 +32,15 @@ _STAND_IN, _BIT, _END = "OPBUILD_TESTED", "OPBUILD_BIT", "OPBUILD_END"
 
 
 class Preprocessor:
-    """That of one compile, which runs in `folder`. nvcc has a pass for the host and one for each architecture."""
+    """That of one compile, which runs in `cwd`. nvcc has a pass for the host and one for each architecture."""
 
-    def __init__(self, label: str, host: Words, compiler: Words, source: str, folder: Path) -> None:
+    def __init__(self, label: str, host: Words, compiler: Words, source: str, folder: Path, cwd: Path) -> None:
         """Prepare to ask about one source.
 
-        `host` is the C++ compiler alone, and `compiler` the compile's own with all its flags.
+        `host` is the C++ compiler alone, and `compiler` the compile's own with all its flags. `folder` is private.
         """
-        self._op, self._host, self._compiler, self._input, self._folder = label, host, compiler, source, folder
-        self._scratch = f"scratch/{os.urandom(4).hex()}"  # the start of its files' names
+        self._op, self._host, self._compiler, self._input, self._cwd = label, host, compiler, source, cwd
+        self._scratch = f"{folder}/scratch/{os.urandom(4).hex()}"  # the start of its files' names
         (folder / "scratch").mkdir(exist_ok=True)
 
     @functools.cached_property
@@ -55,14 +55,14 @@ class Preprocessor:
         passes = [words[: words.index(self._input)] for words in lines if self._input in words]
         passes.sort(key=lambda words: not any("__CUDA_ARCH__=" in word for word in words))
         # The host compiler may be a script in the build folder.
-        return [(re.sub(r"^\./", lambda _: f"{self._folder}/", program), *flags) for program, *flags in passes]
+        return [(re.sub(r"^\./", lambda _: f"{self._cwd}/", program), *flags) for program, *flags in passes]
 
     def _write(self, name: str, text: str) -> str:
-        (self._folder / (path := f"{self._scratch}-{name}")).write_bytes(os.fsencode(text))
+        Path(path := f"{self._scratch}-{name}").write_bytes(os.fsencode(text))
         return path
 
     def _output_of(self, command: Iterable[str]) -> str:
-        output = self._folder / f"{self._scratch}-output"
+        output = Path(f"{self._scratch}-output")
         self._ask([*command, "-o", str(output)])
         try:
             return os.fsdecode(output.read_bytes())
@@ -73,7 +73,7 @@ class Preprocessor:
         return Unsupported(f"cannot tell what {self._op} was built from", needed, fix="set CXX to gcc or clang")
 
     def _ask(self, command: Iterable[str]) -> str:
-        answer = tools.ask(list(command), cwd=self._folder, timeout=_TIMEOUT)
+        answer = tools.ask(list(command), cwd=self._cwd, timeout=_TIMEOUT)
         if answer.problem:
             raise answer.problem.error(f"cannot tell what {self._op} was built from")
         return answer.output
@@ -82,7 +82,7 @@ class Preprocessor:
         """Return all the folders that it searches, and those that it would if they existed."""
         empty = self._write(f"empty{Path(self._input).suffix}", "")
         # The list comes before any header is read, so a failure after it does no harm.
-        answers = [tools.ask([*words, "-v", empty, "-o", os.devnull], cwd=self._folder) for words in self.passes[-1:]]
+        answers = [tools.ask([*words, "-v", empty, "-o", os.devnull], cwd=self._cwd) for words in self.passes[-1:]]
         output = "".join(answer.output for answer in answers)
         if not (listed := _SEARCH_LIST.search(output)):
             raise self._cannot_tell("a compiler that lists its search folders, with -E -v")
@@ -125,7 +125,7 @@ class Preprocessor:
         # It fails at states in which a macro is not yet what the condition expects, and goes on.
         command = [*self._host, *(["-ferror-limit=0"] if "__clang__" in uses else []), "-E", "-P", source]
         without_errors = ["/bin/sh", "-c", '"$@" 2>/dev/null', "sh", *command]
-        output = tools.ask(without_errors, cwd=self._folder, timeout=_TIMEOUT).output
+        output = tools.ask(without_errors, cwd=self._cwd, timeout=_TIMEOUT).output
         if not re.search(rf"^\s*{_END}$", output, re.MULTILINE):
             raise self._cannot_tell("a preprocessor that expands the op's uses of __has_include")
         names = {quoted or angled for quoted, angled in re.findall(rf'{_STAND_IN}\s*\(\s*(?:"(.+?)"|<(.+?)>)', output)}

@@ -25,7 +25,7 @@ class Dependencies:
     from_macros: IncludeNames = field(default_factory=IncludeNames)  # any of the op's files may have looked for these
     in_others: set[str] = field(default_factory=set)  # the names in the listed files that are not the op's own
     tested: set[str] = field(default_factory=set)  # the names of which the op's files ask whether they exist
-    holds_paths: bool = False  # the result may depend on where the op's files lie
+    holds_paths: bool = False  # the op's files use __FILE__ or its like, so the result may hold their paths
     shortcuts: set[str] = field(default_factory=set)  # with these, the tools read less than is listed
 
     def update(self, other: Dependencies) -> None:

@@ -7,8 +7,9 @@ import itertools
 import os
 import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from opbuild.diagnostics import old_sources
 from opbuild.diagnostics.problems import Kind, Problem
 from opbuild.errors import shorten
 
@@ -48,6 +49,7 @@ _DIAGNOSTICS = (
     (r"Python\.h'?:? (?:No such file|file not found)", Kind.PYTHON_HEADERS),
     (r"\bomp\.h'?:? (?:No such file|file not found)|cannot find -lg?omp\b", Kind.OPENMP),
     (r"libaio\.h'?:? (?:No such file|file not found)|cannot find -laio\b", Kind.LIBAIO),
+    *old_sources.DIAGNOSTICS,
     (r"arm_sve\.h'?:? (?:No such file|file not found)", Kind.OLD_COMPILER),
     (
         r"cannot execute .cc1plus.*No such file|cannot find -lstdc\+\+|cannot find (?:S?crt\w+\.o|-lc\b)",
@@ -76,7 +78,7 @@ _DIAGNOSTICS = (
     (r"unsupported (?:GNU|clang) version", Kind.HOST_COMPILER),
     (r"version .((?:GLIBCXX|CXXABI)_[0-9.]+). not found", Kind.OLD_LIBSTDCXX),
     (r"version .(GLIBC_[0-9.]+). not found", Kind.OLD_GLIBC),
-    (r"undefined (?:symbol: |reference to .)([^\s']+)", Kind.SYMBOL),
+    (r"undefined (?:hidden )?(?:symbol: |reference to .)([^']+?)(?:'|, version |$)", Kind.SYMBOL),
     (r"(?<!\S)(\S+): cannot open shared object file: No such file", Kind.SHARED_LIBRARY),
 )
 
@@ -96,6 +98,7 @@ _NO_CAUSE = re.compile(
 _PLACE = re.compile(r"^(?:In file included from | +from )?(?P<path>/[^:]*?)[:(](?P<line>[0-9]+)[:,)]")
 _PLACE_IN_NVCCS_WORDS = re.compile(r"at line (?P<line>[0-9]+) of (?P<path>/.*)$")
 _INSTANTIATION = re.compile(r"note: (?:in|while) |instantiation of|required from")
+_MOST_ERRORS = 5
 _LONGEST_LINE = 1000  # a template's error can fill megabytes, and its cause stands at the start
 
 
@@ -135,7 +138,12 @@ def ending(status: int) -> str:
     return f"was killed by {signal.Signals(number).name}" if 0 < number < 32 else f"exited with status {status}"
 
 
-def own_line(output: str, cause: Problem, is_own: Callable[[str], bool]) -> list[Problem]:
+def _is_in_own_file(diagnostic: str, is_own: Callable[[str], bool]) -> bool:
+    path = re.split(r"[:(]", diagnostic)[0]
+    return not os.path.isabs(path) or is_own(path)
+
+
+def _own_line(output: str, cause: Problem, is_own: Callable[[str], bool]) -> list[Problem]:
     """Return the nearest line of the op's own that led to the cause, if that lies in somebody else's header."""
     lines = [line[:_LONGEST_LINE].rstrip() for line in output.splitlines()]
     at = next((number for number, line in enumerate(lines) if shorten(line) == cause.text), None)
@@ -148,6 +156,29 @@ def own_line(output: str, cause: Problem, is_own: Callable[[str], bool]) -> list
         if place and is_own(place["path"]):
             return [Problem(cause.kind, shorten(f"reached from {place['path']}:{place['line']}"))]
     return []
+
+
+def _quoted_code(lines: Sequence[str]) -> str:
+    """Return the line of code with which a compiler follows a diagnostic."""
+    code = re.match(r" *[0-9]+ \| (.*)", lines[0]) if lines else None
+    has_caret = len(lines) > 1 and re.fullmatch(r"[ ~]*\^[ ~]*", lines[1])  # clang's and nvcc's have no number
+    return (code[1] if code else lines[0] if has_caret else "").strip()
+
+
+def findings(output: str, cause: Problem, is_own: Callable[[str], bool]) -> list[Problem]:
+    """Return the cause and the next few errors in the sources, each followed by its line of code."""
+    lines = [line[:_LONGEST_LINE].rstrip() for line in output.splitlines()]
+    errors: dict[str, int] = {}  # the number of the first line for each place
+    for number, line in enumerate(lines):
+        if (place := re.search(_WITH_PLACE, line)) and (not errors or _is_in_own_file(line, is_own)):
+            errors.setdefault(place[0], number)
+    found = [] if any(shorten(lines[number]) == cause.text for number in errors.values()) else [cause]
+    for number in list(errors.values())[:_MOST_ERRORS]:
+        found.append(error := Problem(cause.kind, shorten(lines[number])))
+        if code := _quoted_code(lines[number + 1 : number + 3]):
+            found.append(Problem(cause.kind, shorten(f"    {code}", 160)))
+        found += _own_line(output, error, is_own)
+    return found
 
 
 def demangled(symbol: str) -> str:
@@ -175,7 +206,7 @@ def from_output(output: str, place: object, *, otherwise: str = "") -> Problem:
     cause = stated or otherwise or next(reversed(candidates or lines), "")
     for pattern, kind in _DIAGNOSTICS:
         if match := re.search(pattern, cause):
-            return Problem(kind, shorten(cause), match[1] if match.groups() else "")
+            return old_sources.explained(Problem(kind, shorten(cause), match[1] if match.groups() else ""), output)
     if re.search(_WITH_PLACE, cause):
         # It may quote any name from the source, so only a system error at its very end counts.
         for code, kind in _ERRNOS.items():

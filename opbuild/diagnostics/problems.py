@@ -18,6 +18,7 @@ class Terms(NamedTuple):
     add_definition: str = "check that the op's package suits this torch"
     enable_intrinsics: str = "unset OPBUILD_CPU_TARGET, or set CXX to a compiler without a wrapper that forces flags"
     flags: str = "the op's flags"
+    force_header: str = "set `CXX='g++ -include {}'`"
 
     @classmethod
     def for_command(cls, name: str) -> Terms:
@@ -81,6 +82,18 @@ class Kind(enum.Enum):
     LIBRARY = "the library lib{}", "install its development package, or add its folder to LIBRARY_PATH"
     INTRINSICS = "intrinsics that the CPU target has", "{enable_intrinsics}"
     SYMBOL = "a definition of {}", "{add_definition}"
+    REMOVED_FROM_TORCH = (
+        "sources that are written for this torch, which has removed what they use",
+        "use a newer release of these sources, or {}",
+    )
+    STANDARD_HEADER = (
+        "<{}>, which newer compilers and libraries no longer include in passing",
+        "add `#include <{0}>` to that file, or {force_header}",
+    )
+    HIDDEN_KERNEL = (
+        "a definition of {}; from CUDA 13 on, a kernel template is hidden from other sources",
+        "set `NVCC_APPEND_FLAGS=-static-global-template-stub=false`",
+    )
     OTHER_STRING_ABI = (
         "the same std::string as torch's and the system's libraries have",
         "take {} out of {flags}",
@@ -178,7 +191,8 @@ class Problem(NamedTuple):
 
     def fix_in(self, terms: Terms) -> str:
         template: str = self.kind.value[1]
-        return shorten(template.format(self.subject, **terms._asdict()))
+        phrases = {name: text.replace("{}", self.subject) for name, text in terms._asdict().items()}
+        return shorten(template.format(self.subject, **phrases))
 
     def about(self, what: object) -> Problem:
         """Return the same problem, with its text saying whose it is."""

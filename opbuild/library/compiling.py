@@ -18,7 +18,8 @@ from opbuild.deps.recorder import Dependencies, Owners
 from opbuild.deps.tracker import Tracker, named_in
 from opbuild.diagnostics import diagnose
 from opbuild.errors import OpBuildError, SourcesChanged, Unsupported, announce
-from opbuild.flags import flag_words
+from opbuild.flags import flag_words, options
+from opbuild.flags.options import Trait
 from opbuild.library import abi_analysis, left_files
 from opbuild.library.adapter.runner import Outcome, Worker
 from opbuild.library.commands import Commands
@@ -125,7 +126,8 @@ class Compilation:
         )
         left = self._left.gather(self._worker.folder, outcome.new_files)
         files = {**self._programs, **tracker.system_stamps(compiled), **tracker.system_stamps(linked), **left}
-        place = provenance.place_of(plan.inputs) if compiled.holds_paths or self._left.folder else ""
+        has_debug_paths = any(options.any_has(Trait.HOLDS_PATHS, unit.compiler) for unit in self._commands.units)
+        place = provenance.place_of(plan.inputs) if compiled.holds_paths or has_debug_paths or self._left.folder else ""
         built_with = provenance.Provenance(self._selection, files, place, plan.why_untrackable)
         abi = self._abi(library, outcome, linked) if plan.spec.uses_torch else AbiRequirements()
         return Compiled(library, looked_for, abi, built_with, tuple(sorted(compiled.shortcuts)), log)
@@ -142,7 +144,7 @@ class Compilation:
     def _failure(self, outcome: Outcome, log: str) -> OpBuildError:
         assert outcome.problem
         plan, problem = self._plan, self._plan.true_cause(outcome.problem)
-        found = [problem, *diagnose.own_line(outcome.transcript, problem, self._tracker.files.is_own)]
+        found = diagnose.findings(outcome.transcript, problem, self._tracker.files.is_own)
         summary, kept = f"cannot build {plan.op} for {plan.label}", logs.keep(self._cache, plan.op, log)
         return problem.error(summary, found=found, log=kept, terms=plan.spec.terms)
 

@@ -74,6 +74,13 @@ def make(
     )
 
 
+def cuda_for(spec: OpSpec, gpus: Gpus | None, archs: tuple[CudaArch, ...]) -> CudaChoice:
+    """Choose the CUDA compiler and its host as `make` does, for a build whose commands somebody else writes."""
+    _require_cuda_torch(spec)
+    usual = compiler.require(spec.name)
+    return _choose_cuda(spec, spec.inputs, usual, _cuda_request(spec, spec.inputs, usual, gpus, archs))[0]
+
+
 def _require_cuda_torch(spec: OpSpec) -> None:
     torch, summary, needed = torch_build.probe(), f"cannot build {spec.name}", "a CUDA build of torch"
     if torch.rocm:

@@ -9,7 +9,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,28 @@ from opbuild.deps.scanner import Scanner
 from opbuild.errors import logger
 from opbuild.flags import flag_paths, options
 from opbuild.flags.options import Trait
-from opbuild.objects.command import Command, Workspace
+from opbuild.objects.command import Checkout, Command, Workspace
 from opbuild.store import layout, lock, publish, size_limit
 from opbuild.store.layout import MOST_TRIED, SHORT, Store
 from opbuild.store.manifest import LIGHTER_HEADERS
 from opbuild.system import digest, records
 
 _OBJECT, _NOTE = "unit.o", "read.json"
-_BASE = "\0"  # stands for the base folder in keys and notes. No path holds it.
+
+
+def _marks_for(bases: Sequence[str]) -> list[tuple[str, str]]:
+    """Return each base folder with what stands for it in keys and notes, innermost first. No path holds a zero."""
+    marks = [(base, f"\0{number}") for number, base in enumerate(bases) if base]
+    return sorted(marks, key=lambda pair: -len(pair[0]))
+
+
+def _rebased(value: Any, replacements: Iterable[tuple[str, str]]) -> Any:
+    """Return a JSON value, with each of these folders replaced by its partner at the start of each path."""
+    text = json.dumps(value)
+    for pair in replacements:
+        before, after = (json.dumps(folder)[:-1] for folder in pair)
+        text = text.replace(f"{before}/", f"{after}/").replace(f'{before}"', f'{after}"')
+    return json.loads(text)
 
 
 class Bucket:
@@ -37,15 +51,16 @@ class Bucket:
     def __init__(self, store: Store, workspace: Workspace, command: Command, inputs: BuildInputs) -> None:
         self._store, self._workspace, self._inputs = store, workspace, inputs
         self._source, self._output = command.source, workspace.folder / command.output
+        self._marks = _marks_for(workspace.bases)
+        self._checkout = digest.for_value(workspace.bases[0] if workspace.bases else "")
+        self._has_debug_paths = options.any_has(Trait.HOLDS_PATHS, command.compiler)
 
-        def portable(path: str) -> str:
-            is_in_base = workspace.base and f"{path}/".startswith(f"{workspace.base}/")
-            return _BASE + path.removeprefix(workspace.base) if is_in_base else path
-
-        words = flag_paths.rewritten(options.without(Trait.THREADS, command.compiler), portable)
+        words = options.without(Trait.THREADS, command.compiler)
+        words = tuple(flag_paths.rewritten(words, lambda path: str(_rebased(path, self._marks))))
         # The folders count by their real paths too, as a command may name them through links or variables.
         paths = [str(command.source), *(folder.path for folder in folders.for_search(folders.HEADER, inputs))]
-        self._key = digest.for_value([words, list(map(portable, paths)), workspace.toolchain])[:SHORT]
+        spelling = [command.input] if workspace.runs_in else []  # __FILE__ is as the command has it
+        self._key = digest.for_value(_rebased([words, paths + spelling, workspace.toolchain], self._marks))[:SHORT]
         self._folder = store.home / "objects" / workspace.label / self._key
 
     def _versions(self) -> list[Path]:
@@ -60,17 +75,16 @@ class Bucket:
         start = self._start_of_name() if versions else ""
         return [version for version in versions if version.name.startswith(start)]
 
-    def _rebased(self, value: Any, old: str, new: str) -> Any:
-        """Return a JSON value, with the folder `old` replaced by `new` at the start of each path."""
-        text, (before, after) = json.dumps(value), (json.dumps(folder)[:-1] for folder in (old, new))
-        for end in '/"' if self._workspace.base else "":
-            text = text.replace(before + end, after + end)
-        return json.loads(text)
+    def _is_tied_to_its_checkout(self, dependencies: Dependencies) -> bool:
+        checkout = self._workspace.checkout
+        if checkout is Checkout.TEMPORARY:
+            return False
+        return dependencies.holds_paths or (checkout is Checkout.IN_USE and self._has_debug_paths)
 
     def _dependencies_if_current(self, stored: dict[str, Any], scanner: Scanner) -> Dependencies | None:
-        note = self._rebased(stored, _BASE, self._workspace.base)
+        note = _rebased(stored, ((mark, base) for base, mark in self._marks))
         dependencies = Dependencies.from_json(note["dependencies"])
-        if dependencies.holds_paths and note["base"] != digest.for_value(self._workspace.base):
+        if self._is_tied_to_its_checkout(dependencies) and note["base"] != self._checkout:
             return None
         if LIGHTER_HEADERS in dependencies.shortcuts and not self._workspace.lighter_headers:
             return None
@@ -107,10 +121,9 @@ class Bucket:
             yield
 
     def keep(self, record: Record, system: stamps.Stamps, dependencies: Dependencies, peak: int) -> None:
-        base = self._workspace.base
-        read = {"record": record, "dependencies": dependencies.to_json(), "base": digest.for_value(base)}
+        read = {"record": record, "dependencies": dependencies.to_json(), "base": self._checkout}
         try:
-            note = self._rebased(read | {"system": system}, base, _BASE)
+            note = _rebased(read | {"system": system}, self._marks)
             name = self._start_of_name() + digest.for_value([read, stamps.without_times(system)])[: SHORT // 2]
             note |= {"sha256": digest.for_file(self._output), "peak": peak}
             with publish.staging(self._store) as staging:

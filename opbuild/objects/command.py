@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,7 @@ from opbuild.store.layout import Store
 
 
 class Command(NamedTuple):
-    """The compile of one source. Relative paths start at the workspace's folder."""
+    """The compile of one source. Relative paths start at the workspace's working directory."""
 
     compiler: Words  # with all its flags
     input: str
@@ -37,7 +38,7 @@ class Command(NamedTuple):
 
     @property
     def depfile(self) -> str:
-        return f"{self.name}.d"
+        return str(Path(self.output).with_suffix(".d"))
 
     @property
     def is_cuda(self) -> bool:
@@ -60,17 +61,27 @@ def with_real_paths(text: str, links: Mapping[str, str]) -> str:
     return re.sub(r"(?<![\w/.])(?:\./)?(\w+)/", lambda at: f"{links[at[1]]}/" if at[1] in links else at[0], text)
 
 
+class Checkout(enum.Enum):
+    """What becomes of the folder that holds the sources. It decides which of its paths an object must have right."""
+
+    IN_USE = "the result runs from there, and its sources get edited and debugged"
+    KEPT = "the result is installed elsewhere, but could still open a file beside __FILE__"
+    TEMPORARY = "it is removed after the build"
+
+
 @dataclass(frozen=True)
 class Workspace:
     """All that the core must know besides the commands. It pickles."""
 
-    folder: Path  # a private one, in which the commands run
+    folder: Path  # a private one
     label: str  # for messages, and for the cache's folder
     host: Words  # the C++ compiler, without flags
     toolchain: str  # a digest of the programs, their variables, and the versions of torch and Python
     cache: Store | None
     owners: Owners = field(default_factory=Owners)
-    base: str = ""  # a folder whose place is not to matter, such as a checkout that pip has unpacked
+    runs_in: Path | None = None  # the commands' working directory, if it is not `folder`
+    bases: Sequence[str] = ()  # folders whose places are not to matter: the checkout first, then such as torch's
+    checkout: Checkout = Checkout.IN_USE
     links: Mapping[str, str] = field(default_factory=dict)  # plain names for folders whose paths a tool cannot take
     stand_ins: Mapping[str, Path] = field(default_factory=dict)  # files in `folder` that only include a source
     lasting_outputs: Mapping[str, str] = field(default_factory=dict)  # where objects go whose flags leave files
@@ -80,10 +91,14 @@ class Workspace:
     lighter_headers: Path | None = None  # torch's folder, if lighter sets may stand in for its headers
     precompiles: bool = False  # the opening of each C++ source, whether or not that will pay
 
+    @property
+    def cwd(self) -> Path:
+        return self.runs_in or self.folder
+
     def real_path(self, path: str) -> str:
         """Return the path by which others know a file or a folder that a command names."""
-        first, slash, rest = path.removeprefix("./").partition("/")
-        return self.links[first] + slash + rest if first in self.links else os.path.join(self.folder, path)
+        first, slash, rest = (path := re.sub(r"^(?:\./+)+(?=.)", "", path)).partition("/")
+        return self.links[first] + slash + rest if first in self.links else os.path.join(self.cwd, path)
 
     def listed_in(self, depfile: str) -> list[str]:
         """Return the real paths of the files in a compiler's list, or none if it has written no list."""
@@ -96,12 +111,13 @@ class Workspace:
         starts = (place for place, word in enumerate(words[:-3]) if word == "-c" and words[place + 2] == "-o")
         if (start := next(starts, None)) is None:
             return None
-        given, output = self.folder / words[start + 1], words[start + 3]
-        name = str(given)
+        given, output = Path(self.real_path(name := words[start + 1])), words[start + 3]
         if given.parent == self.folder:  # a link there stands for a source whose path ninja cannot take
             name = os.readlink(given) if given.is_symlink() else given.name
-        compiler = options.without(Trait.DEPFILE, (*words[:start], *words[start + 4 :]))
-        return Command(compiler, name, output, self.stand_ins.get(name, self.folder / name))
+        compiler = options.without(
+            Trait.DEPFILE, (word for word in (*words[:start], *words[start + 4 :]) if word != "-c")
+        )
+        return Command(compiler, name, output, self.stand_ins.get(name) or Path(self.real_path(name)))
 
     def preprocessor(self, command: Command) -> Preprocessor:
-        return Preprocessor(self.label, self.host, command.compiler, command.input, self.folder)
+        return Preprocessor(self.label, self.host, command.compiler, command.input, self.folder, self.cwd)

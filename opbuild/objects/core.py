@@ -120,11 +120,12 @@ class Core:
             if not result.problem:
                 shutil.move(lasting, workspace.folder / command.output)
             return result, peak
-        return self._fast.compile(command, files) if files else self._run(command.words)
+        has_known_compiler = command.is_cuda or command.compiler[: len(workspace.host)] == workspace.host
+        return self._fast.compile(command, files) if files and has_known_compiler else self._run(command.words)
 
     def _run(self, words: Sequence[str], stdout_to: str = "") -> tuple[Result, int]:
         folder = self._workspace.folder
-        output, status, peak = children.run_measured(words, folder, stdout_to)
+        output, status, peak = children.run_measured(words, self._workspace.cwd, stdout_to)
         printed = with_real_paths(output, self._workspace.links)
         problem = diagnose.from_output(printed, folder.parent, otherwise=diagnose.ending(status)) if status else None
         return Result(tuple(words), printed, problem), peak

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from opbuild.errors import announce
@@ -34,8 +35,8 @@ def done_in(folder: Path) -> tuple[int, int]:
 class Progress:
     """Shows how many files are done. On a terminal it is one line that changes, and in a log a new line at times."""
 
-    def __init__(self, op: str, total: int) -> None:
-        self._op, self._total = op, total
+    def __init__(self, op: str, total: int, say: Callable[[str], None] = announce) -> None:
+        self._op, self._total, self._say = op, total, say
         self._compiled, self._expected_end = 0, 0.0
         self._started = self._last_shown = time.monotonic()
         self._shown, self._done_when_shown = "", -1
@@ -56,7 +57,7 @@ class Progress:
                 self._redraw(f"opbuild: {text}")
                 self._shown = text
         elif now - self._last_shown >= (_LONGEST_SILENCE if done == self._done_when_shown else _BETWEEN_LOG_LINES):
-            announce(text)
+            self._say(text)
             self._last_shown, self._done_when_shown = now, done
 
     def clear(self) -> None:

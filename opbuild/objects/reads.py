@@ -73,6 +73,5 @@ class Reads:
             conditions = {line for text in texts for line in text.conditions}
             found.from_macros = workspace.preprocessor(command).names_from_macros(conditions)
         found.tested = {name for text in (*texts, found.from_macros) for name in text.tested}
-        names_itself = any(text.names_itself for text in texts)
-        found.holds_paths = names_itself or options.any_has(Trait.HOLDS_PATHS, command.compiler)
+        found.holds_paths = any(text.names_itself for text in texts)
         return found

@@ -96,6 +96,13 @@ def dynamic_names(path: Path) -> str:
     return ""
 
 
+def section_of(path: Path, name: str) -> slice:
+    """Return where in the file a section lies. The slice is empty if there is no such section."""
+    with _opened(path) as library:
+        section = library.get_section_by_name(name)
+        return slice(section["sh_offset"], section["sh_offset"] + section["sh_size"]) if section else slice(0, 0)
+
+
 def _stands_alone(imports: Imports) -> bool:
     is_only_runtime = all(re.fullmatch(_LANGUAGE_RUNTIME, name) for name in imports.libraries)
     return is_only_runtime and all(name.startswith(("Py", "_Py")) for name in imports.unversioned - imports.weak)

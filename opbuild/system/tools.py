@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 from collections.abc import Sequence
@@ -9,14 +10,23 @@ from pathlib import Path
 
 from opbuild import settings
 from opbuild.diagnostics.problems import Kind, Problem
+from opbuild.errors import OpBuildError
 from opbuild.system import children, programs, scratch
 from opbuild.system.children import Answer
+
+_FOR_COMPILER_CACHES = {
+    # One that skips the preprocessor misses a header that has come to hide another.
+    "CCACHE_NODIRECT": "1",
+    "CCACHE_NODEPEND": "1",
+    "SCCACHE_DIRECT": "false",
+    "CCACHE_BASEDIR": "",  # or it rewrites the paths in the compiler's list
+}
 
 
 def environment() -> dict[str, str]:
     """Return the variables for compilers, and for the processes that run them."""
     temporary = scratch.for_tools()
-    return settings.child_environment() | ({"TMPDIR": str(temporary)} if temporary else {})
+    return settings.child_environment() | _FOR_COMPILER_CACHES | ({"TMPDIR": str(temporary)} if temporary else {})
 
 
 def ask(command: Sequence[str], *, stdin: str = "", cwd: Path | None = None, timeout: float | None = None) -> Answer:
@@ -24,6 +34,18 @@ def ask(command: Sequence[str], *, stdin: str = "", cwd: Path | None = None, tim
     if not programs.locate(command[0]):
         return Answer("", Problem(Kind.NO_PROGRAM, "is not a program", command[0]))
     return children.run(command, environment(), stdin=stdin, cwd=cwd, timeout=timeout or children.TIMEOUT)
+
+
+def ninja() -> str:
+    """Return ninja, and prefer the package's own: it is not on PATH when a venv has not been activated."""
+    with contextlib.suppress(ImportError):
+        import ninja
+
+        if program := programs.locate(os.path.join(ninja.BIN_DIR, "ninja")):
+            return program
+    if program := programs.locate("ninja"):
+        return program
+    raise OpBuildError("cannot build", "ninja", "none in this Python or on PATH", "pip install --force-reinstall ninja")
 
 
 def python_for_a_trial() -> children.Python:

@@ -176,6 +176,12 @@ def best_image(archs: Iterable[CudaArch], toolkit: Version, device: Version, dri
     return None if how is Fit.NONE else f"{'compute' if how is Fit.PTX else 'sm'}_{best.number}"
 
 
+def named(archs: Iterable[CudaArch]) -> Gpus:
+    """Return one GPU for each capability of a list, oldest first, with no driver."""
+    capabilities = sorted({arch.capability for arch in archs})
+    return Gpus(tuple((f"a GPU of capability {dotted(capability)}", capability) for capability in capabilities))
+
+
 def only_those(gpus: Gpus, is_usable: Callable[[Version], bool]) -> Gpus:
     """Leaves out the likes of a display card, so that it cannot keep an op from the GPUs beside it."""
     usable = tuple(device for device in gpus.devices if is_usable(device[1]))

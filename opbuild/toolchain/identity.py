@@ -37,12 +37,18 @@ def _programs_of(command: Sequence[str]) -> list[str]:
     return [*by_path, *_on_path([*map(os.path.basename, command[:1]), *command[1:], *_CALLED_BY_NAME])]
 
 
+def variables(*, cuda: bool) -> dict[str, str | None]:
+    """Return the variables that can change what a compiler makes."""
+    everything = settings.environment()
+    return {name: everything.get(name) for name in (*_HOST_VARIABLES, *(_CUDA_VARIABLES if cuda else ()))}
+
+
 def selection(link_flags: Iterable[str], *, cuda: bool, cuda_home: str, nvcc_host: Sequence[str]) -> dict[str, object]:
     """Return each thing that decides today which tools build and how, by its name. No tool runs."""
-    host, variables = programs.cxx() or (), settings.environment()
+    host = programs.cxx() or ()
     linkers = (flag.replace("-fuse-ld=", "ld.") for flag in (*host, *link_flags) if flag.startswith("-fuse-ld="))
     found: dict[str, object] = {"compiler": [*map(os.path.basename, host[:1]), *host[1:], *_programs_of(host)]}
-    found |= {name: variables.get(name) for name in (*_HOST_VARIABLES, *(_CUDA_VARIABLES if cuda else ()))}
+    found |= variables(cuda=cuda)
     found["linker"] = _on_path(linkers)
     if cuda:
         from opbuild.toolchain.cuda import toolkit

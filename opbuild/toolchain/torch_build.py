@@ -28,8 +28,15 @@ class TorchBuild(NamedTuple):
 
     @property
     def cxx_standard(self) -> int:
-        """Return the C++ standard that its headers need."""
+        """Return the C++ standard that its headers are written for."""
         return 20 if self.release >= (2, 12) else 17
+
+    @property
+    def oldest_accepted_standard(self) -> int:
+        """Return the C++ standard before which its headers stop with an error."""
+        header = self.folder / "include/ATen/ATen.h"
+        year = re.search(r"__cplusplus < 20([0-9]{2})", header.read_text()) if header.exists() else None
+        return int(year[1]) if year else self.cxx_standard
 
     @property
     def numbers(self) -> tuple[int, ...]:

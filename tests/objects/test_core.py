@@ -73,7 +73,7 @@ def test_the_place_of_a_base_folder_matters_only_if_the_object_holds_it(
 ):
     for name in ("pip-a", "pip-b"):
         root = checkout(tmp_path / name, value)
-        result, _ = make(root / "k.cpp", f"-I{root}/include", flag.format(root), base=str(root) if has_base else "")
+        result, _ = make(root / "k.cpp", f"-I{root}/include", flag.format(root), bases=[str(root)] * has_base)
         assert {str(root / "k.cpp"), str(root / "include/v.h")} <= result.dependencies.listed
         shutil.rmtree(root)
     assert result.was_reused == is_shared
@@ -82,7 +82,7 @@ def test_the_place_of_a_base_folder_matters_only_if_the_object_holds_it(
 def test_a_moved_base_folder_with_another_header_is_compiled_again(make, tmp_path):
     first, second = checkout(tmp_path / "a"), checkout(tmp_path / "b")
     (second / "include/v.h").write_text("#define V 2")
-    objects = {make(root / "k.cpp", f"-I{root}/include", base=str(root))[1] for root in (first, second)}
+    objects = {make(root / "k.cpp", f"-I{root}/include", bases=[str(root)])[1] for root in (first, second)}
     assert len(objects) == 2
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from opbuild.deps.recorder import Dependencies
 from opbuild.diagnostics import diagnose
 from opbuild.diagnostics.problems import Problem
-from opbuild.errors import OpBuildError, logger
+from opbuild.errors import logger
 from opbuild.library.adapter import worker
 from opbuild.library.commands import IMAGES_SOURCE, BaseFlags, Commands
 from opbuild.library.plan import Plan
@@ -41,18 +41,6 @@ class Outcome(NamedTuple):
     new_files: set[str]  # that the tools left in the build folder, besides their outputs
 
 
-def _find_ninja() -> str:
-    """Return ninja, and prefer the package's own: it is not on PATH when a venv has not been activated."""
-    with contextlib.suppress(ImportError):
-        import ninja
-
-        if program := programs.locate(os.path.join(ninja.BIN_DIR, "ninja")):
-            return program
-    if program := programs.locate("ninja"):
-        return program
-    raise OpBuildError("cannot build", "ninja", "none in this Python or on PATH", "pip install --force-reinstall ninja")
-
-
 def _environment(folder: Path) -> dict[str, str]:
     inherited = tools.environment()
     inherited.pop("CUDA_INC_PATH", None)  # the plan has it already
@@ -62,11 +50,6 @@ def _environment(folder: Path) -> dict[str, str]:
         "PYTORCH_NVCC": _NVCC,
         "CUDA_HOME": "cuda",  # or it searches for one
         "MAX_JOBS": str(job_count(programs.cxx() or ())),
-        # A compiler cache that skips the preprocessor misses a header that has come to hide another.
-        "CCACHE_NODIRECT": "1",
-        "CCACHE_NODEPEND": "1",
-        "SCCACHE_DIRECT": "false",
-        "CCACHE_BASEDIR": "",  # or it rewrites the paths in the compiler's list
         "CUDA_VISIBLE_DEVICES": "",
         "CUDA_CACHE_DISABLE": "1",  # NVRTC's own, in the home folder
         "OPENBLAS_NUM_THREADS": "1",  # numpy's pool would count against the limit on processes
@@ -92,7 +75,7 @@ class Worker:
         self._watcher: children.Watcher = lambda _: None
         (folder / "bin").mkdir()
         (folder / "scratch").mkdir()
-        tools.write_program(folder / "bin" / "ninja", tools.script_for([_find_ninja()]))
+        tools.write_program(folder / "bin" / "ninja", tools.script_for([tools.ninja()]))
         self._start(all_of_torch=False)
 
     def _start(self, *, all_of_torch: bool) -> None:

@@ -13,9 +13,9 @@ from opbuild.deps.inputs import Words
 from opbuild.deps.recorder import Dependencies, Files
 from opbuild.diagnostics.problems import Kind
 from opbuild.errors import OpBuildError, logger
-from opbuild.objects.command import Command, Result, Workspace
+from opbuild.objects.command import Checkout, Command, Result, Workspace
 from opbuild.objects.fast import lighter, precompiled
-from opbuild.objects.fast.job import HeaderJob, write_files
+from opbuild.objects.fast.job import HeaderJob, shared_words, write_files
 from opbuild.objects.fast.lighter import LighterSet, NeedsTheRest
 from opbuild.objects.fast.precompiled import PrecompiledHeader
 from opbuild.objects.scheduler import job_count
@@ -106,7 +106,8 @@ class FastCompiler:
     def _do_enough_open_alike(self, job: HeaderJob, set_name: str) -> bool:
         """Return whether enough sources of this build have the same flags, opening and set. It looks at few of them."""
         opening = job.ordinary[-1].opening_digest, set_name
-        others = [each for each in self._cpp_sources if each.compiler == job.command.compiler and each != job.command]
+        flags = shared_words(job.command)
+        others = [each for each in self._cpp_sources if shared_words(each) == flags and each != job.command]
         with self._counting:
             self._openings[job.command], lacking = opening, self._enough_alike - 1
             for number, other in enumerate(others):
@@ -134,7 +135,8 @@ class FastCompiler:
         """Return the quickest command that has passed its checks. A lone, new source is not even preprocessed."""
         workspace, is_edited, may_precompile = self._workspace, False, False
         if workspace.cache and precompiled.is_possible(job):
-            is_edited, has_company = _is_being_edited(job), len(self._cpp_sources) >= self._enough_alike
+            is_edited = workspace.checkout is Checkout.IN_USE and _is_being_edited(job)
+            has_company = len(self._cpp_sources) >= self._enough_alike
             may_exist = precompiled.may_exist(job, workspace.cache)
             may_precompile = workspace.precompiles or is_edited or has_company or may_exist
         may_lighten = workspace.lighter_headers and not job.recall(_about(job, "needs all"))

@@ -31,6 +31,11 @@ def write_files(folder: Path, texts: Mapping[str, str]) -> None:
         (folder / name).write_bytes(os.fsencode(text))
 
 
+def shared_words(command: Command) -> list[str]:
+    """Return the compiler and its flags, less those that differ between ops that can share headers."""
+    return [word for word in command.compiler if not word.startswith((NAME_FLAG, "-I"))]
+
+
 class HeaderJob:
     """One compile of a source that may include torch's headers."""
 
@@ -45,21 +50,16 @@ class HeaderJob:
         place = place_of_nvcc(words) + 1 if self.command.is_cuda else len(self.workspace.host)
         return (*words[:place], *flags, *words[place:])
 
-    @property
-    def _shared_words(self) -> list[str]:
-        """Return the compiler and its flags, less those that differ between ops that can share headers."""
-        return [word for word in self.command.compiler if not word.startswith((NAME_FLAG, "-I"))]
-
     @functools.cached_property
     def flags_key(self) -> str:
-        return digest.for_value([self.workspace.toolchain, self._shared_words])
+        return digest.for_value([self.workspace.toolchain, shared_words(self.command)])
 
     @functools.cached_property
     def real_flags(self) -> list[str]:
         """Return the commands that a C++ compiler's driver would run. They show what a wrapper or a file has added."""
-        question = [*self._shared_words, "-###", "-S", "-x", "c++", os.devnull, "-o", os.devnull]
-        answer = tools.ask(question, cwd=self.workspace.folder).output
-        folders = (os.path.realpath(self.workspace.folder), str(self.workspace.folder))
+        question = [*shared_words(self.command), "-###", "-S", "-x", "c++", os.devnull, "-o", os.devnull]
+        answer = tools.ask(question, cwd=self.workspace.cwd).output
+        folders = (os.path.realpath(self.workspace.cwd), str(self.workspace.cwd))
         return [line.replace(folders[0], "").replace(folders[1], "") for line in answer.splitlines() if line[:1] == " "]
 
     def preprocess(self, command: Iterable[str], file: str = "") -> Preprocessed | None:
@@ -68,7 +68,7 @@ class HeaderJob:
         manner = ("-dD", "-dI", "-w", *(() if self.is_clang else _FOR_GCCS_PREPROCESSOR))
         try:
             words = [*command, *manner, file or self.command.input, "-o", str(output)]
-            if tools.ask(words, cwd=workspace.folder, timeout=_TIMEOUT).problem:
+            if tools.ask(words, cwd=workspace.cwd, timeout=_TIMEOUT).problem:
                 return None
             return Preprocessed(output.read_bytes(), workspace.real_path, self.files.is_own)
         finally:
@@ -88,7 +88,7 @@ class HeaderJob:
         """Return the unit as each pass of the ordinary compile reads it, or nothing if one fails or has no opening."""
         units = []
         for words in self._passes:
-            depfile = f"scratch/{os.urandom(4).hex()}.d"
+            depfile = f"{self.workspace.folder}/scratch/{os.urandom(4).hex()}.d"
             unit = self.preprocess([*words, "-MD", "-MF", depfile])
             if not (unit and unit.opening and (listed := self.workspace.listed_in(depfile))):
                 return []

@@ -97,7 +97,7 @@ class LighterSet:
         assert job.workspace.lighter_headers
         self._torchs_name = functools.cache(HeaderNames(job.workspace.lighter_headers).torchs)
         self._folder = f"{job.command.name}-{name}"
-        self.flags = (f"-I{self._folder}",)
+        self.flags = (f"-I{job.workspace.folder / self._folder if job.workspace.runs_in else self._folder}",)
 
     @functools.cached_property
     def headers(self) -> dict[str, str]:

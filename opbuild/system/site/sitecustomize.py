@@ -1,6 +1,7 @@
-"""Hooks DeepSpeed in any process that imports it. `opbuild run` puts this folder first on PYTHONPATH.
+"""Hooks DeepSpeed and torch's cpp_extension in any process that imports them, and the processes of `opbuild pip`.
 
-Every Python that the command starts runs this file, so it imports little and keeps to the syntax of Python 3.6.
+`opbuild run` and `opbuild pip` put this folder first on PYTHONPATH. Every Python that the command starts runs this
+file, so it imports little and keeps to the syntax of Python 3.6.
 """
 
 import importlib
@@ -13,32 +14,80 @@ if TYPE_CHECKING:
 
 
 HERE = os.path.dirname(os.path.abspath(__file__))
-# With --cpp-extension, this follows HERE on PYTHONPATH. Launchers forward that variable where they would drop another.
-CPP_EXTENSION_MARK = os.path.join(HERE, "cpp-extension")
+# With --no-cpp-extension, this follows HERE on PYTHONPATH. Launchers forward that variable where they drop another.
+LEAVES_TORCH_ALONE = os.path.join(HERE, "no-cpp-extension")
+
+
+def _has_opbuild() -> bool:
+    try:
+        importlib.import_module("opbuild")
+    except ImportError:
+        return False
+    return True
+
+
+def _ours(module: str) -> "Any":
+    return importlib.import_module("opbuild." + module)
+
+
+def _is_in_a_setup_script() -> bool:
+    """Return whether a setup.py is running, by itself or within a build backend."""
+    frame: Any = sys._getframe()
+    while frame:
+        names = frame.f_globals
+        if names.get("__name__") == "__main__" and os.path.basename(str(names.get("__file__"))) == "setup.py":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _around_deepspeed(module: "Any", execute: "Any") -> None:
-    with _import_ours("frontends.deepspeed_import").without_needing_a_toolkit():
+    if _is_in_a_setup_script() and os.path.abspath(module.__file__).startswith(os.getcwd() + "/deepspeed/"):
+        execute(module)  # DeepSpeed itself is being built
+        return
+    if not _has_opbuild():
+        # Not an ImportError, which many libraries would take for "DeepSpeed is not installed".
+        sys.exit("opbuild: `opbuild run` started " + sys.executable + ", in which opbuild is not installed")
+    with _ours("frontends.deepspeed_import").without_needing_a_toolkit():
         execute(module)
-    _import_ours("deepspeed")
+    _ours("deepspeed")
+
+
+def _after_torch(module: "Any", execute: "Any") -> None:
+    execute(module)
+    if _is_in_a_setup_script() and _has_opbuild():
+        _ours("frontends.setup_py.script").prepare()
 
 
 def _after_cpp_extension(module: "Any", execute: "Any") -> None:
     execute(module)
-    _import_ours("cpp_extension").install()
+    if _has_opbuild():
+        _ours("cpp_extension").install()
+    else:
+        sys.stderr.write("opbuild: torch builds by itself in " + sys.executable + ", where opbuild is not installed\n")
 
 
-def _import_ours(module: str) -> "Any":
-    try:
-        importlib.import_module("opbuild")
-    except ImportError:
-        # Not an ImportError, which many libraries would take for "DeepSpeed is not installed".
-        sys.exit("opbuild: `opbuild run` started " + sys.executable + ", in which opbuild is not installed")
-    return importlib.import_module("opbuild." + module)
+class _LastFinder:
+    """Finds the modules that old setup scripts take for granted, once no other finder has."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
+        if name in ("pkg_resources", "wheel") and _is_in_a_setup_script() and _has_opbuild():
+            return _ours("frontends.setup_py.script").fetch_module(name)
+        return None
+
+
+def _start_a_process_of_pips() -> None:
+    """pip runs a backend's hook through a script of its own, and uv gives Python the code for it."""
+    words = [*getattr(sys, "orig_argv", ())[1:], "", ""]
+    hook = words[1] if words[0].endswith("_in_process.py") or (words[0] == "-c" and " backend" in words[1]) else ""
+    if words[:2] == ["-m", "pip"]:
+        _ours("install.within").start_pip()
+    elif any(name in hook for name in ("build_wheel", "build_editable")) and not hook.startswith("get_requires"):
+        _ours("install.within").start_backend(is_editable="build_editable" in hook)
 
 
 def _run_the_shadowed_sitecustomize() -> None:
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) not in (HERE, CPP_EXTENSION_MARK)]
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) not in (HERE, LEAVES_TORCH_ALONE)]
     this = sys.modules.pop("sitecustomize")
     try:
         importlib.import_module("sitecustomize")
@@ -51,7 +100,10 @@ def _run_the_shadowed_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     actions = {"deepspeed": _around_deepspeed}
-    if CPP_EXTENSION_MARK in sys.path:
-        actions["torch.utils.cpp_extension"] = _after_cpp_extension
+    if LEAVES_TORCH_ALONE not in sys.path:
+        actions.update({"torch": _after_torch, "torch.utils.cpp_extension": _after_cpp_extension})
+        sys.meta_path.append(_LastFinder())
     sys.meta_path.insert(0, importlib.import_module("opbuild_import_hook").ImportHook(actions))
     _run_the_shadowed_sitecustomize()
+    if os.environ.get("OPBUILD_INSTALL_FOLDER") and _has_opbuild():
+        _start_a_process_of_pips()

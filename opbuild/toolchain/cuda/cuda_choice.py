@@ -98,16 +98,16 @@ class CudaChoice:
         return (*self.own_flags, *gpu.gencode(self.added))
 
 
-def _span(compiler: CudaCompiler) -> str:
+def span(compiler: CudaCompiler) -> str:
     first, last = (CudaArch(compiler.capabilities[end]).number for end in (0, -1))
     return f"builds sm_{first} to sm_{last}"
 
 
-def _builds(compiler: CudaCompiler, arch: CudaArch) -> bool:
+def builds(compiler: CudaCompiler, arch: CudaArch) -> bool:
     return arch.capability in compiler.capabilities and compiler.version >= _SUFFIX_SINCE[arch.suffix]
 
 
-def _arch_for(compiler: CudaCompiler, device: Version) -> CudaArch | None:
+def arch_for(compiler: CudaCompiler, device: Version) -> CudaArch | None:
     """Return the closest cubin that runs on the device, or else the closest PTX."""
     options = [CudaArch(capability, ptx=ptx) for ptx in (False, True) for capability in compiler.capabilities[::-1]]
     return next((arch for arch in options if gpu.fit([arch], compiler.version, device, None) is not Fit.NONE), None)
@@ -115,7 +115,7 @@ def _arch_for(compiler: CudaCompiler, device: Version) -> CudaArch | None:
 
 def _cannot_build(compiler: CudaCompiler, arch: CudaArch, request: CudaRequest) -> Problem:
     kind = Kind.UNKNOWN_OWN_ARCH if arch in request.own_archs else Kind.UNKNOWN_ARCH
-    return Problem(kind, f"cannot build {arch}; it {_span(compiler)}", str(arch))
+    return Problem(kind, f"cannot build {arch}; it {span(compiler)}", str(arch))
 
 
 def _why_unsuited(compiler: CudaCompiler, request: CudaRequest) -> Problem | None:
@@ -127,32 +127,32 @@ def _why_unsuited(compiler: CudaCompiler, request: CudaRequest) -> Problem | Non
         text = f"does not match torch's CUDA {dotted(request.torch_cuda)}, as an op with torch's headers must"
         return Problem(Kind.UNSUITED_TOOLKIT, text)
     for arch in request.indispensable:
-        if not _builds(compiler, arch):
+        if not builds(compiler, arch):
             return _cannot_build(compiler, arch, request)
     return None
 
 
 def _of_own_flags(compiler: CudaCompiler, request: CudaRequest) -> CudaChoice:
     """Return what is left of the op's own options, with nothing added yet."""
-    kept = [option for option in request.own if all(_builds(compiler, arch) for arch in gpu.named_in(option))]
+    kept = [option for option in request.own if all(builds(compiler, arch) for arch in gpu.named_in(option))]
     flags = tuple(word for option in kept for word in option)
     images = request.images_of(compiler, flags) if flags and isinstance(compiler, Toolkit) else ()
     gone = [word for option in request.own if option not in kept for word in option]
-    changes = [f"{' '.join(gone)} is left out, as CUDA {dotted(compiler.version)} {_span(compiler)}"] if gone else []
+    changes = [f"{' '.join(gone)} is left out, as CUDA {dotted(compiler.version)} {span(compiler)}"] if gone else []
     return CudaChoice(compiler, (), (), gpu.named_in(gone), tuple(changes), flags, images)
 
 
 def _for_other_machines(own: CudaChoice, request: CudaRequest) -> CudaChoice | Problem:
     compiler, archs, notes, changes = own.compiler, list(request.wanted), [], list(own.changes)
     if request.own and not (own.archs or archs):
-        archs = [arch for arch in request.spare if _builds(compiler, arch)]
+        archs = [arch for arch in request.spare if builds(compiler, arch)]
         if not archs:
             return _cannot_build(compiler, own.dropped[-1], request)
         changes.append(f"{gpu.label(archs)} from the list takes its place")
     if not (own.archs or archs):
         archs = [CudaArch(each) for each in _DEFAULT if each in compiler.capabilities and request.runs_on(each)]
         if not archs:
-            return Problem(Kind.UNSUITED_TOOLKIT, _span(compiler))
+            return Problem(Kind.UNSUITED_TOOLKIT, span(compiler))
         archs[-1] = archs[-1]._replace(ptx=True)
         notes.append(f"no architecture was named, so the default is built: {' '.join(map(str, archs))}")
     needs = gpu.driver_needed((*own.archs, *archs), compiler.version)
@@ -161,7 +161,7 @@ def _for_other_machines(own: CudaChoice, request: CudaRequest) -> CudaChoice | P
 
 def _for_these_gpus(own: CudaChoice, request: CudaRequest) -> CudaChoice | Problem:
     compiler, gpus, version = own.compiler, request.gpus, own.compiler.version
-    named = request.wanted if all(_builds(compiler, arch) for arch in request.wanted) else request.required
+    named = request.wanted if all(builds(compiler, arch) for arch in request.wanted) else request.required
     archs, notes, changes = list(named), [], list(own.changes)
     reachable = gpu.within_reach(gpus, version).capabilities
     for device in gpus.capabilities:
@@ -169,8 +169,8 @@ def _for_these_gpus(own: CudaChoice, request: CudaRequest) -> CudaChoice | Probl
         if device not in reachable:
             notes.append(f"{name} is left out, as CUDA {version[0]} does not build for it")
         elif gpu.fit((*own.archs, *named), version, device, gpus.driver) is Fit.NONE:
-            if not (arch := _arch_for(compiler, device)):
-                return Problem(Kind.UNSUITED_TOOLKIT, _span(compiler))
+            if not (arch := arch_for(compiler, device)):
+                return Problem(Kind.UNSUITED_TOOLKIT, span(compiler))
             archs.append(arch)
             if arch.capability != device:
                 notes.append(f"{gpu.label([arch])} serves {name}, as CUDA {dotted(version)} does not know it")
@@ -277,11 +277,12 @@ def _newest_cuda(request: CudaRequest) -> tuple[int, str] | None:
     return min(ceilings, default=None)
 
 
-def _what_to_install(major: int, oldest: Version, torch_cuda: Version) -> str:
+def _how_to_install(major: int, oldest: Version, torch_cuda: Version) -> str:
     # The extra pins CUDA 13, so beside any other torch pip would replace torch to satisfy it.
     if major == torch_cuda[0] == 13 and oldest <= (13, 0):
-        return "opbuild's [cuda] extra"
-    return f"conda-forge's cuda-nvcc={major}" if major >= 12 else "one"
+        return "install opbuild's [cuda] extra"
+    version = dotted(max(oldest, torch_cuda)) if major == torch_cuda[0] else major
+    return f"run `conda install -c conda-forge cuda-nvcc={version}`" if major >= 12 else "install one"
 
 
 def _refusal(request: CudaRequest, rejections: Sequence[Problem], fix: str) -> OpBuildError:
@@ -298,7 +299,7 @@ def _refusal(request: CudaRequest, rejections: Sequence[Problem], fix: str) -> O
             return NoToolkit(request.summary, needed, found, fix)
         major = min(major, newest)
         needed += f", up to {newest}.x ({why})"
-    install = _what_to_install(major, oldest, request.torch_cuda)
+    install = _how_to_install(major, oldest, request.torch_cuda)
     fixes = [problem.fix for problem in rejections if problem.kind not in _NEEDS_ANOTHER_TOOLKIT]
-    fixes.append(f"set CUDA_HOME to such a toolkit, install {install}, or load a prebuilt wheel")
+    fixes.append(f"set CUDA_HOME to such a toolkit, {install}, or load a prebuilt wheel")
     return NoToolkit(request.summary, needed, found, fix or fixes[0])

@@ -1,0 +1,1 @@
+"""Takes over the builds of a setup.py that uses torch's BuildExtension."""

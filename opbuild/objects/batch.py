@@ -1,0 +1,51 @@
+"""Makes the objects of commands that are all known at the start, with no ninja in between."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+
+from opbuild.diagnostics import diagnose
+from opbuild.errors import OpBuildError, Unsupported, logger
+from opbuild.objects import progress
+from opbuild.objects.command import Command, Result, Workspace
+from opbuild.objects.core import Core
+from opbuild.objects.scheduler import Cancelled, job_count
+
+
+def _likely_cost(command: Command) -> tuple[bool, int]:
+    return command.is_cuda, command.source.stat().st_size if command.source.exists() else 0
+
+
+def _make(core: Core, workspace: Workspace, command: Command) -> Result:
+    try:
+        return core.make(command)._replace(dependencies=None)
+    except Unsupported as refusal:
+        logger.warning("opbuild: %s: %s is not cached, which needs %s", workspace.label, command.input, refusal.needed)
+        return core.run(command.words)
+    except OSError as error:
+        return Result(command.words, problem=diagnose.from_os_error(error, workspace.folder.parent))
+
+
+def make_all(workspace: Workspace) -> dict[Command, Result | OpBuildError]:
+    """Run the workspace's commands, longest first. None starts after a failure, and those have no result.
+
+    It must run in a process of ours, whose working directory is the workspace's folder.
+    """
+    core, results = Core(workspace), dict[Command, Result | OpBuildError]()
+
+    def make(command: Command) -> None:
+        try:
+            results[command] = result = _make(core, workspace, command)
+        except Cancelled:
+            return
+        except OpBuildError as error:
+            results[command] = error
+        else:
+            progress.note_one_done(was_reused=result.was_reused)
+            if not result.problem:
+                return
+        core.scheduler.cancel()
+
+    with ThreadPoolExecutor(job_count(workspace.host)) as pool:
+        list(pool.map(make, sorted(workspace.commands, key=_likely_cost, reverse=True)))
+    return results

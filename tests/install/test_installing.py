@@ -1,0 +1,202 @@
+"""`opbuild pip`, with real installers and made-up packages."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests import projects, support
+from tests.projects import FROM_ANOTHER_TORCH, Environment, module, project
+
+pytestmark = pytest.mark.slow
+
+TWO = "[CppExtension(name, [name + '.cpp']) for name in ('demo', 'other')]"
+IS_IN_PRIVATE = "import helper; assert 'opbuild-build' in helper.__file__, helper.__file__"
+
+
+def with_installer(kind, folder):
+    """An environment that has this installer alone."""
+    env = Environment(folder, without=["pip"])
+    if kind == "uv":
+        env.variables |= {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+        support.need_module("uv")
+    else:
+        support.run(sys.executable, "-m", "pip", "install", "--quiet", "--target", env.packages, kind)
+    return env
+
+
+@pytest.mark.parametrize("kind", ["pip==22.2.2", "pip", "uv"])
+def test_each_installer_builds_two_packages_with_private_requirements_and_keeps_a_working_one(kind, tmp_path, cache):
+    env, index = with_installer(kind, tmp_path / "env"), tmp_path / "index"
+    projects.wheel(index, "helper", "1", {"helper.py": ""}, requires=["torch"])
+    requires = ["setuptools", "torch<1", "helper"]
+    projects.sdist(project(tmp_path / "demo", before=IS_IN_PRIVATE, requires=requires), index)
+    projects.wheel(index, "late", "1", {"late.py": ""})
+    (unrelated := tmp_path / "unrelated").mkdir()
+    (unrelated / "setup.py").write_text(
+        "import sys, setuptools\nif 'bdist_wheel' in sys.argv: import late\n"
+        "setuptools.setup(name='unrelated', version='1', setup_requires=['late'])"
+    )
+    (tmp_path / "wanted.txt").write_text(f"\ufeff--find-links ./index  # ours\r\ndemo\r\n{unrelated}\r\n")
+
+    said = env.install("-r", "wanted.txt", cwd=tmp_path)
+    assert said.count("asks for torch<1 to build; it gets the installed torch") == 1
+    assert said.splitlines()[-1].startswith("opbuild: demo 1: built 1 library for the CPU and torch ")
+    assert said.splitlines()[-1].endswith("; 0 of 1 objects from the cache; checked")
+    assert [name for name in env.installed if not name.startswith("pip")] == ["demo-1", "unrelated-1"]
+
+    before = {path: path.read_bytes() for path in env.packages.glob("demo*/*")}
+    broken = projects.native_wheel(index, module("demo", 2, FROM_ANOTHER_TORCH), version="2")
+    said = env.install(broken, ok=False)
+    assert "demo 2 was built for another torch" in said
+    assert "at::since_removed()" in said
+    assert {path: path.read_bytes() for path in env.packages.glob("demo*/*")} == before
+    assert env.number() == 1
+
+
+def test_a_failed_install_ends_with_one_message_and_resumes_in_any_folder_and_environment(env, tmp_path):
+    files = {"other.cpp": "int a = oops;\nint b = again;\n", "demo.cpp": module("demo", "sizeof __FILE__ > 0")}
+    options = {"extensions": TWO, "command": "BuildExtension.with_options(use_ninja=False)"}
+    said = env.install(projects.sdist(project(tmp_path / "a", files=files, **options), tmp_path / "i"), ok=False)
+    *_, message = said.split("\nopbuild: ")
+    assert message.startswith("cannot build demo\n  found   other.cpp:1:9: error:")
+    assert "int b = again;" in message
+    assert said.count("int b = again;") == 1
+    assert not env.installed
+
+    mended = projects.sdist(
+        project(tmp_path / "b", files=files | {"other.cpp": module("other")}, **options), tmp_path / "i"
+    )
+    assert "1 of 2 objects from the cache" in env.install(mended)
+    second = Environment(tmp_path / "second")
+    variables, log = projects.logging_tools(tmp_path / "tools")
+    assert "0 of 2 objects" in second.install(mended, "--no-cache-dir", **variables)  # these are other compilers
+    assert len(projects.compiles_in(log)) == 2
+    third = Environment(tmp_path / "third")
+    assert "2 of 2 objects" in third.install(mended, "--no-cache-dir", **variables)
+    assert (projects.compiles_in(log), third.number("other")) == ({}, 1)
+
+
+def test_ctrl_c_ends_as_with_pip_and_what_was_compiled_is_kept(env, tmp_path, cache):
+    folder = project(tmp_path / "a", extensions=TWO, files={"other.cpp": module("other")})
+    hold = (
+        f'case "$*" in *"other.cpp -o"*.o) [ -e {tmp_path}/go ] || {{ echo $$ >{tmp_path}/pid; exec sleep 99; }};; esac'
+    )
+    variables = {"CXX": support.wrapper(tmp_path, first=hold)}
+    command = [env.python, "-m", "opbuild", "pip", "install", "--no-index", folder]
+    process = subprocess.Popen(
+        command,
+        env=support.environment(**env.variables, **variables),
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    support.wait_for(lambda: (tmp_path / "pid").exists() and list(cache.glob("*/objects/*/*/*/unit.o")))
+    os.killpg(process.pid, signal.SIGINT)
+    said = process.communicate(timeout=60)[1]
+    assert (process.returncode, "Traceback" in said, "Operation cancelled by user" in said) == (1, False, True)
+    support.wait_for(lambda: not os.path.exists(f"/proc/{(tmp_path / 'pid').read_text().strip()}/cwd"))
+    (tmp_path / "go").touch()
+    assert "1 of 2 objects from the cache" in env.install(folder, **variables)
+
+
+SWALLOWS = """
+class Forgiving(BuildExtension):
+    def build_extensions(self):
+        try:
+            super().build_extensions()
+        except Exception:
+            self.extensions = []
+"""
+
+
+def test_a_swallowed_failure_is_reported_and_does_not_replace_a_whole_package(env, tmp_path):
+    options = {"before": SWALLOWS, "command": "Forgiving"}
+    failing = {"demo.cpp": "#include <THC/THC.h>"}
+    said = env.install(project(tmp_path / "a", files=failing, **options))
+    assert "gone on after this failure" in said
+    assert "include <ATen/cuda/CUDAContext.h> in its place" in said.splitlines()[-2]
+
+    env.install(project(tmp_path / "a", **options))
+    said = env.install(project(tmp_path / "a", files=failing, **options), ok=False)  # build/ has the old library
+    assert "lacks libraries that it had; what was installed before is back in place" in said
+    assert env.number() == 1
+
+
+def test_an_editable_install_that_does_not_load_leaves_the_old_library_in_the_checkout(env, tmp_path):
+    env.install("-e", folder := project(tmp_path / "a"))
+    (folder / "demo.cpp").write_text(module("demo", 2, FROM_ANOTHER_TORCH))
+    said = env.install("-e", folder, ok=False)
+    assert "demo 1 was built, but cannot run here; what was installed before is back in place" in said
+    assert env.number() == 1
+
+
+DOWNLOADS = """
+import shutil, urllib.error, urllib.request
+from setuptools.command.bdist_wheel import bdist_wheel
+class Downloading(bdist_wheel):
+    def run(self):
+        try:
+            urllib.request.urlretrieve(os.environ["READY_WHEEL"], "ready")
+        except urllib.error.HTTPError:
+            return super().run()
+        os.makedirs(self.dist_dir, exist_ok=True)
+        shutil.move("ready", os.path.join(self.dist_dir, os.path.basename(os.environ["READY_WHEEL"])))
+"""
+
+
+@pytest.mark.parametrize(("ready", "number"), [("fits", 7), ("for another torch", 1), ("out of reach", 1)])
+def test_a_wheel_that_setup_py_downloads_is_taken_only_if_it_fits(env, tmp_path, ready, number):
+    opening = projects.USES_TORCH if ready == "fits" else FROM_ANOTHER_TORCH
+    url = projects.native_wheel(tmp_path / "ready", module("demo", 7, opening)).as_uri()
+    url = f"http://127.0.0.1:{support.free_port()}/demo.whl" if ready == "out of reach" else url
+    folder = project(tmp_path / "a", before=DOWNLOADS, command="BuildExtension, 'bdist_wheel': Downloading")
+    said = env.install(folder, READY_WHEEL=url, no_proxy="127.0.0.1")
+    assert (env.number(), "took 1 library" in said) == (number, ready == "fits")
+
+
+def test_a_wheel_in_pips_cache_that_is_for_another_torch_is_built_again(env, tmp_path):
+    index = tmp_path / "index"
+    projects.sdist(project(tmp_path / "a"), index)
+    env.opbuild("pip", "wheel", "--no-index", "-f", index, "demo", "-w", tmp_path / "wheels")
+    [cached] = env.variables["PIP_CACHE_DIR"].rglob("*.whl")
+    shutil.copy(projects.native_wheel(tmp_path / "old", module("demo", 7, FROM_ANOTHER_TORCH)), cached)
+    said = env.install("-f", index, "demo")
+    assert "the ready wheel of demo 1 was built for another torch" in said
+    assert "1 of 1 objects from the cache" in said
+    assert (env.number(), len(list((tmp_path / "wheels").iterdir()))) == (1, 1)
+
+
+@pytest.mark.parametrize("words", [("wheel", "-w"), ("install", "--target")])
+def test_a_broken_wheel_with_no_source_is_not_left_in_a_folder(env, tmp_path, words):
+    projects.native_wheel(index := tmp_path / "index", module("demo", 7, FROM_ANOTHER_TORCH))
+    said = env.opbuild("pip", *words, tmp_path / "out", "--no-index", "-f", index, "demo", ok=False).stderr
+    assert "demo 1 was built for another torch" in said.split("\nopbuild: ")[-1]
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_script_that_imports_pkg_resources_gets_it_and_the_environment_does_not(tmp_path, cache):
+    env = Environment(tmp_path / "env", without=["pkg_resources"])
+    folder = project(tmp_path / "a", before="import pkg_resources; assert pkg_resources.get_distribution('torch')")
+    assert env.opbuild("pip", "install", folder).stderr.count("imports pkg_resources") == 1
+    assert env.installed == ["demo-1"]
+
+
+def test_the_installed_torch_is_never_replaced(env, tmp_path):
+    projects.wheel(index := tmp_path / "index", "torch", "1", {"torch/__init__.py": ""})
+    projects.wheel(index, "needy", "1", {"needy.py": ""}, requires=["torch==1"])
+    env.install("-f", index, "needy", ok=False)
+    assert not env.installed
+
+
+def test_pips_own_failure_keeps_its_status(env):
+    assert env.opbuild("pip", "install", "--no-such-option", ok=False).returncode == 2
+
+
+def test_with_no_torch_it_says_to_install_that_first(tmp_path):
+    said = Environment(tmp_path / "env", without=["torch"]).install("anything", ok=False)
+    assert "install torch first" in said
