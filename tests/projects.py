@@ -110,6 +110,7 @@ class Environment:
                 (lent / path.name).symlink_to(path)
         (self.packages / "lent.pth").write_text(f"{lent}\n")
         self.variables = {"PIP_CACHE_DIR": folder.parent / "pips", "UV_CACHE_DIR": folder.parent / "uvs"}
+        self.variables["PIP_NO_WARN_CONFLICTS"] = 1  # which would read every package's metadata
 
     def run(self, *words, **options):
         return support.run(self.python, *words, **self.variables | options)
@@ -129,27 +130,42 @@ class Environment:
         return sorted(path.name.removesuffix(".dist-info") for path in self.packages.glob("*.dist-info"))
 
 
-def logging_tools(folder, nvcc=None):
-    """Variables under which each run of a compiler or of nvcc adds its folder and its words to the returned file."""
-    log = folder / "commands"
-    note = f'(printf \'%s\\0\' "$PWD" "${{0##*/}}" "$@"; echo) | dd bs=1M iflag=fullblock status=none >>{log}'
+_PRETEND = """
+for word; do case $last in -o) out=$word;; -MF|--dependency-output) list=$word;; esac
+  case $word in *.cpp|*.cc|*.c|*.cu) source=$word;; esac; last=$word; done
+case " $* " in *" --dryrun "*|*" -E "*|{spared}) ;; *" -c "*) case $out in *.o)
+  [ -z "$list" ] || echo "$out: $source" >"$list"; exec {cp} {empty} "$out";; esac;; esac
+"""
+
+
+def logging_tools(folder, nvcc=None, *, compiles_only=None, more_flags=""):
+    """Variables under which each run of a compiler or of nvcc adds its folder and its words to the returned file.
+
+    With `compiles_only`, any source that matches none of these shell patterns gives an empty object at once.
+    """
+    folder.mkdir(parents=True)
+    (log := folder / "commands").touch()
+    first = f'(printf \'%s\\0\' "$PWD" "${{0##*/}}" "$@"; echo) | dd bs=1M iflag=fullblock status=none >>{log}'
+    if compiles_only is not None:
+        support.run("g++", "-c", "-x", "c++", os.devnull, "-o", folder / "empty.o")
+        spared = "|".join(f"*{pattern}*" for pattern in ("tmpxft", *compiles_only))
+        first += _PRETEND.format(spared=spared, cp=support.need("cp"), empty=folder / "empty.o")
     variables = {"TORCH_NO_COMPILER_WRAPPER": 1, "PATH": f"{folder}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for name in ("gcc", "g++", "c++"):
-        support.script(folder / name, f'{note}\nexec {shlex.quote(support.need(name))} "$@"')
+        support.script(folder / name, f'{first}\nexec {shlex.quote(support.need(name))} "$@" {more_flags}')
     if nvcc:
-        variables["CUDA_HOME"] = support.script(folder / "cuda/bin/nvcc", f'{note}\nexec {nvcc} "$@"').parent.parent
-    log.touch()
+        variables["CUDA_HOME"] = support.script(folder / "cuda/bin/nvcc", f'{first}\nexec {nvcc} "$@"').parent.parent
     return variables, log
 
 
 def compiles_in(log):
-    """The folder and the words of each compile of a package's source, by its file's name. The log is empty afterwards."""
+    """The folder and the words of each compile of a package's source, by its name. It empties the log."""
     found = {}
     for line in log.read_text().splitlines():
         words = line.split("\0")[:-1]
         if {"-c", "-o"} <= {*words} and words[words.index("-o") + 1].endswith(".o") and "--dryrun" not in words:
             source = Path(words[words.index("-o") - 1])
-            if source.suffix in (".c", ".cc", ".cpp", ".cu") and not source.name.startswith("tmpxft"):
+            if source.suffix in (".c", ".cc", ".cpp", ".cu") and not re.match(r"tmpxft|test\.c$", source.name):
                 found.setdefault(source.name, []).append(words)
     log.write_text("")
     return found
@@ -163,7 +179,7 @@ def comparable(compiles, mends="(?!)"):
         text = "\0".join(word for word in words if word not in (source, "-c", "-MD", "-MMD"))
         text = re.sub(r"\0(?:-o|-MF|--dependency-output)\0[^\0]*|\0-include\0[^\0]*/opening\.h", "", text)
         text = re.sub(r"\0(?:--generate-dependencies-with-compile|[^\0]*--param=ggc-min-heapsize=\d+)", "", text)
-        text = re.sub(rf"\0(?:{mends})(?=\0|$)", "", text)
-        return [*text.split("\0"), source]
+        text = re.sub(rf"\0(?:{mends})(?=\0|$)", "", f"{text}\0{source}")
+        return re.sub(r"/pip-(?:install|wheel)-\w+/[\w.-]+|/(?:tools|env)-(?:ours|plain)", "/any", text).split("\0")
 
     return {name: sorted(map(essence, commands)) for name, commands in compiles.items()}

@@ -35,7 +35,7 @@ def _provide(requirements: Iterable[str], label: str) -> None:
             channel.current().say(f"{label} asks for {text} to build; it gets the installed torch {torch}")
     if missing := [text for text in wanted if not _is_met(text)]:
         channel.current().say(f"{label}: fetching {', '.join(missing)} for the build only")
-        folder = fetching.folder_with(wanted, may_need_torch=True)
+        folder = fetching.folder_with(missing, may_need_torch=True)
         before = list(sys.path)
         site.addsitedir(folder)
         added = [entry for entry in sys.path if entry not in before]

@@ -68,14 +68,12 @@ class Package:
     def __init__(self, folder: Path) -> None:
         self.folder, self._distribution = folder, importlib.metadata.PathDistribution(folder)
         self.name = _name_in(folder.name)
+        has_version = folder.suffix == ".dist-info" and "-" in folder.stem
+        self.version = folder.stem.partition("-")[2] if has_version else self._distribution.version
         self.is_from_torchs_builder = False  # known only of a package that has just been built
 
     def _text(self, name: str) -> str:
         return self._distribution.read_text(name) or ""
-
-    @functools.cached_property
-    def version(self) -> str:
-        return self._distribution.version or "?"
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"

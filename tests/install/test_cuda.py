@@ -13,6 +13,7 @@ from tests.projects import KERNEL, project
 
 pytestmark = pytest.mark.nvcc
 
+SETUP = (sys.executable, "setup.py", "build_ext", "--inplace")
 IF_A_GPU = """[
     CUDAExtension("demo", ["demo.cpp", "k.cu"]) if torch.cuda.is_available() else CppExtension("demo", ["demo.cpp"])
 ]"""
@@ -52,8 +53,7 @@ def test_only_what_serves_the_named_gpus_is_built(env, tmp_path):
 
 def test_its_own_list_loses_what_nvcc_has_dropped_and_gains_a_visible_gpu(tmp_path, cache, driver):
     folder = project(tmp_path / "a", files={"k.cu": KERNEL}, extensions=f"[{with_flags(*gencodes(70, 75, 80))}]")
-    setup = ("run", "--", sys.executable, "setup.py", "build_ext", "--inplace")
-    said = support.cli(*setup, cwd=folder, CC="false", **driver("90")).stderr
+    said = support.cli("run", "--", *SETUP, cwd=folder, CC="false", **driver("90")).stderr
     for note in ("sm_70 is left out", "sm_90 is added", "builds 3 architectures", "in the place of false"):
         assert said.count(note) == 1
     assert images(folder) == ["sm_75", "sm_80", "sm_90"]
@@ -90,24 +90,27 @@ def test_with_no_nvcc_no_gpu_and_no_list_nvidias_wheels_build_the_default_list(t
     assert (env.number(), env.installed) == (1, ["demo-1"])
 
 
-def test_commands_for_nvcc_and_the_device_link_are_torchs_own_with_the_headers_of_its_wheels(tmp_path, cache):
+@pytest.mark.parametrize("use_ninja", [True, False])
+def test_commands_for_nvcc_are_torchs_own_with_the_headers_of_its_wheels(tmp_path, cache, use_ninja):
     kit = cuda.find_toolkit("pip")
-    variables, log = projects.logging_tools(tmp_path / "tools", kit.nvcc)
+    variables, log = projects.logging_tools(tmp_path / "tools", kit.nvcc, compiles_only=())
     variables |= {"TORCH_CUDA_ARCH_LIST": "8.0+PTX", "LIBRARY_PATH": tmp_path}
     (tmp_path / "libcudart.so").symlink_to(*Path(kit.nvcc).parent.parent.glob("lib/libcudart.so.*"))
-    flags = "dlink=True, extra_compile_args={'nvcc': ['-rdc=true', '-DTEXT=\"a b\"']}"
-    folder = project(
-        tmp_path / "a",
-        files=DEVICE_LINKED,
-        extensions=f"[CUDAExtension('demo', ['demo.cpp', 'k.cu', 'f.cu'], {flags})]",
-    )
-    setup = (sys.executable, "setup.py", "build_ext", "--inplace")
-    support.run(*setup, cwd=folder, **variables)
+    extensions, command = f"[{with_flags('-DTEXT=a b')}]", f"BuildExtension.with_options(use_ninja={use_ninja})"
+    folder = project(tmp_path / "a", files={"k.cu": KERNEL}, extensions=extensions, command=command)
+    support.run(*SETUP, cwd=folder, **variables)
     torchs = projects.comparable(projects.compiles_in(log))
-    support.cli("run", "--", *setup, cwd=folder, **variables)
+    support.cli("run", "--", *SETUP, cwd=folder, **variables)
     ours = projects.comparable(projects.compiles_in(log), mends=r"-isystem\0[^\0]*/nvidia/[^\0]*")
-    assert (ours, len(ours)) == (torchs, 3)
-    assert "sm_80" in images(folder)
+    assert (ours, len(ours)) == (torchs, 2)
+
+
+def test_dlink_works_with_the_toolkit_of_nvidias_wheels(tmp_path, cache):
+    flags = "dlink=True, extra_compile_args={'nvcc': ['-rdc=true']}"
+    extensions = f"[CUDAExtension('demo', ['demo.cpp', 'k.cu', 'f.cu'], {flags})]"
+    folder = project(tmp_path / "a", files=DEVICE_LINKED, extensions=extensions)
+    said = support.cli("run", "--", *SETUP, cwd=folder, TORCH_CUDA_ARCH_LIST="8.0").stderr
+    assert ({*images(folder)}, "(pip: " in said) == ({"sm_80"}, True)
     support.python("import torch, demo", cwd=folder)
 
 
@@ -124,10 +127,9 @@ def test_the_advice_for_a_kernel_template_in_another_source_can_be_followed(tmp_
         "f.cu": "template <class T> __global__ void k(T* x) { *x = 1; }\ntemplate __global__ void k(float*);",
     }
     folder = project(tmp_path / "a", files=files, extensions="[CUDAExtension('demo', ['demo.cpp', 'k.cu', 'f.cu'])]")
-    setup = ("run", "--", sys.executable, "setup.py", "build_ext", "--inplace")
-    said = support.cli(*setup, cwd=folder, TORCH_CUDA_ARCH_LIST="8.0", ok=False).stderr
+    said = support.cli("run", "--", *SETUP, cwd=folder, TORCH_CUDA_ARCH_LIST="8.0", ok=False).stderr
     assert "a definition of void k<float>(float*)" in said
-    support.cli(*setup, cwd=folder, TORCH_CUDA_ARCH_LIST="8.0", **support.variables_advised_in(said))
+    support.cli("run", "--", *SETUP, cwd=folder, TORCH_CUDA_ARCH_LIST="8.0", **support.variables_advised_in(said))
 
 
 @pytest.mark.parametrize("seed", range(3))

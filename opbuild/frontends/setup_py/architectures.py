@@ -30,6 +30,12 @@ def _options_in(words: Words) -> list[Words]:
     return [*each_gencode, *([rest] if rest else [])]
 
 
+def _is_special(words: Words) -> bool:
+    """Return whether the source is built only for such as sm_90a, and so may not compile for any other GPU."""
+    archs = gpu.named_in(word for option in _options_in(words) for word in option)
+    return bool(archs) and all(arch.suffix for arch in archs)
+
+
 class Architectures:
     """Serves the nvcc commands of one package. `say` is told of each change."""
 
@@ -73,10 +79,6 @@ class Architectures:
                 lacking.append(for_device)
         return lacking
 
-    def _is_special(self, own: Sequence[Words]) -> bool:
-        """Return whether the source is built only for such as sm_90a, and so may not compile for any other."""
-        return bool(own) and all(image.suffix for option in own for image in self._images_of(option))
-
     def mended(self, words: Words, all_commands: Sequence[Words]) -> Words:
         """Return the command with the right architectures. It stays as it is if it has them."""
         given, setup = _options_in(words), self._setup
@@ -87,10 +89,8 @@ class Architectures:
 
         kept = self._serving_the_named(own) if setup.named else own
         added = self._lacking(kept)
-        if self._is_special(own):
-            of_others = [option for command in all_commands for option in _options_in(command)]
-            added = [arch for arch in added if self._fit(of_others, arch.capability) is Fit.NONE]
-            kept = kept or ([] if added else own[:1])
+        if own and _is_special(words) and not all(map(_is_special, all_commands)):  # the others serve the other GPUs
+            kept, added = kept or own[:1], []
         if not (kept or added):
             added = list(setup.archs)
         self._say_what_is_built(own, kept, added)

@@ -103,6 +103,23 @@ def _expose(setup: CudaSetup) -> None:
         settings.export(TORCH_CUDA_ARCH_LIST=";".join(map(str, setup.archs)))
 
 
+def nvcc_for_device_link(nvcc: str) -> str:
+    """Return this nvcc, or a link to it within a toolkit that has libnvvm where torch's -dlto needs it.
+
+    NVIDIA's wheels have that library in another folder, and nvcc looks for its parts beside the name it is called by.
+    """
+    home = Path(nvcc).parent.parent
+    misplaced = next(home.glob("lib/libnvvm.so*"), None)
+    if not misplaced or (home / "nvvm/lib64/libnvvm.so").exists():
+        return nvcc
+    view = scratch.lasting_name()
+    links = {path.relative_to(home): path for part in ("bin/*", "nvvm/*", "include", "lib") for path in home.glob(part)}
+    for name, target in (links | {Path("nvvm/lib64/libnvvm.so"): misplaced}).items():
+        (view / name).parent.mkdir(parents=True, exist_ok=True)
+        (view / name).symlink_to(target)
+    return str(view / "bin/nvcc")
+
+
 @functools.cache
 def setup_for(root: Path) -> CudaSetup | OpBuildError:
     """Choose the toolkit and expose it, or return why there is none. A package may well build without one."""

@@ -35,8 +35,9 @@ def programs_in(words: Words) -> Words:
 
 def _is_same_compiler(first: str, second: str) -> bool:
     """Return whether both are drivers of one compiler, as gcc and g++ are."""
-    paths = (os.path.realpath(programs.locate(name) or name) for name in (first, second))
-    return len({re.sub(r"g\+\+|gcc|\+\+", "", path) for path in paths}) == 1
+    paths = [programs.locate(name) or name for name in (first, second)]
+    spellings = (paths, map(os.path.realpath, paths))
+    return any(len({re.sub(r"(?:[gc]\+\+|g?cc|\+\+)(?=[^/]*$)", "", path) for path in each}) == 1 for each in spellings)
 
 
 class Mender:
@@ -90,5 +91,7 @@ class Mender:
                 if is_for_nvcc(words):
                     self._architectures = self._architectures or Architectures(setup, self._label, self._say)
                     words = self._architectures.mended(self._with_accepted_host(words, setup), for_nvcc)
+                if {"-dlink", "-dlto"} <= {*words}:
+                    words = (cuda.nvcc_for_device_link(words[0]), *words[1:])
             mended.append(words)
         return mended
