@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from opbuild.errors import OpBuildError
@@ -47,6 +48,9 @@ _HOMES = {
     "TorchCPUOpBuilder": "frontends.builders",
     "installed_cuda_version": "frontends.builders",
 }
+
+if "OPBUILD_RECORD" in os.environ:
+    importlib.import_module("opbuild.settings").pin_recording()
 
 
 def __getattr__(name: str) -> object:

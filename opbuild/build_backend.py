@@ -14,6 +14,7 @@ from setuptools import Distribution, build_meta
 from setuptools.build_meta import *  # noqa: F403
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
+from setuptools.command.dist_info import dist_info
 from setuptools.errors import CompileError
 
 from opbuild import settings
@@ -60,6 +61,11 @@ class _Distribution(Distribution):
     def has_ext_modules(self) -> bool:  # type: ignore[override]
         return _wants_ops()
 
+    def may_require_torch(self) -> bool:
+        """Return whether any of DeepSpeed's ops is asked for. Ours serve every torch."""
+        ours = tuple(BUILT_IN)
+        return bool(set(settings.wheel_ops(ours) or ()) - set(ours) or settings.deepspeeds_switches(ours))
+
 
 class _BuildPy(build_py):
     """Also builds the ops, into the package's own store."""
@@ -85,39 +91,64 @@ class _BuildPy(build_py):
             raise CompileError(str(error)) from None
 
 
-class _BdistWheel(bdist_wheel):
-    """Tags the wheel by what its entries really need, and adds the torch that they need to its requirements."""
+def _contents_of(folder: str | None) -> Any:
+    """Return what the wheel in this folder holds, or None if it has no prebuilt op."""
+    if not (folder and any(Path(folder).glob(f"*/prebuilt/{layout.HOME}/ops/*"))):
+        return None
+    from opbuild.prebuild import wheel_tags
 
-    def _entries(self) -> list[layout.Entry]:
-        builder: Any = self.get_finalized_command("build_py")
-        stores = (layout.Store(root, layout.Origin.WHEEL) for root in Path(builder.build_lib).glob("*/prebuilt"))
-        return [layout.read_entry(folder, store.origin) for store in stores for folder in store.folders()]
+    try:
+        return wheel_tags.Contents(Path(folder))
+    except OpBuildError as error:
+        raise CompileError(str(error)) from None
+
+
+def _require_torch(contents: Any, dist_info_folder: str) -> None:
+    """Add the torch that the wheel needs to its metadata."""
+    from opbuild.prebuild import wheel_tags
+
+    metadata, requirement = Path(dist_info_folder, "METADATA"), wheel_tags.torch_requirement(contents.needs)
+    headers, _, description = metadata.read_bytes().partition(b"\n\n")
+    if requirement and (line := f"Requires-Dist: {requirement}".encode()) not in headers.splitlines():
+        metadata.write_bytes(b"%b\n%b\n\n%b" % (headers.rstrip(), line, description))
+
+
+class _DistInfo(dist_info):
+    """Builds the ops first: only they tell which torch is required, and an installer resolves by this metadata."""
+
+    def run(self) -> None:
+        super().run()
+        is_editable = "editable_wheel" in self.distribution.commands or "build_editable" in " ".join(sys.orig_argv)
+        if not is_editable and getattr(self.distribution, "may_require_torch", lambda: False)():
+            self.run_command("build_py")
+            builder: Any = self.get_finalized_command("build_py")
+            if contents := _contents_of(builder.build_lib):
+                _require_torch(contents, self.dist_info_dir)
+
+
+class _BdistWheel(bdist_wheel):
+    """Tags the wheel by what its files really need, and adds the torch that they need to its requirements."""
 
     def get_tag(self) -> tuple[str, str, str]:
         python, abi, platform = super().get_tag()
         if self.distribution.ext_modules:  # setuptools has built those, and what they need is not known
             return python, abi, platform
-        if not (self.distribution.has_ext_modules() and (entries := self._entries())):
+        if not (self.distribution.has_ext_modules() and (contents := _contents_of(self.bdist_dir))):
             return ("py3", "none", "any") if type(self.distribution) is _Distribution else (python, abi, platform)
         from opbuild.prebuild import wheel_tags
 
-        return (*(wheel_tags.python_and_abi(entries) or (python, abi)), wheel_tags.platform_of(entries).tag)
+        return (*(wheel_tags.python_and_abi(contents.needs) or (python, abi)), contents.platform.tag)
 
     def write_wheelfile(self, wheelfile_base: str, *arguments: Any, **named: Any) -> None:
         super().write_wheelfile(wheelfile_base, *arguments, **named)
-        if not (self.distribution.has_ext_modules() and (entries := self._entries())):
-            return
-        from opbuild.prebuild import wheel_tags
-
-        if foreign := wheel_tags.platform_of(entries).foreign_libraries:
-            announce(f"the wheel needs {', '.join(foreign)}, so no index takes it before `auditwheel repair`")
-        if requirement := wheel_tags.torch_requirement(entries):
-            metadata = Path(wheelfile_base, "METADATA")
-            headers, _, description = metadata.read_bytes().partition(b"\n\n")
-            metadata.write_bytes(b"%b\nRequires-Dist: %b\n\n%b" % (headers.rstrip(), requirement.encode(), description))
+        if self.distribution.has_ext_modules() and (contents := _contents_of(self.bdist_dir)):
+            if foreign := contents.platform.foreign_libraries:
+                announce(f"the wheel needs {', '.join(foreign)}, so no index takes it before `auditwheel repair`")
+            _require_torch(contents, wheelfile_base)
 
 
-SETUP: dict[str, Any] = {"distclass": _Distribution, "cmdclass": {"build_py": _BuildPy, "bdist_wheel": _BdistWheel}}
+_COMMANDS = {"dist_info": _DistInfo, "bdist_wheel": _BdistWheel}
+SETUP: dict[str, Any] = {"distclass": _Distribution, "cmdclass": {"build_py": _BuildPy, **_COMMANDS}}
 
 
 def shipping(*builders: str | os.PathLike[str], cuda_archs: str = "") -> dict[str, Any]:
@@ -143,6 +174,8 @@ def shipping(*builders: str | os.PathLike[str], cuda_archs: str = "") -> dict[st
         def has_ext_modules(self) -> bool:  # type: ignore[override]
             return True
 
+        may_require_torch = has_ext_modules
+
     class BuildPyAndOps(build_py):
         """An editable install builds nothing: there the first load does."""
 
@@ -151,7 +184,7 @@ def shipping(*builders: str | os.PathLike[str], cuda_archs: str = "") -> dict[st
             if not self.editable_mode:
                 _prebuild_into(Path(self.build_lib).absolute(), named, recordings, cuda_archs)
 
-    return {"distclass": WithOps, "cmdclass": {"build_py": BuildPyAndOps, "bdist_wheel": _BdistWheel}}
+    return {"distclass": WithOps, "cmdclass": {"build_py": BuildPyAndOps, **_COMMANDS}}
 
 
 def _prebuild_into(build_lib: Path, builders: Sequence[str], recordings: Sequence[Path], cuda_archs: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
@@ -39,6 +40,8 @@ _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH",
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 MOST_STORES = 64
 MOST_THREADS = 4096
+
+_first_directory: list[str] = []
 
 
 def text(name: str) -> str:
@@ -162,6 +165,18 @@ def recording() -> Path | None:
     return path("OPBUILD_RECORD")
 
 
+def first_directory() -> str:
+    """Return the working directory as it was when a job that records imported opbuild."""
+    return _first_directory[0] if _first_directory else os.getcwd()
+
+
+def pin_recording() -> None:
+    """Keep OPBUILD_RECORD to one file, for this process and its children, wherever they go from here."""
+    with contextlib.suppress(OSError, OpBuildError):  # the working directory is gone, which a load will say
+        _first_directory.append(os.getcwd())
+        export(OPBUILD_RECORD=str(recording() or ""))
+
+
 def num_threads() -> int | None:
     return _count("OPBUILD_NUM_THREADS")
 
@@ -230,7 +245,7 @@ def environment() -> dict[str, str]:
 
 
 def export(**variables: str) -> None:
-    """Set variables for this process and all that it starts. Only the process of a package's build does that."""
+    """Set variables for this process and all that it starts."""
     os.environ.update(variables)
 
 

@@ -153,6 +153,13 @@ def with_own_mounts(shell, *arguments, **options):
     return run("unshare", "-rm", "sh", "-c", shell, sys.executable, *arguments, **options)
 
 
+def without_roots_powers(*command, **options):
+    """Run a command for which the modes of files count, even as root."""
+    powers = "-dac_override,-dac_read_search"
+    before = [need("setpriv"), f"--bounding-set={powers}", f"--inh-caps={powers}"] if os.geteuid() == 0 else []
+    return run(*before, *command, ok=None, **options)
+
+
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():

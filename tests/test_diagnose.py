@@ -29,6 +29,12 @@ CHATTER = [
         ("g++: fatal error: Killed signal terminated program cc1plus", "out of memory"),
         ("x.cpp:9:1: fatal error: error writing to /t/cc.s: No space left on device", "room in /t"),
         ('k.cu(7): error: identifier "x" is undefined', ""),
+        ('k.cu(7): error: identifier "FLT_MAX" is undefined', "<cfloat>"),
+        ('k.cu(7): error: namespace "std" has no member "uint32_t"', "<cstdint>"),
+        ("k.cpp:7:1: error: unknown type name 'int64_t'", "<cstdint>"),
+        ("k.cpp:7:1: error: 'x' was not declared in this scope; did you mean 'int64_t'?", ""),
+        ("k.cu:1:10: fatal error: THC/THC.h: No such file or directory", "has removed"),
+        ("k.o: undefined reference to `void f<int>(int, float)'", "a definition of void f<int>(int, float)"),
         ("a.cpp:3:14: error: 'bad_alloc' is not a member of 'std'", ""),
     ],
 )

@@ -1,4 +1,4 @@
-"""Packages from PyPI that call torch's `load`, unedited, under `opbuild run --cpp-extension`."""
+"""Packages from PyPI that call torch's `load`, unedited, under `opbuild run`."""
 
 import sys
 
@@ -9,10 +9,10 @@ from tests.support import need
 
 
 def under_run(requirement, folder, code, *before, **variables):
-    """Run code that uses an unedited package from PyPI under `opbuild run --cpp-extension`."""
+    """Run code that uses an unedited package from PyPI under `opbuild run`."""
     if not folder.exists():
         support.run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, *requirement.split())
-    launcher = ("run", "--cpp-extension", "--", *before, sys.executable, "-c", code)
+    launcher = ("run", "--", *before, sys.executable, "-c", code)
     return support.cli(*launcher, PYTHONPATH=f"{support.ROOT}:{folder}", **variables)
 
 

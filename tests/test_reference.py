@@ -86,9 +86,11 @@ def test_it_has_the_keys_of_each_json_report(cache, driver, tmp_path):
 
 
 def test_the_manual_names_each_setting_and_each_option_of_the_commands(capsys):
-    manual = "".join((support.ROOT / "docs" / page).read_text() for page in ("building.md", "store.md"))
+    manual = "".join(
+        (support.ROOT / "docs" / page).read_text() for page in ("building.md", "cache.md", "installing.md")
+    )
     options = set()
-    for command in ("prebuild", "doctor", "run", "cache list", "cache prune", "cache clear"):
+    for command in ("pip", "prebuild", "doctor", "run", "cache list", "cache prune", "cache clear"):
         try:
             main.main([*command.split(), "--help"])
         except SystemExit:

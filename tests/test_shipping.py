@@ -1,6 +1,7 @@
 """Users' ops in their own wheels."""
 
 import os
+import random
 import shutil
 import sys
 import textwrap
@@ -10,9 +11,10 @@ import pytest
 
 from opbuild.prebuild import wheel_tags
 from opbuild.system import elf
-from tests import cuda, support, wheels
+from tests import cuda, projects, support, wheels
 from tests.support import BEST, run
 
+ANSWER = 'extern "C" int answer() { return 42; }'
 USE_EXAMPLE = """
 import torch
 from opbuild.loader import load
@@ -45,7 +47,8 @@ def package(folder, shipped, files):
     setup = f"""
         from setuptools import setup
         from opbuild.build_backend import shipping
-        setup(name="mine", version="1", packages=["mine"], package_data={{"mine": ["*.c*"]}}, **shipping({shipped!r}))
+        data = {{"mine": ["*.c*", "*.so"]}}
+        setup(name="mine", version="1", packages=["mine"], package_data=data, **shipping({shipped!r}))
     """
     (folder / "mine").mkdir(parents=True)
     for name, text in {"setup.py": setup, **files}.items():
@@ -120,7 +123,8 @@ def test_a_recorded_op_on_the_limited_api_gives_an_abi3_wheel_with_auditwheels_t
     support.python("import mine", cwd=source, OPBUILD_RECORD="ops.json")
     shutil.rmtree(cache)
     wheel = wheel_of(source)
-    assert "-cp310-abi3-manylinux_" in wheel.name
+    assert f"-cp3{sys.version_info.minor}-abi3-manylinux_" in wheel.name
+    run(sys.executable, "-m", "abi3audit", "--strict", wheel)
     assert f'"{wheel.stem.split("-")[-1]}"' in wheels.auditwheel("show", wheel).stdout
     assert wheels.requirements_of(wheel) == []
     assert support.python("import mine; print(mine.op.number)", **installed(wheel, tmp_path / "site")).stdout == "6\n"
@@ -144,7 +148,7 @@ def test_an_op_with_openmp_and_a_library_of_its_own_goes_through_auditwheel(cach
     code += "#pragma omp atomic\n++n;\nreturn n; } }"
     wheel = wheel_of(package(tmp_path / "source", "mine:Builder", {"mine/__init__.py": builder, "mine/sum.cpp": code}))
     assert "-py3-none-linux_" in wheel.name
-    [words] = (line for line in (support.ROOT / "docs/own-ops.md").open() if line.startswith("auditwheel repair"))
+    [words] = (line for line in (support.ROOT / "docs/shipping.md").open() if line.startswith("auditwheel repair"))
     support.need("patchelf")
     run("sh", "-c", f'"$0" -m {words}', sys.executable, cwd=wheel.parent.rename(tmp_path / "dist").parent)
     [repaired] = tmp_path.glob("wheelhouse/mine-1-py3-none-*manylinux*.whl")
@@ -156,3 +160,36 @@ def test_an_op_with_openmp_and_a_library_of_its_own_goes_through_auditwheel(cach
     altered = library.read_bytes().replace(b"\xba\x02\0\0\0", b"\xba\x03\0\0\0")  # the number of threads
     library.write_bytes(altered)
     assert "its library has the wrong size" in support.python(use, ok=False, **bare).stderr
+
+
+FUNCTIONS = {  # each needs another version of the C or the C++ library
+    "memcpy": "#include <string.h>\nvoid copy(void* a, void* b, int n) { memcpy(a, b, n); }",
+    "threads": "#include <pthread.h>\nint join(pthread_t t) { return pthread_join(t, 0); }",
+    "text": "#include <string>\nstd::string text(const char* c) { return std::string(c) + c; }",
+    "nothing": "",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_the_tags_are_true_of_package_data_too_and_the_prepared_metadata_is_the_wheels(cache, tmp_path, seed):
+    builder = "import opbuild\nclass B(opbuild.OpBuilder):\n  NAME = 'b'\n  def sources(self): return ['b.cpp']"
+    in_op, in_data = random.Random(seed).sample(sorted(FUNCTIONS.values()), 2)
+    source = package(tmp_path / "source", "mine:B", {"mine/__init__.py": builder, "mine/b.cpp": f"{in_op}\n{ANSWER}"})
+    name, opening, python, needs_torch = [
+        ("data.so", "", "cp3{0}-cp3{0}", False),
+        ("data.abi3.so", "#define Py_LIMITED_API 0x030a0000", "cp3{0}-abi3", False),
+        ("data.so", projects.USES_TORCH, "cp3{0}-cp3{0}", True),
+    ][seed]
+    text = f"{in_data}\n{projects.module('data', 1, opening)}"
+    (source / "mine" / name).write_bytes(projects.library(tmp_path / "data", text, "-Wl,--as-needed"))
+    prepare = "from setuptools import build_meta as b; print(b.prepare_metadata_for_build_wheel('.'))"
+    prepared = source / support.python(prepare, cwd=source).stdout.split()[-1] / "METADATA"
+    prepared = [line[15:] for line in prepared.read_text().splitlines() if line.startswith("Requires-Dist: ")]
+    wheel = wheel_of(source)
+    assert f"-{python.format(sys.version_info.minor)}-" in wheel.name
+    assert (wheels.requirements_of(wheel), len(prepared)) == (prepared, needs_torch)
+    if not needs_torch:  # auditwheel does not know that torch is there
+        assert f'"{wheel.stem.split("-")[-1]}"' in wheels.auditwheel("show", wheel).stdout
+    if "abi3" in python:
+        run(sys.executable, "-m", "abi3audit", "--strict", wheel)

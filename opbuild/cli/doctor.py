@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from opbuild import settings
-from opbuild.cli import doctor_report, output
+from opbuild.cli import doctor_installed, doctor_report, output
 from opbuild.errors import OpBuildError
 from opbuild.prebuild import names, replay
 
@@ -74,7 +74,17 @@ def _print_op(name: str, op: dict[str, Any]) -> None:
         print("  " + (f"a stored entry serves, but opbuild {text}" if ran else text))
 
 
+def _check_installed(arguments: argparse.Namespace) -> int:
+    if arguments.ops or arguments.recordings:
+        raise OpBuildError("--installed checks packages, and takes no op or recording", fix="run the two apart")
+    report = doctor_installed.gather()
+    (output.print_json if arguments.json else doctor_installed.print_report)(report)
+    return 0 if report["ok"] else 1
+
+
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.installed:
+        return _check_installed(arguments)
     recorded = replay.wanted_in(map(settings.as_path, arguments.recordings))
     report = _without_home(doctor_report.gather([*map(names.wanted, arguments.ops), *recorded]))
     if arguments.json:
@@ -85,5 +95,6 @@ def main(arguments: argparse.Namespace) -> int:
             _print_op(name, op)
         if report["deepspeed_ops"]:
             print("\nDeepSpeed's other ops, which were not built:")
-            output.print_table([("", name, lack or "lacks nothing") for name, lack in report["deepspeed_ops"].items()])
+            output.print_table([("", name, lack or "lacks no tool") for name, lack in report["deepspeed_ops"].items()])
+        print("\n`opbuild doctor --installed` checks the packages that were built under pip.")
     return 0 if report["ok"] else 1

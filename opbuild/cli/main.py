@@ -11,7 +11,8 @@ from typing import Any
 
 import opbuild
 from opbuild.cli import output
-from opbuild.errors import OpBuildError
+from opbuild.diagnostics import diagnose
+from opbuild.errors import OpBuildError, announce
 from opbuild.system import host
 
 
@@ -71,9 +72,9 @@ def _parser() -> argparse.ArgumentParser:
     prebuild.add_argument("--compile-commands", metavar="FILE", help="write a compile_commands.json for clangd")
 
     summary = "show each decision, then really build, load and step"
-    doctor = _command(
-        commands, "doctor", summary, "doctor", "doctor async_io my_package.ops:MyBuilder", "doctor --json"
-    )
+    examples = ("doctor", "doctor --installed", "doctor async_io my_package.ops:MyBuilder", "doctor --json")
+    doctor = _command(commands, "doctor", summary, *examples)
+    doctor.add_argument("--installed", action="store_true", help="check every installed package that has torch ops")
     doctor.add_argument("ops", nargs="*", metavar="OP", help="try these, named as for prebuild, instead of ours")
     for reader in (prebuild, doctor):
         about = "the ops that a job has noted there, with OPBUILD_RECORD"
@@ -117,21 +118,36 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     return _parser().parse_args(words)
 
 
+def _run(arguments: argparse.Namespace) -> int:
+    try:
+        host.require_supported()
+        return int(importlib.import_module(f"opbuild.cli.{arguments.command}").main(arguments))
+    except OpBuildError as refusal:
+        error = refusal
+    except OSError as obstacle:
+        if not obstacle.filename:  # it is about a stream
+            raise
+        error = diagnose.from_os_error(obstacle, obstacle.filename).error(f"{arguments.command} cannot go on")
+    announce(str(error).removeprefix("opbuild: "))
+    if getattr(arguments, "json", False):
+        output.print_json({"error": output.error_fields(error)})
+    return 1
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    if arguments.command != "run":  # which hands its streams on as they are
+        output.prepare_streams()
     try:
-        try:
-            host.require_supported()
-            status: int = importlib.import_module(f"opbuild.cli.{arguments.command}").main(arguments)
-        except OpBuildError as error:
-            print(error, file=sys.stderr)
-            if getattr(arguments, "json", False):
-                output.print_json({"error": output.error_fields(error)})
-            status = 1
-        sys.stdout.flush()
+        status = _run(arguments)
+        if sys.stdout:
+            sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try to flush it once more
+        if isinstance(error, BrokenPipeError):
+            return 141
+        announce(f"{arguments.command} cannot write its output or go on: {error.strerror or error}")
+        return 1
     return status

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import shlex
@@ -16,6 +17,16 @@ from opbuild.targets import gpu
 if TYPE_CHECKING:
     from opbuild.library.commands import Commands
     from opbuild.prebuild.entries import PlannedEntry
+
+
+def prepare_streams() -> None:
+    """Let any path be printed, and give a closed stream something to write to."""
+    for number, name in ((1, "stdout"), (2, "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), number)
+            setattr(sys, name, open(number, "w", closefd=False))  # noqa: SIM115
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
 
 
 def print_json(value: object) -> None:

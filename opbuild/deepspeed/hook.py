@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from packaging.version import InvalidVersion, Version
 
-from opbuild.deepspeed import builders, interface, optimizers
+from opbuild.deepspeed import builders, interface, optimizers, report
 from opbuild.errors import OpBuildError, Unsupported, logger
 from opbuild.frontends import deepspeed_import, fallback, target
 from opbuild.frontends.adam import FusedAdamBuilder
@@ -233,3 +233,4 @@ def install() -> None:
         deepspeed_import.tolerate_no_toolkit(module)
     for kind, name, function in changes:
         setattr(kind, name, function)
+    report.install()

@@ -16,7 +16,7 @@ class Terms(NamedTuple):
     add_source: str = "tell the op's authors, with this message"
     add_header_folder: str = "add its folder to CPATH"
     add_definition: str = "check that the op's package suits this torch"
-    enable_intrinsics: str = "unset OPBUILD_CPU_TARGET, or set CXX to a compiler without a wrapper that forces flags"
+    enable_intrinsics: str = "build it on a CPU that has them, for that CPU, with a compiler that forces no flags"
     flags: str = "the op's flags"
     force_header: str = "set `CXX='g++ -include {}'`"
 
@@ -76,11 +76,18 @@ class Kind(enum.Enum):
 
     # The op lacks something.
     PYTHON_HEADERS = "Python's headers", "install them (apt install python3-dev)"
-    OPENMP = "OpenMP for this compiler", "install it (apt install libomp-dev), or set CXX=g++"
+    OPENMP = (
+        "OpenMP for this compiler",
+        "install it (apt install libomp-dev for clang, or libgcc-12-dev and its like for gcc)",
+    )
     LIBAIO = "libaio", "install it (apt install libaio-dev)"
     HEADER = "the header {}", "install the package that has it, or {add_header_folder}"
     LIBRARY = "the library lib{}", "install its development package, or add its folder to LIBRARY_PATH"
     INTRINSICS = "intrinsics that the CPU target has", "{enable_intrinsics}"
+    INTRINSICS_BEYOND_TARGET = (
+        "intrinsics that {} has",
+        "guard them with #ifdef, or add their -m flag to {flags} for CPUs that have them",
+    )
     SYMBOL = "a definition of {}", "{add_definition}"
     REMOVED_FROM_TORCH = (
         "sources that are written for this torch, which has removed what they use",

@@ -56,7 +56,7 @@ class OpBuilder(abc.ABC):
         return []
 
     def cxx_args(self) -> list[str]:
-        """Return the flags for the C+Flags for the C++ compiler.
+        """Return the flags for the C++ compiler.
 
         If it uses `cpu_arch` or `simd_width`, it is called for each CPU target.
         """
@@ -173,7 +173,10 @@ class OpBuilder(abc.ABC):
         return load_op(self._request()._replace(verbose=verbose)).handle
 
     def builder(self) -> Any:
-        """Return a setuptools Extension with the planned flags. It is tied to one CPU target and to this torch."""
+        """Return a setuptools Extension with the planned flags. It is tied to one CPU target and to this torch.
+
+        On a CPU that lacks that target, its import raises ImportError.
+        """
         from opbuild.frontends import setuptools_extension
         from opbuild.library import planning, requirements
 

@@ -7,10 +7,13 @@ from opbuild.errors import OpBuildError, announce
 
 
 def allow(op: object, builder: str, why: str) -> None:
-    """Raise if nothing may be compiled, as their builders know nothing of that setting."""
+    """Raise if nothing may be compiled, or if all is to be recorded. Their builders know nothing of either setting."""
     if settings.no_compile():
         summary = f"{op} needs {builder}, and OPBUILD_NO_COMPILE is set"
         raise OpBuildError(summary, found=why, fix="run this program with `OPBUILD_NO_COMPILE=0`")
+    if settings.recording():
+        summary = f"{op} needs {builder}, so it cannot be recorded, and the job would always need a compiler"
+        raise OpBuildError(summary, found=why, fix="run this program with `OPBUILD_RECORD=`")
 
 
 def announce_and_allow(op: object, builder: str, refusal: OpBuildError) -> None:

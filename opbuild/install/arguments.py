@@ -32,7 +32,7 @@ class Arguments(NamedTuple):
     """One command line."""
 
     command: str
-    words: tuple[str, ...]  # pip's, with the command
+    words: tuple[str, ...]  # pip's, less the command
     cuda_archs: str  # as typed; empty if the option is not given
     index_options: tuple[str, ...]
     destination: Path | None  # the folder for wheels, or for packages that do not go into this environment
@@ -100,9 +100,10 @@ def parse(typed: Sequence[str]) -> Arguments:
             words.append(word)
     if not all(text.strip(" ,;") for text in lists):
         raise OpBuildError(f"{_CUDA_ARCH} is empty", fix="give it a list such as 9.0, or native; or leave it out")
-    if not (command := next((word for word in words if word in COMMANDS), "")):
+    if (command := next((word for word in words if not word.startswith("-")), "")) not in COMMANDS:
         fix = "for example: opbuild pip install torch-scatter. For anything else, run pip itself"
         raise OpBuildError("pip needs a command", " or ".join(COMMANDS), shlex.join(words), fix)
+    words.remove(command)
     given = _options_in(words)
     if given["--python"]:
         fix = "install opbuild beside that Python's torch, and run `THAT_PYTHON -m opbuild pip`"

@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from opbuild.installed import packages
 from opbuild.installed.packages import Package
 
+OVERWRITTEN = "+overwritten"  # the backup of others' files that a new package brings too. No package has this name.
+
 
 def stamp(package: Package) -> object:
     """Return a value that differs once the package has been installed again."""
     with contextlib.suppress(OSError):
-        status = (package.folder / "RECORD").stat()
+        status = (package.folder / ("RECORD" if package.folder.suffix == ".dist-info" else "PKG-INFO")).stat()
         return status.st_ino, status.st_mtime_ns
     return None
 
@@ -27,13 +30,17 @@ def _link_or_copy(source: Path, destination: Path) -> None:
         shutil.copy2(source, destination, follow_symlinks=False)
 
 
-def _remove(package: Package) -> None:
+def paths_of(package: Package) -> set[Path]:
+    return {Path(os.path.normpath(package.folder.parent / name)) for name, _ in package.recorded}
+
+
+def remove(package: Package, sparing: Collection[Path]) -> None:
     root = package.folder.parent
     for name, size in package.recorded:
         path = Path(os.path.normpath(root / name))
         is_inside = path.is_relative_to(root)
         # With --target, pip records its scripts at paths where it has not put them.
-        if path.is_file() and (is_inside or str(path.stat().st_size) == size):
+        if path not in sparing and path.is_file() and (is_inside or str(path.stat().st_size) == size):
             path.unlink()
             for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
                 compiled.unlink()
@@ -48,15 +55,16 @@ class Backup:
     def __init__(self, channel_folder: Path, name: str) -> None:
         self._folder = channel_folder / "backup" / name
 
-    def keep_file(self, path: Path) -> None:
-        """Keep the file, unless an earlier version of it is kept already."""
+    def keep_file(self, path: Path, *, is_rewritten: bool = False) -> None:
+        """Keep the file, unless an earlier version of it is kept already. One that `is_rewritten` needs a copy."""
         kept = self._folder / os.path.abspath(path).lstrip("/")
         if path.is_file() and not os.path.lexists(kept):
-            _link_or_copy(path, kept)
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copy2 if is_rewritten else _link_or_copy)(path, kept)
 
     def keep(self, package: Package) -> None:
-        for name, _ in package.recorded:
-            self.keep_file(package.folder.parent / name)
+        for path in paths_of(package):
+            self.keep_file(path)
 
     def _files(self) -> list[Path]:
         return [path for path in self._folder.rglob("*") if path.is_symlink() or path.is_file()]
@@ -69,10 +77,9 @@ class Backup:
     def op_libraries(self) -> list[Path]:
         return packages.op_libraries_among(path for path in self._files() if ".so" in path.suffixes)
 
-    def restore(self, in_place_of: Package | None = None) -> None:
-        """Remove the new package, and put back whatever was there before."""
-        if in_place_of:
-            _remove(in_place_of)
+    def restore(self, only: Collection[Path] | None = None) -> None:
         for kept in self._files():
-            (path := "/" / kept.relative_to(self._folder)).unlink(missing_ok=True)
-            _link_or_copy(kept, path)
+            path = "/" / kept.relative_to(self._folder)
+            if only is None or path in only:
+                path.unlink(missing_ok=True)
+                _link_or_copy(kept, path)

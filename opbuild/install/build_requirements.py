@@ -35,7 +35,12 @@ def _provide(requirements: Iterable[str], label: str) -> None:
             channel.current().say(f"{label} asks for {text} to build; it gets the installed torch {torch}")
     if missing := [text for text in wanted if not _is_met(text)]:
         channel.current().say(f"{label}: fetching {', '.join(missing)} for the build only")
-        folder = fetching.folder_with(missing, may_need_torch=True)
+        try:
+            folder = fetching.folder_with(missing, may_need_torch=True)
+        except OpBuildError as error:  # many a project builds without all that it lists
+            channel.current().say(f"{label}: {', '.join(missing)} cannot be fetched, so the build is tried without")
+            channel.current().suspect(error)
+            return
         before = list(sys.path)
         site.addsitedir(folder)
         added = [entry for entry in sys.path if entry not in before]
@@ -67,14 +72,16 @@ def _asked_of_backend(builder: build.ProjectBuilder, kind: str) -> set[str]:
         return set()
 
 
-def provide(*, is_editable: bool) -> None:
-    """Put the requirements of the project in the working directory on this process's path."""
-    folder, kind = Path.cwd(), "editable" if is_editable else "wheel"
-    label = project.label(folder)
+def provide(kind: str) -> None:
+    """Put the requirements of the project in the working directory on this process's path.
+
+    `kind` is "wheel" or "editable", or empty if the backend will only be imported.
+    """
+    label = project.label(folder := Path.cwd())
     try:
         builder = build.ProjectBuilder(folder, runner=_run_hook)
         _provide(builder.build_system_requires, label)
-        if _may_require_more(folder):
+        if kind and _may_require_more(folder):
             _provide(channel.current().remembered([str(folder), kind], lambda: _asked_of_backend(builder, kind)), label)
     except (build.BuildException, ValueError) as error:
         raise OpBuildError(f"cannot read the build requirements of {label}", found=str(error)) from None

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from opbuild import settings
 from opbuild.errors import OpBuildError, announce
+from opbuild.install import project
 from opbuild.system import digest, scratch
 from opbuild.targets.gpu import CudaArch
 
@@ -50,13 +51,16 @@ class Report:
         self.warnings: list[str] = []  # for the end
         self.failures: dict[str, OpBuildError] = {}  # by their summaries
         self.suspicions: dict[str, OpBuildError] = {}  # these count only if a build fails, and sends no failure
+        self.incomplete: set[str] = set()  # the packages that have sent a failure or a warning
         self._said: set[str] = set()
 
     def take(self, kind: str, value: Any) -> None:
         if kind == "built":
             self.built[value[0]] = Built(*value)
         elif kind in ("failure", "suspicion"):
-            (self.failures if kind == "failure" else self.suspicions)[value[0]] = OpBuildError(*value)
+            (self.failures if kind == "failure" else self.suspicions).setdefault(value[0], OpBuildError(*value))
+        elif kind == "incomplete":
+            self.incomplete.add(value)
         elif value not in self._said:
             self._said.add(value)
             (self.warnings.append if kind == "warning" else announce)(value)
@@ -67,6 +71,7 @@ class Channel:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._events, self._read = folder, folder / "events", 0
+        self._project = project.label(settings.as_path("."))
 
     @property
     def order(self) -> Order:
@@ -93,6 +98,7 @@ class Channel:
 
     def warn_at_the_end(self, text: str) -> None:
         self._send("warning", text)
+        self._send("incomplete", self._project)
 
     def built(self, what: Built) -> None:
         self._send("built", what)
@@ -100,6 +106,7 @@ class Channel:
     def fail(self, error: OpBuildError) -> None:
         """Have the error shown at the end, whatever becomes of the exception."""
         self._send("failure", error.args)
+        self._send("incomplete", self._project)
 
     def suspect(self, error: OpBuildError) -> None:
         self._send("suspicion", error.args)

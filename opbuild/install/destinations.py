@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+import shutil
 import tempfile
 import zipfile
 from pathlib import Path
@@ -26,11 +28,16 @@ class Environment:
 
     def new_packages(self) -> list[Package]:
         now = packages.in_folders(self._folders)
-        return [each for each in now if backup.stamp(each) not in (None, self._stamps.get(each.folder))]
+        from_wheels = (each for each in now if each.folder.suffix == ".dist-info")
+        return [each for each in from_wheels if backup.stamp(each) not in (None, self._stamps.get(each.folder))]
 
     def undo(self, package: Package) -> str:
         """Take the package away, and return a clause that says what is there now."""
-        (old := self.backup_of(package)).restore(in_place_of=package)
+        others = (each for each in packages.in_folders(self._folders) if each.name != package.name)
+        shared = backup.paths_of(package) & set[Path]().union(*map(backup.paths_of, others))
+        backup.remove(package, sparing=shared)
+        Backup(self._channel_folder, backup.OVERWRITTEN).restore(only=shared)
+        (old := self.backup_of(package)).restore()
         for each in self.at_the_start:
             if each.name == package.name:
                 self._stamps[each.folder] = backup.stamp(each)
@@ -50,7 +57,7 @@ class WheelFolder:
 
     def keep_old_wheels(self) -> None:
         for wheel in self._stamps:
-            Backup(self._channel_folder, wheel.name).keep_file(wheel)
+            Backup(self._channel_folder, wheel.name).keep_file(wheel, is_rewritten=True)
 
     def backup_of(self, package: Package) -> Backup:
         return Backup(self._channel_folder, self._wheel_of[package.folder].name)
@@ -70,5 +77,8 @@ class WheelFolder:
     def undo(self, package: Package) -> str:
         """Take the wheel away, and return a clause that says what is there now."""
         self._wheel_of[package.folder].unlink()
-        (old := self.backup_of(package)).restore()
+        if (old := self.backup_of(package)).exists:
+            old.restore()
+            shutil.copy2(wheel := self._wheel_of[package.folder], f"{wheel}.new")  # pip would write through a link
+            os.replace(f"{wheel}.new", wheel)
         return "the earlier wheel is back in place" if old.exists else "the wheel has been removed"

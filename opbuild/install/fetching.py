@@ -31,8 +31,8 @@ def _install(words: Sequence[str], wanted: Sequence[str]) -> None:
 
 def _missing_for_pip(requirements: Sequence[str], folder: Path) -> list[str]:
     """Ask pip what it would add to this environment. With --target it would take everything again, torch too."""
-    report = folder / "report.json"
-    _install(["--dry-run", "--report", str(report), *installer.torch_constraint(folder), *requirements], requirements)
+    report, constraint = folder / "report.json", installer.torch_constraint(folder, any_variant=False)
+    _install(["--dry-run", "--report", str(report), *constraint, *requirements], requirements)
     missing = []
     for item in json.loads(report.read_bytes())["install"]:
         name, origin = item["metadata"]["name"], item["download_info"]
@@ -58,6 +58,13 @@ def _fetch(requirements: Sequence[str], *, may_need_torch: bool) -> str:
 
 def folder_with(requirements: Sequence[str], *, may_need_torch: bool = False) -> str:
     """Return a folder for sys.path that has these packages, and never a torch."""
-    return channel.current().remembered(
-        sorted(requirements), lambda: _fetch(requirements, may_need_torch=may_need_torch)
-    )
+
+    def fetch() -> str | OpBuildError:
+        try:
+            return _fetch(requirements, may_need_torch=may_need_torch)
+        except OpBuildError as error:
+            return error
+
+    if isinstance(folder := channel.current().remembered(sorted(requirements), fetch), OpBuildError):
+        raise folder
+    return folder

@@ -38,9 +38,10 @@ def find() -> Installer:
     raise OpBuildError("cannot install packages", "pip or uv", f"neither in {sys.prefix}", "python -m ensurepip")
 
 
-def torch_constraint(folder: Path) -> list[str]:
+def torch_constraint(folder: Path, *, any_variant: bool) -> list[str]:
     """Return the arguments that keep the installed torch. Another would break all that was built for this one."""
     path = folder / "installed-torch.txt"
     versions = [each.version for each in importlib.metadata.distributions(name="torch")]
-    path.write_text(f"torch=={versions[0].partition('+')[0]}\n" if versions else "")
+    version = "".join(versions[:1])
+    path.write_text(version and f"torch=={version.partition('+')[0] if any_variant else version}\n")
     return ["--constraint", str(path)]

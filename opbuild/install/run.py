@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from opbuild import settings
 from opbuild.errors import OpBuildError, announce
-from opbuild.install import backup, channel, installer
+from opbuild.install import backup, channel, installer, ready_wheels
 from opbuild.install.arguments import Arguments
 from opbuild.install.channel import Channel, Order, Report
 from opbuild.install.destinations import Environment, WheelFolder
@@ -26,6 +28,15 @@ _FOR_INSTALLERS = {
     "PIP_USE_PEP517": "1",  # or an old pip runs a bare setup.py itself, and no backend starts
     "UV_CONCURRENT_BUILDS": "1",  # each build takes all the cores, and counts on all the memory
 }
+_MAY_REPLACE_TORCH = re.compile(r"--force-reinstall|--reinstall|--ignore-installed|-I|torch(?![\w.-]).*")
+
+
+class Attempt(NamedTuple):
+    """What came of one run of the installer."""
+
+    status: int
+    new: list[Package]
+    verdicts: Mapping[Package, Verdict]  # on those that use torch
 
 
 class Installation:
@@ -39,16 +50,15 @@ class Installation:
         self._checker = check.Checker(self._gpus, stack)
         self._errors: list[OpBuildError] = []
         self._words = [arguments.command, *arguments.words, "--no-build-isolation"]
-        del self._words[self._words.index(arguments.command, 1)]
         self._destination: Environment | WheelFolder
+        stamps = {}
         if arguments.command == "wheel":
             assert arguments.destination
             self._destination = WheelFolder(arguments.destination, folder)
         else:
             self._destination = Environment(arguments.destination, folder)
-            self._words += installer.torch_constraint(folder)
-        old = self._destination.at_the_start if isinstance(self._destination, Environment) else []
-        stamps = {str(package.folder): backup.stamp(package) for package in old}
+            self._words += installer.torch_constraint(folder, any_variant=bool(arguments.destination))
+            stamps = {str(package.folder): backup.stamp(package) for package in self._destination.at_the_start}
         self._channel.order = Order(str(settings.as_path(".")), arguments.index_options, cuda_archs, installed=stamps)
 
     def _variables(self) -> dict[str, str]:
@@ -69,98 +79,112 @@ class Installation:
             return
         may_go = self._destination.at_the_start if self._arguments.destination else []
         if self._installer.uv and not may_go:
-            command = self._installer.command([*self._words, "--dry-run", "--color=never"])
-            variables = self._variables() | {"UV_NO_PROGRESS": "1"}
-            loud = [word for word in command if not re.fullmatch(r"-q+|--quiet", word)]
-            names = re.findall(r"(?m)^ [-~] ([\w.-]+)", children.run(loud, variables, timeout=float("inf")).output)
+            loud = [word for word in self._words if not re.fullmatch(r"-q+|--quiet", word)]
+            command = self._installer.command([*loud, "--dry-run", "--color=never"])
+            names = re.findall(
+                r"(?m)^ [-~] ([\w.-]+)", children.run(command, self._variables(), timeout=math.inf).output
+            )
             may_go = [package for package in self._destination.at_the_start if package.name in names]
         for package in may_go:
             self._destination.backup_of(package).keep(package)
 
-    def _install(self, more_words: Sequence[str] = ()) -> tuple[int, list[Package], list[Verdict]]:
-        """Return the installer's status, the new packages, and the verdicts on those that use torch."""
+    def _attempt(self, more_words: Sequence[str] = ()) -> Attempt:
         command = self._installer.command([*self._words, *more_words])
-        status = children.run_in_the_foreground(command, self._variables(), self._relay)
+        try:
+            status = children.run_in_the_foreground(command, self._variables(), self._relay)
+        finally:
+            ready_wheels.note_incomplete(self._report.incomplete)
         new = self._destination.new_packages()
         for package in new:
             package.is_from_torchs_builder = package.name in self._report.built
-        installed = [*new, *packages.in_folders(packages.environment_folders())]
-        return status, new, self._checker.verdicts(new, installed)
+        verdicts = self._checker.verdicts(new, [*new, *packages.in_folders(packages.environment_folders())])
+        return Attempt(status, new, {verdict.package: verdict for verdict in verdicts})
 
-    def _may_fit_if_built(self, verdict: Verdict) -> bool:
-        """Return whether the package came as a ready wheel that is broken, or that a build for no GPU may have left."""
-        package = verdict.package
-        if package.is_from_torchs_builder or package.is_from_a_wheel_file or self._arguments.forbids_sources:
-            return False
-        return bool(verdict.faults or (self._gpus.devices and not verdict.gpu_code and not package.is_published))
+    def _came_ready(self, package: Package, verdict: Verdict | None) -> bool:
+        """Return whether the wheel may be one that was not compiled in this command."""
+        has_run_its_script = package.name in self._report.incomplete or package.is_from_a_folder
+        may_be_downloaded = bool(verdict and verdict.faults)
+        return not package.is_from_torchs_builder and (may_be_downloaded or not has_run_its_script)
 
-    def _install_from_source(self, unfit: Sequence[Verdict]) -> tuple[int, list[Package], list[Verdict]]:
-        more_words = ["--no-cache-dir"]
-        for verdict in unfit:
-            fault = verdict.faults[0] if verdict.faults else None
-            why = f"{fault.cause.value} ({fault.evidence})" if fault else "has no GPU code"
-            announce(f"the ready wheel of {verdict.package} {why}, so its source is tried")
-            more_words += ["--no-binary", verdict.package.name] if fault else []
-            self._destination.undo(verdict.package)
+    def _again_from_source(self, first: Attempt) -> Attempt:
+        """Return a second attempt if a ready wheel of the first may be worse than a build, and else the first."""
+        unfit, refused, more_words = [], [], ["--no-cache-dir"]
+        for package in () if first.status or self._arguments.forbids_sources else first.new:
+            verdict = first.verdicts.get(package)
+            if not self._came_ready(package, verdict):
+                continue
+            if why := ready_wheels.why_unfit(package, verdict, self._gpus):
+                announce(f"the ready wheel of {package} {why}, so its source is tried")
+                unfit.append(package)
+            if why and verdict and verdict.faults:
+                more_words += ["--no-binary", package.name]
+                refused.append(verdict.error("find a wheel for this torch, or its source; it is not installed"))
+        if not unfit:
+            return first
+        for package in unfit:
+            self._destination.undo(package)
         self._channel.order = self._channel.order._replace(allows_downloads=False)
-        status, new, verdicts = self._install(more_words)
-        for verdict in unfit if status and not self._report.failures else ():
-            if verdict.faults:
-                self._errors.append(verdict.error("find a wheel for this torch, or its source; it is not installed"))
-        return status, new, verdicts
-
-    def _take_away_the_broken(self, new: Sequence[Package], verdicts: Sequence[Verdict]) -> list[Package]:
-        """Return the packages that stay."""
-        broken = {verdict.package: verdict for verdict in verdicts if verdict.faults}
-        staying = []
-        for package in new:
-            if package in broken:
-                self._errors.append(self._error_for(broken[package], self._destination.undo(package)))
-            elif self._report.failures and self._has_lost_libraries(package):
-                summary = f"{package} lacks libraries that it had; {self._destination.undo(package)}"
-                self._errors.append(OpBuildError(summary, fix="mend the failure above, or uninstall it first"))
-            else:
-                staying.append(package)
-        return staying
+        second = self._attempt(more_words)
+        if second.status and not self._report.failures:
+            self._errors += refused
+        return second
 
     def _has_lost_libraries(self, package: Package) -> bool:
-        return len(package.op_libraries) < len(self._destination.backup_of(package).op_libraries)
+        had = self._destination.backup_of(package).op_libraries if self._report.failures else []
+        return len(package.op_libraries) < len(had)
 
-    def _error_for(self, verdict: Verdict, state: str) -> OpBuildError:
-        if not verdict.package.is_from_torchs_builder:
-            return verdict.error(f"install it from its source, or from a wheel for this torch; {state}")
-        evidence = [fault.evidence for fault in verdict.faults]
-        fix = verdict.faults[0].fix_after_a_build
-        return OpBuildError(f"{verdict.package} was built, but cannot run here; {state}", found=evidence, fix=fix)
+    def _take_away_the_broken(self, attempt: Attempt) -> list[Package]:
+        """Return the packages that stay. If an old one comes back, so does all that it was installed with."""
+        faulty = {package: verdict for package, verdict in attempt.verdicts.items() if verdict.faults}
+        broken = [package for package in attempt.new if package in faulty or self._has_lost_libraries(package)]
+        is_in_environment = isinstance(self._destination, Environment)
+        restores_any = self._errors or any(self._destination.backup_of(package).exists for package in broken)
+        going = attempt.new if is_in_environment and restores_any else broken
+        for package in going:
+            state = self._destination.undo(package)
+            if package in faulty:
+                self._errors.append(_error_for(faulty[package], state))
+            elif package in broken:
+                fix = "mend the failure above, or uninstall it first"
+                self._errors.append(OpBuildError(f"{package} lacks libraries that it had; {state}", fix=fix))
+            else:
+                announce(f"{package} came with a broken package; {state}")
+        return [package for package in attempt.new if package not in going]
 
     def _line_about(self, package: Package, verdict: Verdict | None) -> str:
         count, built = len(package.op_libraries), self._report.built.get(package.name)
         libraries = f"{count} {'library' if count == 1 else 'libraries'}"
         gpus = gpu.label(verdict.gpu_code) if verdict and verdict.gpu_code else "the CPU"
-        parts = [
-            f"{package}: {'built' if built else 'took'} {libraries} for {gpus} and torch {torch_build.probe().version}"
-        ]
+        parts = [f"{'built' if built else 'took'} {libraries} for {gpus} and torch {torch_build.probe().version}"]
         parts += [f"{built.reused} of {built.compiled + built.reused} objects from the cache"] if built else []
         parts += (verdict.doubts or ["checked"]) if verdict else []
-        return "; ".join(parts)
+        return f"{package}: {'; '.join(parts)}"
 
-    def _finish(self, status: int, staying: Sequence[Package], verdicts: Sequence[Verdict]) -> None:
-        report, verdict_on = self._report, {verdict.package: verdict for verdict in verdicts}
+    def _finish(self, attempt: Attempt, staying: Sequence[Package]) -> None:
+        report, status = self._report, attempt.status
         for text in () if status else report.warnings:
             announce(text)
         for package in staying:
-            if package in verdict_on or package.is_from_torchs_builder:
-                announce(self._line_about(package, verdict_on.get(package)))
+            if package in attempt.verdicts or package.is_from_torchs_builder:
+                announce(self._line_about(package, attempt.verdicts.get(package)))
         if report.failures and not status:
             announce("a setup.py has gone on after this failure, so its package lacks those ops:")
-        for error in (*(report.failures or (report.suspicions if status else {})).values(), *self._errors):
-            print(error, file=sys.stderr)
+        errors = [*(report.failures or (report.suspicions if status else {})).values(), *self._errors]
+        if status and not errors and any(map(_MAY_REPLACE_TORCH.fullmatch, self._arguments.words)):
+            announce("the installed torch is never replaced here; change it with pip itself, or give --no-deps")
+        for error in errors:
+            announce(str(error).removeprefix("opbuild: "))
 
     def run(self) -> int:
         """Return the installer's exit status, or 1 if that is 0 and a package had to be taken away."""
         self._keep_what_may_go()
-        status, new, verdicts = self._install()
-        if not status and (unfit := list(filter(self._may_fit_if_built, verdicts))):
-            status, new, verdicts = self._install_from_source(unfit)
-        self._finish(status, self._take_away_the_broken(new, verdicts), verdicts)
-        return status or int(bool(self._errors))
+        attempt = self._again_from_source(self._attempt())
+        self._finish(attempt, self._take_away_the_broken(attempt))
+        return attempt.status or int(bool(self._errors))
+
+
+def _error_for(verdict: Verdict, state: str) -> OpBuildError:
+    if not verdict.package.is_from_torchs_builder:
+        return verdict.error(f"install it from its source, or from a wheel for this torch; {state}")
+    evidence, fix = [fault.evidence for fault in verdict.faults], verdict.faults[0].fix_after_a_build
+    return OpBuildError(f"{verdict.package} was built, but cannot run here; {state}", found=evidence, fix=fix)

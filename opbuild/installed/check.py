@@ -127,7 +127,8 @@ def _is_optional(package: Package, library: Path, finding: Finding) -> bool:
     return package.is_published and ("torch" not in package.requirements or is_one_of_many)
 
 
-def _judge(package: Package, complaints: Mapping[Path, str], gpus: Gpus) -> Verdict:
+def _judge(package: Package, complaints: Mapping[Path, str], gpus: Gpus, installed: Sequence[Package]) -> Verdict:
+    absent = sorted(package.requirements.keys() - {each.name for each in installed} - {"torch"})
     faults, doubts, archs = [], [], list[CudaArch]()
     for library in package.op_libraries:
         complaint, finding = complaints[library], None
@@ -142,6 +143,8 @@ def _judge(package: Package, complaints: Mapping[Path, str], gpus: Gpus) -> Verd
             doubts.append(f"{library.name} may need a newer CPU, and {obstacle}")
         if not finding:
             archs += machine_code.gpu_code_in(library)
+        elif finding.cause is Cause.MISSING and absent:
+            doubts.append(f"{library.name} {finding.evidence}; that may be in {', '.join(absent)}, which it requires")
         elif _is_optional(package, library, finding):
             doubts.append(f"{library.name} {finding.evidence}; the package may work without it")
         else:
@@ -178,17 +181,19 @@ class Checker:
             required = (each for each in installed if each.name in package.requirements and each.name != "torch")
             neighbours = [*package.libraries, *(library for each in required for library in each.libraries)]
             neighbours_of |= dict.fromkeys(package.op_libraries, neighbours)
-        try:
-            child = self.warm_up()
-            wait, self._import_of_torch = self._import_of_torch, None
-            if wait:
-                wait()
-            return child.call(opening.complaints, neighbours_of)
-        except children.ChildFailed as failure:
-            raise OpBuildError("torch cannot be imported", found=str(failure), fix="reinstall torch") from None
+        for _ in range(2):  # pip may have been replacing a module while the first child imported torch
+            try:
+                child = self.warm_up()
+                wait, self._import_of_torch = self._import_of_torch, None
+                if wait:
+                    wait()
+                return child.call(opening.complaints, neighbours_of)
+            except children.ChildFailed as failure:
+                self._child, found = None, str(failure)
+        raise OpBuildError("torch cannot be imported", found=found, fix="reinstall torch")
 
     def verdicts(self, packages: Sequence[Package], installed: Sequence[Package]) -> list[Verdict]:
         """Check those of the packages that use torch. They may need libraries of `installed` ones that they require."""
         packages = [package for package in packages if package.op_libraries]
         complaints = self._complaints(packages, installed) if packages else {}
-        return [_judge(package, complaints, self._gpus) for package in packages]
+        return [_judge(package, complaints, self._gpus, installed) for package in packages]

@@ -38,13 +38,13 @@ def files_in_checkout(folder: str | Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in names)
 
 
-def _name_in(file_name: str) -> str:
+def name_in(file_name: str) -> str:
     return canonicalize_name(re.split(r"-|\.egg-info$", file_name)[0])
 
 
 def is_torchs_own(file_name: str) -> bool:
     """Return whether this wheel or dist-info is torch's, or of the libraries that torch brings."""
-    return bool(_TORCH_AND_ITS_OWN.fullmatch(_name_in(file_name)))
+    return bool(_TORCH_AND_ITS_OWN.fullmatch(name_in(file_name)))
 
 
 def op_libraries_among(libraries: Iterable[Path], *, are_for_torch: bool = False) -> list[Path]:
@@ -67,7 +67,7 @@ class Package:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._distribution = folder, importlib.metadata.PathDistribution(folder)
-        self.name = _name_in(folder.name)
+        self.name = name_in(folder.name)
         has_version = folder.suffix == ".dist-info" and "-" in folder.stem
         self.version = folder.stem.partition("-")[2] if has_version else self._distribution.version
         self.is_from_torchs_builder = False  # known only of a package that has just been built
@@ -101,6 +101,14 @@ class Package:
         return str(self._origin.get("url", "")).endswith(".whl")
 
     @property
+    def is_from_a_folder(self) -> bool:
+        return "dir_info" in self._origin
+
+    @property
+    def is_for_a_platform(self) -> bool:
+        return bool(re.search(r"(?m)^Tag: .*linux", self._text("WHEEL")))
+
+    @property
     def is_published(self) -> bool:
         """Return whether its tags are such as a public index takes, so that no installer can have built it."""
         return bool(re.search(r"(?m)^Tag: .*-(?:many|musl)linux", self._text("WHEEL")))
@@ -124,6 +132,16 @@ class Package:
             return [(f"{self.folder.name}/{line}", "") for line in old_list.splitlines()]
         return [(row[0], row[-1]) for row in csv.reader(self._text("RECORD").splitlines()) if row]
 
+    def _can_import(self, path: Path) -> bool:
+        """Return whether a file of the checkout lies in one of its packages, or beside them, and not in some example."""
+        checkout = Path(self.checkout)
+        if any((folder / "__init__.py").exists() for folder in path.parents if folder.is_relative_to(checkout)):
+            return True
+        finders = (self.folder.parent / name for name, _ in self.recorded if re.fullmatch(r"[^/]*\.(pth|py)", name))
+        text = "\n".join([*(finder.read_text(errors="replace") for finder in finders if finder.is_file()), ""])
+        module = path.with_name(path.name.partition(".")[0])
+        return path.parent in (checkout, checkout / "src") or f"{path.parent}\n" in text or f"{module}'" in text
+
     @functools.cached_property
     def libraries(self) -> list[Path]:
         """Return its shared libraries, less the entries of a store of ours, which each load checks."""
@@ -133,7 +151,7 @@ class Package:
         for path in files_in_checkout(self.checkout) if self.checkout else ():
             is_for_this_python = path.name.endswith(importlib.machinery.EXTENSION_SUFFIXES[0])
             if _LIBRARY.search(path.name) and (is_for_this_python or not _FOR_ONE_PYTHON.search(path.name)):
-                found.append(path)
+                found += [path] if self._can_import(path) else []
         return sorted(path for path in set(found) if HOME not in path.parts)
 
     @functools.cached_property
@@ -160,7 +178,8 @@ class Package:
 
 def environment_folders() -> list[str]:
     """Return where this Python finds packages, or would once pip has made the folder."""
-    return [*sys.path, *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
+    from_the_start = sys.path[1:] if os.path.abspath(sys.path[0]) == os.getcwd() else sys.path  # `python -m` adds that
+    return [*from_the_start, *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
 
 
 def in_folders(folders: Iterable[str | Path]) -> list[Package]:

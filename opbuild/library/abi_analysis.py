@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -22,16 +21,15 @@ from opbuild.errors import shorten
 from opbuild.store.abi import AbiRequirements, VersionConstraint, limited_api_version
 from opbuild.system import elf
 from opbuild.toolchain import torch_build
+from opbuild.toolchain.torch_libraries import is_torchs as is_torchs_library
+from opbuild.toolchain.torch_libraries import is_torchs_cuda
 
 _SHIM = "torch/csrc/inductor/aoti_torch"
 _STABLE_HEADERS = ("torch/csrc/stable/", "torch/headeronly/", f"{_SHIM}/c/", f"{_SHIM}/generated/")
-_FIRST_STABLE_TORCH, _FIRST_LIMITED_API = (2, 9, 0), (3, 2)
+_FIRST_STABLE_TORCH = (2, 9, 0)
 _TORCH_TARGET, _PYTHON_TARGET = "TORCH_FEATURE_VERSION", "Py_LIMITED_API"
 _OF_PYTHON = re.compile(r"_?Py[A-Z_]")
 _OF_TORCH = re.compile(r"_Z[A-Z]*(?:3c10|2at|5torch|6caffe2)|(?:aoti_)?torch_|THP")
-_TORCHS_LIBRARY = re.compile(r"lib(?:torch|c10|shm)\w*\.so")
-# CUDA's libraries come with torch, but for the driver.
-_CUDA_LIBRARY = re.compile(r"lib(?!cuda\.so)(?:cu(?!rl|ps)|nv[rJjTs]|nccl|\w+_cuda)[\w-]*\.so")
 
 
 class UnitsFiles(NamedTuple):
@@ -40,10 +38,6 @@ class UnitsFiles(NamedTuple):
     preprocessor: Preprocessor
     listed: set[str]  # every file that the compiler read
     own_mentions: IncludeNames  # the names in those that are the op's own
-
-
-def is_brought_by_torch(library: str) -> bool:
-    return bool(_TORCHS_LIBRARY.match(library) or _CUDA_LIBRARY.match(library))
 
 
 def _names(units: Iterable[UnitsFiles], name_of: Callable[[str], str]) -> set[str]:
@@ -108,8 +102,8 @@ def _python_constraint(
         )
     if not names:
         return VersionConstraint()
-    targets = [(value >> 24, value >> 16 & 0xFF) for value in values if value]
-    oldest = min(max([_FIRST_LIMITED_API, *targets]), sys.version_info[:2])
+    # Whatever the macro says, newer headers hold code that an older Python cannot run, as Py_RETURN_NONE does in 3.12.
+    oldest = limited_api_version()
     return VersionConstraint(oldest=oldest, because=f"{_most_telling(names, units)} with {_PYTHON_TARGET}")
 
 
@@ -118,7 +112,7 @@ def requirements_of(library: Path, units: list[UnitsFiles], linked: Iterable[str
     headers = HeaderNames(torch_build.probe().folder, (path for unit in units for path in unit.listed))
     imports = elf.imports_of(library)
     shared = {os.path.basename(path): path for path in linked if is_shared_library(path)}
-    others = {name: elf.dynamic_names(Path(path)) for name, path in shared.items() if not _TORCHS_LIBRARY.match(name)}
+    others = {name: elf.dynamic_names(Path(path)) for name, path in shared.items() if not is_torchs_library(name)}
 
     def through_another(interface: re.Pattern[str]) -> str:
         users = (name for name, names in others.items() if re.search(f"\0(?:{interface.pattern})", names))
@@ -140,7 +134,7 @@ def requirements_of(library: Path, units: list[UnitsFiles], linked: Iterable[str
         python = VersionConstraint(torch_build.probe().python, because=torch.because)
     else:
         python = _python_constraint(units, headers, of_python, through_another(_OF_PYTHON))
-    of_cuda, cuda = list(filter(_CUDA_LIBRARY.match, imports.libraries)), torch_build.probe().cuda
+    of_cuda, cuda = list(filter(is_torchs_cuda, imports.libraries)), torch_build.probe().cuda
     return AbiRequirements(
         torch, python, VersionConstraint(str(cuda[0]), because=of_cuda[0]) if of_cuda and cuda else VersionConstraint()
     )

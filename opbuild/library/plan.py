@@ -181,6 +181,9 @@ class Plan:
 
         A C source that was compiled as C++ fails in ways that say nothing of that, and so does another ABI.
         """
+        has_followed_the_advice = self.inputs.follows or (self.spec.asked_target and self.spec.asked_target.is_native)
+        if problem.kind is Kind.INTRINSICS and has_followed_the_advice and self.spec.kind != "deepspeed":
+            return Problem(Kind.INTRINSICS_BEYOND_TARGET, problem.text, self.target.name)
         if problem.kind is Kind.SYMBOL:
             name = diagnose.demangled(problem.subject)
             problem = Problem(Kind.SYMBOL, shorten(problem.text.replace(problem.subject, name)), name)
@@ -188,7 +191,9 @@ class Plan:
             if old_abi in (*self.cxx_flags, *self.nvcc_flags) and "::" in name:
                 return Problem(Kind.OTHER_STRING_ABI, problem.text, old_abi)
         for source in (source for source in self.sources if source.suffix == ".c"):
-            if problem.kind is Kind.SYMBOL or (problem.kind is Kind.UNEXPLAINED and f"{source}:" in problem.text):
+            text = source.read_text(errors="replace")
+            lacks_linkage = problem.kind is Kind.SYMBOL and problem.subject in text and 'extern "C"' not in text
+            if lacks_linkage or (problem.kind is Kind.UNEXPLAINED and f"{source}:" in problem.text):
                 return Problem(Kind.C_SOURCE, problem.text, source.name)
         return problem
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opbuild import settings
+from opbuild.diagnostics import diagnose
 from opbuild.errors import OpBuildError, announce
 from opbuild.library.op import LoadedOp
 from opbuild.library.spec import OpRequest, OpSpec
@@ -41,6 +42,16 @@ def _require_a_use_here(op: str) -> None:
         raise OpBuildError(f"{op} has no use here", found=str(found), fix=fix)
 
 
+@contextlib.contextmanager
+def _as_our_error(label: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, OpBuildError):
+            raise
+        raise diagnose.from_os_error(error, error.filename or label).error(f"cannot build {label}") from None
+
+
 class Batch:
     """Making one plans it. Without `keeps_going`, the first op that fails raises."""
 
@@ -67,7 +78,8 @@ class Batch:
     @contextlib.contextmanager
     def _judging(self, op: Wanted) -> Iterator[None]:
         try:
-            yield
+            with _as_our_error(op.label):
+                yield
         except OpBuildError as error:
             if not (op.is_optional or self._keeps_going):
                 raise
@@ -87,7 +99,8 @@ class Batch:
                 if self._keeps_going:
                     announce(f"[{number + 1}/{len(self.jobs)}] {label} for {job.plan.label}")
                 try:
-                    return entries.run(job, store)
+                    with _as_our_error(label):
+                        return entries.run(job, store)
                 except OpBuildError as error:
                     if not self._keeps_going:
                         raise

@@ -96,9 +96,6 @@ def run(planned: PlannedEntry, store: Store) -> LoadedOp:
                 return build.build(plan, planned.request, turn, worker)
 
     op = retry.if_sources_change(spec, attempt)
-    if not store.origin.is_shipped:
-        with contextlib.suppress(OSError):  # where that cannot be written, nothing can be trimmed either
-            layout.pin_of(op.info.path.parent).touch()
     if required:
         build.record_any_limit(planned.plan, required, store)
     return op

@@ -1,17 +1,27 @@
-"""Works out the widest tags that are true of a wheel's entries, and the torch that they need."""
+"""Works out the widest tags that are true of every file in a wheel, and the torch that the wheel needs."""
 
 from __future__ import annotations
 
+import contextlib
+import importlib.machinery
 import importlib.resources
 import json
-from collections.abc import Sequence
+import os
+import re
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from opbuild.library.abi_analysis import is_brought_by_torch
-from opbuild.store.layout import Entry
+from packaging.version import Version
+
+from opbuild.errors import OpBuildError
+from opbuild.installed import packages
+from opbuild.store import layout
+from opbuild.store.abi import AbiRequirements, VersionConstraint, limited_api_version
 from opbuild.system import elf
 from opbuild.targets.gpu import dotted
-from opbuild.toolchain import torch_build
+from opbuild.toolchain import torch_build, torch_libraries
 
 
 class Platform(NamedTuple):
@@ -22,13 +32,15 @@ class Platform(NamedTuple):
 
 
 def _is_provided(library: str) -> bool:
-    return library.startswith(("ld-linux", "ld64.so", "libcuda.so")) or is_brought_by_torch(library)
+    is_torchs = torch_libraries.is_torchs(library) or torch_libraries.is_torchs_cuda(library)
+    return is_torchs or library.startswith(("ld-linux", "ld64.so", "libcuda.so"))
 
 
-def platform(machine: str, imports: Sequence[elf.Imports]) -> Platform:
+def platform(machine: str, imports: Sequence[elf.Imports], in_the_wheel: Collection[str] = ()) -> Platform:
     """Return the oldest of auditwheel's policies that allows these libraries and the versions of their symbols."""
     policies = json.loads(importlib.resources.files("auditwheel").joinpath("policy/manylinux-policy.json").read_bytes())
-    libraries = {library for each in imports for library in each.libraries if not _is_provided(library)}
+    named = {library for each in imports for library in each.libraries}
+    libraries = {library for library in named if library not in in_the_wheel and not _is_provided(library)}
     versions = {name for each in imports for library in libraries for name in each.versions.get(library, ())}
     for policy in sorted(policies, key=lambda policy: -policy["priority"]):
         of_machine = policy["symbol_versions"].get(machine, {})
@@ -39,26 +51,59 @@ def platform(machine: str, imports: Sequence[elf.Imports]) -> Platform:
     return Platform(f"linux_{machine}", tuple(sorted(libraries - ever_allowed)))
 
 
-def platform_of(entries: Sequence[Entry]) -> Platform:
-    return platform(entries[0].manifest.machine, [elf.imports_of(entry.library) for entry in entries])
-
-
-def python_and_abi(entries: Sequence[Entry]) -> tuple[str, str] | None:
-    """Return the wheel's tags for Python and its ABI, or None if the entries serve only this Python."""
-    ties = [entry.manifest.runs_on.python for entry in entries]
-    if any(tie.exactly for tie in ties):
+def python_and_abi(needs: Sequence[AbiRequirements]) -> tuple[str, str] | None:
+    """Return the wheel's tags for Python and its ABI, or None if it serves only this Python."""
+    if any(each.python.exactly for each in needs):
         return None
-    oldest = max(tie.oldest for tie in ties)
+    oldest = max(each.python.oldest for each in needs)
     return (f"cp{oldest[0]}{oldest[1]}", "abi3") if oldest else ("py3", "none")
 
 
-def torch_requirement(entries: Sequence[Entry]) -> str:
+def torch_requirement(needs: Sequence[AbiRequirements]) -> str:
     """Return the requirement on torch, or nothing if any will do.
 
     An index takes no local version such as +cpu in a requirement.
     """
-    ties = [entry.manifest.runs_on.torch for entry in entries]
-    if any(tie.exactly for tie in ties):
-        return f"torch=={torch_build.probe().version.partition('+')[0]}"
-    oldest = max(tie.oldest for tie in ties)
-    return f"torch>={dotted(oldest).removesuffix('.0')}" if oldest else ""
+    oldest = max(each.torch.oldest for each in needs)
+    if any(each.torch.exactly for each in needs):
+        return f"torch=={Version(torch_build.probe().version).public}"
+    if not oldest:
+        return ""
+    here = Version(torch_build.probe().version)
+    return f"torch>={here.public if here < Version(dotted(oldest)) else dotted(oldest).removesuffix('.0')}"
+
+
+def _needs_of_package_data(path: Path, imports: elf.Imports) -> AbiRequirements:
+    """Return what a binary needs that we have not built. Nothing is known of it but its name and its symbols."""
+    if re.search(r"\.cpython-[^.]+\.so$", path.name) and not path.name.endswith(
+        importlib.machinery.EXTENSION_SUFFIXES[0]
+    ):
+        found, fix = f"{path.name}, which is for another Python", "take it out of the package data"
+        raise OpBuildError("no tag is true of this wheel", "modules for this Python", found, fix)
+    this_python = VersionConstraint(sys.implementation.cache_tag, because=path.name)
+    if packages.op_libraries_among([path]):
+        return AbiRequirements(VersionConstraint(torch_build.probe().identity, because=path.name), this_python)
+    if not any(re.match(r"_?Py[A-Z_]", name) for name in imports.unversioned):
+        return AbiRequirements()
+    is_stable = path.name.endswith(".abi3.so") and limited_api_version()
+    return AbiRequirements(python=VersionConstraint(oldest=limited_api_version()) if is_stable else this_python)
+
+
+class Contents:
+    """The entries and the other binaries in the folder from which a wheel is made."""
+
+    def __init__(self, folder: Path) -> None:
+        stores = (layout.Store(root, layout.Origin.WHEEL) for root in folder.glob("*/prebuilt"))
+        entries = [layout.read_entry(each, store.origin) for store in stores for each in store.folders()]
+        self._machine = entries[0].manifest.machine if entries else os.uname().machine
+        self._imports: dict[Path, elf.Imports] = {}
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with contextlib.suppress(OSError):  # it is no binary, or a static one
+                self._imports[path] = elf.imports_of(path)
+        others = self._imports.keys() - {entry.library for entry in entries}
+        self.needs = [entry.manifest.runs_on for entry in entries]
+        self.needs += [_needs_of_package_data(path, self._imports[path]) for path in others]
+
+    @property
+    def platform(self) -> Platform:
+        return platform(self._machine, list(self._imports.values()), {path.name for path in self._imports})

@@ -1,4 +1,4 @@
-"""Reads a recording, and adds to one. It is a stored format: docs/store.md describes it."""
+"""Reads a recording, and adds to one. It is a stored format: docs/formats.md describes it."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from typing import Any
 
 from opbuild.diagnostics import diagnose
 from opbuild.errors import OpBuildError, shorten
+from opbuild.flags import flag_paths
 from opbuild.recording import places
 from opbuild.recording.ops import Op, why_invalid
 
 FORMAT = 1
 _FORMAT_KEY = "opbuild_recording"
+_LARGEST = 64 << 20  # bytes
 
 _noted: dict[Path, dict[str, Op]] = {}  # by this process, in each file; by the text that each had before its symbols
 
@@ -29,6 +31,8 @@ def _parse(path: Path, data: bytes) -> list[Op]:
 
     if not data:  # a writer was killed before its first op
         return []
+    if len(data) > _LARGEST:
+        raise damaged(f"it is larger than {_LARGEST >> 20} MiB")
     try:
         content = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -45,19 +49,25 @@ def _parse(path: Path, data: bytes) -> list[Op]:
     return ops
 
 
-def _with_paths(value: Any, change: Callable[[str], str]) -> Any:
-    """Return the value, with `change` applied to each string but those of inline sources."""
+def _with_paths(value: Any, change: Callable[..., str], *, keeps_spelling: bool = False) -> Any:
+    """Return the value, with `change` applied to each string but those of inline sources.
+
+    It is told which flags count by their very text, as a macro's value does, and not by the files that they name.
+    """
     if isinstance(value, dict):
         return {key: item if key == "texts" else _with_paths(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_paths(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+        is_flags = any(isinstance(item, str) and item.startswith("-") for item in value)
+        by_text = flag_paths.without_folders(tuple(value)) if is_flags else []
+        return [_with_paths(item, change, keeps_spelling=item in by_text) for item in value]
+    return change(value, keeps_spelling=keeps_spelling) if isinstance(value, str) else value
 
 
 def read(path: Path) -> list[Op]:
     """Return the recording's ops, with the symbols still in their paths."""
     try:
-        ops = _parse(path, path.read_bytes())
+        with path.open("rb") as file:
+            ops = _parse(path, file.read(_LARGEST + 1))
     except OSError as error:
         fix = "correct the path, or make the file by running your job with OPBUILD_RECORD set to it"
         raise OpBuildError(f"cannot read the recording {path}", found=str(error.strerror), fix=fix) from None
@@ -67,7 +77,7 @@ def read(path: Path) -> list[Op]:
 
 
 def with_real_paths(op: Op, path: Path) -> Op:
-    resolved: Op = _with_paths(op, lambda text: places.read(text, path.parent))
+    resolved: Op = _with_paths(op, lambda text, **_: places.read(text, path.resolve().parent))
     return resolved
 
 
@@ -80,7 +90,7 @@ def _locked(path: Path) -> Iterator[bytes]:
             try:
                 if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # or the last holder has replaced it
                     file.seek(0)
-                    yield file.read()
+                    yield file.read(_LARGEST + 1)
                     return
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)  # a child that was forked meanwhile keeps the file open
@@ -104,7 +114,9 @@ def note(path: Path, op: Op) -> None:
         return
     real = Path(os.path.realpath(path))
     try:
-        written = _with_paths(json.loads(key), places.Writer(path.parent))
+        if real.exists() and not real.is_file():  # the rename would put a file in its place
+            raise OSError(0, "it is not a regular file")
+        written = _with_paths(json.loads(key), places.Writer(real.parent))
         with _locked(real) as data:
             ops = _parse(path, data)
             every = {json.dumps(each, sort_keys=True): each for each in (*ops, *noted.values(), written)}

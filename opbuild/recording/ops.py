@@ -1,4 +1,4 @@
-"""Turns a spec into the JSON of a recording and back, and checks that JSON. docs/store.md describes the format."""
+"""Turns a spec into the JSON of a recording and back, and checks that JSON. docs/formats.md describes the format."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import sysconfig
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -57,6 +58,13 @@ class AbiRequirements(NamedTuple):
             if abi
             else cls()
         )
+
+    def if_built_with(self, abi: str) -> AbiRequirements:
+        """Return what is true of a stored entry. Some claim older Pythons than Py_RETURN_NONE allows from 3.12 on."""
+        built_by = re.search(r"cpython-3([0-9]+)", abi)
+        if self.python.oldest and built_by and int(built_by[1]) >= 12:
+            return self._replace(python=self.python._replace(oldest=max(self.python.oldest, (3, 12))))
+        return self
 
     def why_not(self, torch: TorchBuild) -> str:
         """Return why the entry does not serve this torch in this Python, or nothing."""

@@ -44,11 +44,6 @@ def newest_first(bucket: Path, dated_by: str = "", most: int | None = None) -> l
     return [bucket / name for name in sorted(names, key=time_of, reverse=True)[:most]]
 
 
-def pin_of(entry: Path) -> Path:
-    """Return the empty file that says that `prebuild` has asked for the entry in this folder of a cache."""
-    return entry.with_suffix(".prebuilt")
-
-
 class Origin(enum.Enum):
     """Where an entry comes from. Users see the values."""
 

@@ -58,7 +58,7 @@ class Manifest(NamedTuple):
 
     @property
     def runs_on(self) -> AbiRequirements:
-        return self.ties or AbiRequirements.from_earlier_release(self.abi)
+        return self.ties.if_built_with(self.abi) if self.ties else AbiRequirements.from_earlier_release(self.abi)
 
     @property
     def target(self) -> str:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opbuild.store import manifest, publish
-from opbuild.store.layout import HEX_NAME, Store, children, pin_of
+from opbuild.store.layout import HEX_NAME, Store, children
 from opbuild.store.manifest import Foreign, Manifest, Unreadable
 from opbuild.system import scratch
 
@@ -38,11 +38,6 @@ class Item:
     age: float  # seconds since it was written or, where the file system records that, last read
     manifest: Manifest | None = None
     problem: str = ""
-
-    @property
-    def was_built_by_a_load(self) -> bool:
-        """Return whether it is an entry that neither `prebuild` nor an earlier release has made."""
-        return bool(self.manifest and self.manifest.looked_for is not None) and not pin_of(self.path).exists()
 
     @property
     def op(self) -> str | None:
@@ -165,7 +160,7 @@ def remove(item: Item) -> None:
             item.path.unlink()
         else:
             publish.withdraw(item.store, item.path)
-            pin_of(item.path).unlink(missing_ok=True)
+            item.path.with_suffix(".prebuilt").unlink(missing_ok=True)  # earlier releases marked some entries so
             with contextlib.suppress(OSError):
                 if HEX_NAME.fullmatch(item.path.parent.name):
                     item.path.parent.rmdir()

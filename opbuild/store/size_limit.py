@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from pathlib import Path
 
 from opbuild.errors import logger
-from opbuild.store import prune, publish
+from opbuild.store import prune
 from opbuild.store.layout import Store
 from opbuild.store.prune import Item
 from opbuild.system import records
 
-_DAY = 86400
-_SAFE_AGE = 8 * _DAY  # a week, and the day by which a `relatime` mount lets the time of a read lag
+_LIFE_OF_A_LOG = 86400  # seconds; an error may just have named it
 _ADDED = "size.added"
 _UNIT = 1 << 16  # bytes of the cache for each byte of that file, to which many can append at once
 
@@ -32,36 +30,19 @@ def _may_be_too_large(store: Store, limit: int) -> bool:
     return True
 
 
-def _records_reads(store: Store) -> bool:
-    """Return whether reading a file changes its time of access.
+def _removable(items: list[Item]) -> list[Item]:
+    """Return the items that may be removed, in the order in which they go.
 
-    A load writes nothing, so there is no other sign of use.
+    No entry is among them. A load writes nothing, and one through a read-only mount leaves no sign of use at all.
     """
-    with publish.staging(store) as folder:
-        (trial := folder / "trial").write_bytes(b".")
-        os.utime(trial, (long_ago := time.time() - _SAFE_AGE, long_ago))
-        trial.read_bytes()
-        return trial.stat().st_atime > long_ago + _DAY
-
-
-def _removable(items: list[Item], *, ages_are_known: bool) -> list[Item]:
-    """Return the items that may be removed, in the order in which they go."""
-
-    def is_unused(item: Item) -> bool:
-        return ages_are_known and item.age > _SAFE_AGE
-
     oldest_first = sorted(items, key=lambda item: -item.age)
-    # An error may just have named a log, and a load that is under way needs its inline source.
     made_again = [item for kind in ("staging", "header", "object") for item in oldest_first if item.kind == kind]
-    made_again += [item for item in oldest_first if item.kind == "note" and item.age > _DAY]
-    built_by_loads = (item for item in oldest_first if item.kind in ("source", "files") or item.was_built_by_a_load)
-    return [*made_again, *filter(is_unused, built_by_loads)]
+    return made_again + [item for item in oldest_first if item.kind == "note" and item.age > _LIFE_OF_A_LOG]
 
 
 def _trim(store: Store, size: int, limit: int) -> int:
     """Remove items until the cache fits, and return the size that is left."""
-    items = [*prune.entries(store), *prune.leftovers(store)]
-    for item in _removable(items, ages_are_known=_records_reads(store)):
+    for item in _removable(list(prune.leftovers(store))):
         if size <= limit:
             break
         with contextlib.suppress(OSError):  # it may be a colleague's
@@ -84,7 +65,7 @@ def enforce(store: Store, limit: int) -> None:
         return
     if size > limit and not (last.get("is_too_large") and last.get("limit") == limit):
         logger.warning(
-            "opbuild: the cache %s stays larger than OPBUILD_CACHE_MAX_SIZE, as the rest was prebuilt or may be in use;"
+            "opbuild: the cache %s stays larger than OPBUILD_CACHE_MAX_SIZE, as its entries may be in use;"
             " `opbuild cache prune` can remove more",
             store.root,
         )

@@ -71,8 +71,16 @@ def _versions(library: Any) -> dict[str, list[str]]:
     return {file.name: [each.name for each in names] for file, names in (wanted.iter_versions() if wanted else ())}
 
 
+def _needed(library: Any) -> tuple[str, ...]:
+    return tuple(tag.needed for tag in library.get_section_by_name(".dynamic").iter_tags("DT_NEEDED"))
+
+
+def libraries_needed_by(path: Path) -> tuple[str, ...]:
+    with _opened(path) as library:
+        return _needed(library)
+
+
 def _imports(library: Any) -> Imports:
-    needed = tuple(tag.needed for tag in library.get_section_by_name(".dynamic").iter_tags("DT_NEEDED"))
     of_symbols = library.get_section_by_name(".gnu.version")
     unversioned, weak = set(), set()
     for number, symbol in enumerate(library.get_section_by_name(".dynsym").iter_symbols()):
@@ -81,7 +89,7 @@ def _imports(library: Any) -> Imports:
                 unversioned.add(symbol.name)
             if symbol["st_info"]["bind"] == "STB_WEAK":
                 weak.add(symbol.name)
-    return Imports(needed, _versions(library), frozenset(unversioned), frozenset(weak))
+    return Imports(_needed(library), _versions(library), frozenset(unversioned), frozenset(weak))
 
 
 def imports_of(path: Path) -> Imports:

@@ -40,11 +40,11 @@ class Trial:
 def require(op: str) -> Words:
     if command := programs.cxx():
         return command
-    chosen = settings.text("CXX")
-    found = (
-        f"CXX={chosen}, which is not a program" if chosen else f"none of {', '.join(programs.USUAL_COMPILERS)} on PATH"
-    )
-    raise OpBuildError(f"cannot build {op}", "a C++17 compiler", found, FIX_INSTALL)
+    found, fix = f"none of {', '.join(programs.USUAL_COMPILERS)} on PATH", FIX_INSTALL
+    if chosen := settings.text("CXX"):
+        found = f"CXX={chosen}, which is not a program"
+        fix = "correct CXX, or set `CXX=` to get the usual compiler" if alternatives() else fix
+    raise OpBuildError(f"cannot build {op}", "a C++17 compiler", found, fix)
 
 
 def alternatives() -> list[Words]:

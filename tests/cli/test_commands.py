@@ -168,3 +168,21 @@ def test_the_doctor_works_when_torch_and_a_setting_are_broken(tmp_path):
         "(?s)compilers .*cannot be imported: OSError: libcudnn.*PROBLEM +OPBUILD_NUM_THREADS.*FAILED", done.stdout
     )
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("redirection", [">/dev/full", ">&-", "2>/dev/full >/dev/full"])
+def test_a_stream_that_cannot_be_used_gives_no_traceback(cache, redirection):
+    done = support.run("sh", "-c", f'"$0" -m opbuild cache list {redirection}', sys.executable, ok=None)
+    assert ("Traceback" in done.stderr, "Exception ignored" in done.stderr) == (False, False)
+    assert done.returncode == (0 if redirection == ">&-" else 1)
+
+
+@pytest.mark.parametrize(
+    "words", [("cache", "list"), ("cache", "clear"), ("prebuild", support.TINY, "--output", "closed/x")]
+)
+def test_a_folder_that_cannot_be_read_gives_no_traceback(tmp_path, words):
+    (tmp_path / "closed").mkdir(mode=0)
+    variables = {"OPBUILD_CACHE_DIR": tmp_path / "closed/cache", "OPBUILD_PATH": tmp_path / "closed/store"}
+    done = support.without_roots_powers(sys.executable, "-m", "opbuild", *words, cwd=tmp_path, **variables)
+    assert "Traceback" not in done.stderr
+    assert "closed" in done.stdout + done.stderr or words[1] == "clear"

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import re
 import runpy
 import shutil
 import sys
@@ -250,3 +251,12 @@ def test_the_folders_in_cflags_and_ldflags_reach_deepspeeds_ops():
     [op] = support.cli_json("prebuild", "cpu_lion", "--dry-run", **site)["ops"]
     assert ("/conda/include" in op["cxx_flags"], "-L/conda/lib" in op["link_flags"]) == (True, True)
     assert not {"-O1", "-Wl,--gc-sections"} & {*op["cxx_flags"], *op["link_flags"]}
+
+
+@pytest.mark.parametrize("way", ["ds_report", "-m deepspeed.env_report"])
+def test_ds_report_shows_what_the_doctor_finds(cache, way):
+    words = way.split() if way.startswith("-m") else ["-c", "from deepspeed.env_report import cli_main; cli_main()"]
+    said = support.cli("run", "--", sys.executable, *words, CXX="false", DS_ACCELERATOR="cpu").stdout
+    assert ("cpu_adam: FAILED" in said, "OKAY" in said, "lacks no tool" in said) == (True, False, False)
+    assert re.search(r"async_io +needs .*compiler.*false", said)
+    assert "torch install path" in said

@@ -86,3 +86,89 @@ def test_an_error_deep_in_a_template_names_the_users_own_line(number, monkeypatc
     opening = "#include <algorithm>\nstruct A {};\nvoid f(A* a) {\n  std::sort(a, a + 2);\n}\n#define V 1"
     with pytest.raises(OpBuildError, match=f"(?s)/c\\+\\+/.*reached from {tmp_path}/src/ops/k.cpp:4"):
         number(opening)
+
+
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_each_of_several_mistakes_is_shown_with_its_line_of_code(number, monkeypatch, compiler):
+    monkeypatch.setenv("CXX", need(compiler))
+    lines = [f"int a{each} = mistake{each};" for each in range(8)]
+    with pytest.raises(OpBuildError) as caught:
+        number("\n".join([*lines, "#define V 1"]))
+    assert [text.strip() for text in caught.value.found[1::2]] == lines[:5]
+    assert all(f"k.cpp:{each + 1}:" in text for each, text in enumerate(caught.value.found[::2]))
+
+
+def _with_a_library(folder):
+    (folder / "there").mkdir()
+    (folder / "far.c").write_text("int far(void) { return 1; }")
+    support.run("gcc", "-c", "-fPIC", "far.c", cwd=folder)
+    support.run("ar", "rc", "there/libfar.a", "far.o", cwd=folder)
+    (folder / "there/far.h").write_text("#define V 1")
+
+
+FAR = 'extern "C" int far();\n#define V far()'
+CRC = "#include <immintrin.h>\n#define V (_mm_crc32_u8(1, 2) > 0)"
+# The source, its arguments, what the fix says, and how a user follows that: by variables, arguments or an edit.
+FOLLOWED = {
+    "header": ("#include <far.h>", {}, "or CPATH", {"CPATH": "there"}),
+    "header folder": ("#include <far.h>", {}, "`extra_include_paths`", {"extra_include_paths": ["there"]}),
+    "library": (FAR, {"extra_ldflags": ["-lfar"]}, "LIBRARY_PATH", {"LIBRARY_PATH": "there"}),
+    "symbol": (FAR, {}, "`extra_ldflags`", {"extra_ldflags": ["there/libfar.a"]}),
+    "C linkage": (
+        FAR,
+        {"more_sources": ["far.c"]},
+        'extern "C"',
+        {"files": {"far.c": 'extern "C" int far() { return 1; }'}},
+    ),
+    "intrinsics": (CRC, {}, "their -m flag", {"extra_cflags": ["-msse4.2"]}),
+    "cstdint": ("uint8_t n = 1;\n#define V n", {}, "set `CXX='g++ -include cstdint'`", {"CXX": "g++ -include cstdint"}),
+    "cfloat": (
+        "#define V (FLT_MAX > 0)",
+        {},
+        "add `#include <cfloat>`",
+        {"edit": ("#define", "#include <cfloat>\n#define")},
+    ),
+    "AT_CHECK": (
+        "#include <c10/util/Exception.h>\nint f(int n) { AT_CHECK(n); return n; }\n#define V f(1)",
+        {},
+        "write TORCH_CHECK",
+        {"edit": ("AT_CHECK", "TORCH_CHECK")},
+    ),
+    "no compiler": ("#define V 1", {"CXX": "/nowhere/c++"}, "set `CXX=`", {"CXX": ""}),
+}
+
+
+@pytest.mark.slow
+@support.on_x86
+@pytest.mark.parametrize("case", FOLLOWED)
+def test_the_build_succeeds_once_its_fix_is_followed(number, monkeypatch, tmp_path, case):
+    opening, given, advice, change = FOLLOWED[case]
+    _with_a_library(tmp_path)
+
+    def build(edit=("", ""), **options):
+        for name in filter(str.isupper, list(options)):
+            monkeypatch.setenv(name, options.pop(name))
+        return number(opening.replace(*edit), **options)
+
+    with pytest.raises(OpBuildError) as caught:
+        build(**given)
+    assert advice in caught.value.fix
+    assert build(**given | change) == 1
+
+
+@pytest.mark.slow
+def test_the_fixes_for_a_removed_header_and_for_dispatch_on_type_can_be_followed(number, unoptimised):
+    old = '#include <TH/TH.h>\nvoid f(at::Tensor x) { AT_DISPATCH_FLOATING_TYPES(x.type(), "f", [] {}); }\n#define V 1'
+    with pytest.raises(OpBuildError, match="torch, which has removed(?s:.*)include <ATen/ATen.h> in its place"):
+        number(old)
+    with pytest.raises(OpBuildError, match=r"dispatch on x.scalar_type\(\)"):
+        number(newer := old.replace("TH/TH.h", "ATen/ATen.h"))
+    assert number(newer.replace("x.type()", "x.scalar_type()")) == 1
+
+
+@support.on_x86
+def test_an_op_that_has_march_native_is_not_told_to_add_it(number):
+    opening = "#include <immintrin.h>\n__m128 f(__m128 x) { return _mm_frcz_ps(x); }\n#define V 1"
+    with pytest.raises(OpBuildError) as caught:
+        number(opening.replace("immintrin", "x86intrin"), extra_cflags=["-march=native"])
+    assert ("native" in caught.value.fix, "#ifdef" in caught.value.fix) == (False, True)

@@ -169,6 +169,28 @@ def test_builder_gives_setuptools_an_extension_that_builds(project):
 
 
 @pytest.mark.slow
+@support.on_x86
+def test_an_extension_from_builder_raises_on_an_older_cpu_before_its_initialisers_run(tmp_path, cache):
+    if "x86-64-v3" not in support.RUNNABLE:
+        support.lacking("this CPU has no AVX2")
+    initialiser = 'static int early = [] { __asm__("vpermd %ymm0, %ymm0, %ymm0"); return 5; }();'
+    (tmp_path / "wide.cpp").write_text(f"{initialiser}\n{support.c_module('wide', 'early')}")
+    code = """
+        import opbuild, setuptools
+        class Builder(opbuild.OpBuilder):
+            def sources(self): return ["wide.cpp"]
+            def cxx_args(self): return [self.cpu_arch()]
+        extension = Builder("wide").builder()
+        extension.libraries = []  # torch takes minutes under qemu
+        setuptools.setup(name="wide", py_modules=[], ext_modules=[extension])
+        import wide; assert wide.number == 5
+    """
+    python(code, "build_ext", "--inplace", cwd=tmp_path)
+    said = support.emulated("Nehalem", "import wide", cwd=tmp_path, ok=False).stderr
+    assert re.search(r"ImportError: opbuild: this extension needs avx\w*, which this CPU", said)
+
+
+@pytest.mark.slow
 @pytest.mark.every_torch
 def test_the_example_registers_a_torch_library_op():
     output = support.run(sys.executable, support.ROOT / "examples/own_op/softsign.py").stdout

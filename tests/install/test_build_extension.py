@@ -93,15 +93,16 @@ class Generating(BuildExtension):
 
 @pytest.mark.slow
 def test_an_authors_subclass_runs_once_for_each_extension_and_an_optional_one_may_fail(tmp_path, cache):
-    files = {f"{name}.cpp": module(name, "N", '#include "made.h"') for name in ("demo", "other")} | {"bad.cpp": "oops"}
-    extensions = "[CppExtension(name, [name + '.cpp'], optional=name == 'bad') for name in ('demo', 'bad', 'other')]"
+    files = {"demo.cpp": module("op", "N", '#include "made.h"'), "bad.cpp": "oops", "a/x": "", "bb/x": ""}
+    sources = {"a.op": "demo.cpp", "bad": "bad.cpp", "bb.op": "demo.cpp"}  # two with the very same command
+    extensions = f"[CppExtension(name, [source], optional=name == 'bad') for name, source in {sources}.items()]"
     command = "Generating.with_options(use_ninja=False, no_python_abi_suffix=True)"
     options = {"before": SUBCLASS, "command": command, "origin": "opbuild.cpp_extension"}
     folder = project(tmp_path / "a", files=files, extensions=extensions, **options)
     said = support.run(*SETUP, cwd=folder).stderr
     assert "bad.cpp:1:1: error" in said.split("\nopbuild: ")[-1]
-    assert numbers(folder, "demo", "other") == [4, 5]
-    assert ((folder / "after").read_text(), (folder / "demo.so").exists()) == ("TrueTrue", True)
+    assert numbers(folder, "a.op", "bb.op") == [4, 5]
+    assert ((folder / "after").read_text(), (folder / "a/op.so").exists()) == ("TrueTrue", True)
 
 
 @pytest.mark.slow

@@ -36,7 +36,7 @@ def test_a_package_that_saw_no_gpu_says_so_and_sees_one_with_cuda_arch_whatever_
     folder = project(tmp_path / "a", files={"k.cu": KERNEL}, extensions=IF_A_GPU, before=before)
     projects.sdist(folder, index := tmp_path / "index")
     assert env.install("-f", index, "demo").count("demo saw no GPU, and left out its CUDA ops") == 1
-    said = env.install("-f", index, "--cuda-arch=9.0", "--force-reinstall", "demo")
+    said = env.install("-f", index, "--cuda-arch=9.0", "--force-reinstall", "--no-deps", "demo")
     assert ("saw no GPU" in said, "built 1 library for sm_90 and" in said) == (False, True)
     assert images(env.packages) == ["sm_90"]
 

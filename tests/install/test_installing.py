@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.projects import FROM_ANOTHER_TORCH, Environment, module, project
 pytestmark = pytest.mark.slow
 
 TWO = "[CppExtension(name, [name + '.cpp']) for name in ('demo', 'other')]"
+BACKEND = "[build-system]\nbuild-backend = {!r}\nrequires = ['setuptools', {!r}]\n"
 IS_IN_PRIVATE = "import helper; assert 'opbuild-build' in helper.__file__, helper.__file__"
 
 
@@ -114,17 +116,60 @@ class Forgiving(BuildExtension):
 """
 
 
-def test_a_swallowed_failure_is_reported_and_does_not_replace_a_whole_package(env, tmp_path):
-    options = {"before": SWALLOWS, "command": "Forgiving"}
-    failing = {"demo.cpp": "#include <THC/THC.h>"}
-    said = env.install(project(tmp_path / "a", files=failing, **options))
+def test_a_swallowed_failure_is_reported_and_never_replaces_a_whole_package_even_from_pips_cache(env, tmp_path):
+    options = {"before": SWALLOWS, "command": "Forgiving", "files": {"demo.cpp": "#include <THC/THC.h>"}}
+    folder, index = project(tmp_path / "a", **options), tmp_path / "index"
+    (folder / "build/lib").mkdir(parents=True)
+    (folder / "setup.cfg").write_text("[build]\nbuild_lib = build/lib")
+    (folder / f"build/lib/demo{sysconfig.get_config_var('EXT_SUFFIX')}").write_text("from an earlier build")
+    projects.sdist(folder, index)
+    said = env.install("-f", index, "demo")
     assert "gone on after this failure" in said
     assert "include <ATen/cuda/CUDAContext.h> in its place" in said.splitlines()[-2]
+    assert not list(env.packages.glob("*.so"))
 
-    env.install(project(tmp_path / "a", **options))
-    said = env.install(project(tmp_path / "a", files=failing, **options), ok=False)  # build/ has the old library
+    env.install(projects.native_wheel(tmp_path / "old", module("demo", 5), version="0"))
+    said = env.install("-f", index, "--upgrade", "demo", ok=False)
+    assert "the ready wheel of demo 1 has no library" in said
     assert "lacks libraries that it had; what was installed before is back in place" in said
-    assert env.number() == 1
+    assert env.number() == 5
+
+
+def test_taking_a_package_away_brings_back_its_old_requirements_and_the_files_of_others(env, tmp_path):
+    index, broken = tmp_path / "index", projects.library(tmp_path / "new", module("demo", 2, FROM_ANOTHER_TORCH))
+    for version in "12":
+        projects.wheel(index, "needed", version, {"needed.py": ""})
+    lite = projects.wheel(index, "lite", "1", {"shared/__init__.py": "of lite"})
+    env.install("-f", index, lite, projects.wheel(index, "demo", "1", {"demo.py": ""}, requires=["needed<2"]))
+    before = {path: path.read_bytes() for path in env.packages.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+    files = {"demo.so": broken, "shared/__init__.py": "of demo"}
+    env.install("-f", index, projects.wheel(index, "demo", "2", files, requires=["needed>=2"]), ok=False)
+    assert {
+        path: path.read_bytes() for path in env.packages.rglob("*") if path.is_file() and path.suffix != ".pyc"
+    } == before
+
+
+AS_PLAIN_PIP_TAKES_IT = """
+from build import mine
+from setuptools import Extension
+plain = Extension("plain", ["plain.cpp"], include_dirs=["include"], extra_compile_args=["-std=c++11"])
+unlinkable = CppExtension("unlinkable", ["demo.cpp"], libraries=["nowhere"], optional=True)
+"""
+
+
+def test_what_plain_pip_installs_is_installed(env, tmp_path):
+    files = {"build.py": "mine = 1", "plain.cpp": module("plain", 1, "void f() throw(int) {}")}
+    files |= {"pyproject.toml": BACKEND.format("setuptools.build_meta:__legacy__", "not-on-any-index")}
+    extensions = "[CppExtension('demo', ['demo.cpp']), plain, unlinkable]"
+    folder = project(tmp_path / "a", files=files, extensions=extensions, before=AS_PLAIN_PIP_TAKES_IT)
+    (folder / "examples").mkdir()
+    (folder / "examples/old.so").write_bytes(projects.library(tmp_path / "old", FROM_ANOTHER_TORCH))
+    projects.wheel(tmp_path / "index", "backend", "1", {"backend.py": "from setuptools.build_meta import *"})
+    (other := tmp_path / "other").mkdir()
+    (other / "pyproject.toml").write_text(f"{BACKEND.format('backend', 'backend')}[project]\nname='other'\nversion='1'")
+    said = env.install("-f", tmp_path / "index", "-e", folder, "-e", other)
+    assert "cannot find -lnowhere" in said
+    assert (env.number(), env.number("plain"), env.installed) == (1, 1, ["demo-1", "other-1"])
 
 
 def test_an_editable_install_that_does_not_load_leaves_the_old_library_in_the_checkout(env, tmp_path):
@@ -179,6 +224,13 @@ def test_a_broken_wheel_with_no_source_is_not_left_in_a_folder(env, tmp_path, wo
     assert not list((tmp_path / "out").iterdir())
 
 
+def test_a_broken_wheel_does_not_take_the_place_of_an_earlier_one(env, tmp_path):
+    good = projects.native_wheel(tmp_path / "out", module("demo")).read_bytes()
+    broken = projects.native_wheel(tmp_path / "index", module("demo", 7, FROM_ANOTHER_TORCH))
+    env.opbuild("pip", "wheel", "--no-index", "-w", tmp_path / "out", broken, ok=False)
+    assert (tmp_path / "out" / broken.name).read_bytes() == good
+
+
 def test_a_script_that_imports_pkg_resources_gets_it_and_the_environment_does_not(tmp_path, cache):
     env = Environment(tmp_path / "env", without=["pkg_resources"])
     folder = project(tmp_path / "a", before="import pkg_resources; assert pkg_resources.get_distribution('torch')")
@@ -189,8 +241,13 @@ def test_a_script_that_imports_pkg_resources_gets_it_and_the_environment_does_no
 def test_the_installed_torch_is_never_replaced(env, tmp_path):
     projects.wheel(index := tmp_path / "index", "torch", "1", {"torch/__init__.py": ""})
     projects.wheel(index, "needy", "1", {"needy.py": ""}, requires=["torch==1"])
-    env.install("-f", index, "needy", ok=False)
+    assert "torch is never replaced" in env.install("-f", index, "--force-reinstall", "needy", ok=False)
     assert not env.installed
+
+
+@pytest.mark.parametrize("words", [("help", "install"), ("uninstall", "wheel"), ()])
+def test_any_other_command_is_refused(words):
+    assert "pip needs a command" in support.cli("pip", *words, ok=False).stderr
 
 
 def test_pips_own_failure_keeps_its_status(env):

@@ -1,5 +1,6 @@
 """Packages from PyPI, fetched now and never edited. Each installs with torch's own commands, and gives known values."""
 
+import json
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +28,7 @@ basis, index = spline_basis(torch.tensor([[0.25]]), torch.tensor([2]), torch.ten
 assert (basis.tolist(), index.tolist()) == ([[0.75, 0.25]], [[0, 1]])
 """
 CHAMFER = """
+import torchvision
 from chamferdist import ChamferDistance
 a, b = torch.randn(1, 20, 3), torch.randn(1, 30, 3)
 torch.testing.assert_close(ChamferDistance()(a, b), torch.cdist(a, b).square().min(2).values.sum())
@@ -132,6 +134,11 @@ def assert_it_works(env, said, case):
         assert found == {f"sm_{case.for_gpu.replace('.', '')}"}
     if case.beside:
         env.run("-m", "pip", "install", *case.beside)
+    if case.code is CHAMFER:  # published wheels with optional libraries must raise no alarm, now or later
+        env.opbuild("pip", "install", "torchvision", "torchao", "bitsandbytes")
+    report = json.loads(env.opbuild("doctor", "--installed", "--json").stdout)
+    loading = {each["name"] for each in report["packages"] if each["status"] == "loads"}
+    assert loading >= {said.splitlines()[-1].split()[1], *["torchvision"] * (case.code is CHAMFER)}
     env.run("-c", f"import sys, torch\n{case.code}", cwd="/", **case.variables)
 
 

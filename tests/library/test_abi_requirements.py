@@ -4,15 +4,17 @@ import ctypes
 import sys
 
 import pytest
+from packaging.requirements import Requirement
 
 import opbuild
 from opbuild.prebuild import wheel_tags
 from opbuild.store import layout
 from opbuild.store.abi import AbiRequirements, VersionConstraint
+from opbuild.system import elf
 from opbuild.toolchain import torch_build
 from tests import support
 
-TORCH = torch_build.probe()
+TORCH, MINOR = torch_build.probe(), sys.version_info.minor
 ANSWER = 'extern "C" int answer() { return 42; }'
 STABLE = """
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
@@ -49,7 +51,7 @@ def entry_of(cache, tmp_path):
 
 
 def claims(entry):
-    return wheel_tags.python_and_abi([entry]), wheel_tags.torch_requirement([entry])
+    return wheel_tags.python_and_abi([entry.manifest.runs_on]), wheel_tags.torch_requirement([entry.manifest.runs_on])
 
 
 def test_plain_cpp_serves_any_torch_and_python_and_gives_a_ctypes_library(entry_of):
@@ -70,8 +72,8 @@ def test_pythons_whole_api_ties_it_to_this_python_alone(entry_of):
 def test_pythons_limited_api_serves_every_python_from_its_own(entry_of, where):
     opening = "#define Py_LIMITED_API (0x03000000 + (9 << 16))\n" if where == "source" else ""
     entry = entry_of(opening + support.c_module("tied", 1), flags=[] if opening else ["-DPy_LIMITED_API=0x03090000"])
-    assert entry.manifest.runs_on.text == "any torch, Python 3.9 or later (for Python.h with Py_LIMITED_API)"
-    assert claims(entry) == (("cp39", "abi3"), "")
+    assert entry.manifest.runs_on.text == f"any torch, Python 3.{MINOR} or later (for Python.h with Py_LIMITED_API)"
+    assert claims(entry) == ((f"cp3{MINOR}", "abi3"), "")
 
 
 @pytest.mark.parametrize(
@@ -164,3 +166,29 @@ def test_the_commands_say_what_an_entry_serves_and_what_ties_it(cache, tmp_path)
     serves = f"any torch, Python {TORCH.python} (for Python.h)"
     assert serves in support.cli("prebuild", "m:B", cwd=tmp_path).stdout
     assert serves in support.cli("cache", "list").stdout
+
+
+@pytest.mark.parametrize(("built_by", "oldest"), [("cpython-311-x86_64", (3, 10)), ("cpython-313-x86_64", (3, 12))])
+def test_a_stored_claim_of_older_pythons_is_not_believed_of_a_build_from_3_12_on(entry_of, built_by, oldest):
+    claim = AbiRequirements(python=VersionConstraint(oldest=(3, 10), because="Python.h"))
+    stored = entry_of(ANSWER).manifest._replace(ties=claim, abi=f"torch 2.9, {built_by}")
+    assert stored.runs_on.python.oldest == oldest
+
+
+@pytest.mark.parametrize("name", ["custom", "ops_cuda", "cutensor", "torchmine"])
+def test_a_library_that_only_sounds_like_torchs_is_not_taken_for_it(entry_of, tmp_path, name):
+    (tmp_path / "own.c").write_text("int own(void) { return 42; }")
+    support.run("gcc", "-shared", "-fPIC", "own.c", "-o", f"lib{name}.so", cwd=tmp_path)
+    link = [f"-L{tmp_path}", f"-Wl,-rpath,{tmp_path}", f"-l{name}"]
+    entry = entry_of('extern "C" { int own(); int answer() { return own(); } }', link=link)
+    assert entry.manifest.runs_on.text == "any torch, any Python"
+    platform = wheel_tags.platform(entry.manifest.machine, [elf.imports_of(entry.library)])
+    assert platform.foreign_libraries == (f"lib{name}.so",)
+
+
+@pytest.mark.parametrize("version", ["2.13.0a0+git123", "2.13.0.dev20260101+cu130", "2.13.0+cpu", "2.14.0rc1"])
+def test_a_stable_abi_wheel_admits_the_torch_that_built_it(monkeypatch, version):
+    monkeypatch.setattr(torch_build, "probe", lambda: TORCH._replace(version=version))
+    needs = AbiRequirements(VersionConstraint(oldest=(2, 13, 0), because="shim.h"))
+    admitted = Requirement(wheel_tags.torch_requirement([needs])).specifier
+    assert [admitted.contains(each, prereleases=True) for each in (version, "2.15.0", "2.12.1")] == [True, True, False]

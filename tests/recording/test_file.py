@@ -1,10 +1,13 @@
 """The recording as a file: many writers, kills, damage, and paths that stay right elsewhere."""
 
+import functools
 import json
+import os
 import random
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -109,11 +112,37 @@ def test_any_cut_or_changed_byte_gives_ops_or_our_error(tmp_path):
 
 def test_any_text_comes_back_as_it_was_and_paths_follow_the_recording(tmp_path):
     here, there, chance = tmp_path / "a $b", tmp_path / "elsewhere", random.Random(0)
-    write = places.Writer(here)
-    pieces = [str(here), f"{here}x", sys.prefix, "-I", "-Wl,", "=", ",", "$", "${here}", "$$", "/", "x", " ", "}"]
+    write = functools.partial(places.Writer(here), keeps_spelling=True)
+    pieces = [
+        str(here),
+        f"{here}x",
+        sys.prefix,
+        "-I",
+        "-Wl,",
+        "=",
+        ",",
+        "$",
+        "${here}",
+        "$$",
+        "/",
+        "x",
+        " ",
+        "}",
+        "/..",
+        "@",
+    ]
     for _ in range(500):
         text = "".join(chance.choices(pieces, k=chance.randint(1, 5)))
         assert places.read(write(text), here) == text
     for flag in ("{}", "-I{}/include", "-Wl,-rpath,{}/lib", '-DDATA="{}/x"'):
         assert places.read(write(flag.format(here)), there) == flag.format(there)
     assert write(pytest.__file__) == "${package:pytest}/__init__.py"
+
+
+def test_a_device_is_not_replaced_and_an_endless_file_is_not_read_whole(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(OpBuildError, match="not a regular file"):
+        file.note(pipe, {"name": "cpu_adam", "kind": "opbuild"})
+    assert pipe.is_fifo()
+    with pytest.raises(OpBuildError, match="larger than 64 MiB"):
+        file.read(Path("/dev/zero"))

@@ -1,6 +1,8 @@
 """Record a job, prebuild from the recording, and run the job where nothing can be built."""
 
 import json
+import os
+import random
 import shutil
 import sys
 from pathlib import Path
@@ -108,7 +110,7 @@ def test_a_two_rank_deepspeed_job_is_recorded_replayed_and_run_with_no_compiler(
     first = write(tmp_path / "first", files | {"job.py": Path(__file__).with_name("job.py").read_text()})
 
     def run_job(folder, **variables):
-        launcher = (sys.executable, "-m", "opbuild", "run", "--cpp-extension", "--")
+        launcher = (sys.executable, "-m", "opbuild", "run", "--")
         done = support.torchrun("job.py", before=launcher, cwd=folder, DS_ACCELERATOR="cpu", **variables)
         assert done.stdout.count("finished") == 2
 
@@ -140,3 +142,75 @@ def test_prebuild_deepspeed_plans_every_op_that_it_can_and_says_what_the_rest_la
     assert {"cpu_adam", "async_io"} <= {job["op"] for job in report["ops"]}
     assert report["left_out"]["fused_adam"]["found"]
     assert not report["failed"]
+
+
+WANDERING_JOB = """
+import os, sys
+import opbuild
+from opbuild.cpp_extension import load
+root = {spell}(os.path.dirname(os.path.abspath(__file__)))
+first = load("first", [root + "/csrc/ops.cpp"], ["-DNAME=first", "-DROOT=" + root + {rest!r}], is_python_module=False)
+os.chdir({elsewhere!r})
+second = load("second", [os.environ["SECOND"] + "/csrc/ops.cpp"], ["-DNAME=second"], is_python_module=False)
+import ctypes
+print(ctypes.CDLL(first).first(), ctypes.CDLL(second).second())
+"""
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+def test_if_prebuild_and_the_doctor_succeed_the_job_runs_with_no_compiler(tmp_path, cache, seed):
+    chance = random.Random(seed)
+    real = Path(os.path.realpath(tmp_path))
+    for number, name in enumerate(("project", "one", "two")):
+        write(real / name, {"csrc/ops.cpp": f'extern "C" int NAME() {{ return {number}; }}'})
+        (real / f"{name}-link").symlink_to(name)
+    job = WANDERING_JOB.format(
+        spell=chance.choice(["str", "os.path.realpath"]), rest=chance.choice(["", "/../x"]), elsewhere=str(real / "one")
+    )
+    write(real / "project", {"job.py": job, "conf/.keep": ""})
+
+    def spelt(name):
+        return real / f"{name}{chance.choice(['', '-link'])}"
+
+    path = [str(support.ROOT), *(str(spelt(name)) for name in chance.sample(["one", "two"], 2))]
+    common, root = {"PYTHONPATH": ":".join(path), "SECOND": spelt("two")}, spelt("project")
+    recording = chance.choice(["ops.json", "conf/ops.json"])
+    support.run(sys.executable, root / "job.py", cwd=root, OPBUILD_RECORD=recording, **common)
+
+    place, is_moved = "project", seed % 2
+    if is_moved:
+        shutil.copytree(real / "project", real / "moved")
+        write(real / "moved", {"csrc/ops.cpp": 'extern "C" int NAME() { return 7; }'})
+        (real / "moved-link").symlink_to(place := "moved")
+        root = real / "moved" if root.name == "project" else real / "moved-link"
+    words, options = ("--from", spelt(place) / recording), {"cwd": chance.choice([root, "/"]), "ok": None, **common}
+    prebuilt = support.cli("prebuild", *words, "--output", real / "store", **options)
+    if prebuilt.returncode:  # only where a flag holds the old link's very text
+        assert (is_moved, "holds a path through a link" in prebuilt.stdout) == (True, True), prebuilt.stdout
+        return
+    bare = without_tools(real / "store", tmp_path)
+    if seed == 1:
+        assert not support.cli("doctor", *words, **options | bare).returncode
+    assert support.run(sys.executable, root / "job.py", **common, **bare).stdout.split() == [str(7 * is_moved), "2"]
+
+
+@pytest.mark.slow
+def test_under_run_torchs_load_is_recorded_or_refused(tmp_path, cache):
+    (tmp_path / "m.cpp").write_text(support.c_module("m", 1))
+    job = ("run", "--", sys.executable, "-c")
+    start = "from torch.utils.cpp_extension import load; "
+    support.cli(*job, f"{start}load('m', ['m.cpp'])", cwd=tmp_path, OPBUILD_RECORD="ops.json")
+    assert [op["name"] for op in json.loads((tmp_path / "ops.json").read_text())["ops"]] == ["m"]
+    handed_over = f"{start}load('m', ['m.cpp'], is_python_module=False, is_standalone=True)"
+    assert (
+        "cannot be recorded" in support.cli(*job, handed_over, cwd=tmp_path, OPBUILD_RECORD="ops.json", ok=False).stderr
+    )
+
+
+def test_a_source_in_a_closed_folder_gives_one_message_and_the_other_ops_go_on(checkout, cache):
+    (checkout / "src").chmod(0)
+    done = support.without_roots_powers(sys.executable, "-m", "opbuild", "prebuild", "--from", "ops.json", cwd=checkout)
+    (checkout / "src").chmod(0o755)
+    assert ("loaded: FAILED" in done.stdout, "Permission denied" in done.stdout, done.returncode) == (True, True, 1)
+    assert "Traceback" not in done.stderr
+    assert {library.stem for library in support.libraries(cache)} == {"by_builder", "inlined"}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from packaging.utils import canonicalize_name
-from setuptools.errors import CompileError
+from setuptools.errors import CompileError, LinkError
 
 from opbuild import settings
 from opbuild.diagnostics import diagnose
@@ -27,6 +27,10 @@ _NOT_THE_PACKAGES = ("opbuild", "setuptools", "distutils", "Cython")
 
 class CompileFailed(OpBuildError, CompileError):  # type: ignore[misc, valid-type]
     """A build without ninja has failed. setuptools catches this type for an optional extension."""
+
+
+class LinkFailed(OpBuildError, LinkError):  # type: ignore[misc, valid-type]
+    """A link has failed. setuptools catches this type too."""
 
 
 class _Rehearsed(Exception):
@@ -101,7 +105,13 @@ class Build:
 
     def extension(self, extension: Any, build_one: Callable[[Any], None]) -> None:
         """Build one extension with setuptools' `build_one`."""
-        command = self._command
+        command, failure_type = self._command, OpBuildError if self._command.use_ninja else CompileFailed
+
+        def link(step: Step) -> None:
+            nonlocal failure_type
+            failure_type = LinkFailed
+            self._steps.run_as_it_is(step)
+
         try:
             # If the script catches a failure, an earlier build's library would be packed.
             Path(command.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
@@ -109,7 +119,7 @@ class Build:
             if is_first and len(command.extensions) > 1 and not self._acts_between_extensions():
                 self._compile_all_ahead(build_one)
             with (
-                capture.handed_to(self._steps.run_as_it_is, command.compiler),
+                capture.handed_to(link, command.compiler),
                 self._compiles_going_to(self._steps.run),
             ):
                 build_one(extension)
@@ -119,7 +129,7 @@ class Build:
                 failure if isinstance(failure, OpBuildError) else diagnose.from_os_error(failure, ".").error(summary)
             )
             channel.current().fail(error)
-            raise (OpBuildError if command.use_ninja else CompileFailed)(error.summary) from None
+            raise failure_type(error.summary) from None
 
 
 @contextlib.contextmanager

@@ -52,6 +52,9 @@ class Mender:
         channel.current().say(f"{self._label}: {text}")
 
     def _with_new_enough_standard(self, words: Words) -> Words:
+        if not any(word.rstrip("/").endswith("/torch/include") for word in words):
+            return words
+
         def raised(old: re.Match[str]) -> str:
             if (int(old[2]) if old[2] not in _YEARS and old[2].isdigit() else _YEARS.get(old[2], 99)) >= self._standard:
                 return old[0]
@@ -85,7 +88,9 @@ class Mender:
         commands = [self._with_new_enough_standard(self._as_it_would_run(step)) for step in steps]
         for_nvcc, mended = list(filter(is_for_nvcc, commands)), []
         for words in commands:
-            if is_for_nvcc(words) or f"-I{os.path.join(settings.text('CUDA_HOME'), 'include')}" in words:
+            if is_for_nvcc(words) or (
+                (home := settings.text("CUDA_HOME")) and f"-I{home.rstrip('/')}/include" in words
+            ):
                 setup = self.cuda = self.cuda or cuda.require(self._root)
                 words += tuple(word for folder in setup.header_folders for word in ("-isystem", folder))
                 if is_for_nvcc(words):

@@ -70,7 +70,7 @@ def _warn_if_cuda_was_left_out(looks: gpus.Looks) -> None:
         return
     label, setup = project.label(root()), cuda.setup_for(root())
     if looks.saw_none:
-        fix = "name your GPUs to build them, as in `opbuild pip install --cuda-arch 9.0`"
+        fix = "to build them, install it again with `--cuda-arch LIST --force-reinstall --no-deps`"
         channel.current().warn_at_the_end(f"{label} saw no GPU, and left out its CUDA ops; {fix}")
     elif isinstance(setup, OpBuildError) and looks.saw_one:
         channel.current().fail(setup)

@@ -54,13 +54,12 @@ class Steps:
         self._words: dict[Step, Words] = {}
         self._made: dict[Step, _Made] = {}
         self._log: list[str] = []
+        self._were_reused: list[bool] = []
         (folder / "scratch").mkdir()
 
     @property
     def tally(self) -> channel.Built:
-        results = [made.result for made in self._made.values() if isinstance(made.result, Result)]
-        reused = sum(result.was_reused for result in results)
-        return channel.Built(self._label, sum(not result.problem for result in results) - reused, reused)
+        return channel.Built(self._label, self._were_reused.count(False), self._were_reused.count(True))
 
     def _compile_in(self, step: Step) -> Command | None:
         """Return the step's compile, if the core can track it."""
@@ -152,10 +151,11 @@ class Steps:
         raise_any_failure()
         self.compile_ahead(steps)
         raise_any_failure()
-        for step in steps:
-            if made := self._made.get(step):
+        for step in dict.fromkeys(steps):
+            if made := self._made.pop(step, None):  # a header may change before the same command comes again
                 assert isinstance(made.result, Result)
                 shutil.copyfile(made.private_output, made.output)
                 self._show(made.result)
+                self._were_reused.append(made.result.was_reused)
             else:
                 self.run_as_it_is(step)

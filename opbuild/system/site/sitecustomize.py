@@ -82,8 +82,10 @@ def _start_a_process_of_pips() -> None:
     hook = words[1] if words[0].endswith("_in_process.py") or (words[0] == "-c" and " backend" in words[1]) else ""
     if words[:2] == ["-m", "pip"]:
         _ours("install.within").start_pip()
-    elif any(name in hook for name in ("build_wheel", "build_editable")) and not hook.startswith("get_requires"):
-        _ours("install.within").start_backend(is_editable="build_editable" in hook)
+    elif any(name in hook for name in ("build_wheel", "build_editable", "_supported_features")) and not hook.startswith(
+        "get_requires"
+    ):
+        _ours("install.within").start_backend(hook)
 
 
 def _run_the_shadowed_sitecustomize() -> None:

@@ -240,7 +240,8 @@ def choose(compilers: Sequence[CudaCompiler], request: CudaRequest) -> tuple[lis
     choices = [each for each in suited if not named or each.compiler is named or isinstance(each.compiler, Nvrtc)]
     if not choices:
         fix = f"unset {named.origin}, which wins over {suited[0].compiler}" if named and suited else ""
-        raise _refusal(request, rejections, fix)
+        has_the_extra = any(isinstance(each, Toolkit) and each.origin == "pip" for each in compilers)
+        raise _refusal(request, rejections, fix, has_the_extra=has_the_extra)
     choices.sort(key=lambda choice: _preference(choice, request))
     if isinstance(choices[0].compiler, Nvrtc):
         for loser in choices[1:]:
@@ -277,15 +278,15 @@ def _newest_cuda(request: CudaRequest) -> tuple[int, str] | None:
     return min(ceilings, default=None)
 
 
-def _how_to_install(major: int, oldest: Version, torch_cuda: Version) -> str:
+def _how_to_install(major: int, oldest: Version, torch_cuda: Version, *, has_the_extra: bool) -> str:
     # The extra pins CUDA 13, so beside any other torch pip would replace torch to satisfy it.
-    if major == torch_cuda[0] == 13 and oldest <= (13, 0):
+    if major == torch_cuda[0] == 13 and oldest <= (13, 0) and not has_the_extra:
         return "install opbuild's [cuda] extra"
     version = dotted(max(oldest, torch_cuda)) if major == torch_cuda[0] else major
     return f"run `conda install -c conda-forge cuda-nvcc={version}`" if major >= 12 else "install one"
 
 
-def _refusal(request: CudaRequest, rejections: Sequence[Problem], fix: str) -> OpBuildError:
+def _refusal(request: CudaRequest, rejections: Sequence[Problem], fix: str, *, has_the_extra: bool) -> OpBuildError:
     """Return an error that names the versions of CUDA that would do, and a way to get one that spares torch."""
     oldest, ceiling = _oldest_cuda(request), _newest_cuda(request)
     found = [problem.text for problem in rejections] or ["no nvcc"]
@@ -299,7 +300,7 @@ def _refusal(request: CudaRequest, rejections: Sequence[Problem], fix: str) -> O
             return NoToolkit(request.summary, needed, found, fix)
         major = min(major, newest)
         needed += f", up to {newest}.x ({why})"
-    install = _how_to_install(major, oldest, request.torch_cuda)
+    install = _how_to_install(major, oldest, request.torch_cuda, has_the_extra=has_the_extra)
     fixes = [problem.fix for problem in rejections if problem.kind not in _NEEDS_ANOTHER_TOOLKIT]
     fixes.append(f"set CUDA_HOME to such a toolkit, {install}, or load a prebuilt wheel")
     return NoToolkit(request.summary, needed, found, fix or fixes[0])
