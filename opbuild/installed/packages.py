@@ -133,7 +133,7 @@ class Package:
         return [(row[0], row[-1]) for row in csv.reader(self._text("RECORD").splitlines()) if row]
 
     def _can_import(self, path: Path) -> bool:
-        """Return whether a file of the checkout lies in one of its packages, or beside them, and not in some example."""
+        """Return whether a file of the checkout lies in or beside one of its packages, and not in some example."""
         checkout = Path(self.checkout)
         if any((folder / "__init__.py").exists() for folder in path.parents if folder.is_relative_to(checkout)):
             return True

@@ -1,1 +1,1 @@
-"""Keeps entries, in one format for the wheel, prebuilt folders and the cache. docs/store.md describes it."""
+"""Keeps entries, in one format for the wheel, prebuilt folders and the cache. docs/formats.md describes it."""

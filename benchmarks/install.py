@@ -1,0 +1,131 @@
+"""Times `opbuild pip install` against `pip install --no-build-isolation`, in wall time.
+
+python benchmarks/install.py [--only NAME...]
+
+It needs a CUDA build of torch with the `cuda` extra, ccache, and an index. Each install goes from a newly unpacked
+folder into a new environment, which holds hard links to this one's packages. pip gets whatever it needs to succeed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+import venv
+from pathlib import Path
+from typing import NamedTuple
+
+import common
+
+from opbuild.toolchain.cuda import toolkit
+
+SETUP = """from setuptools import setup
+from torch.utils.cpp_extension import BuildExtension, CppExtension
+setup(name="made-up", ext_modules=[CppExtension("op", ["op.cpp"])], cmdclass={"build_ext": BuildExtension})
+"""
+ON_TORCH = """#include <torch/extension.h>
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("twice", [](at::Tensor x) { return x * 2; }); }
+"""
+
+
+class Work(NamedTuple):
+    version: str = ""  # of a package on the index
+    source: str = ""  # or the text of a made-up one's only source
+    options: tuple[str, ...] = ()
+    again: bool = False
+
+
+WORKS = {
+    "torch-spline-conv": Work("1.2.2", again=True),
+    "torch-scatter": Work("2.1.2", again=True),
+    "one-source": Work(source=ON_TORCH),
+    "one-line": Work(source="namespace at { int get_num_threads(); }\nint f() { return at::get_num_threads(); }"),
+    "causal-conv1d": Work("1.7.0", options=("--cuda-arch", "9.0")),
+}
+LONGEST_SECOND_TRY = 3  # times ours
+
+
+def fetch(name: str, work: Work, folder: Path) -> Path:
+    """Return the package's source folder."""
+    folder.mkdir()
+    if work.source:
+        (folder / "setup.py").write_text(SETUP)
+        (folder / "op.cpp").write_text(work.source)
+        return folder
+    # pip prepares a source's metadata even to download it.
+    words = [
+        "download",
+        "--no-deps",
+        "--no-binary",
+        ":all:",
+        "--no-build-isolation",
+        "-d",
+        folder,
+        f"{name}=={work.version}",
+    ]
+    command = [sys.executable, "-m", "opbuild", "run", "--", sys.executable, "-m", "pip", *words]
+    subprocess.run(command, check=True, capture_output=True, env=common.environment(PIP_USE_PEP517=1))
+    shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder)
+    return next(folder.glob("*/setup.py")).parent
+
+
+def what_pip_needs(folder: Path) -> dict[str, object]:
+    home = next(Path(each.nvcc).parent.parent for each in toolkit.candidates() if each.origin == "pip")
+    (folder / "libcudart.so").symlink_to(*home.glob("lib/libcudart.so.*"))
+    return {"CUDA_HOME": home, "LIBRARY_PATH": folder, "CAUSAL_CONV1D_FORCE_BUILD": "TRUE"}
+
+
+def seconds_for(words: list[str], source: Path, timeout: float | None = None, **variables: object) -> float:
+    """Install a new copy of the source into a new environment. Return infinity if that takes too long."""
+    with tempfile.TemporaryDirectory(dir=source.parent) as folder:
+        venv.create(f"{folder}/env", symlinks=True)
+        packages = next(Path(folder).glob("env/lib/*/site-packages"))
+        subprocess.run(["cp", "-al", f"{sysconfig.get_path('platlib')}/.", packages], check=True)
+        if "opbuild" not in words:
+            subprocess.run([f"{folder}/env/bin/python", "-m", "pip", "install", "--quiet", "wheel"], check=True)
+        command = [f"{folder}/env/bin/python", "-m", *words, "--no-deps", shutil.copytree(source, f"{folder}/source")]
+        started = time.perf_counter()
+        limit = ["timeout", str(timeout)] if timeout else []  # which also ends the compilers
+        done = subprocess.run([*limit, *command], env=common.environment(**variables), capture_output=True, text=True)
+        if done.returncode not in (0, 124):
+            sys.exit(done.stdout[-2000:] + done.stderr[-4000:])
+        seconds = float("inf") if done.returncode else time.perf_counter() - started
+        print(source.name, *words, f"{seconds:.1f} s", *done.stderr.splitlines()[-1:], flush=True)
+        return seconds
+
+
+def rows_for(name: str, work: Work, folder: Path) -> list[list[str]]:
+    source = fetch(name, work, folder / "package")
+    ours, theirs = ["opbuild", "pip", "install", *work.options], ["pip", "install", "--no-build-isolation"]
+    cache = {"OPBUILD_CACHE_DIR": folder / "cache"}
+    for_pip = what_pip_needs(folder) | {"CCACHE_DIR": folder / "ccache"}
+    for_pip |= {} if work.again else {"TORCH_NO_COMPILER_WRAPPER": 1}
+    first, plain = seconds_for(ours, source, **cache), seconds_for(theirs, source, **for_pip)
+    rows = [[" ".join((name, *work.options)), f"{first:.1f}", f"{plain:.1f}", f"{plain / first:.2f}x", ""]]
+    if work.again:
+        second = seconds_for(ours, source, **cache)
+        with_ccache = seconds_for(theirs, source, limit := round(LONGEST_SECOND_TRY * second), **for_pip)
+        ccache = f"{with_ccache:.1f}" if with_ccache < limit else f"over {limit}"
+        rows.append(["- again", f"{second:.1f}", f"{plain:.1f}", f"{plain / second:.1f}x", ccache])
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
+    names, rows = parser.parse_args().only, []
+    if not shutil.which("ccache"):
+        sys.exit("ccache is not installed")
+    for name in names:
+        with tempfile.TemporaryDirectory(dir=sys.prefix) as folder:  # where hard links can be made
+            rows += rows_for(name, WORKS[name], Path(folder))
+    print(common.machine())
+    common.print_table(["Install, in s", "opbuild", "pip", "Speed-up", "pip again, with ccache"], rows)
+
+
+if __name__ == "__main__":
+    main()
