@@ -123,7 +123,7 @@ class _DistInfo(dist_info):
             self.run_command("build_py")
             builder: Any = self.get_finalized_command("build_py")
             if contents := _contents_of(builder.build_lib):
-                _require_torch(contents, self.dist_info_dir)
+                _require_torch(contents, vars(self)["dist_info_dir"])
 
 
 class _BdistWheel(bdist_wheel):

@@ -16,7 +16,7 @@ from opbuild.errors import OpBuildError
 
 _PATH_START = re.compile(r"""(?:^(?:-[A-Za-z]+)?|[=,:@"' ])(?=/)""")
 _PATH_END = re.compile(r"""(?![^/,:"' ])""")
-_SYMBOL = re.compile(r"\$\$|\$\{(?P<name>[^}@]*)(?:@(?P<spelling>[^}]*))?\}(?P<up>(?:/\.\.(?![^/,:\"' ]))*)")
+_SYMBOL = re.compile(r"\$\$|\$\{(?P<name>[^}@]*)(?:@(?P<spelling>[^}]*))?\}(?P<up>(?:/\.\.(?=[/,:\"' ]|$|\$\{\}))*)")
 
 
 def _project_around(folder: Path) -> Path:

@@ -83,7 +83,7 @@ ONCE = {
     "deepspeed==0.20.4": Case(CPU_ADAM, mends=(STANDARD,), variables={"DS_BUILD_CPU_ADAM": 1}),
     "torchsort==0.1.10": Case(SOFT_RANK, "8.0"),
     "torch-discounted-cumsum==1.1.0": Case(CUMSUM, "8.0"),
-    "torch-linear-assignment==0.0.6": Case(ASSIGNMENT),
+    "torch-linear-assignment==0.0.6": Case(ASSIGNMENT, beside=("scipy",)),
     "warp-rnnt==0.7.0": Case(OPEN.format("warp_rnnt"), "8.0", beside=("pybind11",)),
     "diso==0.1.4": Case(OPEN.format("diso"), "8.0"),
 }

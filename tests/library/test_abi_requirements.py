@@ -171,7 +171,7 @@ def test_the_commands_say_what_an_entry_serves_and_what_ties_it(cache, tmp_path)
 @pytest.mark.parametrize(("built_by", "oldest"), [("cpython-311-x86_64", (3, 10)), ("cpython-313-x86_64", (3, 12))])
 def test_a_stored_claim_of_older_pythons_is_not_believed_of_a_build_from_3_12_on(entry_of, built_by, oldest):
     claim = AbiRequirements(python=VersionConstraint(oldest=(3, 10), because="Python.h"))
-    stored = entry_of(ANSWER).manifest._replace(ties=claim, abi=f"torch 2.9, {built_by}")
+    stored = entry_of(f"{ANSWER} // {built_by}").manifest._replace(ties=claim, abi=f"torch 2.9, {built_by}")
     assert stored.runs_on.python.oldest == oldest
 
 
