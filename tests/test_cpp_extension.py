@@ -237,6 +237,7 @@ KIND(counted, library) { library.def(name(), []() -> int64_t { return number(); 
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_operators_that_are_registered_already_raise_and_never_abort(cache, tmp_path, monkeypatch):
     # With these, the five builds compile torch's header only twice.
     monkeypatch.setenv("CXX", f"{need('ccache')} g++")

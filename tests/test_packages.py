@@ -39,6 +39,7 @@ def use_quanto(site):
 
 @pytest.mark.slow
 @support.on_x86
+@pytest.mark.long
 def test_optimum_quantos_extension_gives_its_reference_result_on_this_cpu_and_an_older_one(
     cache, tmp_path, unoptimised
 ):

@@ -59,6 +59,7 @@ def test_one_wheel_steps_on_three_cpus_and_two_torches_with_no_tools_and_no_home
 
 
 @slow
+@pytest.mark.long
 def test_an_isolated_build_elsewhere_gives_the_same_libraries(wheel, tmp_path):
     support.need_module("build")
     source = support.copy_of_project(tmp_path / "another folder")
@@ -68,6 +69,7 @@ def test_an_isolated_build_elsewhere_gives_the_same_libraries(wheel, tmp_path):
 
 
 @slow
+@pytest.mark.long
 def test_a_requested_op_that_cannot_be_built_fails_the_build_and_a_plain_one_has_no_leftovers(tmp_path):
     source = support.copy_of_project(tmp_path / "source")
     failing = {"OPBUILD_PREBUILD": "cpu_adam,fused_adam", "CUDA_HOME": "/nowhere", "OPBUILD_CUDA_COMPILER": "nvcc"}
@@ -79,6 +81,7 @@ def test_a_requested_op_that_cannot_be_built_fails_the_build_and_a_plain_one_has
 
 
 @slow
+@pytest.mark.long
 def test_deepspeeds_own_variable_puts_its_op_into_our_wheel(cache, tmp_path, unoptimised):
     support.need_module("deepspeed")
     source = support.copy_of_project(tmp_path / "source")
@@ -92,6 +95,7 @@ def test_deepspeeds_own_variable_puts_its_op_into_our_wheel(cache, tmp_path, uno
 
 @slow
 @pytest.mark.parametrize("form", ["sdist", "editable", "prebuilt editable", "git"])
+@pytest.mark.long
 def test_each_kind_of_install_runs_the_main_job(cache, tmp_path, monkeypatch, form):
     source = support.copy_of_project(tmp_path / "source")
     requirement = ["-e", source]
@@ -116,6 +120,7 @@ def test_each_kind_of_install_runs_the_main_job(cache, tmp_path, monkeypatch, fo
 
 
 @slow
+@pytest.mark.long
 def test_the_plain_wheel_fine_tunes_distilgpt2_and_a_second_run_compiles_nothing(cache, tmp_path):
     support.need_module("transformers")
     python = environment_with(tmp_path / "env", wheel_of(support.copy_of_project(tmp_path / "source")))

@@ -104,6 +104,7 @@ def test_the_examples_one_wheel_serves_other_torches_pythons_and_cpus_and_an_old
 
 @pytest.mark.slow
 @support.on_x86
+@pytest.mark.long
 def test_the_example_has_a_kernel_for_each_cpu_passes_opcheck_and_notices_an_edit(cache, tmp_path):
     wheel = wheel_of(Path(shutil.copytree(support.ROOT / "examples/shipped_op", tmp_path / "source")))
     bare = installed(wheel, tmp_path / "site")

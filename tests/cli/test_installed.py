@@ -89,6 +89,7 @@ def test_each_broken_package_gets_its_cause_and_what_passes_does_import(tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_fix_for_an_editable_package_can_be_followed(tmp_path, cache):
     env, folder = projects.Environment(tmp_path / "env"), project(tmp_path / "a b")
     env.install("-e", folder)

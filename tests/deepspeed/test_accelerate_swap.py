@@ -49,6 +49,7 @@ PREPARE = """
 """
 
 
+@pytest.mark.long
 def test_what_accelerate_drops_for_zero_offload_is_said(unoptimised):
     support.need_module("deepspeed")
     support.need_module("accelerate")

@@ -187,6 +187,7 @@ def test_zero_follows_torch_and_resumes_exactly_with_no_edit(tmp_path, shared, s
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_hugging_face_trainer_follows_torch_under_zero_offload(tmp_path):
     support.need_module("transformers")
     assert support.torchrun(HERE / "trainer.py", tmp_path).stdout.count("finished") == 2
@@ -195,6 +196,7 @@ def test_a_hugging_face_trainer_follows_torch_under_zero_offload(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif("x86-64-v3" not in support.RUNNABLE, reason="needs AVX2")
 @fails_in_0_17("its vector code masks with -1.0 where it means the sign bit")
+@pytest.mark.long
 def test_cpu_lion_builds_and_steps_under_a_compiler_that_forces_v3(cache, tmp_path):
     compiler = support.wrapper(tmp_path, after="-march=x86-64-v3 -O0 -g0")
     [op] = support.cli_json("prebuild", "cpu_lion", CXX=compiler)["ops"]
@@ -212,6 +214,7 @@ def test_cpu_lion_builds_and_steps_under_a_compiler_that_forces_v3(cache, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_zenflow_gets_the_stock_kernel_through_our_store_and_updates_then_have_its_bits(cache):
     if release() < (0, 19, 3):
         pytest.skip("this DeepSpeed has no native ZenFlow functions")
@@ -253,6 +256,7 @@ def test_the_folders_in_cflags_and_ldflags_reach_deepspeeds_ops():
     assert not {"-O1", "-Wl,--gc-sections"} & {*op["cxx_flags"], *op["link_flags"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["ds_report", "-m deepspeed.env_report"])
 def test_ds_report_shows_what_the_doctor_finds(cache, way):
     words = way.split() if way.startswith("-m") else ["-c", "from deepspeed.env_report import cli_main; cli_main()"]

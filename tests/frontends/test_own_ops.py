@@ -140,6 +140,7 @@ def project(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_pybind_op_is_keyed_on_its_headers_and_on_torch_but_not_on_its_place(cache, project):
     def load(folder, before="", **options):
         code = f"{before}\nimport json, mine; op = mine.Builder().load(); print(json.dumps([op.number(), op.text]))"

@@ -198,6 +198,7 @@ def test_a_cuda_op_follows_its_headers_its_filter_ccs_and_its_host_flags(cache, 
     assert images(done.stdout.strip()) == ["sm_75"]
 
 
+@pytest.mark.long
 def test_a_wheel_holds_a_fat_fused_adam_and_no_path_of_this_machine(tmp_path, wheels):
     source = support.copy_of_project(tmp_path / "source")
     command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", source]

@@ -67,6 +67,7 @@ def test_an_edit_of_torchs_cuda_home_counts_and_is_part_of_the_key(built, tmp_pa
     assert "-o unit0.o" in (tmp_path / "calls").read_text()
 
 
+@pytest.mark.long
 def test_random_changes_to_a_layout_with_a_cuda_source_give_what_a_fresh_compile_gives(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(cuda.find_toolkit('pip').nvcc).parent}:{os.environ['PATH']}")
     counts, wrong = layouts.compare(tmp_path, 0, 4, "nvcc")

@@ -30,6 +30,7 @@ ALL = "#include <torch/extension.h>\n"
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_source_gets_the_smallest_set_with_which_it_can_mean_nothing_else(cache, tmp_path):
     (source := tmp_path / "src/k.cpp").parent.mkdir()
     (source.parent / "own.h").write_text(f"#ifndef OWN\n#define OWN\n#include <vector>\n{ALL}int own();\n#endif\n")
@@ -65,6 +66,7 @@ def test_a_source_gets_the_smallest_set_with_which_it_can_mean_nothing_else(cach
 
 @pytest.mark.slow
 @pytest.mark.every_torch
+@pytest.mark.long
 def test_random_statements_call_the_same_functions_with_lighter_headers(cache, tmp_path):
     counts, different = random_sources.compared(tmp_path, seed=1, count=600, set_name="casters")
     assert different == []
@@ -84,6 +86,7 @@ def test_an_entry_from_lighter_headers_is_right_and_serves_only_those_who_ask(ca
 
 
 @pytest.mark.nvcc
+@pytest.mark.long
 def test_nvcc_builds_with_lighter_headers_and_the_object_depends_on_all(cache, tmp_path):
     """All of torch's headers would take nvcc two minutes. benchmarks/same_program.py compares with those."""
     cuda.major()

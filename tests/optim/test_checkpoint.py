@@ -133,6 +133,7 @@ def test_counts_that_deepspeed_resumed_from_are_kept_apart(make):
 @pytest.mark.slow
 @pytest.mark.peers
 @pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
+@pytest.mark.long
 def test_another_librarys_8_bit_checkpoint_is_refused_by_its_name(make, library):
     support.need_module(library)
     (source := importlib.import_module(f"{library}.optim").AdamW8bit(adam.simple(sizes=(5, 4096)))).step()

@@ -178,6 +178,7 @@ sys.addaudithook(prune)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_short_stress_run_has_no_fault():
     done = support.run(sys.executable, support.ROOT / "benchmarks/stress.py", "--rounds", 12)
     assert "32 cold loaders: 1 compile" in done.stdout
