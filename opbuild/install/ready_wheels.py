@@ -5,7 +5,7 @@ pip keeps each wheel that it has built, and gives it out again whatever the torc
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from opbuild.installed.check import Verdict
@@ -14,16 +14,22 @@ from opbuild.store import places
 from opbuild.store.layout import SHORT, Store
 from opbuild.system import digest, records
 from opbuild.targets.gpu import Gpus
+from opbuild.toolchain import torch_build
+
+_INCOMPLETE = "that left out ops"
 
 
 def _note(cache: Store, name: str) -> Path:
     return cache.home / "limits" / f"package-{digest.for_value(name)[:SHORT]}.json"
 
 
-def note_incomplete(names: Iterable[str]) -> None:
-    """Remember that a build of these packages has left out ops. Its wheel may be in pip's cache now."""
-    for name in names:
-        records.write(_note(places.writable(), name), {"incomplete": name})
+def note_builds(built: Collection[str], incomplete: Collection[str], torch: str) -> None:
+    """Remember for which torch these packages were built, and which left out ops. pip may have cached their wheels."""
+    for name in {*built, *incomplete}:
+        earlier = records.read(path := _note(places.writable(), name))
+        records.write(
+            path, earlier | {f"for torch {torch}": True} | ({_INCOMPLETE: True} if name in incomplete else {})
+        )
 
 
 def why_unfit(package: Package, verdict: Verdict | None, gpus: Gpus) -> str:
@@ -38,5 +44,6 @@ def why_unfit(package: Package, verdict: Verdict | None, gpus: Gpus) -> str:
         return "has no library"
     if verdict and gpus.devices and not verdict.gpu_code:
         return "has no GPU code"
-    was_incomplete = any(_note(cache, package.name).exists() for cache in places.caches()[0])
-    return "may be from a build that left out ops" if was_incomplete else ""
+    builds = {build for cache in places.caches()[0] for build in records.read(_note(cache, package.name))}
+    unfit = sorted(builds - {f"for torch {torch_build.probe().version}"})
+    return f"may be from a build {unfit[-1]}" if unfit else ""

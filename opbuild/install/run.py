@@ -93,7 +93,7 @@ class Installation:
         try:
             status = children.run_in_the_foreground(command, self._variables(), self._relay)
         finally:
-            ready_wheels.note_incomplete(self._report.incomplete)
+            ready_wheels.note_builds(self._report.built, self._report.incomplete, torch_build.probe().version)
         new = self._destination.new_packages()
         for package in new:
             package.is_from_torchs_builder = package.name in self._report.built
@@ -157,7 +157,8 @@ class Installation:
         gpus = gpu.label(verdict.gpu_code) if verdict and verdict.gpu_code else "the CPU"
         parts = [f"{'built' if built else 'took'} {libraries} for {gpus} and torch {torch_build.probe().version}"]
         parts += [f"{built.reused} of {built.compiled + built.reused} objects from the cache"] if built else []
-        parts += (verdict.doubts or ["checked"]) if verdict else []
+        failed = self._checker.failed_imports(package) if built and verdict else []
+        parts += ([*verdict.doubts, *(f"but {text}" for text in failed)] or ["checked"]) if verdict else []
         return f"{package}: {'; '.join(parts)}"
 
     def _finish(self, attempt: Attempt, staying: Sequence[Package]) -> None:

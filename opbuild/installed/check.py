@@ -197,3 +197,10 @@ class Checker:
         packages = [package for package in packages if package.op_libraries]
         complaints = self._complaints(packages, installed) if packages else {}
         return [_judge(package, complaints, self._gpus, installed) for package in packages]
+
+    def failed_imports(self, package: Package) -> list[str]:
+        """Import a package whose libraries open, and return what fails. Its Python code may be too old for torch."""
+        reasons = {
+            path.name: self.warm_up().call(opening.why_not_importable, path) for path in package.folders_with_ops
+        }
+        return [f"`import {name}` {shorten(' '.join(reason.split()))}" for name, reason in reasons.items() if reason]

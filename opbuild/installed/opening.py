@@ -11,6 +11,9 @@ import functools
 import importlib
 import os
 import re
+import signal
+import site
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,6 +23,7 @@ from opbuild.system import children, elf
 
 _MISSING_LIBRARY = re.compile(r"^(\S+): cannot open shared object file")
 _MISSING_SYMBOL = re.compile(r"undefined symbol: ([^\s,]+)")
+_LONGEST_IMPORT = 30  # seconds
 
 
 def _suppliers(complaint: str, neighbours: Sequence[Path]) -> list[Path]:
@@ -57,3 +61,23 @@ def complaints(neighbours_of: Mapping[Path, Sequence[Path]]) -> dict[Path, str]:
         complaint, status = children.in_a_fork(functools.partial(_complaint_about, library, list(neighbours)))
         found[library] = f"the process that opened it {diagnose.ending(status)}" if status else complaint
     return found
+
+
+def _try_import(folder: Path) -> str:
+    site.addsitedir(str(folder.parent))  # its .pth files may be newer than this process
+    sys.path.insert(0, str(folder.parent))
+    signal.signal(signal.SIGALRM, signal.default_int_handler)  # unlike a kill, this lets it release its locks
+    signal.alarm(_LONGEST_IMPORT)
+    try:
+        importlib.import_module(folder.name)
+    except KeyboardInterrupt:
+        return f"did not end within {_LONGEST_IMPORT} s"
+    except (Exception, SystemExit) as error:
+        return f"fails with {type(error).__name__}: {error}"
+    return ""
+
+
+def why_not_importable(folder: Path) -> str:
+    """Return what happens to an import of the Python package in this folder, or nothing if all goes well."""
+    reason, status = children.in_a_fork(functools.partial(_try_import, folder))
+    return diagnose.ending(status) if status else reason

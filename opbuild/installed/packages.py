@@ -163,6 +163,16 @@ class Package:
         return op_libraries_among(self.libraries, are_for_torch=are_for_torch)
 
     @property
+    def folders_with_ops(self) -> list[Path]:
+        """Return the folders of the top-level Python packages that hold its ops."""
+        root = Path(self.checkout or self.folder.parent)
+        found = set()
+        for library in self.op_libraries:
+            inside = (folder for folder in reversed(library.parents) if root in folder.parents)
+            found.add(next((folder for folder in inside if (folder / "__init__.py").exists()), root))
+        return sorted(folder for folder in found - {root} if folder.parent in (root, root / "src"))
+
+    @property
     def mend(self) -> str:
         """Return the command that installs it anew, for the torch that is here now."""
         again = ["opbuild", "pip", "install", "--force-reinstall", "--no-deps"]

@@ -177,13 +177,13 @@ def test_an_extension_from_builder_raises_on_an_older_cpu_before_its_initialiser
     initialiser = 'static int early = [] { __asm__("vpermd %ymm0, %ymm0, %ymm0"); return 5; }();'
     (tmp_path / "wide.cpp").write_text(f"{initialiser}\n{support.c_module('wide', 'early')}")
     code = """
-        import opbuild, setuptools
+        import opbuild, setuptools, torch.utils.cpp_extension as torchs
         class Builder(opbuild.OpBuilder):
             def sources(self): return ["wide.cpp"]
             def cxx_args(self): return [self.cpu_arch()]
         extension = Builder("wide").builder()
         extension.libraries = []  # torch takes minutes under qemu
-        setuptools.setup(name="wide", py_modules=[], ext_modules=[extension])
+        setuptools.setup(py_modules=[], ext_modules=[extension], cmdclass={"build_ext": torchs.BuildExtension})
         import wide; assert wide.number == 5
     """
     python(code, "build_ext", "--inplace", cwd=tmp_path)

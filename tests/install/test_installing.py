@@ -9,6 +9,7 @@ import sysconfig
 
 import pytest
 
+from opbuild.install import ready_wheels
 from tests import projects, support
 from tests.projects import FROM_ANOTHER_TORCH, Environment, module, project
 
@@ -204,14 +205,20 @@ def test_a_wheel_that_setup_py_downloads_is_taken_only_if_it_fits(env, tmp_path,
     assert (env.number(), "took 1 library" in said) == (number, ready == "fits")
 
 
-def test_a_wheel_in_pips_cache_that_is_for_another_torch_is_built_again(env, tmp_path):
+@pytest.mark.parametrize("has_all_symbols", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_wheel_in_pips_cache_that_is_for_another_torch_is_built_again(env, tmp_path, has_all_symbols):
     index = tmp_path / "index"
     projects.sdist(project(tmp_path / "a"), index)
     env.opbuild("pip", "wheel", "--no-index", "-f", index, "demo", "-w", tmp_path / "wheels")
     [cached] = env.variables["PIP_CACHE_DIR"].rglob("*.whl")
-    shutil.copy(projects.native_wheel(tmp_path / "old", module("demo", 7, FROM_ANOTHER_TORCH)), cached)
+    opening = projects.USES_TORCH if has_all_symbols else FROM_ANOTHER_TORCH
+    shutil.copy(projects.native_wheel(tmp_path / "old", module("demo", 7, opening)), cached)
+    if has_all_symbols:
+        assert "took 1 library" in env.install("-f", index, "demo", "--target", tmp_path / "same torch")
+        ready_wheels.note_builds(["demo"], [], "2.0.0")
     said = env.install("-f", index, "demo")
-    assert "the ready wheel of demo 1 was built for another torch" in said
+    why = "may be from a build for torch 2.0.0" if has_all_symbols else "was built for another torch"
+    assert f"the ready wheel of demo 1 {why}" in said
     assert "1 of 1 objects from the cache" in said
     assert (env.number(), len(list((tmp_path / "wheels").iterdir()))) == (1, 1)
 
@@ -225,10 +232,12 @@ def test_a_broken_wheel_with_no_source_is_not_left_in_a_folder(env, tmp_path, wo
 
 
 def test_a_broken_wheel_does_not_take_the_place_of_an_earlier_one(env, tmp_path):
-    good = projects.native_wheel(tmp_path / "out", module("demo")).read_bytes()
-    broken = projects.native_wheel(tmp_path / "index", module("demo", 7, FROM_ANOTHER_TORCH))
-    env.opbuild("pip", "wheel", "--no-index", "-w", tmp_path / "out", broken, ok=False)
-    assert (tmp_path / "out" / broken.name).read_bytes() == good
+    words = ("pip", "wheel", "--no-index", "-w", tmp_path / "out", folder := project(tmp_path / "a"))
+    env.opbuild(*words)
+    [(wheel, good)] = [(path, path.read_bytes()) for path in (tmp_path / "out").iterdir()]
+    (folder / "demo.cpp").write_text(module("demo", 7, FROM_ANOTHER_TORCH))
+    assert "the earlier wheel is back in place" in env.opbuild(*words, ok=False).stderr
+    assert wheel.read_bytes() == good
 
 
 def test_a_script_that_imports_pkg_resources_gets_it_and_the_environment_does_not(tmp_path, cache):
@@ -236,6 +245,13 @@ def test_a_script_that_imports_pkg_resources_gets_it_and_the_environment_does_no
     folder = project(tmp_path / "a", before="import pkg_resources; assert pkg_resources.get_distribution('torch')")
     assert env.opbuild("pip", "install", folder).stderr.count("imports pkg_resources") == 1
     assert env.installed == ["demo-1"]
+
+
+def test_a_package_whose_library_opens_and_whose_python_code_fails_is_not_called_checked(env, tmp_path):
+    files = {"old/__init__.py": "print('noise'); from torch import _six", "setup.cfg": "[options]\npackages = old"}
+    said = env.install(project(tmp_path / "a", files=files, extensions="[CppExtension('old.demo', ['demo.cpp'])]"))
+    assert "objects from the cache; but `import old` fails with ImportError: cannot import name '_six'" in said
+    assert "noise" not in said
 
 
 def test_the_installed_torch_is_never_replaced(env, tmp_path):
