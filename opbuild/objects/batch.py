@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 
+from opbuild import settings
 from opbuild.diagnostics import diagnose
 from opbuild.errors import OpBuildError, Unsupported, logger
 from opbuild.objects import progress
@@ -32,8 +33,13 @@ def make_all(workspace: Workspace) -> dict[Command, Result | OpBuildError]:
     It must run in a process of ours, whose working directory is the workspace's folder.
     """
     core, results = Core(workspace), dict[Command, Result | OpBuildError]()
+    commands, jobs = sorted(workspace.commands, key=_likely_cost, reverse=True), job_count(workspace.host)
+    # These would have a last round to themselves and leave cores idle, so they share the cores with the round before.
+    left_over = [] if settings.max_jobs() else commands[max(jobs, len(commands) - len(commands) % jobs) :]
 
     def make(command: Command) -> None:
+        if command in left_over:
+            core.scheduler.allow_one_more()
         try:
             results[command] = result = _make(core, workspace, command)
         except Cancelled:
@@ -46,6 +52,6 @@ def make_all(workspace: Workspace) -> dict[Command, Result | OpBuildError]:
                 return
         core.scheduler.cancel()
 
-    with ThreadPoolExecutor(job_count(workspace.host)) as pool:
-        list(pool.map(make, sorted(workspace.commands, key=_likely_cost, reverse=True)))
+    with ThreadPoolExecutor(jobs + len(left_over)) as pool:
+        list(pool.map(make, commands))
     return results

@@ -33,7 +33,7 @@ class Scheduler:
         self._most_jobs, self._changed = most_jobs, threading.Condition()
         self._waiting: list[object] = []
         self._running: list[float] = []  # the bytes that each is expected to take
-        self._budget, self._is_cancelled = 0.0, False
+        self._budget, self._is_cancelled, self._has_seen_a_kill = 0.0, False, False
 
     def _has_room_for(self, peak: float) -> bool:
         free = cgroups.free_memory()
@@ -62,10 +62,17 @@ class Scheduler:
                 self._running.remove(peak)
                 self._changed.notify_all()
 
+    def allow_one_more(self) -> None:
+        """Let one more job share the cores, unless one has been killed for memory."""
+        with self._changed:
+            self._most_jobs += not self._has_seen_a_kill
+            self._changed.notify_all()
+
     def note_a_kill(self) -> None:
         """Run half as many jobs from now on as ran beside one that was killed for memory, itself included."""
         with self._changed:
             self._most_jobs = max(1, min(self._most_jobs, (len(self._running) + 1) // 2))
+            self._has_seen_a_kill = True
 
     def cancel(self) -> None:
         with self._changed:
