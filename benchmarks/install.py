@@ -1,6 +1,6 @@
 """Times `opbuild pip install` against `pip install --no-build-isolation`, in wall time.
 
-python benchmarks/install.py [--only NAME...]
+python benchmarks/install.py [--only NAME...] [--enough RATIO]
 
 It needs a CUDA build of torch with the `cuda` extra, ccache, and an index. Each install goes from a newly unpacked
 folder into a new environment, which holds hard links to this one's packages. pip gets whatever it needs to succeed.
@@ -98,14 +98,18 @@ def seconds_for(words: list[str], source: Path, timeout: float | None = None, **
         return seconds
 
 
-def rows_for(name: str, work: Work, folder: Path) -> list[list[str]]:
+def rows_for(name: str, work: Work, folder: Path, enough: float | None) -> list[list[str]]:
     source = fetch(name, work, folder / "package")
     ours, theirs = ["opbuild", "pip", "install", *work.options], ["pip", "install", "--no-build-isolation"]
     cache = {"OPBUILD_CACHE_DIR": folder / "cache"}
     for_pip = what_pip_needs(folder) | {"CCACHE_DIR": folder / "ccache"}
     for_pip |= {} if work.again else {"TORCH_NO_COMPILER_WRAPPER": 1}
-    first, plain = seconds_for(ours, source, **cache), seconds_for(theirs, source, **for_pip)
-    rows = [[" ".join((name, *work.options)), f"{first:.1f}", f"{plain:.1f}", f"{plain / first:.2f}x", ""]]
+    first = seconds_for(ours, source, **cache)
+    plain = seconds_for(theirs, source, enough and enough * first, **for_pip)
+    label = " ".join((name, *work.options))
+    if enough and plain == float("inf"):
+        return [[label, f"{first:.1f}", f"over {enough * first:.0f}", f"over {enough:g}x", ""]]
+    rows = [[label, f"{first:.1f}", f"{plain:.1f}", f"{plain / first:.2f}x", ""]]
     if work.again:
         second = seconds_for(ours, source, **cache)
         with_ccache = seconds_for(theirs, source, limit := round(LONGEST_SECOND_TRY * second), **for_pip)
@@ -117,12 +121,13 @@ def rows_for(name: str, work: Work, folder: Path) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
-    names, rows = parser.parse_args().only, []
+    parser.add_argument("--enough", type=float, metavar="RATIO", help="stop pip once it is this many times slower")
+    arguments, rows = parser.parse_args(), []
     if not shutil.which("ccache"):
         sys.exit("ccache is not installed")
-    for name in names:
+    for name in arguments.only:
         with tempfile.TemporaryDirectory(dir=sys.prefix) as folder:  # where hard links can be made
-            rows += rows_for(name, WORKS[name], Path(folder))
+            rows += rows_for(name, WORKS[name], Path(folder), arguments.enough)
     print(common.machine())
     common.print_table(["Install, in s", "opbuild", "pip", "Speed-up", "pip again, with ccache"], rows)
 

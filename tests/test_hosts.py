@@ -215,3 +215,14 @@ def test_a_call_gives_its_result_our_error_or_how_the_child_ended():
         with pytest.raises(children.ChildFailed, match="killed by SIGABRT") as caught:
             child.call(os.abort)
     assert caught.value.output == "noise\n"
+
+
+def test_a_child_finds_an_opbuild_that_is_not_on_the_path_as_in_an_editable_install(tmp_path):
+    code = """
+        import os, sys
+        from opbuild.system import children
+        sys.path[:] = [entry for entry in sys.path if not os.path.isdir(f"{entry}/opbuild")]
+        with children.Python({}, with_site=False) as child:
+            print(child.call(os.getpid) == child.pid)
+    """
+    assert support.python(code, cwd=tmp_path).stdout == "True\n"

@@ -309,7 +309,8 @@ def _python_command(*, with_site: bool, own_folder: Path | None) -> list[str]:
         "-B": sys.dont_write_bytecode,
     }
     folders = []
-    for entry in [*sys.path, str(Path(__file__).parent.parent)]:
+    # An editable opbuild is not on sys.path, and a child without `site` lacks the finder that knows it.
+    for entry in [*sys.path, str(Path(__file__).parents[2])]:
         with contextlib.suppress(FileNotFoundError):  # a relative entry, and the working directory is gone
             folders.append(os.path.abspath(entry))
     main = child_main.__name__
