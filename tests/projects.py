@@ -108,7 +108,8 @@ class Environment:
         for path in Path(sysconfig.get_path("platlib")).iterdir():
             if not path.name.startswith(tuple(without)):
                 (lent / path.name).symlink_to(path)
-        (self.packages / "lent.pth").write_text(f"{lent}\n")
+        at_startup = (lent / "distutils-precedence.pth").read_text()  # as in any environment that has setuptools
+        (self.packages / "lent.pth").write_text(f"{lent}\n{at_startup}")
         self.variables = {"PIP_CACHE_DIR": folder.parent / "pips", "UV_CACHE_DIR": folder.parent / "uvs"}
         self.variables["PIP_NO_WARN_CONFLICTS"] = 1  # which would read every package's metadata
 

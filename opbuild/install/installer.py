@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.machinery
 import importlib.metadata
-import importlib.util
 import os
 import sys
 from collections.abc import Sequence
@@ -31,7 +31,8 @@ class Installer(NamedTuple):
 
 def find() -> Installer:
     python = children.python_program()
-    if importlib.util.find_spec("pip"):
+    # Before Python 3.12, setuptools has a finder that drops its distutils once it is asked for pip.
+    if importlib.machinery.PathFinder.find_spec("pip"):
         return Installer(python)
     if uv := programs.locate(os.path.join(sys.prefix, "bin", "uv")) or programs.locate("uv"):
         return Installer(python, uv)
