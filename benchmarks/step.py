@@ -1,6 +1,6 @@
 """Times the whole optimizer.step() on the CPU, against DeepSpeed's CPUAdam, torch's fused AdamW and the memory limit.
 
-python benchmarks/step.py [--only TEXT] [--table NAME] [--against COMMIT...] [--json FILE] [--chart FILE]
+python benchmarks/step.py [--only TEXT] [--table NAME] [--against COMMIT...] [--json FILE]
 """
 
 from __future__ import annotations
@@ -48,22 +48,6 @@ def print_results(table: str, results: list[dict[str, Any]]) -> None:
     common.print_table([f"{table.capitalize() if table.islower() else table}, in ms", *columns, *ratios], rows)
 
 
-def draw(tables: dict[str, list[dict[str, Any]]], about: dict[str, Any], path: str) -> None:
-    import matplotlib.pyplot as plt
-
-    speedups = {r["work"]: r["speedup"] for r in tables["native"]}
-    speedups |= {f"{r['work']}, on AVX2": r["speedup"] for r in tables.get("AVX2", ()) if r["work"].startswith("2M")}
-    plt.rcParams["svg.fonttype"] = "none"
-    figure, axes = plt.subplots(figsize=(8, 5.6), layout="constrained")
-    axes.bar_label(axes.barh(list(speedups), list(speedups.values()), color="#2a78b8"), fmt="%.2fx", padding=3)
-    axes.axvline(1, color="#444", linewidth=1)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("speed of step(), against the faster of DeepSpeed and torch fused")
-    figure.suptitle(f"opbuild on {about['cpu']}, {about['threads']} threads")
-    figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run only the work whose name holds this text")
@@ -71,7 +55,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=17)
     parser.add_argument("--against", nargs="+", default=[], metavar="COMMIT", help="also time these commits' opbuild")
     parser.add_argument("--json", metavar="FILE")
-    parser.add_argument("--chart", metavar="FILE")
     arguments = parser.parse_args()
     about = common.machine() | {"threads": torch.get_num_threads(), "target": opbuild.load("cpu_adam").info.target}
     print(about)
@@ -87,8 +70,6 @@ def main() -> None:
     more = {} if arguments.only or arguments.table else {"calls": calls.measure(), **step_resources.measure()}
     if arguments.json:
         Path(arguments.json).write_text(json.dumps({"machine": about, "steps": tables, **more}, indent=1))
-    if arguments.chart:
-        draw(tables, about, arguments.chart)
 
 
 if __name__ == "__main__":
