@@ -143,7 +143,7 @@ def _judge(package: Package, complaints: Mapping[Path, str], gpus: Gpus, install
             doubts.append(f"{library.name} may need a newer CPU, and {obstacle}")
         if not finding:
             archs += machine_code.gpu_code_in(library)
-        elif finding.cause is Cause.MISSING and absent:
+        elif finding.cause is Cause.MISSING and absent and "undefined symbol" not in complaint:
             doubts.append(f"{library.name} {finding.evidence}; that may be in {', '.join(absent)}, which it requires")
         elif _is_optional(package, library, finding):
             doubts.append(f"{library.name} {finding.evidence}; the package may work without it")

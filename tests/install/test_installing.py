@@ -273,3 +273,16 @@ def test_pips_own_failure_keeps_its_status(env):
 def test_with_no_torch_it_says_to_install_that_first(tmp_path):
     said = Environment(tmp_path / "env", without=["torch"]).install("anything", ok=False)
     assert "install torch first" in said
+
+
+def test_an_absent_requirement_excuses_a_missing_library_and_not_a_missing_symbol(env, tmp_path):
+    code = module("demo", 1, f"{projects.USES_TORCH}int left_out();\nint f() {{ return left_out(); }}\n")
+    lacks_a_symbol = projects.native_wheel(tmp_path / "i", code, requires=["absent"])
+    assert "needs left_out(), which nothing defines" in env.install("--no-deps", lacks_a_symbol, ok=False)
+    assert not env.installed
+
+    (its_library := tmp_path / "libabsent.so").write_bytes(projects.library(tmp_path, "int left_out() { return 1; }"))
+    flags = ("-Wl,--no-as-needed", f"-L{its_library.parent}", "-labsent")
+    lacks_a_library = projects.native_wheel(tmp_path / "i", code, *flags, version="2", requires=["absent"])
+    assert "that may be in absent, which it requires" in env.install("--no-deps", lacks_a_library)
+    assert env.installed == ["demo-2"]
