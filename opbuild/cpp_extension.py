@@ -18,11 +18,12 @@ from typing import Any
 
 from opbuild.errors import Unsupported
 from opbuild.flags import flag_words
-from opbuild.frontends import fallback, inline, specs, torch_edits, torch_load
+from opbuild.frontends import fallback, inline, specs, torch_load
 from opbuild.frontends.torch_load import AnyPath as _Path
 from opbuild.frontends.torch_load import Flags as _Flags
 from opbuild.system import host
 from opbuild.system.site.opbuild_import_hook import ImportHook
+from opbuild.toolchain import torch_build
 
 __all__ = ["install", "load", "load_inline"]
 _FOR_SETUP_SCRIPTS = ("BuildExtension", "CppExtension", "CUDAExtension")  # a star must not import torch for these
@@ -147,7 +148,7 @@ def _standing_in(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callab
 
 
 def _replace_in(module: ModuleType) -> None:
-    from opbuild.frontends.setup_py import takeover
+    from opbuild.packages.setup_py import takeover
 
     takeover.take_over(module)
     for name, ours in (("load", load), ("load_inline", load_inline), ("_jit_compile", load)):
@@ -161,7 +162,7 @@ def _replace_after_import(module: ModuleType, execute: Callable[[ModuleType], No
     _replace_in(module)
 
 
-_finder = ImportHook({torch_edits.MODULE: _replace_after_import})
+_finder = ImportHook({torch_build.CPP_EXTENSION: _replace_after_import})
 
 
 def install() -> None:
@@ -171,8 +172,8 @@ def install() -> None:
     that uses them, since `from ... import load` keeps what it got. It does not import that module itself, which would
     start CUDA.
     """
-    if torch_edits.MODULE in sys.modules:
-        _replace_in(sys.modules[torch_edits.MODULE])
+    if torch_build.CPP_EXTENSION in sys.modules:
+        _replace_in(sys.modules[torch_build.CPP_EXTENSION])
     elif _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
 
@@ -181,8 +182,8 @@ def __getattr__(name: str) -> Any:
     """Give a setup.py torch's own class or function, taken over."""
     if name not in _FOR_SETUP_SCRIPTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from opbuild.frontends.setup_py import script, takeover
+    from opbuild.packages.setup_py import script, takeover
 
     script.prepare()
-    takeover.take_over(module := importlib.import_module(torch_edits.MODULE))
+    takeover.take_over(module := importlib.import_module(torch_build.CPP_EXTENSION))
     return getattr(module, name)

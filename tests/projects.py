@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shlex
+import signal
+import subprocess
 import sys
 import sysconfig
 import tarfile
@@ -97,20 +99,76 @@ def native_wheel(index, text, *flags, name="demo", version="1", platform="linux"
     return wheel(index, name, version, files, tag=f"py3-none-{platform}_{os.uname().machine}", requires=requires)
 
 
+def package_wheel(
+    index, libraries, *, name="demo", version="1", code="from .op import number", platform="linux", **more
+):
+    """A wheel of one Python package, which imports torch and then runs `code`. `libraries` are bytes, by name."""
+    files = {f"{name}/{path}": data for path, data in {"__init__.py": f"import torch\n{code}\n", **libraries}.items()}
+    return wheel(index, name, version, files, tag=f"py3-none-{platform}_{os.uname().machine}", **more)
+
+
+# A build backend that needs nothing, and copies out the wheel that lies in its project.
+_COPYING_BACKEND = """
+import glob, os, shutil
+{before}
+def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
+    {during}
+    return os.path.basename(shutil.copy(glob.glob("*.whl")[0], wheel_directory))
+def prepare_metadata_for_build_wheel(metadata_directory, config_settings=None):
+    import zipfile
+    with zipfile.ZipFile(glob.glob("*.whl")[0]) as archive:
+        [metadata] = (name for name in archive.namelist() if name.endswith("/METADATA"))
+        archive.extract(metadata, metadata_directory)
+    return os.path.dirname(metadata)
+"""
+
+
+def source_of(wheel, folder, *, requires=(), before="", during="pass", more_settings=""):
+    """Write a project whose build gives this wheel at once. The wheel moves into it."""
+    folder.mkdir(parents=True)
+    wheel.rename(folder / wheel.name)
+    (folder / "backend.py").write_text(_COPYING_BACKEND.format(before=before, during=during))
+    settings = f"requires = {json.dumps(list(requires))}\nbuild-backend = 'backend'\nbackend-path = ['.']"
+    (folder / "pyproject.toml").write_text(f"[build-system]\n{settings}\n{more_settings}")
+    return folder
+
+
+def files_in(folder):
+    """The contents of each file, less bytecode, which any import writes."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names if not name.endswith(".pyc"))
+    return {
+        str(path.relative_to(folder)): os.readlink(path) if path.is_symlink() else path.read_bytes() for path in paths
+    }
+
+
+PIPS = {"oldest pip": "pip==22.2.2", "newest pip": "pip"}
+
+
+def fetch_pip(name, folder):
+    support.run(sys.executable, "-m", "pip", "install", "--quiet", "--target", folder, PIPS[name])
+
+
 class Environment:
     """A new venv that borrows this one's packages, but for those that start as in `without`. It cannot change them."""
 
-    def __init__(self, folder, *, without=()):
+    def __init__(self, folder, *, without=(), pip=None):
+        """`pip` is a folder that holds another release of pip."""
         self.folder, self.python = folder, folder / "venv/bin/python"
         venv.create(folder / "venv", symlinks=True)
         self.packages = folder / f"venv/lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
         (lent := folder / "lent").mkdir()
         for path in Path(sysconfig.get_path("platlib")).iterdir():
-            if not path.name.startswith(tuple(without)):
+            if not path.name.startswith((*without, *["pip"] * bool(pip))):
                 (lent / path.name).symlink_to(path)
+        for path in pip.glob("pip*") if pip else ():
+            (lent / path.name).symlink_to(path)
         at_startup = (lent / "distutils-precedence.pth").read_text()  # as in any environment that has setuptools
         (self.packages / "lent.pth").write_text(f"{lent}\n{at_startup}")
-        self.variables = {"PIP_CACHE_DIR": folder.parent / "pips", "UV_CACHE_DIR": folder.parent / "uvs"}
+        self.variables = {
+            "PIP_CACHE_DIR": folder.parent / "pips",
+            "PIP_CONFIG_FILE": os.devnull,
+            "PIP_FIND_LINKS": None,
+        }
         self.variables["PIP_NO_WARN_CONFLICTS"] = 1  # which would read every package's metadata
 
     def run(self, *words, **options):
@@ -125,6 +183,26 @@ class Environment:
 
     def number(self, name="demo", **options):
         return int(self.run("-c", f"import torch, {name}; print({name}.number)", cwd="/", **options).stdout)
+
+    def start(self, *words, **variables):
+        """Start `opbuild pip install` as a terminal would, in a process group of its own."""
+        return subprocess.Popen(
+            [self.python, "-m", "opbuild", "pip", "install", "--no-index", *words],
+            env=support.environment(**self.variables | variables),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+
+    def add(self, *wheels):
+        """Install with pip alone."""
+        self.run("-m", "pip", "install", "--no-index", "--no-deps", *wheels)
+
+    @property
+    def files(self):
+        return files_in(self.folder / "venv")
 
     @property
     def installed(self):

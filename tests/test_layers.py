@@ -25,7 +25,7 @@ def test_one_module_starts_processes():
 
 def test_only_the_optimizers_and_the_hooks_for_setup_scripts_look_at_their_callers():
     readers = {"optim/accelerate_swap.py", "optim/wrappers.py", "deepspeed/optimizers.py"}
-    readers |= {"system/site/sitecustomize.py", "frontends/setup_py/gpus.py"}
+    readers |= {"system/site/sitecustomize.py", "packages/setup_py/gpus.py"}
     assert files_with(r"_getframe|walk_stack|inspect\.(stack|currentframe)", "**/*.py") == readers
 
 

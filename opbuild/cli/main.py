@@ -38,13 +38,14 @@ def _parser() -> argparse.ArgumentParser:
     pip = _command(
         commands,
         "pip",
-        "run pip, so that packages build against the installed torch; then check that they load",
+        "run pip, so that packages build against the installed torch, and are installed only if they load",
         "pip install torch-scatter",
         "pip install --cuda-arch 9.0 -r requirements.txt",
         "pip wheel --cuda-arch '8.0 9.0' --no-deps causal-conv1d",
         reports=False,
     )
     pip.add_argument("--cuda-arch", metavar="LIST", help="build for these GPUs only; native means the visible ones")
+    pip.add_argument("--no-check", action="store_true", help="build with the mends, and refuse nothing")
     pip.add_argument("words", nargs="*", metavar="install|wheel ARGS", help="pip's own arguments")
 
     prebuild = _command(

@@ -22,6 +22,7 @@ _TEST_OF_A_MACRO = re.compile(rf'has_(?:include|embed)\w*{_GAP}\({_GAP}[^"<\s/]'
 _FOR_THE_ASSEMBLER = re.compile(r"\.incbin|\.include(?:\\t|[ \t])*\\?\"", re.IGNORECASE)
 _ASSEMBLER_INPUT = re.compile(r'\.(?:incbin|include)\s*"([^"\n]+)"', re.IGNORECASE)
 _OWN_PATH = ("__FILE__", "__BASE_FILE__", "__builtin_FILE", "source_location")
+_CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
 
 _THIN_ARCHIVE = b"!<thin>\n"
 _MEMBER_HEADER, _SIZE_FIELD = 60, slice(48, 58)
@@ -38,6 +39,7 @@ class IncludeNames:
     conditions: set[str] = field(default_factory=set)  # the text of each #if and #elif
     needs_preprocessor: bool = False  # macros may give it further names
     names_itself: bool = False  # it may put its own path into the program
+    reads_the_clock: bool = False  # it may put the time of the compile into the program
 
     def _names(self) -> tuple[set[str], ...]:
         return self.searched, self.beside, self.tested, self.unlisted
@@ -87,6 +89,7 @@ def in_source(text: str) -> IncludeNames:
     text = re.sub(r"\\[ \t]*\n", "", text.replace("\r\n", "\n").replace("\r", "\n"))
     found = IncludeNames(needs_preprocessor=bool(_FOR_THE_ASSEMBLER.search(text)))
     found.names_itself = any(word in text for word in _OWN_PATH)
+    found.reads_the_clock = bool(_CLOCK.search(text))
     for directive, rest in _DIRECTIVE.findall(text):
         if directive in _INCLUDES:
             if name := _NAME.match(rest):

@@ -27,6 +27,7 @@ class Dependencies:
     tested: set[str] = field(default_factory=set)  # the names of which the op's files ask whether they exist
     holds_paths: bool = False  # the op's files use __FILE__ or its like, so the result may hold their paths
     shortcuts: set[str] = field(default_factory=set)  # with these, the tools read less than is listed
+    holds_the_time: bool = False  # the op's files use __DATE__ or its like. Such an object is never stored.
 
     def update(self, other: Dependencies) -> None:
         self.listed |= other.listed
@@ -54,19 +55,20 @@ class Dependencies:
 class Owners(NamedTuple):
     """The folders whose files are not the op's own, besides the system's."""
 
-    versioned: tuple[str, ...] = ()  # torch's, Python's and opbuild's own, whose files are known by a version
-    toolkit: tuple[str, ...] = ()  # CUDA's, whose files are stamped as the system's are
+    versioned: tuple[str, ...] = ()  # torch's and opbuild's own. A load trusts their version, and a build reads them.
+    # CUDA's, and Python's, into which pip puts the headers of packages. Their files are stamped as the system's are.
+    stamped: tuple[str, ...] = ()
 
 
-def _is_under(folders: Iterable[str]) -> Callable[[str], bool]:
+def is_under(folders: Iterable[str]) -> Callable[[str], bool]:
     """Return a test of whether a folder lies in one of these, by either spelling."""
     starts = tuple(f"{path}/" for folder in folders for path in (folder, os.path.realpath(folder)))
 
     @functools.cache
-    def is_under(folder: str) -> bool:
+    def lies_within(folder: str) -> bool:
         return any(f"{path}/".startswith(starts) for path in (os.path.normpath(folder), os.path.realpath(folder)))
 
-    return is_under
+    return lies_within
 
 
 @functools.lru_cache(maxsize=4096)
@@ -80,19 +82,22 @@ class Files:
 
     def __init__(self, scanner: Scanner, owners: Owners, named_by_op: Iterable[str]) -> None:
         self.scanner = scanner
-        self._is_versioned, self._is_toolkits = map(_is_under, owners)
+        self._is_versioned, self._is_stamped = map(is_under, owners)
         self._named_by_op = tuple(f"{folder}/" for folder in named_by_op)
 
     def in_header(self, path: str) -> IncludeNames:
         return _names_in_header(path, self.scanner.digest(path))
 
+    def is_versioned(self, path: str) -> bool:
+        return self._is_versioned(os.path.dirname(path))
+
     def is_systems(self, path: str) -> bool:
-        """Return whether the file is the system's, the compiler's or the toolkit's."""
-        return not (self._is_versioned(os.path.dirname(path)) or self.is_own(path))
+        """Return whether the file is the system's, the compiler's, Python's or the toolkit's."""
+        return not (self.is_versioned(path) or self.is_own(path))
 
     def is_own(self, path: str) -> bool:
         """Return whether the file is an input of the op, and not the system's, torch's, Python's or the toolkit's."""
-        if self._is_versioned(folder := os.path.dirname(path)) or self._is_toolkits(folder):
+        if self._is_versioned(folder := os.path.dirname(path)) or self._is_stamped(folder):
             return False
         return path.startswith(self._named_by_op) or not is_of_the_system(path)
 

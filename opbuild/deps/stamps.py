@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -42,3 +43,15 @@ def first_change(stamps: Stamps, *, may_be_absent: bool = False) -> str:
         elif status.st_ctime_ns != stamp[1] and _contents(path, status) != stamp[0]:
             return f"{path} has changed"
     return ""
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _digest_while_unchanged(path: str, inode: int, last_change: int) -> str:
+    return digest.for_file(path)
+
+
+def contents_digest(paths: Iterable[str]) -> str:
+    """Return one digest of what these files hold, wherever they lie. A build reads each file once for this."""
+    statuses = ((path, status_of(path)) for path in paths)
+    digests = (_digest_while_unchanged(path, each.st_ino, each.st_ctime_ns) for path, each in statuses if each)
+    return digest.for_value(sorted(digests))

@@ -100,8 +100,7 @@ class Tracker:
             if _signature(scanner.status_of(path)) != _signature(status):
                 changed.append(path)
             elif path not in self._seen_before and status and not stat.S_ISDIR(status.st_mode):
-                is_watched = self.files.is_own(path) or self.files.is_systems(path)
-                changed += [path] if is_watched and self._is_newer_than_the_start(path) else []
+                changed += [path] if not self.files.is_versioned(path) and self._is_newer_than_the_start(path) else []
         for folder, before in self._scanner.listings.items():
             appeared_or_gone = (before or frozenset()) ^ (scanner.listing_of(folder) or frozenset())
             changed += [f"{folder}/{name}" for name in appeared_or_gone & self._scanner.first_parts]

@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from opbuild.errors import OpBuildError, Unsupported
 from opbuild.flags import flag_paths
@@ -19,6 +19,7 @@ _ONE_FLAG = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\S|\s+(?=[^\s-]))+"""
 
 _WORD_IN_A_FILE = r"""(?:\\.|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[^ \t\n\r\f\v])+"""
 _QUOTED_PART = r"""\\(.)|"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'"""
+_WORD_IN_NVCCS_FILE = r"""(?:\\.|"(?:\\.|[^"\\])*"|[^ \t\n\r])+"""
 _DEEPEST_FILE = 20
 
 
@@ -89,6 +90,18 @@ def words_of_response_file(text: str) -> list[str]:
     ]
 
 
+def words_of_options_file(text: str) -> list[str]:
+    """Split the text as nvcc splits its --options-file.
+
+    Single quotes are ordinary characters. nvcc first takes out one level of backslashes, and then each double quote
+    that no backslash protects.
+    """
+    words = (
+        re.sub(r"\\(.)", r"\1", word, flags=re.DOTALL) for word in re.findall(_WORD_IN_NVCCS_FILE, text, re.DOTALL)
+    )
+    return [re.sub(r'(\\.)|"', r"\1", word, flags=re.DOTALL) for word in words]
+
+
 def with_response_files(op: str, words: Iterable[str], folder: str | os.PathLike[str], depth: int = 0) -> list[Word]:
     """Return the words, with each @file and nvcc's --options-file replaced by what it holds.
 
@@ -98,12 +111,12 @@ def with_response_files(op: str, words: Iterable[str], folder: str | os.PathLike
     def located(path: str) -> str:
         return next(filter(os.path.isfile, (os.path.join(folder, path), path)), "")
 
-    def held_by(path: str) -> list[Word]:
+    def held_by(path: str, split: Callable[[str], list[str]] = words_of_response_file) -> list[Word]:
         if depth > _DEEPEST_FILE:
             raise OpBuildError(f"cannot build {op}", "response files that do not name each other in a circle", path)
         try:
             with open(located(path) or path, "rb") as file:
-                return with_response_files(op, words_of_response_file(os.fsdecode(file.read())), folder, depth + 1)
+                return with_response_files(op, split(os.fsdecode(file.read())), folder, depth + 1)
         except OSError as error:
             found = f"{path}: {error.strerror}"
             raise OpBuildError(f"cannot read a response file of {op}", found=found, fix="correct the path") from None
@@ -115,7 +128,8 @@ def with_response_files(op: str, words: Iterable[str], folder: str | os.PathLike
         option, _, value = word.partition("=")
         forwarded = re.fullmatch(r"(-W[lpa],|-Xcompiler=)@([^,]+)", word)
         if option in having(Trait.RESPONSE):
-            expanded += [each for path in (value or next(remaining, "")).split(",") for each in held_by(path)]
+            paths = (value or next(remaining, "")).split(",")
+            expanded += [each for path in paths for each in held_by(path, words_of_options_file)]
         elif forwarded and located(forwarded[2]):
             expanded += [forwarded[1] + each for each in held_by(forwarded[2])]
         elif word.startswith("@") and previous in having(Trait.TO_HOST):

@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from opbuild import settings
 from opbuild.errors import Unsupported
-
-MODULE = "torch.utils.cpp_extension"
+from opbuild.toolchain.torch_build import CPP_EXTENSION
 
 
 class Edits(NamedTuple):
@@ -42,7 +41,7 @@ def _torchs_own_guesses() -> set[str | None]:
 
 
 def find() -> Edits:
-    module = sys.modules.get(MODULE)
+    module = sys.modules.get(CPP_EXTENSION)
     if not module or not module.__file__:
         return Edits()
     written, today = _nvcc_flags_as_written(module.__file__), list(module.COMMON_NVCC_FLAGS)

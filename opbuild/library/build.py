@@ -135,7 +135,7 @@ def _describe(plan: Plan, compiled: Compiled, store: Store) -> Manifest:
         abi=plan.abi,
         library_sha256=digest.for_file(compiled.library),
         library_size=compiled.library.stat().st_size,
-        built_with=plan.key_inputs,
+        built_with=plan.key_inputs | ({"torch_headers": compiled.torch_headers} if plan.spec.uses_torch else {}),
         looked_for=compiled.looked_for,
         library_facts=elf.facts_of(compiled.library),
         ties=compiled.abi,

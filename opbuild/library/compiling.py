@@ -44,6 +44,7 @@ class Compiled(NamedTuple):
     abi: AbiRequirements
     provenance: provenance.Provenance
     shortcuts: tuple[str, ...]
+    torch_headers: str  # a digest of them all, if any was read
     log: str  # the commands, and all that the compilers printed
 
 
@@ -57,14 +58,16 @@ class Compilation:
         self._programs = stamps.take(identity.program_files(plan.hosts, plan.all_flags, nvcc))
         tools = digest.for_value([plan.tools_inputs, plan.hosts, self._selection, stamps.without_times(self._programs)])
         self._left = left_files.LeftFiles(plan, commands, cache, tools)
-        versioned = (str(worker.folder), str(cache.headers), *commands.torchs_folders)
+        pythons = [each for each in commands.torchs_folders if os.path.exists(f"{each}/Python.h")]
+        torchs = [each for each in commands.torchs_folders if each not in pythons]
+        versioned = (str(worker.folder), str(cache.headers), *torchs)
         self._workspace = Workspace(
             worker.folder,
             plan.op,
             plan.command,
             toolchain=tools,
             cache=cache,
-            owners=Owners(versioned, plan.toolkit.folders if plan.toolkit else ()),
+            owners=Owners(versioned, (*pythons, *(plan.toolkit.folders if plan.toolkit else ()))),
             links=commands.links,
             stand_ins=commands.stand_ins,
             lasting_outputs=self._left.lasting_outputs,
@@ -130,7 +133,9 @@ class Compilation:
         place = provenance.place_of(plan.inputs) if compiled.holds_paths or has_debug_paths or self._left.folder else ""
         built_with = provenance.Provenance(self._selection, files, place, plan.why_untrackable)
         abi = self._abi(library, outcome, linked) if plan.spec.uses_torch else AbiRequirements()
-        return Compiled(library, looked_for, abi, built_with, tuple(sorted(compiled.shortcuts)), log)
+        torch = torch_build.probe() if plan.spec.uses_torch else None
+        headers = torch.headers_digest() if torch and any(map(tracker.files.is_versioned, compiled.listed)) else ""
+        return Compiled(library, looked_for, abi, built_with, tuple(sorted(compiled.shortcuts)), headers, log)
 
     def _abi(self, library: Path, outcome: Outcome, linked: Dependencies) -> AbiRequirements:
         files, units = self._tracker.files, []

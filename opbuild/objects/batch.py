@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 from opbuild import settings
+from opbuild.deps.folders import is_of_the_system
+from opbuild.deps.recorder import Dependencies, is_under
 from opbuild.diagnostics import diagnose
 from opbuild.errors import OpBuildError, Unsupported, logger
 from opbuild.objects import progress
@@ -19,7 +22,10 @@ def _likely_cost(command: Command) -> tuple[bool, int]:
 
 def _make(core: Core, workspace: Workspace, command: Command) -> Result:
     try:
-        return core.make(command)._replace(dependencies=None)
+        result, is_supplied = core.make(command), is_under([*workspace.owners.versioned, *workspace.owners.stamped])
+        listed = result.dependencies.listed if result.dependencies else ()
+        own = {path for path in listed if not (is_of_the_system(path) or is_supplied(os.path.dirname(path)))}
+        return result._replace(dependencies=Dependencies(own))  # the caller needs no more, and the rest is large
     except Unsupported as refusal:
         logger.warning("opbuild: %s: %s is not cached, which needs %s", workspace.label, command.input, refusal.needed)
         return core.run(command.words)

@@ -16,7 +16,7 @@ from typing import Any
 from opbuild.deps import folders, freshness, stamps
 from opbuild.deps.freshness import Leniency, Record
 from opbuild.deps.inputs import BuildInputs
-from opbuild.deps.recorder import Dependencies
+from opbuild.deps.recorder import Dependencies, is_under
 from opbuild.deps.scanner import Scanner
 from opbuild.errors import logger
 from opbuild.flags import flag_paths, options
@@ -81,6 +81,11 @@ class Bucket:
             return False
         return dependencies.holds_paths or (checkout is Checkout.IN_USE and self._has_debug_paths)
 
+    def _digest_of_versioned(self, dependencies: Dependencies) -> str:
+        """Return a digest of the headers of torch's that were read. A patch changes them, and not torch's version."""
+        is_versioned = is_under(self._workspace.owners.versioned)
+        return stamps.contents_digest(path for path in dependencies.listed if is_versioned(os.path.dirname(path)))
+
     def _dependencies_if_current(self, stored: dict[str, Any], scanner: Scanner) -> Dependencies | None:
         note = _rebased(stored, ((mark, base) for base, mark in self._marks))
         dependencies = Dependencies.from_json(note["dependencies"])
@@ -90,7 +95,9 @@ class Bucket:
             return None
         today = folders.for_search(folders.HEADER, self._inputs)
         has_changed = freshness.why_changed(Record.from_json(note["record"]), today, scanner, Leniency.NONE)
-        return None if has_changed or stamps.first_change(note["system"]) else dependencies
+        if has_changed or stamps.first_change(note["system"]):
+            return None
+        return dependencies if note.get("versioned") == self._digest_of_versioned(dependencies) else None
 
     def fetch(self) -> Dependencies | None:
         """Put a current object in the place of the command's output and return what it read, or else return None."""
@@ -123,6 +130,7 @@ class Bucket:
     def keep(self, record: Record, system: stamps.Stamps, dependencies: Dependencies, peak: int) -> None:
         read = {"record": record, "dependencies": dependencies.to_json(), "base": self._checkout}
         try:
+            read["versioned"] = self._digest_of_versioned(dependencies)
             note = _rebased(read | {"system": system}, self._marks)
             name = self._start_of_name() + digest.for_value([read, stamps.without_times(system)])[: SHORT // 2]
             note |= {"sha256": digest.for_file(self._output), "peak": peak}

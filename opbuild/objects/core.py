@@ -91,7 +91,7 @@ class Core:
         finally:
             if changes := tracker.changes():  # which also explains any failure to read a file
                 raise SourcesChanged.during_build(self._workspace.label, *changes)
-        if bucket:
+        if bucket and not dependencies.holds_the_time:
             bucket.keep(record, system, dependencies, peak)
         return result._replace(dependencies=dependencies)
 

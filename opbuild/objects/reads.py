@@ -27,7 +27,7 @@ class Reads:
     def _own_flags(self, compiler: Words) -> Words:
         """Return the flags with real paths, less the programs and the folders that are not the op's."""
         workspace = self._workspace
-        supplied = {*workspace.owners.versioned, *workspace.owners.toolkit}
+        supplied = {*workspace.owners.versioned, *workspace.owners.stamped}
 
         def real(path: flag_paths.NamedPath) -> str:
             there = workspace.real_path(path)
@@ -74,4 +74,5 @@ class Reads:
             found.from_macros = workspace.preprocessor(command).names_from_macros(conditions)
         found.tested = {name for text in (*texts, found.from_macros) for name in text.tested}
         found.holds_paths = any(text.names_itself for text in texts)
+        found.holds_the_time = any(text.reads_the_clock for text in texts)
         return found

@@ -16,10 +16,11 @@ from opbuild.library.plan import Plan
 from opbuild.library.spec import OpRequest
 from opbuild.store import layout, places, publish
 from opbuild.store.layout import Origin, Store
-from opbuild.store.manifest import FILE_NAME, Unreadable
+from opbuild.store.manifest import FILE_NAME, Manifest, Unreadable
 from opbuild.store.selection import LoadRequirements
 from opbuild.targets import cpu, gpu
 from opbuild.toolchain import cpu as cpu_probe
+from opbuild.toolchain import torch_build
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,12 @@ def plan_for(request: OpRequest, machines: Machines) -> list[PlannedEntry]:
     return [PlannedEntry(request, plan, (*plan.reasons, *reasons), required)]
 
 
+def _may_have_other_headers(manifest: Manifest) -> bool:
+    """Return whether torch's headers may have been patched since this entry was built. A load does not ask that."""
+    recorded = manifest.built_with.get("torch_headers")
+    return recorded != "" and recorded != torch_build.probe().headers_digest()
+
+
 def _already_built(plan: Plan, store: Store) -> LoadedOp | None:
     sources, bucket = plan.spec.sources(plan.inputs), store.bucket(plan.op, plan.target.name, plan.source_digest)
     for folder in layout.newest_first(bucket, FILE_NAME, layout.MOST_TRIED):
@@ -70,6 +77,8 @@ def _already_built(plan: Plan, store: Store) -> LoadedOp | None:
             entry = layout.read_entry(folder, store.origin)
             checks = (sources.why_other_sources, sources.why_other_toolchain)
             if entry.manifest.key != plan.key or any(why(entry.manifest, Leniency.NONE) for why in checks):
+                continue
+            if plan.spec.uses_torch and _may_have_other_headers(entry.manifest):
                 continue
             entry.verify()
         except Unreadable:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from opbuild.errors import OpBuildError
-from opbuild.installed import packages
+from opbuild.packages.check import package
 from opbuild.store import layout
 from opbuild.store.abi import AbiRequirements, VersionConstraint, limited_api_version
 from opbuild.system import elf
@@ -81,7 +81,7 @@ def _needs_of_package_data(path: Path, imports: elf.Imports) -> AbiRequirements:
         found, fix = f"{path.name}, which is for another Python", "take it out of the package data"
         raise OpBuildError("no tag is true of this wheel", "modules for this Python", found, fix)
     this_python = VersionConstraint(sys.implementation.cache_tag, because=path.name)
-    if packages.op_libraries_among([path]):
+    if package.op_libraries_among([path]):
         return AbiRequirements(VersionConstraint(torch_build.probe().identity, because=path.name), this_python)
     if not any(re.match(r"_?Py[A-Z_]", name) for name in imports.unversioned):
         return AbiRequirements()

@@ -38,7 +38,6 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.01
 # Python ignores the first two. With the third ignored, ninja would see every compiler succeed.
 _USUAL_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD, signal.SIGTERM)
 _TERMINAL_SIGNALS = (signal.SIGTTIN, signal.SIGTTOU)  # blocked, or a tool that prompts would be stopped for good
-_STOPPING_SIGNALS, _TIME_TO_STOP = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP), 2
 # Its arguments are the working directory, the text for the tool's input, and the tool's command.
 _TOOL_SHELL = f"""
 [ -z "$1" ] || cd "$1" || exit
@@ -58,6 +57,7 @@ class Answer(NamedTuple):
 
     output: str
     problem: Problem | None = None
+    status: int | None = None  # None if it did not start, or did not end in time
 
 
 class ChildFailed(Exception):
@@ -216,7 +216,7 @@ def run(
             shell.stop()
     status = int(shell.answers)
     problem = diagnose.from_output(shell.text, shell.place, otherwise=diagnose.ending(status)) if status else None
-    return Answer(shell.text, problem)
+    return Answer(shell.text, problem, status)
 
 
 class Measured(NamedTuple):
@@ -252,38 +252,6 @@ def in_a_fork(function: Callable[[], str]) -> tuple[str, int]:
     os.close(writer)
     with open(reader, "rb") as answer:
         return os.fsdecode(answer.read()), os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-
-
-def run_in_the_foreground(command: Sequence[str], variables: Mapping[str, str], meanwhile: Callable[[], None]) -> int:
-    """Run a program with this one's terminal and signals, and return its status. Only our command line may call this.
-
-    Raise KeyboardInterrupt, with the status, if it was told to stop.
-    """
-    import subprocess
-
-    received: list[int] = []
-    stopping = [each for each in _STOPPING_SIGNALS if signal.getsignal(each) is not signal.SIG_IGN]
-    handlers = {each: signal.signal(each, lambda number, _: received.append(number)) for each in stopping}
-    try:
-        with subprocess.Popen(command, env=variables) as process:
-            passed_on = 0
-            while process.poll() is None:
-                pending = received[passed_on:]
-                # A terminal has sent it to the program too, and a second one would cut its cleaning short.
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(_TIME_TO_STOP if signal.SIGINT in pending else 0.05)
-                for number in pending:
-                    process.send_signal(number)
-                passed_on += len(pending)
-                meanwhile()
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    meanwhile()
-    status = process.returncode if process.returncode >= 0 else 128 - process.returncode
-    if received:
-        raise KeyboardInterrupt(status or 128 + received[0])
-    return status
 
 
 def python_program() -> str:

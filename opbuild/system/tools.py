@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from opbuild import settings
@@ -48,11 +48,11 @@ def ninja() -> str:
     raise OpBuildError("cannot build", "ninja", "none in this Python or on PATH", "pip install --force-reinstall ninja")
 
 
-def python_for_a_trial() -> children.Python:
+def python_for_a_trial(variables: Mapping[str, str] | None = None) -> children.Python:
     """Start a Python in which to open a new library. It may have to import torch, so it gets ten minutes."""
     # A sanitizer's runtime would otherwise refuse to start in a Python that was not linked to it.
-    variables = {"ASAN_OPTIONS": "verify_asan_link_order=0:detect_leaks=0"} | settings.environment()
-    return children.Python(variables, timeout=600)
+    for_sanitizers = {"ASAN_OPTIONS": "verify_asan_link_order=0:detect_leaks=0"}
+    return children.Python({**for_sanitizers, **(variables or settings.environment())}, timeout=600)
 
 
 def file_identity(command: Sequence[str]) -> list[object]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import os
 import re
 import sys
 import sysconfig
@@ -11,6 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opbuild.errors import OpBuildError
+from opbuild.system import digest
+
+CPP_EXTENSION = "torch.utils.cpp_extension"
 
 
 class TorchBuild(NamedTuple):
@@ -56,6 +60,11 @@ class TorchBuild(NamedTuple):
     def abi(self) -> str:
         """Return what an op that is built with torch's and Python's headers may be tied to."""
         return f"torch {self.identity}, {self.python}"
+
+    def headers_digest(self) -> str:
+        """Return a digest of all its headers, which shows a patch. Reading them takes a tenth of a second."""
+        paths = (f"{folder}/{name}" for folder, _, names in os.walk(self.folder / "include") for name in names)
+        return digest.for_value(sorted(map(digest.for_file, filter(os.path.isfile, paths))))[:16]
 
 
 @functools.cache

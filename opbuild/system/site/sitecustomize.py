@@ -1,4 +1,4 @@
-"""Hooks DeepSpeed and torch's cpp_extension in any process that imports them, and the processes of `opbuild pip`.
+"""Hooks DeepSpeed and torch's cpp_extension in any process that imports them, and the backends of `opbuild pip`.
 
 `opbuild run` and `opbuild pip` put this folder first on PYTHONPATH. Every Python that the command starts runs this
 file, so it imports little and keeps to the syntax of Python 3.6.
@@ -56,7 +56,7 @@ def _around_deepspeed(module: "Any", execute: "Any") -> None:
 def _after_torch(module: "Any", execute: "Any") -> None:
     execute(module)
     if _is_in_a_setup_script() and _has_opbuild():
-        _ours("frontends.setup_py.script").prepare()
+        _ours("packages.setup_py.script").prepare()
 
 
 def _after_cpp_extension(module: "Any", execute: "Any") -> None:
@@ -72,20 +72,15 @@ class _LastFinder:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
         if name in ("pkg_resources", "wheel") and _is_in_a_setup_script() and _has_opbuild():
-            return _ours("frontends.setup_py.script").fetch_module(name)
+            return _ours("packages.setup_py.script").fetch_module(name)
         return None
 
 
-def _start_a_process_of_pips() -> None:
-    """pip runs a backend's hook through a script of its own, and uv gives Python the code for it."""
-    words = [*getattr(sys, "orig_argv", ())[1:], "", ""]
-    hook = words[1] if words[0].endswith("_in_process.py") or (words[0] == "-c" and " backend" in words[1]) else ""
-    if words[:2] == ["-m", "pip"]:
-        _ours("install.within").start_pip()
-    elif any(name in hook for name in ("build_wheel", "build_editable", "_supported_features")) and not hook.startswith(
-        "get_requires"
-    ):
-        _ours("install.within").start_backend(hook)
+def _start_a_backend() -> None:
+    """pip runs each hook of a build backend through a script of its own. Only opbuild calls `get_requires_*`."""
+    script, hook, control_folder = [*getattr(sys, "orig_argv", ())[1:], "", "", ""][:3]
+    if script.endswith("_in_process.py") and not hook.startswith("get_requires") and _has_opbuild():
+        _ours("packages.backend").start(hook, control_folder)
 
 
 def _run_the_shadowed_sitecustomize() -> None:
@@ -107,5 +102,5 @@ if __name__ == "sitecustomize":
         sys.meta_path.append(_LastFinder())
     sys.meta_path.insert(0, importlib.import_module("opbuild_import_hook").ImportHook(actions))
     _run_the_shadowed_sitecustomize()
-    if os.environ.get("OPBUILD_INSTALL_FOLDER") and _has_opbuild():
-        _start_a_process_of_pips()
+    if os.environ.get("OPBUILD_INSTALL_FOLDER"):
+        _start_a_backend()

@@ -1,1 +1,0 @@
-"""Runs pip or uv so that packages build against the installed torch, and keeps only what passes the check."""

@@ -1,0 +1,172 @@
+"""Acts in each build backend that `opbuild pip` starts: provides its requirements, then stamps and checks its wheel."""
+
+from __future__ import annotations
+
+import atexit
+import filecmp
+import importlib
+import json
+import os
+import shutil
+import site
+import sys
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from opbuild import settings
+from opbuild.diagnostics import diagnose
+from opbuild.errors import OpBuildError
+from opbuild.packages import channel, project
+from opbuild.packages.check import scanning
+from opbuild.system import children
+from opbuild.toolchain import torch_build
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_DEFAULT_BUILD_SYSTEM = {"requires": ["setuptools>=40.8.0"], "build-backend": "setuptools.build_meta:__legacy__"}
+_MAKES_WHEELS_ITSELF = "setuptools>=70.1"
+_OUR_IMPORTS = ("build", "packaging", "pyproject_hooks", "tomli")
+
+
+def _is_met(requirement: str) -> bool:
+    import build
+
+    return not any(build.check_dependency(requirement))
+
+
+def _provide(requirements: Iterable[str]) -> None:
+    """Put on this process's path the requirements that the environment lacks. torch is always the installed one."""
+    from packaging.requirements import Requirement
+
+    from opbuild.packages import fetching
+
+    ours, label, wanted = channel.current(), project.current().label, []
+    for text in sorted(requirements):
+        if project.canonical_name(Requirement(text).name) != "torch":
+            wanted.append(text)
+        elif not _is_met(text):
+            ours.say(f"{label} asks for {text} to build; it gets the installed torch {torch_build.probe().version}")
+    is_constrained = ours.request.has_build_constraints  # then only pip can tell what is met
+    if not (missing := [text for text in wanted if is_constrained or not _is_met(text)]):
+        return
+    ours.say(f"{label}: fetching {', '.join(missing)} for the build only")
+    try:
+        folder = fetching.folder_with(missing, only_missing=True)
+    except OpBuildError as error:
+        if is_constrained or any(_is_met(Requirement(text).name) for text in missing):
+            raise  # another version would stand in for the one that is required
+        ours.say(f"{label}: {', '.join(missing)} cannot be fetched, so the build is tried without")
+        ours.suspect(error)  # many a project builds without all that it lists
+        return
+    before = list(sys.path)
+    site.addsitedir(folder)
+    added = [entry for entry in sys.path if entry not in before]
+    sys.path[:] = [*added, *before]
+    importlib.invalidate_caches()
+    settings.extend("PYTHONPATH", added, first=True)
+    settings.extend("PATH", [os.path.join(folder, "bin")], first=True)
+
+
+def _may_require_more(system: Mapping[str, Any]) -> bool:
+    """Return False if that is sure without asking the backend, which would import torch once more."""
+    scripts = "".join(
+        path.read_text(errors="replace") for path in map(Path, ("setup.py", "setup.cfg")) if path.exists()
+    )
+    is_setuptools = system["build-backend"].startswith("setuptools.build_meta") and "backend-path" not in system
+    return not is_setuptools or "setup_requires" in scripts or not _is_met(_MAKES_WHEELS_ITSELF)
+
+
+def _run_hook(cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None) -> None:
+    variables = settings.environment() | dict(extra_environ or {})
+    if children.run(cmd, variables, cwd=Path(cwd or "."), timeout=float("inf")).problem:
+        raise ChildProcessError
+
+
+def _asked_of_backend(system: Mapping[str, Any], kind: str, config_settings: object) -> list[str]:
+    from pyproject_hooks import BackendUnavailable, BuildBackendHookCaller
+
+    caller = BuildBackendHookCaller(os.getcwd(), system["build-backend"], system.get("backend-path"), _run_hook)
+    try:
+        return list(getattr(caller, f"get_requires_for_build_{kind}")(config_settings))
+    except (ChildProcessError, BackendUnavailable):  # the hook that pip has called is about to fail alike, in its sight
+        return []
+
+
+def _provide_all(hook: str, config_settings: object) -> None:
+    """Provide what pip would install into an isolated build. pip has read the project's file, so that is valid."""
+    path = Path("pyproject.toml")
+    declared = tomllib.loads(path.read_text("utf-8")).get("build-system", {}) if path.exists() else {}
+    system = _DEFAULT_BUILD_SYSTEM | declared
+    _provide(system["requires"])
+    if (kind := hook.partition("build_")[2]) and _may_require_more(system):
+        _provide(
+            channel.current().remembered([os.getcwd(), kind], lambda: _asked_of_backend(system, kind, config_settings))
+        )
+    for name in list(sys.modules):  # the project may have a build.py, or require another packaging
+        if name.partition(".")[0] in _OUR_IMPORTS:
+            del sys.modules[name]
+
+
+def _fail(error: BaseException) -> NoReturn:
+    """End the backend. Python would go on after an exception in sitecustomize, and ignore one at exit."""
+    try:
+        for path, old in project.current().replaced_libraries.items():
+            shutil.move(old, path)  # the checkout is in use, and its old library may work
+        if isinstance(error, OSError) and not isinstance(error, OpBuildError):
+            error = diagnose.from_os_error(error, channel.current().folder).error("cannot check the new wheel")
+        if isinstance(error, OpBuildError):
+            print(f"opbuild: {error.summary}", file=sys.stderr, flush=True)
+            channel.current().fail(error)
+        else:
+            traceback.print_exception(error)
+    finally:
+        os._exit(1)
+
+
+def _stamp_and_check(wheel: Path, *, is_editable: bool) -> None:
+    ours, own = channel.current(), project.current()
+    has_ops_in_place = is_editable and bool(own.libraries_in_place or scanning.checkout_has_ops(own.root))
+    if not (has_ops_in_place or "torch" in sys.modules or scanning.may_have_ops(wheel)):
+        return
+    sys.path[:] = [entry for entry in sys.path if not own.root.is_relative_to(os.path.abspath(entry))]
+    from opbuild.packages.check import checker, stamp
+
+    if not any(filecmp.cmp(wheel, each, shallow=False) for each in own.downloaded_wheels):
+        stamp.add_to(
+            wheel,
+            own,
+            ours.request.cuda_archs,
+            is_editable=has_ops_in_place,
+            has_failed_in_part=ours.has_sent_a_failure,
+        )
+    for verdict in checker.of_wheels([wheel], [wheel], ours.request) if ours.request.destination else ():
+        # Other wheels of the command may bring what this one lacks. The gate checks them all together.
+        if verdict.faults and (ours.request.is_only_package or verdict.faults[0].cause.is_beyond_other_packages):
+            raise verdict.refusal(was_built=True)
+        ours.checked(verdict.package.name, verdict)
+
+
+def _finish(hook: str, wheel_folder: str, answer: Path) -> None:
+    try:
+        if answer.exists() and (name := json.loads(answer.read_bytes())["return_val"]):
+            _stamp_and_check(Path(wheel_folder, name), is_editable=hook == "build_editable")
+    except BaseException as error:
+        _fail(error)
+
+
+def start(hook: str, control_folder: str) -> None:
+    """Prepare the process in which pip is about to call this hook. It reads and answers through `control_folder`."""
+    try:
+        arguments = json.loads(Path(control_folder, "input.json").read_bytes())["kwargs"]
+        project.current()
+        if hook in ("build_wheel", "build_editable"):  # the first to register runs last, after the script's own
+            atexit.register(_finish, hook, arguments["wheel_directory"], Path(control_folder, "output.json"))
+        if channel.current().request.fetches_requirements:
+            _provide_all(hook, arguments.get("config_settings"))
+    except BaseException as error:
+        _fail(error)

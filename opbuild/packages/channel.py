@@ -1,0 +1,161 @@
+"""Connects `opbuild pip` with the builds that pip starts, whose output pip hides. It is a folder that both can see.
+
+A build that no `opbuild pip` has started has a channel of its own, and speaks on its standard error.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import pickle
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from opbuild import settings
+from opbuild.errors import OpBuildError, announce
+from opbuild.system import digest, scratch
+from opbuild.targets.gpu import CudaArch
+
+VARIABLE = "OPBUILD_INSTALL_FOLDER"  # sitecustomize has this name too
+
+_Value = TypeVar("_Value")
+
+
+class Destination(NamedTuple):
+    """Where the wheels will be installed, and how the user's Python starts."""
+
+    prefix: Path
+    packages: Path  # the folder of modules, which lies in `prefix`
+    search_path: tuple[str, ...]
+    variables: Mapping[str, str]
+
+
+class Request(NamedTuple):
+    """What the command asks of each build."""
+
+    cwd: str = "."
+    cuda_archs: tuple[CudaArch, ...] = ()  # those that --cuda-arch names
+    destination: Destination | None = None  # None if wheels are not to be checked
+    is_only_package: bool = False  # pip installs nothing else, so no other wheel can change the verdict
+    fetches_requirements: bool = True  # False under --no-build-isolation
+    has_build_constraints: bool = False
+    index_options: bytes = b""  # pip's options that say where packages come from, pickled, as they hold pip's classes
+
+
+class Built(NamedTuple):
+    """What one BuildExtension has done."""
+
+    package: str
+    compiled: int
+    reused: int
+
+
+class Report:
+    """All that the builds have sent. Notes are said as they come, each once."""
+
+    def __init__(self) -> None:
+        self.built: dict[str, Built] = {}
+        self.verdicts: dict[str, Any] = {}  # by the packages' names
+        self.warnings: dict[str, None] = {}  # for the end
+        self.failures: dict[str, OpBuildError] = {}  # by their summaries
+        self.suspicions: dict[str, OpBuildError] = {}  # these count only if a build fails, and sends no failure
+        self._said: set[str] = set()
+
+    def take(self, kind: str, key: str, value: Any) -> None:
+        if kind != "note":
+            getattr(self, kind).setdefault(key, value)
+        elif key not in self._said:
+            self._said.add(key)
+            if sys.stderr.isatty():
+                sys.stderr.write("\r\x1b[K")  # pip's spinner may be on this line
+            announce(key)
+
+    def errors(self, *, has_failed: bool) -> list[OpBuildError]:
+        return list((self.failures or (self.suspicions if has_failed else {})).values())
+
+
+class Channel:
+    """The end that a build holds, and the one that the command reads."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._events, self._read = folder, folder / "events", 0
+        self.has_sent_a_failure = False
+
+    @property
+    def request(self) -> Request:
+        request: Request = pickle.loads((self.folder / "request").read_bytes())
+        return request
+
+    @request.setter
+    def request(self, request: Request) -> None:
+        (self.folder / "request").write_bytes(pickle.dumps(request))
+
+    def _send(self, kind: str, key: str, value: object = None) -> None:
+        with open(self._events, "ab", buffering=0) as events:
+            events.write(pickle.dumps((kind, key, value)))
+
+    def relay_to(self, report: Report) -> None:
+        """Give the report each event that has been written whole since the last call."""
+        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError), open(self._events, "rb") as events:
+            events.seek(self._read)
+            while True:
+                report.take(*pickle.load(events))
+                self._read = events.tell()
+
+    def say(self, text: str) -> None:
+        self._send("note", text)
+
+    def warn_at_the_end(self, text: str) -> None:
+        self._send("warnings", text)
+
+    def built(self, what: Built) -> None:
+        self._send("built", what.package, what)
+
+    def checked(self, name: str, verdict: object) -> None:
+        self._send("verdicts", name, verdict)
+
+    def fail(self, error: OpBuildError) -> None:
+        """Have the error shown at the end, whatever becomes of the exception."""
+        self.has_sent_a_failure = True
+        self._send("failures", error.summary, OpBuildError(*error.args))
+
+    def suspect(self, error: OpBuildError) -> None:
+        self._send("suspicions", error.summary, OpBuildError(*error.args))
+
+    def remembered(self, key: object, find: Callable[[], _Value]) -> _Value:
+        """Return what `find` gives, and ask it only once in a command. pip runs each setup.py several times."""
+        path = self.folder / f"known-{digest.for_value(key)[:16]}"
+        if not path.exists():
+            path.with_suffix(".new").write_bytes(pickle.dumps(find()))
+            path.with_suffix(".new").rename(path)
+        value: _Value = pickle.loads(path.read_bytes())
+        return value
+
+
+class _OwnChannel(Channel):
+    def __init__(self) -> None:
+        super().__init__(scratch.lasting_name())
+        self.folder.mkdir()
+        self.request, self._report = Request(), Report()
+        atexit.register(self._finish)
+
+    def _send(self, kind: str, key: str, value: object = None) -> None:
+        self._report.take(kind, key, value)
+
+    def _finish(self) -> None:
+        for text in self._report.warnings:
+            announce(text)
+        for built in self._report.built.values():
+            announce(f"{built.package}: {built.reused} of {built.compiled + built.reused} objects came from the cache")
+        for error in self._report.errors(has_failed=hasattr(sys, "last_value")):
+            announce(str(error).removeprefix("opbuild: "))
+
+
+@functools.cache
+def current() -> Channel:
+    """Return the channel of this build."""
+    folder = settings.path(VARIABLE)
+    return Channel(folder) if folder and folder.is_dir() else _OwnChannel()

@@ -1,0 +1,98 @@
+"""Names the cause in what the system's loader has said of a library."""
+
+from __future__ import annotations
+
+import enum
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from opbuild.diagnostics import diagnose
+from opbuild.diagnostics.problems import Kind
+from opbuild.errors import shorten
+from opbuild.targets import gpu
+from opbuild.toolchain import torch_build
+
+_OF_TORCH = re.compile(r"lib(?:torch|c10)(?:_(?:cpu|cuda|python|hip|xpu|nvshmem|global_deps)\w*)?\.so")
+_OF_CUDA = re.compile(r"lib(?:cu(?:dart|blas|fft|rand|solver|sparse|pti)|nvrtc|nvJitLink|nvjpeg)\w*\.so")
+
+
+class Cause(enum.Enum):
+    """Why a package is broken. Each value completes "it ..."."""
+
+    TORCH = "was built for another torch"
+    ABI = "was built for another C++ ABI"
+    CUDA = "was built for another major version of CUDA"
+    LIBSTDCXX = "was built for a newer libstdc++"
+    GLIBC = "was built for a newer C library"
+    PYTHON = "was built for another Python"
+    CPU = "was built for another CPU"
+    GPU = "was built for another GPU"
+    MISSING = "needs something that is not here"
+    MISNAMED = "has a module that was built under another name"
+    DAMAGED = "has a library that does not open"
+
+    @property
+    def concerns_torch(self) -> bool:
+        return self in (Cause.TORCH, Cause.ABI, Cause.CUDA)
+
+    @property
+    def is_beyond_other_packages(self) -> bool:
+        """Return whether no other package could supply what is lacking."""
+        return self not in (Cause.MISSING, Cause.DAMAGED)
+
+    @property
+    def fix_after_a_build(self) -> str:
+        """Return the advice for a package that has just been built here, so that another build would not help."""
+        return _FIXES_AFTER_A_BUILD.get(self, "use a release that supports this torch, or tell its authors")
+
+
+_FIXES_AFTER_A_BUILD = {
+    Cause.ABI: "take -D_GLIBCXX_USE_CXX11_ABI=0 out of its flags, and out of CFLAGS and CXXFLAGS",
+    Cause.LIBSTDCXX: Kind.OLD_LIBSTDCXX.value[1],
+    Cause.GLIBC: Kind.OLD_GLIBC.value[1],
+    Cause.CPU: "take the -m flags that this CPU lacks out of its flags, or install it on a CPU that has them",
+    Cause.GPU: "use a release that supports this GPU",
+    Cause.MISSING: "if that is a library, add its folder to LD_LIBRARY_PATH; or else tell the package's authors",
+    Cause.MISNAMED: "in its source, name the module as in PYBIND11_MODULE(TORCH_EXTENSION_NAME, m)",
+}
+
+
+class Finding(NamedTuple):
+    """One thing against a package."""
+
+    cause: Cause
+    evidence: str
+
+
+def _about_symbol(symbol: str) -> Finding:
+    name = diagnose.demangled(symbol)
+    evidence = f"needs {shorten(name, 200)}, which nothing defines"
+    if re.search(r"(?:^|\s)(?:c10|at|torch|caffe2|pybind11)::|^(?:aoti_)?torch_|^THP", name):
+        has_old_strings = re.search(r"std::(?:basic_)?(?:o?string|list)", name)  # the others are in std::__cxx11
+        return Finding(Cause.ABI if has_old_strings else Cause.TORCH, evidence)
+    if re.match(r"_?Py[A-Z_]", name):
+        return Finding(Cause.PYTHON, evidence)
+    return Finding(Cause.LIBSTDCXX if re.match(r"std::|__cxa_", name) else Cause.MISSING, evidence)
+
+
+def _about_library(name: str) -> Finding:
+    torch = torch_build.probe()
+    kind = f"for CUDA {gpu.dotted(torch.cuda)}" if torch.cuda else "without CUDA"
+    if _OF_TORCH.match(name) or _OF_CUDA.match(name):
+        cause = Cause.CUDA if torch.cuda and _OF_CUDA.match(name) else Cause.TORCH
+        return Finding(cause, f"needs {name}, and torch {torch.version} is built {kind}")
+    return Finding(Cause.MISSING, f"needs {name}, which the loader does not find")
+
+
+def explain(library: Path, complaint: str) -> Finding:
+    text = complaint.removeprefix(f"{library}: ")
+    problem = diagnose.from_output(f"error: {text}", library.parent)
+    if problem.kind is Kind.SYMBOL:
+        return _about_symbol(problem.subject)
+    if problem.kind is Kind.SHARED_LIBRARY:
+        return _about_library(problem.subject)
+    if problem.kind in (Kind.OLD_LIBSTDCXX, Kind.OLD_GLIBC):
+        cause = Cause.LIBSTDCXX if problem.kind is Kind.OLD_LIBSTDCXX else Cause.GLIBC
+        return Finding(cause, f"needs {problem.subject}, which {text.partition(':')[0]} lacks")
+    return Finding(Cause.CPU if "SIGILL" in text else Cause.DAMAGED, f"does not open: {shorten(text)}")

@@ -1,0 +1,101 @@
+"""Gathers the evidence on packages: what their imports do, and what the system's loader says of each library."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from opbuild import settings
+from opbuild.errors import OpBuildError
+from opbuild.packages.channel import Request
+from opbuild.packages.check import opening, stamp
+from opbuild.packages.check.package import Package, first_of_each_name
+from opbuild.packages.check.preview import Import, Preview
+from opbuild.packages.check.scanning import TORCH, name_in
+from opbuild.packages.check.verdict import Evidence, Verdict, judge
+from opbuild.system import children, scratch, tools
+from opbuild.targets.gpu import CudaArch
+
+
+def _with_requirements(package: Package, installed: Mapping[str, Package]) -> tuple[list[Package], list[str]]:
+    """Return the package and all that it requires at any depth, less torch; and the names of those that are absent."""
+    found, absent = [package], list[str]()
+    for each in found:  # it grows on the way
+        for name in sorted(each.requirements.keys() - {*TORCH, *absent, *(other.name for other in found)}):
+            (found.append(installed[name]) if name in installed else absent.append(name))
+    return found, absent
+
+
+class _Loader:
+    """Opens libraries beside torch, in a child process that starts when it is first needed."""
+
+    def __init__(self, variables: Mapping[str, str], stack: contextlib.ExitStack) -> None:
+        self._variables, self._stack = {**variables, "PYTHONDONTWRITEBYTECODE": "1"}, stack
+        self._child: children.Python | None = None
+
+    def complaints(self, libraries: Sequence[Path], around: Sequence[Package]) -> dict[Path, str]:
+        if not libraries:
+            return {}
+        try:
+            self._child = self._child or self._stack.enter_context(tools.python_for_a_trial(self._variables))
+            return self._child.call(opening.complaints, libraries, [path for each in around for path in each.libraries])
+        except children.ChildFailed as failure:
+            raise OpBuildError("torch cannot be imported", found=str(failure), fix="reinstall torch") from None
+
+
+def _import_all(package: Package, preview: Preview) -> tuple[dict[str, Import], list[str]]:
+    """Return what came of importing each top-level name, and the names that need torch to be imported first."""
+    imports, after_torch = dict[str, Import](), []
+    for name in package.python_names:
+        imports[name] = preview.try_import(name)
+    for name, library in package.native_modules.items():
+        path = os.path.realpath(library)
+        if not any(path in each.opened or path in each.complaints for each in imports.values()):
+            imports[name] = preview.try_import(*(["torch"] if package.python_names else []), name)
+    for name, alone in imports.items():
+        if alone.failed_before_torch:
+            imports[name] = preview.try_import("torch", name)
+            after_torch += [name] if alone.complaints.keys() - imports[name].complaints.keys() else []
+    return imports, after_torch
+
+
+def _evidence(package: Package, installed: Mapping[str, Package], loader: _Loader, preview: Preview | None) -> Evidence:
+    imports, after_torch = _import_all(package, preview) if preview else ({}, [])
+    seen = {
+        path: each.complaints.get(path, "") for each in imports.values() for path in (*each.opened, *each.complaints)
+    }
+    complaints = {path: seen[real] for path in package.op_libraries if (real := os.path.realpath(path)) in seen}
+    around, absent = _with_requirements(package, installed)
+    complaints |= loader.complaints([path for path in package.op_libraries if path not in complaints], around)
+    return Evidence(complaints, absent, imports if preview else None, after_torch)
+
+
+def of_installed(named_gpus: Sequence[CudaArch] = (), only: Collection[str] | None = None) -> list[Verdict]:
+    """Check the installed packages that have ops, or `only` some of them. None is imported."""
+    installed, gpus = first_of_each_name(sys.path), stamp.gpus_for(named_gpus)
+    wanted = [installed[name] for name in sorted(installed) if only is None or name in only]
+    with contextlib.ExitStack() as stack:
+        loader = _Loader(settings.environment(), stack)
+        suspects = (each for each in wanted if each.op_libraries or each.unreadable)
+        return [judge(each, _evidence(each, installed, loader, None), gpus) for each in suspects]
+
+
+def of_wheels(suspects: Sequence[Path], wheels: Sequence[Path], request: Request) -> list[Verdict]:
+    """Check the suspects as they will be when all the wheels are installed."""
+    assert request.destination
+    with contextlib.ExitStack() as stack:
+        present = first_of_each_name(request.destination.search_path)
+        # A copy of torch, such as --target takes, is of the installed release. It and its libraries fill gigabytes.
+        of_torch = _with_requirements(present["torch"], present)[0] if "torch" in present else []
+        there = {(each.name, each.release) for each in of_torch}
+        new = [each for each in wheels if (name_in(each.name), re.split("[-+]", each.name)[1]) not in there]
+        preview = Preview(new, request.destination, stack.enter_context(scratch.private_folder()))
+        installed, gpus = first_of_each_name(preview.search_path), stamp.gpus_for(request.cuda_archs)
+        loader, packages = _Loader(request.destination.variables, stack), [installed[name_in(w.name)] for w in suspects]
+        return [
+            judge(each, _evidence(each, installed, loader, preview), gpus) for each in packages if each.op_libraries
+        ]

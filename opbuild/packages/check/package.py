@@ -1,0 +1,212 @@
+"""Reads what an installer has recorded of a package, and finds its native libraries. It imports no package."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import importlib.machinery
+import json
+import os
+import re
+import shlex
+import urllib.parse
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from opbuild.packages.check.scanning import LIBRARY, STAMP, TORCH, USES_TORCH, name_in
+from opbuild.packages.check.stamp import Stamp
+from opbuild.packages.project import canonical_name, files_in_checkout
+from opbuild.store.layout import HOME
+from opbuild.system import elf
+
+_FOR_ONE_PYTHON = re.compile(r"\.cpython-[^.]+\.so$")
+_IS_AN_OP = re.compile(r"\0(?:PyInit_|__cudaRegisterFatBinary\0)")
+_NOT_FOR_USERS = ("test", "tests", "docs", "examples", "benchmarks", "scripts", "setup")
+
+
+def module_defined_by(library: Path) -> str:
+    """Return the name of the Python module that the library defines, by choice that of its file; or nothing."""
+    defined, own = re.findall(r"PyInit_(\w+)\0", elf.dynamic_names(library)), library.name.partition(".")[0]
+    return own if own in defined else "".join(defined[:1])
+
+
+def op_libraries_among(libraries: Iterable[Path], *, are_for_torch: bool = False) -> list[Path]:
+    """Return those that use torch. If any does, or if they `are_for_torch`, add the modules and the CUDA code."""
+    names = {library: elf.dynamic_names(library) for library in libraries}
+    using_torch = [library for library, text in names.items() if re.search(USES_TORCH, text)]
+    if not (using_torch or are_for_torch):
+        return []
+    return [path for path, text in names.items() if path in using_torch or _IS_AN_OP.search(text) or _is_damaged(path)]
+
+
+def _is_damaged(library: Path) -> bool:
+    """Return whether a file that is named as a module is missing, or cannot be read as a library."""
+    is_module = library.name.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES[:-1]))
+    return is_module and not elf.dynamic_names(library)
+
+
+class Package:
+    """One installed distribution. `folder` is its dist-info or egg-info."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.name = folder, name_in(folder.name)
+        self.unreadable = ""  # a line about any file of its metadata that is damaged
+        self.version = re.sub(r"-py[0-9.]+$", "", folder.stem.partition("-")[2]) or "".join(self._field("Version")[:1])
+
+    def _text(self, name: str) -> str:
+        data = (self.folder / name).read_bytes() if os.access(self.folder / name, os.R_OK) else b""
+        if (text := data.decode(errors="replace")).encode() != data:
+            self.unreadable = f"its {name} is not UTF-8"
+        return text
+
+    def _field(self, name: str) -> list[str]:
+        headers = (self._text("METADATA") or self._text("PKG-INFO")).replace("\r", "").partition("\n\n")[0]
+        return re.findall(rf"(?im)^{name}: *(.*)", headers)
+
+    @property
+    def release(self) -> str:
+        """Return its version without a variant such as +cu126, as its source has it."""
+        return self.version.partition("+")[0]
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    @functools.cached_property
+    def _origin(self) -> dict[str, Any]:
+        """Return direct_url.json, or {} for a package from an index."""
+        try:
+            return dict(json.loads(self._text("direct_url.json") or "{}"))
+        except (ValueError, TypeError):
+            self.unreadable = "its direct_url.json is damaged, so where it came from is not known"
+            return {}
+
+    @functools.cached_property
+    def stamp(self) -> Stamp | None:
+        return Stamp.parse(self._text(STAMP))
+
+    @property
+    def _local_origin(self) -> str:
+        url = urllib.parse.urlsplit(self._origin.get("url", ""))
+        return urllib.parse.unquote(url.path) if url.scheme == "file" and "vcs_info" not in self._origin else ""
+
+    @property
+    def checkout(self) -> str:
+        """Return the project's folder if the package is editable."""
+        if self._origin.get("dir_info", {}).get("editable"):
+            return self._local_origin
+        if self.stamp and self.stamp.checkout:
+            return self.stamp.checkout
+        is_developed = self.folder.suffix == ".egg-info" and (self.folder.parent / "setup.py").exists()
+        return str(self.folder.parent) if is_developed else ""
+
+    @property
+    def is_published(self) -> bool:
+        """Return whether its tags are such as a public index takes, so that no installer can have built it."""
+        return bool(re.search(r"(?m)^Tag: .*-(?:many|musl)linux", self._text("WHEEL")))
+
+    @functools.cached_property
+    def requirements(self) -> dict[str, Requirement]:
+        found: dict[str, Requirement] = {}
+        unconditional = self._text("requires.txt").partition("\n[")[0].split("\n")  # an egg-info has them there
+        for line in self._field("Requires-Dist") or unconditional:
+            try:
+                requirement = Requirement(line)
+            except InvalidRequirement:  # old packages have some that pip once took
+                continue
+            if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+                found[canonical_name(requirement.name)] = requirement
+        return found
+
+    @functools.cached_property
+    def recorded(self) -> list[str]:
+        """Return each installed file's path from the folder that holds the package."""
+        if old_list := self._text("installed-files.txt"):
+            return [f"{self.folder.name}/{line}" for line in old_list.splitlines()]
+        rows = filter(None, csv.reader(self._text("RECORD").splitlines()))
+        return [re.sub(r"^[^/]+\.data/(?:pure|plat)lib/", "", row[0]) for row in rows]  # as in a wheel's own RECORD
+
+    def _can_import(self, path: Path) -> bool:
+        """Return whether a file of the checkout lies in or beside one of its packages, and not in some example."""
+        checkout = Path(self.checkout)
+        if any((folder / "__init__.py").exists() for folder in path.parents if folder.is_relative_to(checkout)):
+            return True
+        finders = (self.folder.parent / name for name in self.recorded if re.fullmatch(r"[^/]*\.(pth|py)", name))
+        text = "\n".join([*(finder.read_text(errors="replace") for finder in finders if finder.is_file()), ""])
+        module = path.with_name(path.name.partition(".")[0])
+        return path.parent in (checkout, checkout / "src") or f"{path.parent}\n" in text or f"{module}'" in text
+
+    @functools.cached_property
+    def libraries(self) -> list[Path]:
+        """Return its shared libraries, less the entries of a store of ours, which each load checks."""
+        found = [Path(os.path.normpath(self.folder.parent / name)) for name in self.recorded if LIBRARY.search(name)]
+        found = [path for path in found if path.exists() or ".data/" not in str(path)]
+        if self.stamp and self.stamp.libraries_in_place:
+            return sorted({*found, *map(Path, self.stamp.libraries_in_place)})
+        for path in files_in_checkout(self.checkout) if self.checkout else ():
+            is_for_this_python = path.name.endswith(importlib.machinery.EXTENSION_SUFFIXES[0])
+            if LIBRARY.search(path.name) and (is_for_this_python or not _FOR_ONE_PYTHON.search(path.name)):
+                found += [path] if self._can_import(path) else []
+        return sorted(path for path in set(found) if HOME not in path.parts)
+
+    @functools.cached_property
+    def op_libraries(self) -> list[Path]:
+        """Return the libraries to check."""
+        if self.name in TORCH or not self.libraries:
+            return []
+        are_for_torch = bool(self.stamp) or ("torch" in self.requirements and not self.is_published)
+        return op_libraries_among(self.libraries, are_for_torch=are_for_torch)
+
+    def _name_for_import(self, library: Path) -> tuple[str, bool]:
+        """Return the name of the outermost regular package that holds the library, and True; or else its own name."""
+        declared = self.stamp.libraries_in_place.get(str(library)) if self.stamp else None
+        roots = (self.folder.parent, Path(self.checkout, "src"), Path(self.checkout))
+        inside = (library.relative_to(root) for root in roots if library.is_relative_to(root))
+        parts = Path(declared or next(inside, library.name)).parts
+        for depth in range(1, len(parts)):
+            if (library.parents[len(parts) - 1 - depth] / "__init__.py").exists():
+                return ".".join(parts[:depth]), True
+        return ".".join((*parts[:-1], parts[-1].partition(".")[0])), False
+
+    @functools.cached_property
+    def python_names(self) -> list[str]:
+        """Return the Python packages and modules that a user imports to get its ops."""
+        holders = {name for name, is_package in map(self._name_for_import, self.op_libraries) if is_package}
+        on_top = {match[1] for name in self.recorded if (match := re.fullmatch(r"(?!__)(\w+)(?:/__init__)?\.py", name))}
+        wanted = {name for name in on_top if canonical_name(name) == self.name} or (() if holders else on_top)
+        return sorted({*holders, *wanted}.difference(_NOT_FOR_USERS))
+
+    @functools.cached_property
+    def native_modules(self) -> dict[str, Path]:
+        """Return the op libraries that are modules outside any regular package, by their names."""
+        names = {library: self._name_for_import(library) for library in self.op_libraries if module_defined_by(library)}
+        return {name: library for library, (name, is_package) in names.items() if not is_package}
+
+    @property
+    def mend(self) -> str:
+        """Return the command that installs it anew, for the torch that is here now."""
+        again = ["opbuild", "pip", "install", "--force-reinstall", "--no-deps"]
+        if self.checkout:
+            return shlex.join([*again, "-e", self.checkout])
+        if vcs := self._origin.get("vcs_info"):
+            inner = f"#subdirectory={self._origin['subdirectory']}" if "subdirectory" in self._origin else ""
+            return shlex.join([*again, f"{vcs['vcs']}+{self._origin['url']}@{vcs['commit_id']}{inner}"])
+        if not self._origin.get("url", ".whl").endswith(".whl"):
+            return shlex.join([*again, self._local_origin or self._origin["url"]])
+        return shlex.join([*again, f"{self.name}=={self.release}"])
+
+
+def in_folders(folders: Iterable[str | Path]) -> list[Package]:
+    """Return the packages in these folders, in that order."""
+    parents = dict.fromkeys(Path(os.path.realpath(folder)) for folder in folders)
+    kinds = ("*.dist-info", "*.egg-info")
+    return [
+        Package(path) for parent in parents for kind in kinds for path in sorted(parent.glob(kind)) if path.is_dir()
+    ]
+
+
+def first_of_each_name(folders: Iterable[str | Path]) -> dict[str, Package]:
+    """Return the packages that Python finds in these folders."""
+    return {each.name: each for each in reversed(in_folders(folders))}

@@ -1,0 +1,93 @@
+"""Tells quickly which wheels and installed packages may have ops. Every install runs it, so it imports little."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import zipfile
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import IO
+
+from opbuild.packages.project import canonical_name, files_in_checkout
+
+STAMP = "opbuild.json"  # in the dist-info of a wheel that we have built
+TORCH = ("torch", "pytorch")
+LIBRARY = re.compile(r"\.so(?:\.[0-9]+)*$")
+USES_TORCH = r"\0(?:lib(?:torch|c10)(?:_\w+)?\.so\0|_Z[A-Z]*(?:3c10|2at|5torch)[0-9]|aoti_torch_)"
+
+_SIGNS = (b"torch", b"c10", b"N2at", b"K2at")  # each match of USES_TORCH has one, and these are quicker to find
+_IN_THE_TABLE_OF_NAMES = b"\0__gmon_start__\0"  # the C library's start files put this name into every library
+_BLOCK, _OVERLAP = 1 << 16, 64
+
+
+def name_in(file_name: str) -> str:
+    """Return the package's name from that of its wheel, its dist-info or its egg-info."""
+    return canonical_name(re.split(r"-|\.egg-info$", file_name)[0])
+
+
+def _uses_torch(library: IO[bytes]) -> bool:
+    """Read up to the end of the table of names, which two zeros mark. In most libraries that is near the start."""
+    window, is_in_table = b"", False
+    while block := library.read(_BLOCK):
+        window = window[-_OVERLAP:] + block
+        if any(sign in window for sign in _SIGNS) and re.search(USES_TORCH.encode(), window):
+            return True
+        start = window.find(_IN_THE_TABLE_OF_NAMES)
+        is_in_table |= start >= 0
+        if is_in_table and b"\0\0" in window[max(start, 0) :]:
+            break
+    return False
+
+
+def _own_libraries(names: Sequence[str]) -> list[str]:
+    """Return the libraries among a package's files, less the copies of others' that auditwheel has put into it."""
+    return [name for name in names if ".so" in name and LIBRARY.search(name) and ".libs/" not in name]
+
+
+def may_have_ops(wheel: Path) -> bool:
+    if name_in(wheel.name) in TORCH:
+        return False
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+        if any(name.endswith(f".dist-info/{STAMP}") for name in names):
+            return True
+        libraries, metadata = _own_libraries(names), (name for name in names if name.endswith(".dist-info/METADATA"))
+        if libraries and any(
+            re.search(rb"(?im)^Requires-Dist: *torch\b(?![-_.]|.*extra)", archive.read(n)) for n in metadata
+        ):
+            return True
+        return any(_uses_torch(archive.open(name)) for name in libraries)
+
+
+def wheels_with_ops(wheels: Sequence[Path]) -> list[Path]:
+    return list(filter(may_have_ops, wheels))
+
+
+def _any_uses_torch(libraries: Iterable[Path]) -> bool:
+    for path in filter(os.path.isfile, libraries):
+        with open(path, "rb") as library:
+            if _uses_torch(library):
+                return True
+    return False
+
+
+def checkout_has_ops(folder: Path) -> bool:
+    return _any_uses_torch(path for path in files_in_checkout(folder) if LIBRARY.search(path.name))
+
+
+def _has_ops(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        names = [line.partition(",")[0] for line in os.fsdecode((folder / "RECORD").read_bytes()).splitlines()]
+        is_ours_or_editable = any(name.startswith("__editable__") or name.endswith(STAMP) for name in names)
+        return is_ours_or_editable or _any_uses_torch(folder.parent / name for name in _own_libraries(names))
+    return True  # the whole check will tell
+
+
+def installed_with_ops(names: Collection[str]) -> set[str]:
+    """Return those of these installed packages that may have ops."""
+    folders = (Path(entry) for entry in sys.path if names and os.path.isdir(entry))
+    found = ((name_in(path.name), path) for folder in folders for path in folder.glob("*.*-info"))
+    return {name for name, path in found if name in names and name not in TORCH and _has_ops(path)}

@@ -1,0 +1,140 @@
+"""Writes into each wheel that we build what it was built for, and tells whether such a wheel may be used again."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import hashlib
+import json
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from opbuild import settings
+from opbuild.packages.check import machine_code
+from opbuild.packages.check.scanning import LIBRARY, STAMP
+from opbuild.packages.project import Project
+from opbuild.system import scratch
+from opbuild.targets import gpu
+from opbuild.targets.gpu import CudaArch, Gpus
+from opbuild.toolchain import cpu, torch_build
+from opbuild.toolchain.cuda import gpu as gpu_probe
+
+_FORMAT = 1
+
+
+class Stamp(NamedTuple):
+    """What a wheel was built for. The names of the fields are stored."""
+
+    torch: str
+    torch_commit: str
+    torch_headers: str  # a digest, which shows a patch
+    cuda: str  # torch's version of CUDA
+    architectures: Sequence[str]  # of the code in the libraries
+    wanted_architectures: Sequence[str]  # those that were named, visible or listed
+    cpu_features: Sequence[str]
+    cuda_left_out: bool  # the project has CUDA sources, and its libraries have no GPU code
+    failed_in_part: bool  # its script went on after a failure
+    checkout: str  # of an editable install
+    libraries_in_place: Mapping[
+        str, str
+    ]  # those that its build has put there, each with the path that a wheel would give it
+
+    @classmethod
+    def parse(cls, text: str | bytes) -> Stamp | None:
+        """Return the stamp, or None for one that is damaged or of a later format. Unknown fields are ignored."""
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if (fields := json.loads(text))["format"] == _FORMAT:
+                return cls(*(fields[name] for name in cls._fields))
+        return None
+
+    def __str__(self) -> str:
+        return f"torch {self.torch}" + (f" and GPUs {' '.join(self.architectures)}" if self.architectures else "")
+
+    @property
+    def is_for_this_torch(self) -> bool:
+        torch = torch_build.probe()
+        return (self.torch, self.torch_commit, self.cuda) == (torch.version, torch.commit, gpu.dotted(torch.cuda or ()))
+
+
+def gpus_for(named: Sequence[CudaArch]) -> Gpus:
+    """Return the GPUs that --cuda-arch names, or else the visible ones."""
+    return gpu.named(named) if named else gpu_probe.probe() if torch_build.probe().cuda else Gpus()
+
+
+def _wanted_architectures(named: Sequence[CudaArch], listed: str) -> list[str]:
+    visible = () if named else map(CudaArch, gpus_for(named).capabilities)
+    return [*map(str, gpu.merged((*named, *visible))), *([listed] if listed and not named else [])]
+
+
+def why_not_reusable(wheel: Path, named: Sequence[CudaArch]) -> str:
+    """Return why a wheel from an earlier build cannot stand for today's, or nothing."""
+    with zipfile.ZipFile(wheel) as archive:
+        stamp = next(
+            (Stamp.parse(archive.read(name)) for name in archive.namelist() if name.endswith(f"-info/{STAMP}")), None
+        )
+    if not stamp:
+        return "does not say which torch it was built for"
+    if not stamp.is_for_this_torch:
+        return f"was built for {stamp}"
+    if stamp.cuda_left_out or stamp.failed_in_part:
+        return "left out some ops"
+    listed = settings.text("TORCH_CUDA_ARCH_LIST")
+    if stamp.architectures and stamp.wanted_architectures != _wanted_architectures(named, listed):
+        return f"was built for GPUs {' '.join(stamp.architectures)}"
+    if lacking := sorted(set(stamp.cpu_features) - cpu.probe().features):
+        return f"was built for a CPU with {lacking[0]}"
+    return (
+        "" if stamp.torch_headers == torch_build.probe().headers_digest() else "was built on other headers of torch's"
+    )
+
+
+def _gpu_code(archive: zipfile.ZipFile, project: Project) -> tuple[CudaArch, ...]:
+    with scratch.private_folder() as folder:
+        packed = (Path(archive.extract(name, folder)) for name in archive.namelist() if LIBRARY.search(name))
+        libraries = [*packed, *map(Path, project.libraries_in_place)]
+        return gpu.merged(arch for library in libraries for arch in machine_code.gpu_code_in(library))
+
+
+def add_to(
+    wheel: Path, project: Project, named: Sequence[CudaArch], *, is_editable: bool, has_failed_in_part: bool
+) -> None:
+    """Stamp a new wheel, if it has libraries or should have had some."""
+    with zipfile.ZipFile(wheel, "a") as archive:
+        if not (has_failed_in_part or is_editable or any(map(LIBRARY.search, archive.namelist()))):
+            return
+        torch = torch_build.probe()
+        archs = _gpu_code(archive, project) if torch.cuda else ()
+        stamp = Stamp(
+            torch=torch.version,
+            torch_commit=torch.commit,
+            torch_headers=torch.headers_digest(),
+            cuda=gpu.dotted(torch.cuda or ()),
+            architectures=list(map(str, archs)),
+            wanted_architectures=_wanted_architectures(named, project.users_arch_list) if archs else [],
+            cpu_features=sorted(project.cpu_features),
+            cuda_left_out=bool(torch.cuda and project.has_cuda_sources and not archs),
+            failed_in_part=has_failed_in_part,
+            checkout=str(project.root) if is_editable else "",
+            libraries_in_place=project.libraries_in_place,
+        )
+        _add_file(archive, json.dumps({"format": _FORMAT, **stamp._asdict()}, indent=1).encode())
+
+
+def _add_file(archive: zipfile.ZipFile, data: bytes) -> None:
+    """Add the stamp, and its line in RECORD. Only the archive's end is rewritten, as compressing a library is slow."""
+    [record] = (
+        each for each in archive.infolist() if each.filename.partition("/")[2] == "RECORD" and "-info/" in each.filename
+    )
+    tail = {each: archive.read(each) for each in archive.infolist() if each.header_offset >= record.header_offset}
+    archive.filelist = [each for each in archive.filelist if each not in tail]
+    archive.NameToInfo = {each.filename: each for each in archive.filelist}
+    archive.start_dir = record.header_offset
+
+    member = zipfile.ZipInfo(record.filename.removesuffix("RECORD") + STAMP, record.date_time)
+    member.external_attr = record.external_attr
+    checksum = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+    tail[record] = f"{member.filename},sha256={checksum},{len(data)}\n".encode() + tail[record]
+    for each, contents in {member: data, **tail}.items():
+        archive.writestr(each, contents)

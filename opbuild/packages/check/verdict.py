@@ -1,0 +1,166 @@
+"""Weighs the evidence on one package. The gate, each build and the doctor all take their verdicts from here."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from opbuild.errors import OpBuildError, shorten
+from opbuild.packages import project
+from opbuild.packages.check import machine_code
+from opbuild.packages.check.causes import Cause, Finding, explain
+from opbuild.packages.check.package import Package, module_defined_by
+from opbuild.packages.check.preview import Import
+from opbuild.system import elf
+from opbuild.targets import gpu
+from opbuild.targets.gpu import CudaArch, Gpus
+from opbuild.toolchain import cpu, torch_build
+
+_LACKS_THE_DRIVER = re.compile(r"lib(?:cuda|nvidia-\w+)\.so")
+_USES_CUDA = re.compile(r"libcudart|_cuda\.so|__cudaRegisterFatBinary")
+_MOST_DOUBTS = 2  # of one kind
+
+
+class Evidence(NamedTuple):
+    """What has been observed of one package."""
+
+    complaints: Mapping[Path, str]  # the loader's about each op library, which is empty if that opens
+    absent: Sequence[str]  # the requirements that are not installed
+    imports: Mapping[str, Import] | None  # by name; None if nothing was imported
+    after_torch: Sequence[str] = ()  # the names that import only once torch has been
+
+
+class Verdict(NamedTuple):
+    """What the check has found. A package with a fault is refused, and one with neither kind is `checked`."""
+
+    package: Package
+    gpu_code: tuple[CudaArch, ...]
+    faults: tuple[Finding, ...]
+    doubts: tuple[str, ...]  # what could not be seen, or may not matter
+
+    @property
+    def mend(self) -> str:
+        package, wanted = self.package, self.package.requirements.get("torch")
+        if package.is_published and wanted and not wanted.specifier.contains(torch_build.probe().version, True):
+            return f"opbuild pip install {package.name}"  # which takes the release that is made for this torch
+        return package.mend
+
+    def refusal(self, *, was_built: bool) -> OpBuildError:
+        cause, found = self.faults[0].cause, [fault.evidence for fault in self.faults]
+        if was_built:
+            return OpBuildError(f"{self.package} was built, but cannot run here", "", found, cause.fix_after_a_build)
+        needed = f"libraries that run with torch {torch_build.probe().version} on this machine"
+        fix = "find a wheel for this torch, or this version's source; --no-check installs it as it is"
+        return OpBuildError(f"{self.package} {cause.value}", needed, found, fix)
+
+
+class _Judge:
+    def __init__(self, package: Package, evidence: Evidence, gpus: Gpus) -> None:
+        self._package, self._evidence, self._gpus = package, evidence, gpus
+        self.doubts = [package.unreadable] if package.unreadable else []
+        findings = ((library, self._against(library, evidence.complaints[library])) for library in package.op_libraries)
+        self._unusable = {library: finding for library, finding in findings if finding}
+
+    def _against(self, library: Path, complaint: str) -> Finding | None:
+        """Return why the library cannot be used. What only this machine or this command lacks is a mere doubt."""
+        finding, absent = explain(library, complaint) if complaint else None, ", ".join(self._evidence.absent)
+        if _LACKS_THE_DRIVER.match(complaint) and not self._gpus.driver:
+            self.doubts.append(f"{library.name} needs NVIDIA's driver, so it cannot be opened here")
+            return None
+        if finding and finding.cause is Cause.MISSING and absent and "undefined symbol" not in complaint:
+            self.doubts.append(f"{library.name} {finding.evidence}; that may be in {absent}, which it requires")
+            return None
+        if (defined := module_defined_by(library)) not in ("", library.name.partition(".")[0]):
+            is_opened_by_path = not complaint and library not in self._package.native_modules.values()
+            finding = None if is_opened_by_path else Finding(Cause.MISNAMED, f"defines the module {defined}")
+        try:
+            if not finding and (reason := machine_code.why_not_for(cpu.probe(), library)):
+                finding = Finding(Cause.CPU, f"never asks what the CPU has; {reason}")
+        except machine_code.CannotDisassemble as obstacle:
+            self.doubts.append(f"{library.name} may need a newer CPU, and {obstacle}")
+        return finding and finding._replace(evidence=f"{library.name} {finding.evidence}")
+
+    def _faults_of_imports(self) -> Iterator[Finding]:
+        own = {os.path.realpath(library): library for library in self._package.libraries}
+        for name, outcome in (self._evidence.imports or {}).items():
+            said, library = (
+                f"`import {name}` {shorten(' '.join(outcome.error.split()))}",
+                own.get(outcome.failed_library),
+            )
+            is_alone = name not in self._package.native_modules or len(self._package.op_libraries) == 1
+            if outcome.has_died and is_alone:
+                yield Finding(Cause.CPU if "SIGILL" in said else Cause.DAMAGED, said)
+            elif library and name in self._package.python_names:
+                complaint = outcome.complaints.get(outcome.failed_library, outcome.error)
+                yield from filter(None, [self._unusable.get(library) or self._against(library, complaint)])
+            elif outcome.is_absent:
+                fix = (
+                    f"add an __init__.py to its folder, and name `{name.partition('.')[0]}` in the packages of setup.py"
+                )
+                self.doubts.append(f"but {said}, as the project installs no such package; {fix}")
+            elif outcome.error and not library:
+                self.doubts.append(f"but {said}")
+            for path in map(Path, outcome.opened):
+                if project.is_gone_after_the_command(path):
+                    self.doubts.append(f"but it opens {path.name} in {path.parent}, which goes when the build ends")
+        self.doubts += [f"import torch first: `import {name}` needs that" for name in self._evidence.after_torch]
+
+    def _is_useless(self) -> bool:
+        """Return whether the libraries alone show that the package cannot work."""
+        package, causes = self._package, {finding.cause for finding in self._unusable.values()}
+        imports, was_imported = self._evidence.imports or {}, self._evidence.imports is not None
+        is_for_another_torch = any(cause.concerns_torch for cause in causes)
+        if len(self._unusable) < len(package.op_libraries):  # it may choose among them, or do without some
+            return (
+                is_for_another_torch
+                and not was_imported
+                and bool(package.stamp and not package.stamp.is_for_this_torch)
+            )
+        is_for_any_torch = package.is_published and "torch" not in package.requirements
+        if is_for_any_torch and all(_USES_CUDA.search(elf.dynamic_names(library)) for library in self._unusable):
+            return False  # as torchao does, it must expect that its GPU ops do not open
+        has_tried_none = was_imported and not any(each.error or each.complaints for each in imports.values())
+        if package.is_published and has_tried_none and len(self._unusable) > 1:
+            return False  # it has one library for each torch, and does without on any other
+        if any(self._evidence.complaints[each] or Cause.MISNAMED in causes for each in package.native_modules.values()):
+            return True
+        return is_for_another_torch or (not was_imported and bool(causes - {Cause.MISSING}))
+
+    def _gpu_code(self) -> tuple[tuple[CudaArch, ...], list[Finding]]:
+        """Return the code in the usable libraries, and a fault if a GPU can run none of them."""
+        code = {
+            each: machine_code.gpu_code_in(each) for each in self._package.op_libraries if each not in self._unusable
+        }
+        reasons = {}
+        for library in filter(code.get, code):
+            toolkit = machine_code.cuda_of_ptx_in(library) or torch_build.probe().cuda or (0, 0)
+            reasons[library] = gpu.why_not_runnable(code[library], toolkit, self._gpus)
+        everything = gpu.merged(arch for archs in code.values() for arch in archs)
+        # A ready wheel may be wanted for its CPU ops, so the gate refuses only a build of ours.
+        is_strict = self._package.stamp or (self._evidence.imports is None and not self._package.is_published)
+        if is_strict and reasons and all(reasons.values()):
+            return everything, [Finding(Cause.GPU, f"its GPU code: {reason}") for reason in {*reasons.values()}]
+        self.doubts += [f"the GPU code of {each.name}: {reason}" for each, reason in reasons.items() if reason]
+        return everything, []
+
+    def verdict(self) -> Verdict:
+        faults, unusable = list(self._faults_of_imports()), list(self._unusable.values())
+        if unusable and self._is_useless():
+            faults = [*unusable, *faults]
+        elif unusable:
+            more = f", and {len(unusable) - _MOST_DOUBTS} more do not open" if len(unusable) > _MOST_DOUBTS else ""
+            shown = "; ".join(finding.evidence for finding in unusable[:_MOST_DOUBTS])
+            self.doubts.append(f"{shown}{more}; the package may work without")
+        gpu_code, gpu_faults = self._gpu_code()
+        if (stamp := self._package.stamp) and not stamp.is_for_this_torch:
+            self.doubts.append(f"it was built for {stamp}")
+        return Verdict(
+            self._package, gpu_code, (*dict.fromkeys(faults), *gpu_faults), tuple(dict.fromkeys(self.doubts))
+        )
+
+
+def judge(package: Package, evidence: Evidence, gpus: Gpus) -> Verdict:
+    return _Judge(package, evidence, gpus).verdict()

@@ -1,0 +1,34 @@
+"""Has pip install what a build needs into a private folder, which lasts as long as the command."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+
+from opbuild import settings
+from opbuild.errors import OpBuildError
+from opbuild.packages import channel, pip_seams, project
+from opbuild.system import children
+
+
+def _fetch(requirements: Sequence[str], *, only_missing: bool) -> str | OpBuildError:
+    ours = channel.current()
+    folder, variables = tempfile.mkdtemp(prefix=project.FETCHED, dir=ours.folder), settings.environment()
+    variables.pop(channel.VARIABLE, None)  # pip builds a requirement's source as it always does
+    with children.Python(variables) as child:
+        try:
+            if not child.call(pip_seams.fetch, requirements, folder, ours.request, only_missing=only_missing):
+                return folder
+        except children.ChildFailed:
+            pass
+        found = [line.strip() for line in child.output.splitlines() if line.strip()][-4:]
+    fix = "check that the index has it, or install it yourself"
+    return OpBuildError("cannot fetch what the build requires", ", ".join(requirements), found, fix)
+
+
+def folder_with(requirements: Sequence[str], *, only_missing: bool = False) -> str:
+    """Return a folder for sys.path that has these packages, or `only_missing` those that the environment lacks."""
+    folder = channel.current().remembered(sorted(requirements), lambda: _fetch(requirements, only_missing=only_missing))
+    if isinstance(folder, OpBuildError):
+        raise folder
+    return folder

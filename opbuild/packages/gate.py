@@ -1,0 +1,186 @@
+"""Decides whether the installer may go on, and says what came of the command. It changes no environment."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import sys
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opbuild import settings
+from opbuild.errors import OpBuildError, announce
+from opbuild.packages import channel
+from opbuild.packages.channel import Channel, Destination, Report, Request
+from opbuild.packages.check import scanning
+from opbuild.system import hooking, scratch
+from opbuild.targets import gpu
+from opbuild.toolchain import torch_build
+
+if TYPE_CHECKING:
+    from opbuild.packages.check.verdict import Verdict
+
+_PAUSE = 0.05  # seconds between two looks for the builds' lines
+
+
+def _cuda_archs(lists: Sequence[str]) -> tuple[gpu.CudaArch, ...]:
+    if not all(text.strip(" ,;") for text in lists):
+        raise OpBuildError("--cuda-arch is empty", fix="give it a list such as 9.0, or native; or leave it out")
+    listed, wants_native = re.subn(r"(?i)\bnative\b", "", " ".join(lists))
+    archs, torch = gpu.parse_list(listed, "--cuda-arch"), torch_build.probe()
+    if lists and not torch.cuda:
+        fix = "install a CUDA build of torch first, or leave the option out"
+        raise OpBuildError("--cuda-arch cannot be met", "a CUDA build of torch", f"torch {torch.version}", fix)
+    if wants_native:
+        from opbuild.toolchain.cuda import gpu as gpu_probe
+
+        if not (gpus := gpu_probe.probe()).devices:
+            raise OpBuildError("--cuda-arch native cannot be met", "a GPU", str(gpus), "name the GPUs, as 9.0 does")
+        archs += tuple(map(gpu.CudaArch, gpu.within_reach(gpus, torch.cuda or (0, 0)).capabilities))
+    return gpu.merged(archs)
+
+
+class Gate:
+    """Serves one command, whose private folder lasts as long as `stack`.
+
+    Most commands have nothing to do with torch, so the check is imported only once a wheel needs it.
+    """
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self.errors: list[OpBuildError] = []
+        self.checks_afterwards = False
+        self._channel, self._report = Channel(stack.enter_context(scratch.private_folder())), Report()
+        self._variables, self._place, self._checks = settings.environment(), "", False
+        self._verdicts: dict[str, Verdict] = {}  # on the wheels that pip is about to install
+        self._built: Collection[str] = ()  # those among them that this command has built
+        self._replaced: dict[str, OpBuildError] = {}  # the refusal of each ready wheel whose source is tried
+        self._warnings: list[str] = []
+        self._has_passed, self._relaying, self._is_over = False, threading.Lock(), threading.Event()
+        stack.callback(self._is_over.set)
+
+    def _relay(self) -> Report:
+        with self._relaying:
+            self._channel.relay_to(self._report)
+        return self._report
+
+    def _keep_relaying(self) -> None:
+        while not self._is_over.wait(_PAUSE):
+            self._relay()
+
+    def start(self, cuda_archs: Sequence[str], *, checks: bool, **options: bool) -> None:
+        """Prepare for builds. `options` are fields of the request."""
+        self._channel.request = Request(str(settings.as_path(".")), _cuda_archs(cuda_archs))._replace(**options)  # type: ignore[arg-type]
+        self._checks, self._place = checks, f"the environment {sys.prefix}"
+        settings.export(**hooking.environment() | {channel.VARIABLE: str(self._channel.folder)})
+        threading.Thread(target=self._keep_relaying, daemon=True).start()
+
+    def direct(self, prefix: Path, packages: Path, wheel_folder: str | None, index_options: bytes) -> None:
+        """Take the installer's word for where packages go, and where they come from."""
+        if wheel_folder or prefix != Path(sys.prefix):
+            self._place = f"{wheel_folder or prefix}, from the environment {sys.prefix}"
+        destination = Destination(prefix, packages, tuple(sys.path), self._variables) if self._checks else None
+        self._channel.request = self._channel.request._replace(destination=destination, index_options=index_options)
+
+    def check_afterwards(self, reason: str) -> None:
+        announce(f"{reason}, so `opbuild doctor --installed` does the check afterwards")
+        self.checks_afterwards = True
+
+    def torch_stays(self, found: Sequence[str]) -> OpBuildError:
+        fix = "change torch with pip itself, or give --no-deps"
+        return OpBuildError("the installed torch is never replaced", f"torch {torch_build.probe().version}", found, fix)
+
+    @functools.cache  # noqa: B019
+    def _why_not_cached(self, name: str, wheel: Path, last_change: int) -> str:
+        from opbuild.packages.check import stamp
+
+        if reason := stamp.why_not_reusable(wheel, self._channel.request.cuda_archs):
+            announce(f"pip's cached wheel of {name} {reason}, so it is built again")
+        return reason
+
+    def trusts_cached(self, name: str, wheel: Path) -> bool:
+        """Return whether a wheel that pip once built may stand for a build today."""
+        return not (scanning.may_have_ops(wheel) and self._why_not_cached(name, wheel, wheel.stat().st_mtime_ns))
+
+    def resolved(self, chosen: Collection[str], kept: Collection[str]) -> None:
+        """Note what pip will install, and look at the packages that the user has named and pip keeps as they are."""
+        self._channel.request = request = self._channel.request._replace(is_only_package=len(chosen) == 1)
+        self._relay().verdicts.clear()
+        if request.destination and (suspects := scanning.installed_with_ops(kept)):
+            from opbuild.packages.check import checker
+
+            broken = (each for each in checker.of_installed(request.cuda_archs, only=suspects) if each.faults)
+            self._warnings = [
+                f"{each.package} is installed already, and it {each.faults[0].cause.value}; mend it with `{each.mend}`"
+                for each in broken
+            ]
+
+    def refusals(self, wheels: Mapping[str, Path], ready: Collection[str]) -> dict[str, str]:
+        """Check all that pip is about to install, and return the version of each package that may not be."""
+        request, self._built = self._channel.request, wheels.keys() - ready
+        self._verdicts = dict(self._relay().verdicts) if request.is_only_package else {}
+        unproved = [wheel for name, wheel in wheels.items() if name not in self._verdicts]
+        if request.destination and (suspects := scanning.wheels_with_ops(unproved)):
+            from opbuild.packages.check import checker
+
+            verdicts = checker.of_wheels(suspects, list(wheels.values()), request)
+            self._verdicts |= {each.package.name: each for each in verdicts}
+        refused = {name: each.package.release for name, each in self._verdicts.items() if each.faults}
+        self._has_passed = not refused
+        return refused
+
+    def refusal(self, name: str) -> OpBuildError:
+        return self._verdicts[name].refusal(was_built=name in self._built)
+
+    def build_instead(self, names: Collection[str]) -> None:
+        for name in names:
+            package, fault = self._verdicts[name].package, self._verdicts[name].faults[0]
+            announce(f"the ready wheel of {package} {fault.cause.value} ({fault.evidence}), so its source is built")
+            self._replaced[name] = self.refusal(name)
+
+    def _line_about(self, name: str, verdict: Verdict) -> str:
+        count, built = len(verdict.package.op_libraries), self._report.built.get(name)
+        was_built = built or (name in self._built and verdict.package.stamp)
+        libraries = (
+            f"{'built' if was_built else 'used a prebuilt wheel with'} {count} librar{'ies' if count != 1 else 'y'}"
+        )
+        target = f"{gpu.label(verdict.gpu_code) or 'the CPU'} and torch {torch_build.probe().version}"
+        parts = [f"{libraries} for {target}, in {self._place}"]
+        parts += [f"{built.reused} of {built.compiled + built.reused} objects from the cache"] if built else []
+        return f"{verdict.package}: {'; '.join([*parts, *(verdict.doubts or ['checked'])])}"
+
+    def finish(self, status: int) -> None:
+        """Say what came of the command. The last line names the environment."""
+        report = self._relay()
+        errors = [*report.errors(has_failed=bool(status)), *self.errors]
+        errors = errors or (list(self._replaced.values()) if status and not self._has_passed else [])
+        package_lines = [] if status else [self._line_about(*each) for each in self._verdicts.items()]
+        for text in (*self._warnings, *(() if status else report.warnings), *package_lines):
+            announce(text)
+        if errors and not status:
+            announce("a setup.py has gone on after this failure, so its package lacks those ops:")
+        if status:
+            ending = f"pip has failed in {self._place}" if self._has_passed else f"nothing changed in {self._place}"
+        else:
+            ending = f"pip has run in {self._place}{'' if self._checks else ', with no check'}"
+        for error in errors:
+            last_row = f"\n  result  {ending}" if error is errors[-1] and self._place else ""
+            announce(str(error).removeprefix("opbuild: ") + last_row)
+        if self._place and not (errors or package_lines):
+            announce(ending)
+
+
+def refuse_a_tools_environment() -> None:
+    """Raise if opbuild runs from an environment that holds only opbuild, as those of `uv tool` and pipx do."""
+    marks = (os.path.join(sys.prefix, name) for name in ("uv-receipt.toml", "pipx_metadata.json"))
+    is_a_tools = any(map(os.path.exists, marks)) or Path(sys.prefix).parent.name.startswith("archive-v")  # uvx's
+    active = settings.text("VIRTUAL_ENV") or settings.text("CONDA_PREFIX")
+    if is_a_tools and os.path.realpath(active or "/") != os.path.realpath(sys.prefix):
+        python = os.path.join(active, "bin", "python") if active else "ITS_PYTHON"
+        fix = (
+            f"install opbuild into {active or 'your environment'}, beside its torch, and run `{python} -m opbuild pip`"
+        )
+        raise OpBuildError("opbuild would install into its own environment", found=f"{sys.prefix}, a tool's", fix=fix)

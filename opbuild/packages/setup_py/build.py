@@ -1,0 +1,161 @@
+"""Builds the extensions of one BuildExtension. torch and setuptools still write each command, and decide the order."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from setuptools.errors import CompileError, LinkError
+
+from opbuild import settings
+from opbuild.diagnostics import diagnose
+from opbuild.errors import OpBuildError
+from opbuild.objects.command import Checkout
+from opbuild.packages import channel, project
+from opbuild.packages.setup_py import capture
+from opbuild.packages.setup_py.capture import Step
+from opbuild.packages.setup_py.steps import Steps
+from opbuild.system import scratch
+
+_NOT_THE_PACKAGES = ("opbuild", "setuptools", "distutils", "Cython")
+
+
+class CompileFailed(OpBuildError, CompileError):  # type: ignore[misc, valid-type]
+    """A build without ninja has failed. setuptools catches this type for an optional extension."""
+
+
+class LinkFailed(OpBuildError, LinkError):  # type: ignore[misc, valid-type]
+    """A link has failed. setuptools catches this type too."""
+
+
+class _Rehearsed(Exception):
+    """Ends a rehearsal before its link."""
+
+
+def _label(command: Any) -> str:
+    return project.canonical_name(command.distribution.get_name())
+
+
+def _checkout(command: Any) -> Checkout:
+    if project.is_temporary(project.current().root):
+        return Checkout.TEMPORARY
+    is_installed_elsewhere = {"bdist_wheel", "install"}.intersection(getattr(command.distribution, "commands", ()))
+    return Checkout.KEPT if is_installed_elsewhere else Checkout.IN_USE
+
+
+def why_left_to_torch(command: Any) -> str:
+    import torch
+
+    if torch.version.hip:
+        return "this torch is for ROCm"
+    has_sycl = any(str(source).endswith(".sycl") for extension in command.extensions for source in extension.sources)
+    return "it has SYCL sources" if has_sycl else ""
+
+
+def note_library_in_place(command: Any, built: str, path: str) -> None:
+    """Note a library that an editable install is about to put into the checkout. A refusal gives back the old one."""
+    own, path = project.current(), os.path.abspath(path)
+    own.libraries_in_place[path] = os.path.relpath(built, command.build_lib)
+    if channel.current().request.destination and os.path.isfile(path) and path not in own.replaced_libraries:
+        own.replaced_libraries[path] = Path(shutil.copy2(path, channel.current().folder / os.urandom(8).hex()))
+
+
+class Build:
+    """One run of `build_extensions`."""
+
+    def __init__(self, command: Any, steps: Steps) -> None:
+        self._command, self._steps, self._has_started = command, steps, False
+
+    @contextlib.contextmanager
+    def _compiles_going_to(self, take: Callable[[list[Step]], None]) -> Iterator[None]:
+        """Give `take` the commands of each call of `compile`, which then returns as if they had run."""
+        compiler, write_and_run = self._command.compiler, self._command.compiler.compile
+
+        def compile(*arguments: Any, **named: Any) -> Any:
+            steps: list[Step] = []
+            with capture.handed_to(steps.append, compiler):
+                objects = write_and_run(*arguments, **named)
+            take(steps)
+            return objects
+
+        with capture.replaced(compiler, "compile", compile):
+            yield
+
+    def _compile_all_ahead(self, build_one: Callable[[Any], None]) -> None:
+        """Rehearse each extension up to its link, to learn the commands of all, and compile those together."""
+        found: list[Step] = []
+
+        def note(steps: list[Step]) -> None:
+            found.extend(steps)
+            raise _Rehearsed
+
+        for extension in self._command.extensions:
+            # Any other exception comes again in the real run, where the script expects it.
+            with self._compiles_going_to(note), contextlib.suppress(Exception):
+                build_one(copy.deepcopy(extension))
+        self._steps.compile_ahead(found)
+
+    def _acts_between_extensions(self) -> bool:
+        """Return whether the package has its own `build_extension`, which may change flags or generate sources."""
+        owners = (self._command, *type(self._command).__mro__)
+        methods = filter(None, (vars(owner).get("build_extension") for owner in owners))
+        # functools.wraps gives a wrapper the `__module__` of what it wraps, so this goes by its globals.
+        modules = (getattr(method, "__globals__", {}).get("__name__", "") for method in methods)
+        return any(module.partition(".")[0] not in _NOT_THE_PACKAGES for module in modules)
+
+    def extension(self, extension: Any, build_one: Callable[[Any], None]) -> None:
+        """Build one extension with setuptools' `build_one`."""
+        command, failure_type = self._command, OpBuildError if self._command.use_ninja else CompileFailed
+
+        def link(step: Step) -> None:
+            nonlocal failure_type
+            failure_type = LinkFailed
+            self._steps.run_as_it_is(step)
+
+        try:
+            # If the script catches a failure, an earlier build's library would be packed.
+            Path(command.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
+            is_first, self._has_started = not self._has_started, True
+            if is_first and len(command.extensions) > 1 and not self._acts_between_extensions():
+                self._compile_all_ahead(build_one)
+            with (
+                capture.handed_to(link, command.compiler),
+                self._compiles_going_to(self._steps.run),
+            ):
+                build_one(extension)
+        except (OpBuildError, OSError) as failure:
+            summary = f"cannot build {_label(command)}"
+            error = (
+                failure if isinstance(failure, OpBuildError) else diagnose.from_os_error(failure, ".").error(summary)
+            )
+            channel.current().fail(error)
+            raise failure_type(error.summary) from None
+
+
+@contextlib.contextmanager
+def started(command: Any) -> Iterator[Build]:
+    ours, label = channel.current(), _label(command)
+    # Without ninja, setuptools would keep a library whose headers or flags have changed.
+    command.force = command.compiler.force = True
+    command.parallel = None  # its threads would share one compiler object
+    with contextlib.ExitStack() as stack:
+        try:
+            settings.refuse_misspelt_names()
+            if settings.no_compile():
+                fix = "run this command with `OPBUILD_NO_COMPILE=0`"
+                raise OpBuildError(f"{label} must be compiled, and OPBUILD_NO_COMPILE is set", fix=fix)
+            steps = Steps(
+                label, project.current().root, _checkout(command), stack.enter_context(scratch.private_folder())
+            )
+        except OpBuildError as error:
+            ours.fail(error)
+            raise OpBuildError(error.summary) from None
+        try:
+            yield Build(command, steps)
+        finally:
+            ours.built(steps.tally)
