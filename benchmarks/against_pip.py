@@ -1,4 +1,4 @@
-"""Runs random commands with plain pip and with `opbuild pip`, on the oldest and the newest pip. It fails if any differs.
+"""Runs random commands with plain pip and with `opbuild pip`, on the oldest and the newest pip. Fails if any differs.
 
 python benchmarks/against_pip.py [--commands N] [--seed N]
 """

@@ -1,6 +1,6 @@
 """Times `opbuild pip install` against `pip install --no-build-isolation`, in wall time.
 
-python benchmarks/install.py [--only NAME...] [--enough RATIO]
+python benchmarks/install.py [--only NAME...] [--enough RATIO] [--beside COMMIT]
 
 It needs a CUDA build of torch with the `cuda` extra, ccache, and an index. Each install goes from a newly unpacked
 folder into a new environment, which holds hard links to this one's packages. pip gets whatever it needs to succeed.
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import shutil
+import statistics
 import subprocess
 import sys
 import sysconfig
@@ -46,6 +47,8 @@ WORKS = {
     "one-line": Work(source="namespace at { int get_num_threads(); }\nint f() { return at::get_num_threads(); }"),
     "causal-conv1d": Work("1.7.0", options=("--cuda-arch", "9.0")),
 }
+# Commands that have nothing to do with torch. The first finds its package installed.
+WITHOUT_TORCH = {"nothing to do": ["pip"], "requests": ["requests"], "numpy": ["numpy"], "scipy": ["scipy", "pyarrow"]}
 LONGEST_SECOND_TRY = 3  # times ours
 
 
@@ -90,7 +93,9 @@ def seconds_for(words: list[str], source: Path, timeout: float | None = None, **
         command = [f"{folder}/env/bin/python", "-m", *words, "--no-deps", shutil.copytree(source, f"{folder}/source")]
         started = time.perf_counter()
         limit = ["timeout", str(timeout)] if timeout else []  # which also ends the compilers
-        done = subprocess.run([*limit, *command], env=common.environment(**variables), capture_output=True, text=True)
+        done = subprocess.run(
+            [*limit, *command], env=common.environment(**variables), capture_output=True, text=True, cwd=folder
+        )
         if done.returncode not in (0, 124):
             sys.exit(done.stdout[-2000:] + done.stderr[-4000:])
         seconds = float("inf") if done.returncode else time.perf_counter() - started
@@ -118,18 +123,64 @@ def rows_for(name: str, work: Work, folder: Path, enough: float | None) -> list[
     return rows
 
 
+def rows_beside(name: str, work: Work, folder: Path, commit: str) -> list[list[str]]:
+    """Time an earlier opbuild in the place of pip."""
+    source, words = fetch(name, work, folder / "package"), ["opbuild", "pip", "install", *work.options]
+    codes, rows = {"now": common.ROOT, "then": common.checked_out(commit, str(folder / "code"))}, []
+    for label in [" ".join((name, *work.options)), *["- again"] * work.again]:
+        now, then = (
+            seconds_for(words, source, OPBUILD_CACHE_DIR=folder / each, PYTHONPATH=code) for each, code in codes.items()
+        )
+        rows.append([label, f"{now:.1f}", f"{then:.1f}", f"{now - then:+.1f}"])
+    return rows
+
+
+def row_without_torch(name: str, folder: Path) -> list[str]:
+    """Time both on wheels that are on the disk, in an environment that has nothing but torch, opbuild and pip."""
+    wanted, variables = WITHOUT_TORCH[name], common.environment()
+    subprocess.run([sys.executable, "-m", "pip", "download", "-qq", "-d", folder / "wheels", *wanted], check=True)
+    venv.create(folder / "env", symlinks=True)
+    packages, python = next(folder.glob("env/lib/*/site-packages")), folder / "env/bin/python"
+    for pattern in ("torch", "torch-*-info", "pip", "pip-*-info"):
+        for path in Path(sysconfig.get_path("platlib")).glob(pattern):
+            (packages / path.name).symlink_to(path)
+    at_the_start = set(packages.iterdir())
+
+    def install(*program: str) -> None:
+        words = [*program, "install", "--no-index", "--no-warn-conflicts", "-f", folder / "wheels", *wanted]
+        subprocess.run([python, "-m", *words], env=variables, check=True, capture_output=True, cwd=folder)
+
+    samples: common.Samples = {"opbuild pip": [], "pip": []}
+    for program in [*samples] * (31 if name == "nothing to do" else 7):
+        started = time.perf_counter()
+        install(*program.split())
+        samples[program].append(time.perf_counter() - started)
+        for path in set(packages.iterdir()) - at_the_start:
+            shutil.rmtree(path)
+    ours, plain = map(statistics.median, samples.values())
+    return [name if wanted == ["pip"] else " ".join(wanted), f"{ours:.3f}", f"{plain:.3f}", f"{ours / plain - 1:+.1%}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
+    parser.add_argument("--only", nargs="+", choices=[*WORKS, *WITHOUT_TORCH], default=[*WORKS, *WITHOUT_TORCH])
     parser.add_argument("--enough", type=float, metavar="RATIO", help="stop pip once it is this many times slower")
-    arguments, rows = parser.parse_args(), []
+    parser.add_argument("--beside", metavar="COMMIT", help="time the builds against opbuild as it was then, not pip")
+    arguments, rows, other_rows = parser.parse_args(), [], []
     if not shutil.which("ccache"):
         sys.exit("ccache is not installed")
     for name in arguments.only:
         with tempfile.TemporaryDirectory(dir=sys.prefix) as folder:  # where hard links can be made
-            rows += rows_for(name, WORKS[name], Path(folder), arguments.enough)
+            if name in WITHOUT_TORCH:
+                other_rows.append(row_without_torch(name, Path(folder)))
+            elif arguments.beside:
+                rows += rows_beside(name, WORKS[name], Path(folder), arguments.beside)
+            else:
+                rows += rows_for(name, WORKS[name], Path(folder), arguments.enough)
     print(common.machine())
-    common.print_table(["Install, in s", "opbuild", "pip", "Speed-up", "pip again, with ccache"], rows)
+    others = [arguments.beside, "Difference"] if arguments.beside else ["pip", "Speed-up", "pip again, with ccache"]
+    common.print_table(["Install, in s", "opbuild", *others], rows)
+    common.print_table(["Without torch, in s", "opbuild", "pip", "Difference"], other_rows)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,6 @@ _NEVER_SEEN = (
 
 def _fields(verdict: Verdict) -> dict[str, Any]:
     package, faults = verdict.package, verdict.faults
-    is_for_another_torch = package.stamp and not package.stamp.is_for_this_torch
     return {
         "name": package.name,
         "version": package.version,
@@ -32,7 +31,7 @@ def _fields(verdict: Verdict) -> dict[str, Any]:
         "cause": faults[0].cause.value if faults else None,
         "evidence": [fault.evidence for fault in faults],
         "doubts": verdict.doubts,
-        "fix": verdict.mend if faults or is_for_another_torch else None,
+        "fix": verdict.mend if faults or verdict.may_be_stale else None,
     }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import os
 import sys
 
@@ -26,6 +27,7 @@ def main(arguments: argparse.Namespace) -> int:
         fix = "install torch first, with pip itself: packages are built for the torch that is installed"
         raise OpBuildError(error.summary, error.needed, error.found, fix) from None
     variables = settings.environment()
+    gc.set_threshold(100_000)  # collecting less often wins back the time that opbuild's own start takes
     with contextlib.ExitStack() as stack:
         ours = gate.Gate(stack)
         ours.finish(status := pip_seams.run(arguments.words, ours))

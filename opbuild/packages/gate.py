@@ -123,7 +123,7 @@ class Gate:
         request, self._built = self._channel.request, wheels.keys() - ready
         self._verdicts = dict(self._relay().verdicts) if request.is_only_package else {}
         unproved = [wheel for name, wheel in wheels.items() if name not in self._verdicts]
-        if request.destination and (suspects := scanning.wheels_with_ops(unproved)):
+        if request.destination and (suspects := list(filter(scanning.may_have_ops, unproved))):
             from opbuild.packages.check import checker
 
             verdicts = checker.of_wheels(suspects, list(wheels.values()), request)

@@ -8,6 +8,7 @@ import re
 import sys
 import zipfile
 from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
@@ -18,6 +19,7 @@ TORCH = ("torch", "pytorch")
 LIBRARY = re.compile(r"\.so(?:\.[0-9]+)*$")
 USES_TORCH = r"\0(?:lib(?:torch|c10)(?:_\w+)?\.so\0|_Z[A-Z]*(?:3c10|2at|5torch)[0-9]|aoti_torch_)"
 
+_REQUIRES_TORCH = re.compile(rb"(?im)^Requires-Dist: *torch\b(?![-_.]|.*extra)")
 _SIGNS = (b"torch", b"c10", b"N2at", b"K2at")  # each match of USES_TORCH has one, and these are quicker to find
 _IN_THE_TABLE_OF_NAMES = b"\0__gmon_start__\0"  # the C library's start files put this name into every library
 _BLOCK, _OVERLAP = 1 << 16, 64
@@ -54,16 +56,13 @@ def may_have_ops(wheel: Path) -> bool:
         names = archive.namelist()
         if any(name.endswith(f".dist-info/{STAMP}") for name in names):
             return True
-        libraries, metadata = _own_libraries(names), (name for name in names if name.endswith(".dist-info/METADATA"))
-        if libraries and any(
-            re.search(rb"(?im)^Requires-Dist: *torch\b(?![-_.]|.*extra)", archive.read(n)) for n in metadata
-        ):
+        if not (libraries := _own_libraries(names)):
+            return False
+        if any(_REQUIRES_TORCH.search(archive.read(name)) for name in names if name.endswith(".dist-info/METADATA")):
             return True
-        return any(_uses_torch(archive.open(name)) for name in libraries)
-
-
-def wheels_with_ops(wheels: Sequence[Path]) -> list[Path]:
-    return list(filter(may_have_ops, wheels))
+        largest_first = sorted(libraries, key=lambda name: -archive.getinfo(name).file_size)
+        with ThreadPoolExecutor() as pool:  # most of the time goes on decompressing
+            return any(pool.map(_uses_torch, map(archive.open, largest_first)))
 
 
 def _any_uses_torch(libraries: Iterable[Path]) -> bool:

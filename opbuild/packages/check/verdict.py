@@ -21,7 +21,6 @@ from opbuild.toolchain import cpu, torch_build
 
 _LACKS_THE_DRIVER = re.compile(r"lib(?:cuda|nvidia-\w+)\.so")
 _USES_CUDA = re.compile(r"libcudart|_cuda\.so|__cudaRegisterFatBinary")
-_MOST_DOUBTS = 2  # of one kind
 
 
 class Evidence(NamedTuple):
@@ -40,6 +39,7 @@ class Verdict(NamedTuple):
     gpu_code: tuple[CudaArch, ...]
     faults: tuple[Finding, ...]
     doubts: tuple[str, ...]  # what could not be seen, or may not matter
+    may_be_stale: bool  # a build for this torch might end a doubt
 
     @property
     def mend(self) -> str:
@@ -63,19 +63,21 @@ class _Judge:
         self.doubts = [package.unreadable] if package.unreadable else []
         findings = ((library, self._against(library, evidence.complaints[library])) for library in package.op_libraries)
         self._unusable = {library: finding for library, finding in findings if finding}
+        self._lacks_torchs_names = any(finding.cause.concerns_torch for finding in self._unusable.values())
+        self._has_other_stamp = bool(package.stamp and not package.stamp.is_for_this_torch)
 
     def _against(self, library: Path, complaint: str) -> Finding | None:
         """Return why the library cannot be used. What only this machine or this command lacks is a mere doubt."""
         finding, absent = explain(library, complaint) if complaint else None, ", ".join(self._evidence.absent)
         if _LACKS_THE_DRIVER.match(complaint) and not self._gpus.driver:
-            self.doubts.append(f"{library.name} needs NVIDIA's driver, so it cannot be opened here")
+            self.doubts.append("it needs NVIDIA's driver, so it cannot all be opened here")
             return None
         if finding and finding.cause is Cause.MISSING and absent and "undefined symbol" not in complaint:
-            self.doubts.append(f"{library.name} {finding.evidence}; that may be in {absent}, which it requires")
+            self.doubts.append(f"it {finding.evidence}; that may be in {absent}, which it requires")
             return None
-        if (defined := module_defined_by(library)) not in ("", library.name.partition(".")[0]):
-            is_opened_by_path = not complaint and library not in self._package.native_modules.values()
-            finding = None if is_opened_by_path else Finding(Cause.MISNAMED, f"defines the module {defined}")
+        is_imported = "PyInit_" in complaint or (not complaint and library in self._package.native_modules.values())
+        if is_imported and (defined := module_defined_by(library)) not in ("", library.name.partition(".")[0]):
+            finding = Finding(Cause.MISNAMED, f"defines the module {defined}")
         try:
             if not finding and (reason := machine_code.why_not_for(cpu.probe(), library)):
                 finding = Finding(Cause.CPU, f"never asks what the CPU has; {reason}")
@@ -108,26 +110,29 @@ class _Judge:
                     self.doubts.append(f"but it opens {path.name} in {path.parent}, which goes when the build ends")
         self.doubts += [f"import torch first: `import {name}` needs that" for name in self._evidence.after_torch]
 
+    def _is_decisive(self, library: Path, cause: Cause) -> bool:
+        """Return whether the package's Python code could neither mend this failure nor be meant to do without."""
+        package, imports = self._package, self._evidence.imports
+        is_for_any_torch = package.is_published and "torch" not in package.requirements
+        if is_for_any_torch and _USES_CUDA.search(elf.dynamic_names(library)):
+            return False  # as torchao does, it must expect that its GPU ops do not open
+        if library in package.native_modules.values() and cause is not Cause.CPU:
+            return True
+        has_others = len(package.op_libraries) > 1
+        if imports is None:  # a library may abort unless a requirement has been imported before it
+            return cause is not Cause.MISSING and not (cause is Cause.DAMAGED and has_others)
+        has_tried_none = not any(each.error or each.complaints for each in imports.values())
+        return cause.concerns_torch and not (package.is_published and has_others and has_tried_none)
+
     def _is_useless(self) -> bool:
         """Return whether the libraries alone show that the package cannot work."""
-        package, causes = self._package, {finding.cause for finding in self._unusable.values()}
-        imports, was_imported = self._evidence.imports or {}, self._evidence.imports is not None
-        is_for_another_torch = any(cause.concerns_torch for cause in causes)
-        if len(self._unusable) < len(package.op_libraries):  # it may choose among them, or do without some
-            return (
-                is_for_another_torch
-                and not was_imported
-                and bool(package.stamp and not package.stamp.is_for_this_torch)
-            )
-        is_for_any_torch = package.is_published and "torch" not in package.requirements
-        if is_for_any_torch and all(_USES_CUDA.search(elf.dynamic_names(library)) for library in self._unusable):
-            return False  # as torchao does, it must expect that its GPU ops do not open
-        has_tried_none = was_imported and not any(each.error or each.complaints for each in imports.values())
-        if package.is_published and has_tried_none and len(self._unusable) > 1:
-            return False  # it has one library for each torch, and does without on any other
-        if any(self._evidence.complaints[each] or Cause.MISNAMED in causes for each in package.native_modules.values()):
-            return True
-        return is_for_another_torch or (not was_imported and bool(causes - {Cause.MISSING}))
+        if len(self._unusable) < len(self._package.op_libraries):  # it may choose among them, or do without some
+            return self._evidence.imports is None and self._has_other_stamp and self._lacks_torchs_names
+        names = {library.name for library in self._unusable}
+        first_to_fail = (
+            each for each in self._unusable if self._evidence.complaints[each].partition(":")[0] not in names
+        )
+        return all(self._is_decisive(library, self._unusable[library].cause) for library in first_to_fail)
 
     def _gpu_code(self) -> tuple[tuple[CudaArch, ...], list[Finding]]:
         """Return the code in the usable libraries, and a fault if a GPU can run none of them."""
@@ -151,15 +156,13 @@ class _Judge:
         if unusable and self._is_useless():
             faults = [*unusable, *faults]
         elif unusable:
-            more = f", and {len(unusable) - _MOST_DOUBTS} more do not open" if len(unusable) > _MOST_DOUBTS else ""
-            shown = "; ".join(finding.evidence for finding in unusable[:_MOST_DOUBTS])
-            self.doubts.append(f"{shown}{more}; the package may work without")
+            more = f", and {len(unusable) - 1} more cannot be used" if len(unusable) > 1 else ""
+            self.doubts.append(f"{unusable[0].evidence}{more}; the package may work without")
         gpu_code, gpu_faults = self._gpu_code()
-        if (stamp := self._package.stamp) and not stamp.is_for_this_torch:
-            self.doubts.append(f"it was built for {stamp}")
-        return Verdict(
-            self._package, gpu_code, (*dict.fromkeys(faults), *gpu_faults), tuple(dict.fromkeys(self.doubts))
-        )
+        self.doubts += [f"it was built for {self._package.stamp}"] if self._has_other_stamp else []
+        may_be_stale = self._has_other_stamp or (self._lacks_torchs_names and not self._package.is_published)
+        faults, doubts = [*dict.fromkeys(faults), *gpu_faults], dict.fromkeys(self.doubts)
+        return Verdict(self._package, gpu_code, tuple(faults), tuple(doubts), may_be_stale)
 
 
 def judge(package: Package, evidence: Evidence, gpus: Gpus) -> Verdict:
