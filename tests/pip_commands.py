@@ -4,13 +4,20 @@ import random
 import shlex
 import shutil
 import subprocess
+import sysconfig
 import zipfile
+from pathlib import Path
 from typing import NamedTuple
 
 from tests import projects, support
 
 NAMES = ("opbuild_test_a", "opbuild_test_b", "opbuild_test_c", "opbuild_test_d")
+_LEAKING = ("dry-run", "root", "target")
 BROKEN_SIGN = b"since_removed"
+# pip reads all of it at each start, which would take most of the time.
+_OTHERS_METADATA = [
+    each.name for each in Path(sysconfig.get_path("platlib")).glob("*-info") if "torch-" not in each.name
+]
 
 
 class Comparison(NamedTuple):
@@ -23,14 +30,15 @@ class World:
 
     def __init__(self, seed, folder, pip, sound, broken):
         self.chance, self.folder, self.index = random.Random(seed), folder, folder / "index"
-        self.env = projects.Environment(folder / "env", pip=pip, without=("nvidia", "deepspeed", "transformers"))
+        self.env = projects.Environment(folder / "env", pip=pip, without=_OTHERS_METADATA)
         self.words, self.variables, self.settings, self.lines, self.paths = [], {}, {}, [], []
         self.command = self.chance.choice(["install"] * 5 + ["wheel"])
+        self.has_build_requirements = False
         (folder / "work").mkdir()
         projects.wheel(self.index, "opbuild_test_helper", "1", {"opbuild_test_helper.py": ""})
         for number, name in enumerate(NAMES):
             has_ops = self.chance.random() < 0.35
-            for version in self.chance.sample(["1", "2", "3rc1"], self.chance.randint(1, 3)):
+            for version in self.chance.sample(["1", "2", "3rc1"], self.chance.randint(2, 3)):
                 library = has_ops and (broken if self.chance.random() < 0.3 else sound)
                 self.add_release(name, version, library, NAMES[number + 1 :], is_sound=library is not broken)
         self.choose_options()
@@ -38,7 +46,7 @@ class World:
 
     def add_release(self, name, version, library, others, *, is_sound):
         chance = self.chance
-        requires = [other + chance.choice(["", "", ">=2", "<2"]) for other in others if chance.random() < 0.3]
+        requires = [other + chance.choice(["", "", "", "", ">=2", "<2"]) for other in others if chance.random() < 0.3]
 
         def wheel(folder):
             if library:
@@ -51,7 +59,8 @@ class World:
             if is_sound and chance.random() < 0.25 and not list(self.env.packages.glob(f"{name}-*")):
                 zipfile.ZipFile(path).extractall(self.env.packages)
         if "source" in forms:
-            needs = ["opbuild_test_helper"] * (chance.random() < 0.3)
+            needs = ["opbuild_test_helper"] * (chance.random() < 0.25)
+            self.has_build_requirements |= bool(needs)
             before = "".join(f"import {each}" for each in needs)
             source = projects.source_of(
                 wheel(self.folder), self.folder / f"{name}-{version}", requires=needs, before=before
@@ -61,7 +70,8 @@ class World:
     def give(self, option, value=None, *, short="", in_files=False):
         """Give one option in any of the ways that pip has."""
         ways = ["word", "word", "variable", "pip.conf", *["short"] * 2 * bool(short), *["file"] * 2 * in_files]
-        way = self.chance.choice(ways)
+        # Plain pip lets these reach its isolated builds, which then lack their requirements. Ours have them.
+        way = "word" if self.has_build_requirements and option in _LEAKING else self.chance.choice(ways)
         if way == "variable":
             self.variables[f"PIP_{option.upper().replace('-', '_')}"] = value or "1"
         elif way == "pip.conf":

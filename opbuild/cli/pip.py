@@ -31,6 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         ours = gate.Gate(stack)
         ours.finish(status := pip_seams.run(arguments.words, ours))
+    gc.freeze()  # or Python would go through all of pip's objects at its exit
     if ours.checks_afterwards and not status:
         sys.stdout.flush()
         os.execve(sys.executable, [sys.executable, "-m", "opbuild", "doctor", "--installed"], variables)
