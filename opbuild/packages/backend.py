@@ -1,19 +1,18 @@
-"""Acts in each build backend that `opbuild pip` starts: provides its requirements, then stamps and checks its wheel."""
+"""Runs each hook of a build backend under `opbuild pip`: provides its requirements, and stamps and checks its wheel."""
 
 from __future__ import annotations
 
-import atexit
 import filecmp
 import importlib
 import json
 import os
+import runpy
 import shutil
 import site
 import sys
-import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from opbuild import settings
 from opbuild.diagnostics import diagnose
@@ -39,7 +38,7 @@ def _is_met(requirement: str) -> bool:
     return not any(build.check_dependency(requirement))
 
 
-def _provide(requirements: Iterable[str]) -> None:
+def _provide(requirements: Iterable[str], *, may_do_without: bool = False) -> None:
     """Put on this process's path the requirements that the environment lacks. torch is always the installed one."""
     from packaging.requirements import Requirement
 
@@ -58,10 +57,11 @@ def _provide(requirements: Iterable[str]) -> None:
     try:
         folder = fetching.folder_with(missing, only_missing=True)
     except OpBuildError as error:
-        if is_constrained or any(_is_met(Requirement(text).name) for text in missing):
-            raise  # another version would stand in for the one that is required
+        # Another version must not stand in for the one that is required.
+        if not may_do_without or is_constrained or any(_is_met(Requirement(text).name) for text in missing):
+            raise
         ours.say(f"{label}: {', '.join(missing)} cannot be fetched, so the build is tried without")
-        ours.suspect(error)  # many a project builds without all that it lists
+        ours.suspect(error)
         return
     before = list(sys.path)
     site.addsitedir(folder)
@@ -72,13 +72,16 @@ def _provide(requirements: Iterable[str]) -> None:
     settings.extend("PATH", [os.path.join(folder, "bin")], first=True)
 
 
+def _is_setuptools(system: Mapping[str, Any]) -> bool:
+    return system["build-backend"].startswith("setuptools.build_meta") and "backend-path" not in system
+
+
 def _may_require_more(system: Mapping[str, Any]) -> bool:
     """Return False if that is sure without asking the backend, which would import torch once more."""
     scripts = "".join(
         path.read_text(errors="replace") for path in map(Path, ("setup.py", "setup.cfg")) if path.exists()
     )
-    is_setuptools = system["build-backend"].startswith("setuptools.build_meta") and "backend-path" not in system
-    return not is_setuptools or "setup_requires" in scripts or not _is_met(_MAKES_WHEELS_ITSELF)
+    return not _is_setuptools(system) or "setup_requires" in scripts or not _is_met(_MAKES_WHEELS_ITSELF)
 
 
 def _run_hook(cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None) -> None:
@@ -102,7 +105,7 @@ def _provide_all(hook: str, config_settings: object) -> None:
     path = Path("pyproject.toml")
     declared = tomllib.loads(path.read_text("utf-8")).get("build-system", {}) if path.exists() else {}
     system = _DEFAULT_BUILD_SYSTEM | declared
-    _provide(system["requires"])
+    _provide(system["requires"], may_do_without=_is_setuptools(system))  # many a setup.py lists more than it needs
     if (kind := hook.partition("build_")[2]) and _may_require_more(system):
         _provide(
             channel.current().remembered([os.getcwd(), kind], lambda: _asked_of_backend(system, kind, config_settings))
@@ -110,22 +113,6 @@ def _provide_all(hook: str, config_settings: object) -> None:
     for name in list(sys.modules):  # the project may have a build.py, or require another packaging
         if name.partition(".")[0] in _OUR_IMPORTS:
             del sys.modules[name]
-
-
-def _fail(error: BaseException) -> NoReturn:
-    """End the backend. Python would go on after an exception in sitecustomize, and ignore one at exit."""
-    try:
-        for path, old in project.current().replaced_libraries.items():
-            shutil.move(old, path)  # the checkout is in use, and its old library may work
-        if isinstance(error, OSError) and not isinstance(error, OpBuildError):
-            error = diagnose.from_os_error(error, channel.current().folder).error("cannot check the new wheel")
-        if isinstance(error, OpBuildError):
-            print(f"opbuild: {error.summary}", file=sys.stderr, flush=True)
-            channel.current().fail(error)
-        else:
-            traceback.print_exception(error)
-    finally:
-        os._exit(1)
 
 
 def _stamp_and_check(wheel: Path, *, is_editable: bool) -> None:
@@ -151,22 +138,30 @@ def _stamp_and_check(wheel: Path, *, is_editable: bool) -> None:
         ours.checked(verdict.package.name, verdict)
 
 
-def _finish(hook: str, wheel_folder: str, answer: Path) -> None:
-    try:
-        if answer.exists() and (name := json.loads(answer.read_bytes())["return_val"]):
-            _stamp_and_check(Path(wheel_folder, name), is_editable=hook == "build_editable")
-    except BaseException as error:
-        _fail(error)
+def _run_pips_script(script: str, hook: str, control_folder: str) -> None:
+    """pip's script takes the hook's arguments from one file in `control_folder`, and leaves the result in another."""
+    arguments = json.loads(Path(control_folder, "input.json").read_bytes())["kwargs"]
+    if channel.current().request.fetches_requirements:
+        _provide_all(hook, arguments.get("config_settings"))
+    runpy.run_path(script, run_name="__main__")
+    name = json.loads(Path(control_folder, "output.json").read_bytes())["return_val"]
+    if name and hook in ("build_wheel", "build_editable"):
+        try:
+            _stamp_and_check(Path(arguments["wheel_directory"], name), is_editable=hook == "build_editable")
+        except OSError as error:
+            raise diagnose.from_os_error(error, channel.current().folder).error("cannot check the new wheel") from None
 
 
-def start(hook: str, control_folder: str) -> None:
-    """Prepare the process in which pip is about to call this hook. It reads and answers through `control_folder`."""
+def main() -> None:
+    """Take the place of pip's script, whose command line this process has. sitecustomize arranges that."""
+    del sys.argv[0]
+    own = project.current()
     try:
-        arguments = json.loads(Path(control_folder, "input.json").read_bytes())["kwargs"]
-        project.current()
-        if hook in ("build_wheel", "build_editable"):  # the first to register runs last, after the script's own
-            atexit.register(_finish, hook, arguments["wheel_directory"], Path(control_folder, "output.json"))
-        if channel.current().request.fetches_requirements:
-            _provide_all(hook, arguments.get("config_settings"))
-    except BaseException as error:
-        _fail(error)
+        _run_pips_script(*sys.argv)
+        own.replaced_libraries.clear()
+    except OpBuildError as error:
+        channel.current().fail(error)
+        sys.exit(f"opbuild: {error.summary}")
+    finally:
+        for path, old in own.replaced_libraries.items():
+            shutil.move(old, path)  # the checkout is in use, and its old library may work

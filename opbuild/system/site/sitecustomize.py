@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 HERE = os.path.dirname(os.path.abspath(__file__))
 # With --no-cpp-extension, this follows HERE on PYTHONPATH. Launchers forward that variable where they drop another.
 LEAVES_TORCH_ALONE = os.path.join(HERE, "no-cpp-extension")
+# The project's folder must not be on the path, where `-c` puts it.
+_BACKEND = "import sys; sys.path[:] = filter(None, sys.path); from opbuild.packages import backend; backend.main()"
 
 
 def _has_opbuild() -> bool:
@@ -78,9 +80,9 @@ class _LastFinder:
 
 def _start_a_backend() -> None:
     """pip runs each hook of a build backend through a script of its own. Only opbuild calls `get_requires_*`."""
-    script, hook, control_folder = [*getattr(sys, "orig_argv", ())[1:], "", "", ""][:3]
-    if script.endswith("_in_process.py") and not hook.startswith("get_requires") and _has_opbuild():
-        _ours("packages.backend").start(hook, control_folder)
+    words = [*getattr(sys, "orig_argv", ())[1:]]
+    if len(words) == 3 and words[0].endswith("_in_process.py") and "get_requires" not in words[1] and _has_opbuild():
+        os.execv(sys.executable, [sys.executable, "-c", _BACKEND, *words])
 
 
 def _run_the_shadowed_sitecustomize() -> None:
