@@ -9,7 +9,7 @@ import pytest
 from tests import support
 from tests.support import python
 
-FIRST, SECOND, THIRD = "7173ef9", "22b0e2e", "a5044cf"
+FIRST, SECOND, THIRD, FOURTH = "7173ef9", "22b0e2e", "a5044cf", "3be108d"
 OPTIMIZERS = """
 import sys, torch, opbuild
 import torch.distributed.checkpoint as dcp
@@ -27,7 +27,7 @@ folder, is_first = sys.argv[1], sys.argv[2] == "7173ef9"
 if not is_first:
     CASES["torchs"] = ("Adam", torch.float32, {"maximize": True})
     CASES["decoupled"] = ("AdamW", torch.bfloat16, {"stochastic_rounding": True, "seed": 3})
-if sys.argv[2] == "a5044cf":
+if sys.argv[2] in ("a5044cf", "3be108d"):
     CASES["coded"] = ("AdamW", torch.bfloat16, {"optim_bits": 8, "stochastic_rounding": False})
 
 def make(case, seed):
@@ -146,9 +146,7 @@ class Release(NamedTuple):
         return {"cwd": self.folder, "PYTHONPATH": self.folder, "OPBUILD_CACHE_DIR": self.folder / "cache"}
 
 
-@pytest.fixture(
-    params=[pytest.param(FIRST, marks=pytest.mark.slow), SECOND, pytest.param(THIRD, marks=pytest.mark.slow)]
-)
+@pytest.fixture(params=[SECOND, *(pytest.param(each, marks=pytest.mark.slow) for each in (FIRST, THIRD, FOURTH))])
 def release(request, shared):
     def unpack(folder):
         archive = ("archive", "--output", folder / "release.tar", request.param, "opbuild", "csrc")
@@ -234,11 +232,14 @@ def test_its_entries_load_whatever_their_flags_and_the_cache_builds_them_once_mo
     assert python(code, **options).stdout == "7\n"
     (tmp_path / "store").rename(cache)
     assert python(code, cwd=tmp_path, OPBUILD_NO_COMPILE=1).stdout == "7\n"
-    assert ["building" in python(code, cwd=tmp_path).stderr for _ in range(2)] == [True, False]
+    assert ["building" in python(code, cwd=tmp_path).stderr for _ in range(2)] == [
+        release.commit != FOURTH,  # whose entries say what built them
+        False,
+    ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", [THIRD], indirect=True)
+@pytest.mark.parametrize("release", [THIRD, FOURTH], indirect=True)
 def test_its_entry_with_several_linked_files_loads_until_one_of_them_changes(release, cache, tmp_path):
     def write(name, value):
         support.run("sh", "-c", f"echo 'int {name} = {value};' | gcc -fPIC -xc -c - -o {name}.o", cwd=tmp_path)
@@ -259,7 +260,7 @@ def test_its_entry_with_several_linked_files_loads_until_one_of_them_changes(rel
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", [THIRD], indirect=True)
+@pytest.mark.parametrize("release", [THIRD, FOURTH], indirect=True)
 def test_its_recording_builds_a_store_that_serves_the_job_and_gains_nothing_from_a_new_run(release, cache, tmp_path):
     prebuilt_by(release, tmp_path, MODULE)
     job = f"""
@@ -277,6 +278,16 @@ def test_its_recording_builds_a_store_that_serves_the_job_and_gains_nothing_from
     assert (tmp_path / "ops.json").read_text() == recorded
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [FOURTH], indirect=True)
+def test_its_own_kernel_loads_as_its_sources_have_not_changed(release):
+    old_cache = {"OPBUILD_CACHE_DIR": release.folder / "cache"}
+    assert support.load(support.LOAD_ADAM, OPBUILD_NO_COMPILE=1, **old_cache) == (support.BEST, "cache")
+
+
+@pytest.mark.parametrize(
+    "release", [SECOND, *(pytest.param(each, marks=pytest.mark.slow) for each in (FIRST, THIRD))], indirect=True
+)
 def test_its_own_kernel_is_listed_and_passed_over_with_the_reason(release):
     old_cache = {"OPBUILD_CACHE_DIR": release.folder / "cache"}
     [entry] = (each for each in support.cli_json("cache", "list", **old_cache)["entries"] if each["op"] == "cpu_adam")

@@ -16,6 +16,7 @@ from opbuild.system import digest
 KINDS = HEADER, LIBRARY = "header", "library"  # of search
 
 _VARIABLES = {HEADER: ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH"), LIBRARY: ("LIBRARY_PATH",)}
+_BESIDE_A_LIBRARY_PATH = (f"{os.uname().machine}-linux-gnu", "../lib64", "../lib")  # gcc tries these before it
 _LOCAL = {HEADER: "/usr/local/include", LIBRARY: "/usr/local/lib"}
 # The compiler's and the system's own files. They belong to the toolchain, and are stamped by their paths.
 _OF_THE_SYSTEM = re.compile(
@@ -70,6 +71,9 @@ def _on_this_machine(kind: str, inputs: BuildInputs) -> Iterator[Folder]:
         yield Folder("site", path, is_searched=True)
     for variable in _VARIABLES[kind]:
         for path in settings.search_folders(variable):
+            for part in _BESIDE_A_LIBRARY_PATH if kind == LIBRARY else ():
+                if os.path.realpath(f"{path}/{part}") != os.path.realpath(path):
+                    yield Folder(f"{variable}/{part}", f"{path}/{part}", is_searched=True)
             yield Folder(variable, path, is_searched=True)
     yield Folder("local", _LOCAL[kind], is_searched=True)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from opbuild.deps.folders import Folder
 from opbuild.deps.scanner import Identity, Scanner
-from opbuild.system import digest
+from opbuild.system import digest, records
 
 
 class Leniency(enum.IntEnum):
@@ -52,8 +52,9 @@ class Record(NamedTuple):
 
     @classmethod
     def from_json(cls, value: Any) -> Record:
-        kind, names, beside, own, optional, more_folders, supplied, holdings = value
-        folders, snapshots = tuple(map(Folder._make, more_folders)), tuple(map(FolderSnapshot._make, holdings))
+        kind, names, beside, own, optional, more_folders, supplied, holdings = value[: len(cls._fields)]
+        folders = tuple(records.known_fields(Folder, each) for each in more_folders)
+        snapshots = tuple(records.known_fields(FolderSnapshot, each) for each in holdings)
         return cls(kind, tuple(names), tuple(beside), tuple(own), tuple(optional), folders, tuple(supplied), snapshots)
 
 

@@ -24,6 +24,8 @@ _ASSEMBLER_INPUT = re.compile(r'\.(?:incbin|include)\s*"([^"\n]+)"', re.IGNORECA
 _OWN_PATH = ("__FILE__", "__BASE_FILE__", "__builtin_FILE", "source_location")
 _CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
 
+_SCRIPT_INCLUDE = re.compile(r'\bINCLUDE\s+(?:"([^"\n]+)"|([^\s;]+))')
+_BINARIES, _LONGEST_SCRIPT = (b"\x7fELF", b"!<arch>"), 1 << 20
 _THIN_ARCHIVE = b"!<thin>\n"
 _MEMBER_HEADER, _SIZE_FIELD = 60, slice(48, 58)
 
@@ -122,13 +124,15 @@ def in_supplied(path: str) -> set[str]:
 
 
 def in_library(path: str) -> IncludeNames:
-    """Return the members of a thin archive, which holds only their names. Not every linker lists them.
+    """Return the files that a linker script INCLUDEs, or the members of a thin archive. Not every linker lists them.
 
-    Each starts with ./ so that it is not taken for a linked file of the same name.
+    Each member starts with ./ so that it is not taken for a linked file of the same name.
     """
     with open(path, "rb") as file:
-        if file.read(len(_THIN_ARCHIVE)) != _THIN_ARCHIVE:
-            return IncludeNames()
+        if (start := file.read(len(_THIN_ARCHIVE))) != _THIN_ARCHIVE:
+            text = "" if start.startswith(_BINARIES) else os.fsdecode(start + file.read(_LONGEST_SCRIPT))
+            names = {quoted or plain for quoted, plain in _SCRIPT_INCLUDE.findall(text)}
+            return IncludeNames(searched=names, unlisted=set(names))
         # The table of names, called //, comes first or after the table of symbols.
         while (header := file.read(_MEMBER_HEADER)).startswith(b"/"):
             size = int(header[_SIZE_FIELD])

@@ -109,6 +109,7 @@ class Kind(enum.Enum):
         "PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) or TORCH_LIBRARY in the sources",
         "name the module TORCH_EXTENSION_NAME, and list its file among the sources",
     )
+    NO_MODULE = "a Python module in the sources", "pass `is_python_module=False`, and call the operators in torch.ops"
     C_SOURCE = (
         "C++ in {}: as with torch's `load`, a .c file is compiled as C++",
         'give its functions extern "C" linkage, and make its code valid C++',

@@ -126,6 +126,8 @@ def without(trait: Trait, words: Iterable[str]) -> tuple[str, ...]:
             kept += [word, next(remaining, "")]
         elif word in having(trait | Trait.VALUE):
             next(remaining, "")
+        elif trait is Trait.THREADS and re.fullmatch(r"-t[0-9]+", word):
+            continue
         elif word not in having(trait) and word.partition("=")[0] not in having(trait):
             kept.append(word)
     return tuple(kept)

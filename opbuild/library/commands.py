@@ -132,7 +132,11 @@ class Commands:
         folders = list(kit.include_dirs)
         if self._plan.spec.uses_torch:
             # torch's headers include cuBLAS's and cuSPARSE's. A slim toolkit lacks them; torch's wheels bring them.
-            folders += [f"{wheel}/include" for wheel in toolkit.wheel_folders()]
+            # They come after the user's own, such as those of CUDNN_HOME.
+            folders += [
+                *self._plan.inputs.site_include_dirs,
+                *(f"{wheel}/include" for wheel in toolkit.wheel_folders()),
+            ]
         # Naming /usr/include would break the #include_next of the C++ library.
         return [folder for folder in dict.fromkeys(folders) if folder != "/usr/include" and os.path.isdir(folder)]
 
@@ -176,9 +180,9 @@ class Commands:
         own = self._with_safe_folders(SAFE_FOR_NVCC, plan.nvcc_flags)
         return [*kit.flags, *self._host_for_nvcc(), *base, *headers, *manner, *own]
 
-    @staticmethod
-    def _cuda_library_folders(kit: Toolkit) -> list[str]:
-        return [*kit.library_dirs, *(f"{wheel}/lib" for wheel in toolkit.wheel_folders())]
+    def _cuda_library_folders(self, kit: Toolkit) -> list[str]:
+        of_wheels = (f"{wheel}/lib" for wheel in toolkit.wheel_folders())
+        return [*kit.library_dirs, *self._plan.inputs.site_library_dirs, *of_wheels]
 
     def _cuda_library(self, kit: Toolkit, name: str) -> str:
         """Return the path of one of CUDA's libraries, or else the -l flag. -lx would miss a wheel's libx.so.N."""

@@ -24,6 +24,10 @@ class NothingToLoad(ImportError):
     """The library does not define what was asked for."""
 
 
+class OnlyOperators(NothingToLoad):
+    """A module was asked for, and the library only registers operators."""
+
+
 def _facts(entry: Entry) -> elf.LibraryFacts:
     return entry.manifest.library_facts or elf.facts_of(entry.library)  # an earlier release did not keep them
 
@@ -32,7 +36,9 @@ def _link(entry: Entry, spec: OpSpec, facts: elf.LibraryFacts) -> ctypes.CDLL:
     name = entry.manifest.op
     lacks_module = name not in facts.modules and spec.result is not Result.LIBRARY
     # Before it is opened, since its operators could not be registered again once the sources are mended.
-    if lacks_module and (facts.modules or (facts.registers and spec.result is Result.MODULE)):
+    if lacks_module and facts.registers and not facts.modules and spec.result is Result.MODULE:
+        raise OnlyOperators("the library registers operators, and defines no Python module")
+    if lacks_module and facts.modules:
         raise NothingToLoad(f"the library does not define module export function PyInit_{name}")
     if spec.uses_torch and not facts.stands_alone:
         import torch  # noqa: F401

@@ -15,7 +15,7 @@ from opbuild.store.layout import Entry
 def problem_in(error: Exception, library: Path) -> Problem:
     """Return why a library would not open."""
     if isinstance(error, opening.NothingToLoad):
-        return Problem(Kind.MODULE, str(error))
+        return Problem(Kind.NO_MODULE if isinstance(error, opening.OnlyOperators) else Kind.MODULE, str(error))
     return diagnose.from_output(str(error), library.parent)
 
 

@@ -104,15 +104,19 @@ class Bucket:
         scanner = Scanner()
         for version in self.versions_of_todays_source():
             note = records.read(version / _NOTE)
-            with contextlib.suppress(OSError):  # it was pruned just now
+            try:
                 is_whole = note.pop("checksum", None) == digest.for_value(note)
                 if is_whole and not (dependencies := self._dependencies_if_current(note, scanner)):
                     continue
                 shutil.copyfile(version / _OBJECT, self._output)
                 if is_whole and digest.for_file(self._output) == note["sha256"]:
                     return dependencies
+                is_damaged = True
+            except OSError:  # it was pruned just now, or the build's own folder is full
+                is_damaged = not (version / _OBJECT).exists()
             self._output.unlink(missing_ok=True)
-            shutil.rmtree(version, ignore_errors=True)
+            if is_damaged:
+                shutil.rmtree(version, ignore_errors=True)
         return None
 
     def last_peak(self) -> int | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ from opbuild.deps.tracker import Tracker
 from opbuild.diagnostics import diagnose
 from opbuild.diagnostics.problems import Kind
 from opbuild.errors import SourcesChanged, logger
-from opbuild.flags import flag_words, options
+from opbuild.flags import options
 from opbuild.flags.options import Trait
 from opbuild.objects.cache import Bucket
 from opbuild.objects.command import Command, Result, Workspace, with_real_paths
@@ -23,6 +24,7 @@ from opbuild.objects.progress import Activity
 from opbuild.objects.reads import Reads
 from opbuild.objects.scheduler import Scheduler, job_count
 from opbuild.system import children
+from opbuild.targets import gpu
 
 if TYPE_CHECKING:
     from opbuild.objects.fast.compiler import FastCompiler
@@ -30,6 +32,14 @@ if TYPE_CHECKING:
 # The bytes of memory that a command is taken to need until it has run, by whether it is CUDA or reads these libraries.
 _FIRST_GUESSES = {True: 2 << 30, False: 256 << 20}
 _HEAVY_LIBRARIES = {"torch", "aten", "pybind11"}
+
+
+def _threads_of(command: Command) -> int:
+    """Return how many architectures nvcc may compile at once. With 0 it takes every core."""
+    words = command.compiler if command.is_cuda else ()
+    counts = map(int, re.findall(r"\0(?:-t|--threads)[\0=]?([0-9]+)(?=\0)", "\0".join((*words, ""))))
+    threads = max((count or job_count() for count in counts), default=1)
+    return min(threads, max(1, len(gpu.named_in(words)) or threads))
 
 
 class Core:
@@ -100,9 +110,7 @@ class Core:
 
         `files` are given for a source that is worth the search for a fast command.
         """
-        for_nvcc = command.compiler if command.is_cuda else ()
-        threads = filter(str.isdigit, flag_words.values_of("nvcc", for_nvcc, options.having(Trait.THREADS)))
-        with self.scheduler.slot(expected_peak * max([1, *map(int, threads)])):
+        with self.scheduler.slot(expected_peak * _threads_of(command)):
             result, peak = self._compile(command, files)
         if result.problem and result.problem.kind is Kind.MEMORY:
             self.scheduler.note_a_kill()

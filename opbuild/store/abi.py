@@ -45,7 +45,8 @@ class AbiRequirements(NamedTuple):
 
     @classmethod
     def from_json(cls, value: Any) -> AbiRequirements:
-        return cls(*(VersionConstraint(exactly, tuple(oldest), because) for exactly, oldest, because in value))
+        rows = value[: len(cls._fields)]  # a later release may add rows, and values to each
+        return cls(*(VersionConstraint(exactly, tuple(oldest), because) for exactly, oldest, because, *_ in rows))
 
     @classmethod
     def from_earlier_release(cls, abi: str) -> AbiRequirements:

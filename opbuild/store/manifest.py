@@ -94,7 +94,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "looked_for": lambda rows: tuple(map(Record.from_json, rows)),
     "library_facts": LibraryFacts.from_json,
     "ties": AbiRequirements.from_json,
-    "provenance": lambda values: Provenance(*values),
+    "provenance": lambda values: records.known_fields(Provenance, values),
 }
 
 

@@ -50,9 +50,11 @@ def _room_in(folder: str) -> int | None:
         return [int(text) for text in texts if text.isdigit()]
 
     limits, used = read("max", "high", "limit_in_bytes"), read("current", "usage_in_bytes")
+    counts = dict(re.findall(r"(\w+) ([0-9]+)", kernel_files.read(f"{folder}/memory.stat")))
+    if inherited := counts.get("hierarchical_memory_limit"):  # in version 1, of a group above that may be out of sight
+        limits.append(int(inherited))
     if not limits:
         return None
-    counts = dict(re.findall(r"(\w+) ([0-9]+)", kernel_files.read(f"{folder}/memory.stat")))
     cached = sum(int(counts.get(f"total_{kind}", counts.get(kind, 0))) for kind in ("active_file", "inactive_file"))
     return min(limits) - sum(used) + cached
 

@@ -32,7 +32,7 @@ class LibraryFacts(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> LibraryFacts:
-        facts = cls(**fields)
+        facts = cls(**{name: fields[name] for name in cls._fields if name in fields})  # a later release may add some
         return facts._replace(modules=tuple(facts.modules), blocks=tuple(facts.blocks))
 
 

@@ -22,6 +22,7 @@ def environment(*, cpp_extension: bool = True) -> dict[str, str]:
     variables["PYTHONPATH"] = os.pathsep.join([_SITE, *([] if cpp_extension else [_LEAVES_TORCH_ALONE]), *others])
     if recording := settings.recording():
         variables["OPBUILD_RECORD"] = str(recording)  # the job may change its working directory
-    if cache := settings.path("OPBUILD_CACHE_DIR"):
-        variables["OPBUILD_CACHE_DIR"] = str(cache)  # as pip does for each build
+    for name in ("OPBUILD_CACHE_DIR", "TORCH_EXTENSIONS_DIR"):
+        if folder := settings.path(name):
+            variables[name] = str(folder)  # as pip does for each build
     return variables

@@ -6,10 +6,13 @@ import contextlib
 import json
 import os
 import stat
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from opbuild.errors import logger
+
+_Row = TypeVar("_Row", bound=NamedTuple)
 
 LARGEST = 16 << 20  # bytes; an op that includes all of a large template library lists thousands of files
 
@@ -44,3 +47,8 @@ def write(path: Path, record: dict[str, Any]) -> None:
         logger.info("cannot write %s: %s", path, error)
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def known_fields(kind: type[_Row], values: Sequence[Any]) -> _Row:
+    """Return a named tuple from its stored values, less any that a later release has added at the end."""
+    return kind(*values[: len(kind._fields)])

@@ -15,6 +15,8 @@ LONGEST_LIST = 1024
 _ONLY_PTX = "ptx:"
 # Jetson parts take only cubins made for them.
 _TEGRA = frozenset({(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)})
+# From this version of CUDA on, these of them also take the cubins of other GPUs of their major version.
+_JETSON_UNIFIED, _UNIFIED = (13, 2), frozenset({(7, 2), (8, 7)})
 # The oldest GPU that each major version of CUDA builds for.
 _OLDEST = {11: (3, 5), 12: (5, 0), 13: (7, 5)}
 _DRIVERS = {11: 450, 12: 525, 13: 580}
@@ -155,7 +157,8 @@ def fit(archs: Iterable[CudaArch], toolkit: Version, device: Version, driver: Ve
         built = arch.capability
         if built > device or (arch.suffix == "a" and built != device):
             continue
-        is_of_the_family = built == device or (built[0] == device[0] and not {built, device} & _TEGRA)
+        apart = {built} if toolkit >= _JETSON_UNIFIED and device in _UNIFIED else {built, device}
+        is_of_the_family = built == device or (built[0] == device[0] and not apart & _TEGRA)
         if arch.cubin and is_of_the_family:
             best = min(best, Fit.EXACT if built == device else Fit.COMPATIBLE)
         elif arch.ptx and (is_of_the_family or not arch.suffix) and not (driver and driver < toolkit):

@@ -173,3 +173,14 @@ def test_an_op_that_has_march_native_is_not_told_to_add_it(number):
     with pytest.raises(OpBuildError) as caught:
         number(opening.replace("immintrin", "x86intrin"), extra_cflags=["-march=native"])
     assert ("native" in caught.value.fix, "#ifdef" in caught.value.fix) == (False, True)
+
+
+def test_a_source_that_only_registers_operators_is_told_how_to_load_it(tmp_path, cache):
+    (tmp_path / "k.cpp").write_text("""
+        #include <torch/csrc/inductor/aoti_torch/c/shim.h>
+        static TorchLibraryHandle library;
+        static int registered = aoti_torch_library_init_fragment("only", __FILE__, __LINE__, &library);
+    """)
+    code = "from opbuild.cpp_extension import load; load('k', ['k.cpp'], {})"
+    assert "pass `is_python_module=False`" in support.python(code.format(""), cwd=tmp_path, ok=False).stderr
+    support.python(code.format("is_python_module=False"), cwd=tmp_path)

@@ -1,5 +1,6 @@
 """Changes to where the compiler and the linker find things. Each one changes the op's number from 1 to 2."""
 
+import os
 import random
 import shutil
 
@@ -257,3 +258,27 @@ def test_two_dots_after_a_symlink_in_a_variable_lead_where_they_lead_the_compile
 @pytest.mark.slow
 def test_an_empty_folder_counts_where_it_keeps_gcc_from_dropping_a_repeated_one(cache, tmp_path):
     assert layouts.compare(tmp_path, 120, 9, "g++")[1] == []
+
+
+def archive_with(number, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    support.run(
+        "sh", "-c", f"echo 'int v = {number};' | gcc -fPIC -xc -c - -o v.o && ar rc {path} v.o", cwd=path.parent
+    )
+
+
+@pytest.mark.parametrize("place", [f"libs/{os.uname().machine}-linux-gnu", "lib"])
+def test_an_archive_that_appears_where_gcc_looks_beside_a_library_path_is_noticed(number, tmp_path, monkeypatch, place):
+    monkeypatch.setenv("LIBRARY_PATH", str(tmp_path / "libs"))
+    for value, folder in ((1, "libs"), (2, place)):
+        archive_with(value, tmp_path / folder / "libv.a")
+        assert number("extern int v;\n#define V v", extra_ldflags=["-lv"]) == value
+
+
+@pytest.mark.parametrize("name", ["inner.ld", '"{}/inner.ld"'])
+def test_an_edit_of_a_file_that_a_linker_script_includes_is_noticed(number, tmp_path, name):
+    (tmp_path / "outer.ld").write_text(f"INCLUDE {name.format(tmp_path)}\n")
+    for value in (1, 2):
+        archive_with(value, archive := tmp_path / f"{value}/libv.a")
+        (tmp_path / "inner.ld").write_text(f"INPUT({archive})\n")
+        assert number("extern int v;\n#define V v", extra_ldflags=[f"-L{tmp_path}", f"{tmp_path}/outer.ld"]) == value

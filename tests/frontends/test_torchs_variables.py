@@ -56,6 +56,12 @@ def test_each_value_of_a_variable_has_its_effect_and_its_own_entry(op, tmp_path,
     assert found == [(1, True), (2, True), (1, False)]
 
 
+def test_the_users_cudnn_comes_before_the_one_in_torchs_wheels(op, tmp_path):
+    home = setting("CUDNN_HOME", tmp_path / "cudnn", 7)
+    (home / "include/n.h").rename(home / "include/cudnn.h")
+    assert op("#include <cudnn.h>", {"CUDNN_HOME": home}) == (7, True)
+
+
 def test_cc_compiles_only_the_host_code_of_cuda_sources(op, tmp_path):
     (tmp_path / "host.cpp").write_text(
         "#ifdef N\n#error CC compiled this\n#endif\n#include <string>\nstd::string text(40, 'x');"

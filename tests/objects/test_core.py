@@ -10,8 +10,10 @@ import time
 import psutil
 import pytest
 
-from opbuild.objects import scheduler
-from opbuild.objects.command import Workspace
+from opbuild.flags import options
+from opbuild.flags.options import Trait
+from opbuild.objects import core, scheduler
+from opbuild.objects.command import Command, Workspace
 from opbuild.objects.core import Core
 from opbuild.store import places
 from opbuild.system import cgroups, kernel_files
@@ -56,6 +58,21 @@ def test_a_bare_command_is_compiled_once_for_each_state_of_its_header(make, tmp_
     assert [result.was_reused for result, _ in results] == [False, False, True, True]
     assert results[0][1] == results[2][1] != results[1][1] == results[3][1]
     assert str(root / "include/v.h") in results[2][0].dependencies.listed
+
+
+def test_a_full_build_folder_does_not_cost_the_stored_object(make, cache, tmp_path):
+    root = checkout(tmp_path / "a")
+    make(root / "k.cpp", f"-I{root}/include")
+    [stored] = cache.glob("*/objects/*/*/*/unit.o")
+    inode = stored.stat().st_ino, stored.stat().st_mtime_ns
+    (full := tmp_path / "full").mkdir()
+    (full / "x.o").symlink_to("/dev/full")
+    compiler = support.need("g++")
+    workspace = Workspace(full, "bare", (compiler,), "a digest", places.writable())
+    command = workspace.parse([compiler, f"-I{root}/include", "-c", str(root / "k.cpp"), "-o", "x.o"])
+    assert Core(workspace)._bucket_for(command).fetch() is None
+    assert (stored.stat().st_ino, stored.stat().st_mtime_ns) == inode
+    assert make(root / "k.cpp", f"-I{root}/include")[0].was_reused
 
 
 @pytest.mark.parametrize(
@@ -218,6 +235,19 @@ def test_free_memory_is_read_from_groups_of_version_1(machine):
         {"proc/self/cgroup": "4:memory:/job", **{f"sys/fs/cgroup/memory/job/memory.{k}": v for k, v in group.items()}}
     )
     assert cgroups.free_memory() == 150
+
+
+def test_a_limit_of_version_1_that_is_inherited_from_a_hidden_group_counts(machine):
+    group = {"limit_in_bytes": 1 << 62, "usage_in_bytes": 800, "stat": "hierarchical_memory_limit 900"}
+    machine({"proc/self/cgroup": "4:memory:/", **{f"sys/fs/cgroup/memory/memory.{k}": v for k, v in group.items()}})
+    assert cgroups.free_memory() == 100
+
+
+@pytest.mark.parametrize("flags", ["-t4", "-t 4", "--threads=4", "--threads 4", "--threads 0"])
+def test_every_spelling_of_nvccs_threads_counts_for_memory_and_not_for_the_key(monkeypatch, flags):
+    monkeypatch.setattr(core, "job_count", lambda: 4)
+    command = Command(("nvcc", *flags.split(), "-O2"), "k.cu", "k.o", None)
+    assert (core._threads_of(command), options.without(Trait.THREADS, command.compiler)) == (4, ("nvcc", "-O2"))
 
 
 @pytest.mark.parametrize(

@@ -141,3 +141,22 @@ def test_torch_builds_by_itself_on_rocm_or_when_asked(tmp_path, cache, words, be
     said = support.cli("run", *words, "--", *SETUP, cwd=folder).stderr
     assert (line in said, said.count("opbuild: ")) == (True, bool(line))
     assert (numbers(folder, "demo"), cache.exists()) == ([1], False)
+
+
+@pytest.mark.slow
+def test_a_class_that_another_library_has_wrapped_is_still_taken_over(tmp_path, cache):
+    before = """
+        import functools, opbuild.cpp_extension
+        theirs = BuildExtension.build_extensions
+        BuildExtension.build_extensions = functools.wraps(theirs)(lambda self: theirs(self))
+        opbuild.cpp_extension.install()
+    """
+    assert (
+        "0 of 1 objects came from the cache" in support.run(*SETUP, cwd=project(tmp_path / "a", before=before)).stderr
+    )
+
+
+@pytest.mark.slow
+def test_a_relative_torch_extensions_dir_means_the_same_folder_to_each_build(env, tmp_path):
+    env.install(project(tmp_path / "a"), cwd=tmp_path, TORCH_EXTENSIONS_DIR="here", OPBUILD_CACHE_DIR=None)
+    assert list(tmp_path.glob("here/opbuild/*/objects/demo"))

@@ -64,6 +64,22 @@ def test_an_entry_of_an_unknown_format_is_left_alone_and_passed_over(fill):
     assert support.tree(library.parent) == before
 
 
+def test_a_manifest_reads_the_same_with_a_later_releases_field_in_each_record(cache, tmp_path):
+    (tmp_path / "v.h").write_text("#define V 1")
+    (tmp_path / "k.cpp").write_text('#include "v.h"' + support.c_module("k", "V"))
+    python("from opbuild.cpp_extension import load; load('k', ['k.cpp'])", cwd=tmp_path)
+    data = support.libraries(cache)[0].with_name("manifest.json").read_bytes()
+    fields = json.loads(data)
+    del fields["checksum"]
+    fields["later"] = fields["library_facts"]["later"] = 1
+    holdings = [holding for record in fields["looked_for"] for holding in record[-1]]
+    assert holdings
+    for row in (*holdings, *fields["looked_for"], *fields["ties"], fields["ties"], fields["provenance"]):
+        row.append("later")
+    later = json.dumps(fields | {"checksum": digest.for_value(fields)}).encode()
+    assert manifest.loads(later) == manifest.loads(data)
+
+
 def test_many_racing_builds_whose_bytes_differ_make_one_entry(fill, cache, tmp_path):
     [library] = fill(BEST)
     store, first = Store(cache, Origin.CACHE), layout.read_entry(library.parent, Origin.CACHE)

@@ -62,6 +62,8 @@ def test_any_list_survives_printing_and_renders_each_gencode_once():
         ("8.0", (12, 6), (8, 9), (12, 0), Fit.COMPATIBLE),
         ("8.6", (12, 6), (8, 0), (12, 6), Fit.NONE),
         ("8.0", (12, 6), (8, 7), (12, 6), Fit.NONE),
+        ("8.0", (13, 2), (8, 7), (13, 2), Fit.COMPATIBLE),
+        ("8.7", (13, 2), (8, 9), (13, 2), Fit.NONE),
         ("8.0+PTX", (12, 6), (8, 7), (12, 6), Fit.PTX),
         ("8.0", (13, 0), (8, 0), (12, 8), Fit.NONE),
         ("8.0", (12, 6), (9, 0), (12, 6), Fit.NONE),

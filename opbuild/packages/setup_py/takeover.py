@@ -88,6 +88,7 @@ def take_over(module: ModuleType) -> None:
     """Change torch.utils.cpp_extension, once."""
     # From 2.16 on, asking for the class by its name imports much of setuptools.
     kind = vars(module).get("_BUILD_EXTENSION_CLASS") or module.BuildExtension
-    if not hasattr(kind.build_extensions, "__wrapped__"):
+    if "is_opbuilds" not in vars(kind):
+        kind.is_opbuilds = True
         _take_over_class(kind)
         _take_over_cuda(module)
