@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import filecmp
-import importlib
+import importlib.metadata
 import json
 import os
 import runpy
-import shutil
 import site
 import sys
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,32 +38,38 @@ def _is_met(requirement: str) -> bool:
     return not any(build.check_dependency(requirement))
 
 
-def _provide(requirements: Iterable[str], *, may_do_without: bool = False) -> None:
+def _put_on_path(names: Iterable[str]) -> None:
+    """Put the programs of these installed packages first on PATH. The environment may not have been activated."""
+    files = (
+        file for name in names for each in importlib.metadata.distributions(name=name) for file in each.files or ()
+    )
+    if programs := {
+        file.name: str(file.locate()) for file in files if file.parts[0] == ".." and file.parent.name == "bin"
+    }:
+        folder = tempfile.mkdtemp(dir=channel.current().folder)
+        for name, path in programs.items():
+            os.symlink(path, os.path.join(folder, name))
+        settings.extend("PATH", [folder], first=True)
+
+
+def _provide(requirements: Iterable[str]) -> None:
     """Put on this process's path the requirements that the environment lacks. torch is always the installed one."""
     from packaging.requirements import Requirement
 
     from opbuild.packages import fetching
 
-    ours, label, wanted = channel.current(), project.current().label, []
+    ours, label, wanted = channel.current(), project.current().label, {}
     for text in sorted(requirements):
-        if project.canonical_name(Requirement(text).name) != "torch":
-            wanted.append(text)
+        if (name := project.canonical_name(Requirement(text).name)) != "torch":
+            wanted[text] = name
         elif not _is_met(text):
             ours.say(f"{label} asks for {text} to build; it gets the installed torch {torch_build.probe().version}")
-    is_constrained = ours.request.has_build_constraints  # then only pip can tell what is met
-    if not (missing := [text for text in wanted if is_constrained or not _is_met(text)]):
+    _put_on_path(wanted.values())
+    if missing := [text for text in wanted if not _is_met(text)]:
+        ours.say(f"{label}: fetching {', '.join(missing)} for the build only")
+    if not (missing or (wanted and ours.request.has_constraints)):  # only pip can tell what meets those
         return
-    ours.say(f"{label}: fetching {', '.join(missing)} for the build only")
-    try:
-        folder = fetching.folder_with(missing, only_missing=True)
-    except OpBuildError as error:
-        # Another version must not stand in for the one that is required.
-        if not may_do_without or is_constrained or any(_is_met(Requirement(text).name) for text in missing):
-            raise
-        ours.say(f"{label}: {', '.join(missing)} cannot be fetched, so the build is tried without")
-        ours.suspect(error)
-        return
-    before = list(sys.path)
+    folder, before = fetching.folder_with(list(wanted), only_missing=True), list(sys.path)
     site.addsitedir(folder)
     added = [entry for entry in sys.path if entry not in before]
     sys.path[:] = [*added, *before]
@@ -72,16 +78,13 @@ def _provide(requirements: Iterable[str], *, may_do_without: bool = False) -> No
     settings.extend("PATH", [os.path.join(folder, "bin")], first=True)
 
 
-def _is_setuptools(system: Mapping[str, Any]) -> bool:
-    return system["build-backend"].startswith("setuptools.build_meta") and "backend-path" not in system
-
-
 def _may_require_more(system: Mapping[str, Any]) -> bool:
     """Return False if that is sure without asking the backend, which would import torch once more."""
     scripts = "".join(
         path.read_text(errors="replace") for path in map(Path, ("setup.py", "setup.cfg")) if path.exists()
     )
-    return not _is_setuptools(system) or "setup_requires" in scripts or not _is_met(_MAKES_WHEELS_ITSELF)
+    is_setuptools = system["build-backend"].startswith("setuptools.build_meta") and "backend-path" not in system
+    return not is_setuptools or "setup_requires" in scripts or not _is_met(_MAKES_WHEELS_ITSELF)
 
 
 def _run_hook(cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None) -> None:
@@ -105,7 +108,7 @@ def _provide_all(hook: str, config_settings: object) -> None:
     path = Path("pyproject.toml")
     declared = tomllib.loads(path.read_text("utf-8")).get("build-system", {}) if path.exists() else {}
     system = _DEFAULT_BUILD_SYSTEM | declared
-    _provide(system["requires"], may_do_without=_is_setuptools(system))  # many a setup.py lists more than it needs
+    _provide(system["requires"])
     if (kind := hook.partition("build_")[2]) and _may_require_more(system):
         _provide(
             channel.current().remembered([os.getcwd(), kind], lambda: _asked_of_backend(system, kind, config_settings))
@@ -133,7 +136,7 @@ def _stamp_and_check(wheel: Path, *, is_editable: bool) -> None:
         )
     for verdict in checker.of_wheels([wheel], [wheel], ours.request) if ours.request.destination else ():
         # Other wheels of the command may bring what this one lacks. The gate checks them all together.
-        if verdict.faults and (ours.request.is_only_package or verdict.faults[0].cause.is_beyond_other_packages):
+        if any(ours.request.is_only_package or fault.is_beyond_other_packages for fault in verdict.faults):
             raise verdict.refusal(was_built=True)
         ours.checked(verdict.package.name, verdict)
 
@@ -155,13 +158,9 @@ def _run_pips_script(script: str, hook: str, control_folder: str) -> None:
 def main() -> None:
     """Take the place of pip's script, whose command line this process has. sitecustomize arranges that."""
     del sys.argv[0]
-    own = project.current()
+    project.current()
     try:
         _run_pips_script(*sys.argv)
-        own.replaced_libraries.clear()
     except OpBuildError as error:
         channel.current().fail(error)
         sys.exit(f"opbuild: {error.summary}")
-    finally:
-        for path, old in own.replaced_libraries.items():
-            shutil.move(old, path)  # the checkout is in use, and its old library may work

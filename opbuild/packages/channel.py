@@ -8,7 +8,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import os
 import pickle
+import shutil
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -31,6 +33,7 @@ class Destination(NamedTuple):
     packages: Path  # the folder of modules, which lies in `prefix`
     search_path: tuple[str, ...]
     variables: Mapping[str, str]
+    keeps_old_folders: bool  # as --target does without --upgrade
 
 
 class Request(NamedTuple):
@@ -38,10 +41,10 @@ class Request(NamedTuple):
 
     cwd: str = "."
     cuda_archs: tuple[CudaArch, ...] = ()  # those that --cuda-arch names
+    fetches_requirements: bool = True  # False under --no-build-isolation
+    has_constraints: bool = False  # which may apply to build requirements
     destination: Destination | None = None  # None if wheels are not to be checked
     is_only_package: bool = False  # pip installs nothing else, so no other wheel can change the verdict
-    fetches_requirements: bool = True  # False under --no-build-isolation
-    has_build_constraints: bool = False
     index_options: bytes = b""  # pip's options that say where packages come from, pickled, as they hold pip's classes
 
 
@@ -59,6 +62,7 @@ class Report:
     def __init__(self) -> None:
         self.built: dict[str, Built] = {}
         self.verdicts: dict[str, Any] = {}  # by the packages' names
+        self.replaced: dict[str, Path] = {}  # a copy of each library in a checkout that a build has overwritten
         self.warnings: dict[str, None] = {}  # for the end
         self.failures: dict[str, OpBuildError] = {}  # by their summaries
         self.suspicions: dict[str, OpBuildError] = {}  # these count only if a build fails, and sends no failure
@@ -116,6 +120,10 @@ class Channel:
 
     def checked(self, name: str, verdict: object) -> None:
         self._send("verdicts", name, verdict)
+
+    def keep_until_installed(self, library: str) -> None:
+        """Keep a copy of a library that an editable build is about to overwrite. The checkout may be in use."""
+        self._send("replaced", library, shutil.copy2(library, self.folder / os.urandom(8).hex()))
 
     def fail(self, error: OpBuildError) -> None:
         """Have the error shown at the end, whatever becomes of the exception."""

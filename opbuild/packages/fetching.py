@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import tempfile
 from collections.abc import Sequence
 
@@ -22,13 +23,14 @@ def _fetch(requirements: Sequence[str], *, only_missing: bool) -> str | OpBuildE
         except children.ChildFailed:
             pass
         found = [line.strip() for line in child.output.splitlines() if line.strip()][-4:]
-    fix = "check that the index has it, or install it yourself"
+    fix = "check that the index has it, or install it yourself; --no-build-isolation builds without it"
     return OpBuildError("cannot fetch what the build requires", ", ".join(requirements), found, fix)
 
 
 def folder_with(requirements: Sequence[str], *, only_missing: bool = False) -> str:
     """Return a folder for sys.path that has these packages, or `only_missing` those that the environment lacks."""
-    folder = channel.current().remembered(sorted(requirements), lambda: _fetch(requirements, only_missing=only_missing))
+    key = [sorted(requirements), only_missing and [entry for entry in sys.path if project.FETCHED in entry]]
+    folder = channel.current().remembered(key, lambda: _fetch(requirements, only_missing=only_missing))
     if isinstance(folder, OpBuildError):
         raise folder
     return folder

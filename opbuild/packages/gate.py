@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import re
+import shutil
 import sys
 import threading
 from collections.abc import Collection, Mapping, Sequence
@@ -71,39 +71,46 @@ class Gate:
         while not self._is_over.wait(_PAUSE):
             self._relay()
 
-    def start(self, cuda_archs: Sequence[str], *, checks: bool, **options: bool) -> None:
-        """Prepare for builds. `options` are fields of the request."""
-        self._channel.request = Request(str(settings.as_path(".")), _cuda_archs(cuda_archs))._replace(**options)  # type: ignore[arg-type]
+    def start(
+        self, cuda_archs: Sequence[str], *, checks: bool, fetches_requirements: bool, has_constraints: bool
+    ) -> None:
+        """Prepare for builds."""
+        cwd, archs = str(settings.as_path(".")), _cuda_archs(cuda_archs)
+        self._channel.request = Request(cwd, archs, fetches_requirements, has_constraints)
         self._checks, self._place = checks, f"the environment {sys.prefix}"
         settings.export(**hooking.environment() | {channel.VARIABLE: str(self._channel.folder)})
         threading.Thread(target=self._keep_relaying, daemon=True).start()
 
-    def direct(self, prefix: Path, packages: Path, wheel_folder: str | None, index_options: bytes) -> None:
+    def direct(
+        self, prefix: Path, packages: Path, wheel_folder: str | None, index_options: bytes, *, keeps_old_folders: bool
+    ) -> None:
         """Take the installer's word for where packages go, and where they come from."""
         if wheel_folder or prefix != Path(sys.prefix):
             self._place = f"{wheel_folder or prefix}, from the environment {sys.prefix}"
-        destination = Destination(prefix, packages, tuple(sys.path), self._variables) if self._checks else None
+        destination = (
+            Destination(prefix, packages, tuple(sys.path), self._variables, keeps_old_folders) if self._checks else None
+        )
         self._channel.request = self._channel.request._replace(destination=destination, index_options=index_options)
 
     def check_afterwards(self, reason: str) -> None:
-        announce(f"{reason}, so `opbuild doctor --installed` does the check afterwards")
-        self.checks_afterwards = True
+        """Leave the check to the doctor, if there is to be one. The doctor sees only this environment."""
+        self.checks_afterwards = self._checks = self._checks and self._place == f"the environment {sys.prefix}"
+        self._has_passed = True
+        announce(f"{reason}, so {'the doctor checks afterwards' if self._checks else 'nothing is checked'}")
 
     def torch_stays(self, found: Sequence[str]) -> OpBuildError:
         fix = "change torch with pip itself, or give --no-deps"
         return OpBuildError("the installed torch is never replaced", f"torch {torch_build.probe().version}", found, fix)
 
-    @functools.cache  # noqa: B019
-    def _why_not_cached(self, name: str, wheel: Path, last_change: int) -> str:
+    def trusts_cached(self, name: str, wheel: Path) -> bool:
+        """Return whether a wheel that pip once built may stand for a build today."""
+        if not scanning.may_have_ops(wheel):
+            return True
         from opbuild.packages.check import stamp
 
         if reason := stamp.why_not_reusable(wheel, self._channel.request.cuda_archs):
-            announce(f"pip's cached wheel of {name} {reason}, so it is built again")
-        return reason
-
-    def trusts_cached(self, name: str, wheel: Path) -> bool:
-        """Return whether a wheel that pip once built may stand for a build today."""
-        return not (scanning.may_have_ops(wheel) and self._why_not_cached(name, wheel, wheel.stat().st_mtime_ns))
+            self._channel.say(f"pip's cached wheel of {name} {reason}, so it is built again")
+        return not reason
 
     def resolved(self, chosen: Collection[str], kept: Collection[str]) -> None:
         """Note what pip will install, and look at the packages that the user has named and pip keeps as they are."""
@@ -138,7 +145,7 @@ class Gate:
     def build_instead(self, names: Collection[str]) -> None:
         for name in names:
             package, fault = self._verdicts[name].package, self._verdicts[name].faults[0]
-            announce(f"the ready wheel of {package} {fault.cause.value} ({fault.evidence}), so its source is built")
+            announce(f"the ready wheel of {package} {fault.cause.value} ({fault.evidence}), so its source is used")
             self._replaced[name] = self.refusal(name)
 
     def _line_about(self, name: str, verdict: Verdict) -> str:
@@ -155,6 +162,8 @@ class Gate:
     def finish(self, status: int) -> None:
         """Say what came of the command. The last line names the environment."""
         report = self._relay()
+        for library, old in () if self._has_passed else report.replaced.items():
+            shutil.move(old, library)
         errors = [*report.errors(has_failed=bool(status)), *self.errors]
         errors = errors or (list(self._replaced.values()) if status and not self._has_passed else [])
         package_lines = [] if status else [self._line_about(*each) for each in self._verdicts.items()]

@@ -17,9 +17,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from opbuild.errors import OpBuildError
+from opbuild.errors import OpBuildError, announce
 from opbuild.packages.channel import Request
 from opbuild.packages.project import canonical_name
+from opbuild.toolchain import torch_build
 
 if TYPE_CHECKING:
     from opbuild.packages.gate import Gate
@@ -97,9 +98,10 @@ class _GatedCommand:
         self._from_source: dict[str, str] = {}  # the version of each package whose ready wheel was refused
         self._cached: set[str] = set()  # the packages whose wheel pip has taken from its cache
         self._distrusted: set[str] = set()  # those for which it is not to look there again
+        self._lacking = ""
         seams = {"make_resolver": command, "get_requirements": command, "_build_package_finder": command}
         if lacking := [name for name, owner in (seams | {"build": module}).items() if not hasattr(owner, name)]:
-            gate.check_afterwards(f"this pip has no `{lacking[0]}` at which to stop it")
+            self._lacking = lacking[0]
             return
         self._pips_resolver, command.make_resolver = command.make_resolver, self._make_resolver
         self._pips_build, vars(module)["build"] = module.build, self._build
@@ -124,8 +126,10 @@ class _GatedCommand:
                 options.cuda_arch or (),
                 checks=self._is_for_this_machine and not options.no_check,
                 fetches_requirements=is_isolated,
-                has_build_constraints=bool(self._build_constraints),
+                has_constraints=bool(self._build_constraints or options.constraints),
             )
+            if self._lacking:
+                self._gate.check_afterwards(f"this pip has no `{self._lacking}` at which to stop it")
             while True:
                 try:
                     return int(self._pips_run(options, arguments))
@@ -154,14 +158,16 @@ class _GatedCommand:
         names = ("target_dir", "prefix_path", "root_path", "use_user_site", "wheel_dir")
         target, prefix, root, user, wheels = (getattr(self._options, name, None) for name in names)
         scheme = get_scheme("", user=bool(user), root=root, prefix=prefix, isolated=self._options.isolated_mode)
-        self._is_elsewhere = bool(target or prefix or root or wheels)
         top, packages = (Path(os.path.abspath(target or folder)) for folder in (scheme.data, scheme.platlib))
-        self._gate.direct(top, packages, wheels, self._index_options())
+        in_use = (torch_build.probe().folder.parent, get_scheme("").platlib)
+        self._is_elsewhere = bool(wheels) or not (user or os.path.realpath(packages) in map(os.path.realpath, in_use))
+        keeps_old_folders = bool(target and not self._options.upgrade)
+        self._gate.direct(top, packages, wheels, self._index_options(), keeps_old_folders=keeps_old_folders)
 
     def _sources_of(self, name: str, version: str) -> list[Any]:
         """Return the sources of this version that pip may use."""
         candidates = self._finder.find_all_candidates(name)
-        return [each for each in candidates if not each.link.is_wheel and str(each.version) == version]
+        return [each for each in candidates if not each.link.is_wheel and each.version == type(each.version)(version)]
 
     def _best_candidate(self, project_name: str, specifier: Any = None, hashes: Any = None) -> Any:
         finder, name = self._finder, canonical_name(project_name)
@@ -208,11 +214,20 @@ class _GatedCommand:
             raise
         self._chosen = {canonical_name(name): each for name, each in chosen.requirements.items()}
         self._chosen = {name: each for name, each in self._chosen.items() if not (each.constraint or each.satisfied_by)}
-        if (new_torch := self._chosen.get("torch")) and (new_torch.should_reinstall or not self._is_elsewhere):
+        new_torch = not getattr(self._options, "dry_run", False) and self._chosen.get("torch")
+        if new_torch and (new_torch.should_reinstall or not self._is_elsewhere):
             raise self._gate.torch_stays([f"pip would install {new_torch.link.filename}"])
         named_by_user = {canonical_name(root.name) for root in roots if root.name and not root.constraint}
+        if "torch" in named_by_user and getattr(self._options, "upgrade", False):
+            announce("torch is never upgraded here; do that with pip itself")
         self._gate.resolved(self._chosen.keys(), kept=named_by_user - self._chosen.keys())
         return chosen
+
+    def _may_take_the_source(self, requirement: Any) -> bool:
+        """Return False if the user has named this very file, by its place or by one hash."""
+        has_one_hash = sum(map(len, requirement.hash_options.values())) == 1
+        can_resolve_again = "legacy-resolver" not in self._options.deprecated_features_enabled
+        return can_resolve_again and not (requirement.original_link or has_one_hash)
 
     def _build(self, requirements: list[Any], **named: Any) -> Any:
         ready = {name: each for name, each in self._chosen.items() if each.is_wheel}
@@ -226,7 +241,7 @@ class _GatedCommand:
                     raise self._gate.refusal(name)
                 if name in self._cached:
                     self._distrusted.add(name)
-                elif not ready[name].original_link and self._sources_of(name, version):
+                elif self._may_take_the_source(ready[name]) and self._sources_of(name, version):
                     self._from_source[name] = version
                 else:
                     raise self._gate.refusal(name)

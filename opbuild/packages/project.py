@@ -46,7 +46,6 @@ class Project:
     users_arch_list: str  # TORCH_CUDA_ARCH_LIST, before the script could change it
     cpu_features: set[str] = field(default_factory=set)  # all that its compiles were allowed to use
     libraries_in_place: dict[str, str] = field(default_factory=dict)  # as in the stamp
-    replaced_libraries: dict[str, Path] = field(default_factory=dict)  # a copy of the library that each has replaced
     has_asked_for_cuda: bool = False
     downloaded_wheels: list[Path] = field(default_factory=list)  # by its script
 

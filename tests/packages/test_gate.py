@@ -44,7 +44,7 @@ def test_a_refused_wheel_is_built_from_the_source_of_that_version_only(working, 
     second_version(index, broken)
     before, words = working.files, ["--only-binary", "demo"] * (source == "forbidden")
     said = working.install("-f", index, "--pre", "-U", "demo", *words, ok=source == "sound")
-    assert ("so its source is built" in said) == (source in ("sound", "broken", "failing"))
+    assert ("so its source is used" in said) == (source in ("sound", "broken", "failing"))
     if source == "sound":
         assert (working.installed, working.number()) == (["demo-2", "needed-1"], 1)  # the source requires nothing
         assert said.endswith("; checked\n")
@@ -127,7 +127,9 @@ def test_a_disk_that_fills_during_the_check_changes_no_file(working, tmp_path, i
 
 
 @pytest.mark.parametrize(
-    "words", [["needy"], ["variant"], ["--force-reinstall", "plain"], ["-I", "torch"]], ids=" ".join
+    "words",
+    [["needy"], ["variant"], ["--force-reinstall", "plain"], ["-I", "torch"], ["-I", "--root", "/", "plain"]],
+    ids=" ".join,
 )
 def test_the_installed_torch_is_never_replaced(each_env, index, words):
     import importlib.metadata

@@ -112,7 +112,7 @@ unlinkable = CppExtension("unlinkable", ["demo.cpp"], libraries=["nowhere"], opt
 
 def test_what_plain_pip_installs_is_installed(env, tmp_path):
     files = {"build.py": "mine = 1", "plain.cpp": module("plain", 1, "void f() throw(int) {}")}
-    files |= {"pyproject.toml": BACKEND.format("setuptools.build_meta:__legacy__", "not-on-any-index")}
+    files |= {"pyproject.toml": BACKEND.format("setuptools.build_meta:__legacy__", "wheel; python_version < '3'")}
     extensions = "[CppExtension('demo', ['demo.cpp']), plain, unlinkable]"
     folder = project(tmp_path / "a", files=files, extensions=extensions, before=AS_PLAIN_PIP_TAKES_IT)
     (folder / "examples").mkdir()
@@ -125,11 +125,15 @@ def test_what_plain_pip_installs_is_installed(env, tmp_path):
     assert (env.number(), env.number("plain"), env.installed) == (1, 1, ["demo-1", "other-1"])
 
 
-def test_an_editable_install_that_does_not_load_leaves_the_old_library_in_the_checkout(env, tmp_path):
+def test_an_editable_install_that_does_not_load_leaves_the_old_library_in_the_checkout(env, tmp_path, index, broken):
     env.install("-e", folder := project(tmp_path / "a"))
     (folder / "demo.cpp").write_text(module("demo", 2, FROM_ANOTHER_TORCH))
     said = env.install("-e", folder, ok=False)
     assert "demo 1 was built, but cannot run here" in said
+    assert env.number() == 1
+
+    (folder / "demo.cpp").write_text(module("demo", 3))
+    env.install("-e", folder, projects.package_wheel(index, {"op.so": broken}, name="other"), ok=False)
     assert env.number() == 1
 
 

@@ -54,6 +54,36 @@ def test_another_version_never_stands_in_for_a_build_requirement(env, tmp_path, 
     assert "cannot fetch what the build requires" in env.install(folder, ok=False)
 
 
+def test_a_build_requirement_that_cannot_be_fetched_fails_the_build_as_with_pip(env, tmp_path):
+    folder = projects.project(tmp_path / "a", requires=["setuptools", "not-on-any-index"])
+    assert "--no-build-isolation builds without it" in env.install(folder, ok=False)
+
+
+def test_a_constraint_in_a_variable_counts_for_a_build_as_it_does_with_pip(each_env, tmp_path, index):
+    folder, versions = needing_helper(tmp_path / "a", index), []
+    each_env.add(next(index.glob("helper-2*")))
+    (tmp_path / "c.txt").write_text("helper<2")
+    for program in (["pip"], ["opbuild", "pip"]):
+        each_env.run("-m", *program, "install", "--no-index", "-f", index, folder, PIP_CONSTRAINT=tmp_path / "c.txt")
+        versions.append((tmp_path / "helper-version").read_text())
+    assert versions[0] == versions[1]
+
+
+def test_the_program_of_an_installed_build_requirement_is_on_the_path(env, tmp_path, index):
+    env.add(projects.wheel(index, "tool", "1", {"tool-1.data/scripts/made-up-tool": "#!/bin/sh\n"}))
+    (env.folder / "venv/bin/made-up-tool").chmod(0o755)
+    wheel = projects.wheel(index, "demo", "1", {"demo.py": ""})
+    env.install(source_of(wheel, tmp_path / "a", requires=["tool"], during="assert not os.system('made-up-tool')"))
+    assert env.installed == ["demo-1", "tool-1"]
+
+
+def test_a_native_extension_that_has_nothing_to_do_with_torch_gets_no_stamp_and_no_check(env, tmp_path):
+    script = "from setuptools import *\nsetup(name='demo', version='1', ext_modules=[Extension('demo', ['demo.cpp'])])"
+    folder = projects.project(tmp_path / "a", files={"setup.py": script, "demo.cpp": support.c_module("demo", 1)})
+    assert env.install(folder).endswith(f"opbuild: pip has run in the environment {env.folder}/venv\n")
+    assert (env.number(), list(env.packages.glob("*/opbuild.json"))) == (1, [])
+
+
 def test_nothing_is_fetched_under_no_build_isolation(each_env, tmp_path, index):
     said = each_env.install("-f", index, "--no-build-isolation", needing_helper(tmp_path / "a", index), ok=False)
     assert "No module named 'helper'" in said

@@ -158,3 +158,51 @@ def test_the_quick_scan_finds_the_libraries_that_the_whole_check_finds():
     quick = {path: scanning._any_uses_torch([path]) for path in sample}
     assert quick == {path: bool(package.op_libraries_among([path])) for path in sample}
     assert {*quick.values()} == {True, False}
+
+
+def test_a_plugin_in_another_distributions_package_is_imported_itself(env, index):
+    env.add(projects.wheel(index, "core", "1", {"acme/__init__.py": ""}))
+    files = {
+        "acme/ops/__init__.py": "import torch\nfrom . import op",
+        "acme/ops/op.so": library(index, module("other")),
+    }
+    assert "defines the module other" in env.install(projects.wheel(index, "acme_ops", "1", files), ok=False)
+
+
+def test_a_name_is_read_from_a_dist_info_that_has_kept_its_hyphens():
+    names = ("My-Ops-1.0.dist-info", "my_ops-1.0-py3-none-any.whl", "my.ops.egg-info", "my_ops-1-py3.11.egg-info")
+    assert set(map(scanning.name_in, names)) == {"my-ops"}
+
+
+def test_a_library_that_nothing_leads_the_loader_to_is_a_doubt(env, tmp_path, index):
+    data, flags = supplier(tmp_path)
+    libraries = {"op.so": library(index, module("op", 1, NEEDS_A_FUNCTION), *flags), "lib/libsupplier.so": data}
+    assert "op.so needs libsupplier.so" in env.install(package_wheel(index, libraries, code=""))
+    env.run("-c", "import demo.op", cwd="/", ok=False)
+
+
+@pytest.mark.parametrize("folder", ["sysconfig.get_path('purelib')", "site.getsitepackages()[0]"])
+def test_a_package_finds_a_new_requirements_library_by_asking_python_for_its_folder(env, tmp_path, index, folder):
+    data, flags = supplier(tmp_path)
+    code = f"import ctypes, site, sysconfig; ctypes.CDLL({folder} + '/base/libsupplier.so'); from .op import number"
+    libraries = {"op.so": library(index, module("op", 1, NEEDS_A_FUNCTION), *flags)}
+    base = projects.wheel(index, "base", "1", {"base/libsupplier.so": data})
+    assert env.install(base, package_wheel(index, libraries, code=code)).endswith("; checked\n")
+    assert_plain_import_works(env)
+
+
+def test_a_build_may_need_a_function_of_a_new_requirement_that_takes_a_tensor(env, tmp_path, index):
+    declared = "namespace at { class Tensor; }\nint supplied(int, const at::Tensor*)"
+    base = library(index, declared + " { return 1; }")
+    opening = "import ctypes, torch; ctypes.CDLL(__path__[0] + '/libbase.so', ctypes.RTLD_GLOBAL)"
+    projects.wheel(index, "base", "1", {"base/__init__.py": opening, "base/libbase.so": base})
+    op = library(index, module("op", "supplied(0, 0)", f"{USES_TORCH}{declared};"))
+    wheel = package_wheel(index, {"op.so": op}, code="import base\nfrom .op import number", requires=["base"])
+    assert env.install("-f", index, projects.source_of(wheel, tmp_path / "source")).endswith("; checked\n")
+    assert_plain_import_works(env)
+
+
+def test_a_folder_that_pip_keeps_in_a_target_is_not_called_checked(env, tmp_path, index, sound):
+    (tmp_path / "target/demo").mkdir(parents=True)
+    said = env.install("-t", tmp_path / "target", package_wheel(index, {"op.so": sound}))
+    assert said.endswith(f"but pip keeps the old {tmp_path}/target/demo, unless it gets --upgrade\n")

@@ -14,6 +14,10 @@ from opbuild.targets import gpu
 from opbuild.toolchain import torch_build
 
 _OF_TORCH = re.compile(r"lib(?:torch|c10)(?:_(?:cpu|cuda|python|hip|xpu|nvshmem|global_deps)\w*)?\.so")
+# Its own name counts, and not the types of its arguments.
+_TORCHS_SYMBOL = re.compile(
+    r"_Z(?:Thn?[0-9]+_)?[A-Z]*(?:3c10|2at|5torch|6caffe2|8pybind11|[0-9]+THP)|(?:aoti_)?torch_|THP"
+)
 _OF_CUDA = re.compile(r"lib(?:cu(?:dart|blas|fft|rand|solver|sparse|pti)|nvrtc|nvJitLink|nvjpeg)\w*\.so")
 
 
@@ -37,11 +41,6 @@ class Cause(enum.Enum):
         return self in (Cause.TORCH, Cause.ABI, Cause.CUDA)
 
     @property
-    def is_beyond_other_packages(self) -> bool:
-        """Return whether no other package could supply what is lacking."""
-        return self not in (Cause.MISSING, Cause.DAMAGED)
-
-    @property
     def fix_after_a_build(self) -> str:
         """Return the advice for a package that has just been built here, so that another build would not help."""
         return _FIXES_AFTER_A_BUILD.get(self, "use a release that supports this torch, or tell its authors")
@@ -63,12 +62,18 @@ class Finding(NamedTuple):
 
     cause: Cause
     evidence: str
+    is_in_another_library: bool = False  # which this one needs
+
+    @property
+    def is_beyond_other_packages(self) -> bool:
+        """Return whether no other package could supply what is lacking, or be the one that is at fault."""
+        return self.cause not in (Cause.MISSING, Cause.DAMAGED) and not self.is_in_another_library
 
 
 def _about_symbol(symbol: str) -> Finding:
     name = diagnose.demangled(symbol)
     evidence = f"needs {shorten(name, 200)}, which nothing defines"
-    if re.search(r"(?:^|\s)(?:c10|at|torch|caffe2|pybind11)::|^(?:aoti_)?torch_|^THP", name):
+    if _TORCHS_SYMBOL.match(symbol):
         has_old_strings = re.search(r"std::(?:basic_)?(?:o?string|list)", name)  # the others are in std::__cxx11
         return Finding(Cause.ABI if has_old_strings else Cause.TORCH, evidence)
     if re.match(r"_?Py[A-Z_]", name):
@@ -86,10 +91,10 @@ def _about_library(name: str) -> Finding:
 
 
 def explain(library: Path, complaint: str) -> Finding:
-    text = complaint.removeprefix(f"{library}: ")
+    text = complaint.removeprefix(f"{library}: ").removeprefix(f"{library.resolve()}: ")
     problem = diagnose.from_output(f"error: {text}", library.parent)
     if problem.kind is Kind.SYMBOL:
-        return _about_symbol(problem.subject)
+        return _about_symbol(problem.subject)._replace(is_in_another_library=text.startswith("/"))
     if problem.kind is Kind.SHARED_LIBRARY:
         return _about_library(problem.subject)
     if problem.kind in (Kind.OLD_LIBSTDCXX, Kind.OLD_GLIBC):

@@ -37,12 +37,12 @@ class _Loader:
         self._variables, self._stack = {**variables, "PYTHONDONTWRITEBYTECODE": "1"}, stack
         self._child: children.Python | None = None
 
-    def complaints(self, libraries: Sequence[Path], around: Sequence[Package]) -> dict[Path, str]:
+    def complaints(self, libraries: Sequence[Path], neighbours: Sequence[Path]) -> dict[Path, str]:
         if not libraries:
             return {}
         try:
             self._child = self._child or self._stack.enter_context(tools.python_for_a_trial(self._variables))
-            return self._child.call(opening.complaints, libraries, [path for each in around for path in each.libraries])
+            return self._child.call(opening.complaints, libraries, neighbours)
         except children.ChildFailed as failure:
             raise OpBuildError("torch cannot be imported", found=str(failure), fix="reinstall torch") from None
 
@@ -70,8 +70,11 @@ def _evidence(package: Package, installed: Mapping[str, Package], loader: _Loade
     }
     complaints = {path: seen[real] for path in package.op_libraries if (real := os.path.realpath(path)) in seen}
     around, absent = _with_requirements(package, installed)
-    complaints |= loader.complaints([path for path in package.op_libraries if path not in complaints], around)
-    return Evidence(complaints, absent, imports if preview else None, after_torch)
+    # An import shows which libraries the package opens to supply others. Without one, it may open any.
+    neighbours = [path for each in around for path in each.libraries if not preview or os.path.realpath(path) in seen]
+    complaints |= loader.complaints([path for path in package.op_libraries if path not in complaints], neighbours)
+    kept = preview.kept_in_place_of(package) if preview else []
+    return Evidence(complaints, absent, imports if preview else None, after_torch, kept)
 
 
 def of_installed(named_gpus: Sequence[CudaArch] = (), only: Collection[str] | None = None) -> list[Verdict]:

@@ -15,13 +15,17 @@ from typing import Any
 LONGEST_IMPORT = 60  # seconds
 
 
-def _start_python(packages: str, preview: str) -> None:
-    """Do what Python does at its start, with the preview in place of the folder of packages."""
-    add = site.addsitedir
-    vars(site)["addsitedir"] = lambda folder, *more, **named: add(
-        preview if os.path.realpath(folder) == os.path.realpath(packages) else folder, *more, **named
-    )
+def _start_python(prefix: str, shown_prefix: str, packages: str, preview: str) -> None:
+    """Do what Python does at its start, with the preview in place of the environment."""
+
+    def add_folder(folder: str, *more: Any, **named: Any) -> Any:
+        if os.path.realpath(sys.prefix) == prefix:  # so that sysconfig leads to the preview too
+            sys.prefix = sys.exec_prefix = shown_prefix
+        return add(preview if os.path.realpath(folder) == os.path.realpath(packages) else folder, *more, **named)
+
+    add, vars(site)["addsitedir"] = site.addsitedir, add_folder
     site.main()
+    site.PREFIXES[:] = [shown_prefix if os.path.realpath(each) == prefix else each for each in site.PREFIXES]
     if preview not in sys.path:  # the folder is new, or is not the environment's
         sys.path.insert(0, preview)
         add(preview)
@@ -69,10 +73,10 @@ def _try_import(names: list[str], outcome: dict[str, Any]) -> None:
     signal.alarm(0)
 
 
-def main(result: str, packages: str, preview: str, *names: str) -> None:
+def main(result: str, prefix: str, shown_prefix: str, packages: str, preview: str, *names: str) -> None:
     del sys.argv[1:]  # some packages parse it
     outcome: dict[str, Any] = {"complaints": {}, "failed_before_torch": False}
-    _start_python(packages, preview)
+    _start_python(prefix, shown_prefix, packages, preview)
     _watch_the_loader(outcome)
     _try_import(list(names), outcome)
     with open("/proc/self/maps", "rb") as maps:

@@ -54,7 +54,7 @@ class Package:
     def __init__(self, folder: Path) -> None:
         self.folder, self.name = folder, name_in(folder.name)
         self.unreadable = ""  # a line about any file of its metadata that is damaged
-        self.version = re.sub(r"-py[0-9.]+$", "", folder.stem.partition("-")[2]) or "".join(self._field("Version")[:1])
+        self.version = "".join(re.findall(r"-([0-9][^-]*)", folder.stem)[:1]) or "".join(self._field("Version")[:1])
 
     def _text(self, name: str) -> str:
         data = (self.folder / name).read_bytes() if os.access(self.folder / name, os.R_OK) else b""
@@ -124,7 +124,7 @@ class Package:
     def recorded(self) -> list[str]:
         """Return each installed file's path from the folder that holds the package."""
         if old_list := self._text("installed-files.txt"):
-            return [f"{self.folder.name}/{line}" for line in old_list.splitlines()]
+            return [os.path.normpath(f"{self.folder.name}/{line}") for line in old_list.splitlines()]
         rows = filter(None, csv.reader(self._text("RECORD").splitlines()))
         return [re.sub(r"^[^/]+\.data/(?:pure|plat)lib/", "", row[0]) for row in rows]  # as in a wheel's own RECORD
 
@@ -160,13 +160,14 @@ class Package:
         return op_libraries_among(self.libraries, are_for_torch=are_for_torch)
 
     def _name_for_import(self, library: Path) -> tuple[str, bool]:
-        """Return the name of the outermost regular package that holds the library, and True; or else its own name."""
+        """Return the name of its outermost regular package that holds the library, and True; or else the library's."""
         declared = self.stamp.libraries_in_place.get(str(library)) if self.stamp else None
         roots = (self.folder.parent, Path(self.checkout, "src"), Path(self.checkout))
         inside = (library.relative_to(root) for root in roots if library.is_relative_to(root))
         parts = Path(declared or next(inside, library.name)).parts
         for depth in range(1, len(parts)):
-            if (library.parents[len(parts) - 1 - depth] / "__init__.py").exists():
+            is_its_own = self.checkout or "/".join((*parts[:depth], "__init__.py")) in self.recorded
+            if is_its_own and (library.parents[len(parts) - 1 - depth] / "__init__.py").exists():
                 return ".".join(parts[:depth]), True
         return ".".join((*parts[:-1], parts[-1].partition(".")[0])), False
 

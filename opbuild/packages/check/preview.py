@@ -72,15 +72,21 @@ class Preview:
         going = {Path(os.path.normpath(real_packages / name)) for each in replaced for name in each.recorded}
         _link_the_rest(real_prefix, prefix, going, {parent for path in going for parent in path.parents})
         (folder / "empty").mkdir()
+        self._prefixes = (real_prefix, prefix)
 
     @property
     def search_path(self) -> list[str | Path]:
         return [self.packages, *self._destination.search_path]
 
+    def kept_in_place_of(self, new: package.Package) -> list[Path]:
+        """Return the old files and folders that pip will leave where this package has its own."""
+        names = {name.partition("/")[0] for name in new.recorded} if self._destination.keeps_old_folders else ()
+        return sorted(path for name in names if (path := self._destination.packages / name).exists())
+
     def try_import(self, *names: str) -> Import:
         """Import these modules, in this order, in a fresh interpreter."""
         (result := self._folder / "import.json").unlink(missing_ok=True)
-        places = map(str, (result, self._destination.packages, self.packages))
+        places = map(str, (result, *self._prefixes, self._destination.packages, self.packages))
         command = [
             children.python_program(),
             "-S",

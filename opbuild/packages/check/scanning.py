@@ -27,7 +27,7 @@ _BLOCK, _OVERLAP = 1 << 16, 64
 
 def name_in(file_name: str) -> str:
     """Return the package's name from that of its wheel, its dist-info or its egg-info."""
-    return canonical_name(re.split(r"-|\.egg-info$", file_name)[0])
+    return canonical_name(re.split(r"-[0-9]|\.egg-info$", file_name)[0])
 
 
 def _uses_torch(library: IO[bytes]) -> bool:

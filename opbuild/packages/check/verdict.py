@@ -30,6 +30,7 @@ class Evidence(NamedTuple):
     absent: Sequence[str]  # the requirements that are not installed
     imports: Mapping[str, Import] | None  # by name; None if nothing was imported
     after_torch: Sequence[str] = ()  # the names that import only once torch has been
+    kept: Sequence[Path] = ()  # old files and folders that the installer will not replace
 
 
 class Verdict(NamedTuple):
@@ -61,6 +62,7 @@ class _Judge:
     def __init__(self, package: Package, evidence: Evidence, gpus: Gpus) -> None:
         self._package, self._evidence, self._gpus = package, evidence, gpus
         self.doubts = [package.unreadable] if package.unreadable else []
+        self.doubts += [f"but pip keeps the old {path}, unless it gets --upgrade" for path in evidence.kept[:1]]
         findings = ((library, self._against(library, evidence.complaints[library])) for library in package.op_libraries)
         self._unusable = {library: finding for library, finding in findings if finding}
         self._lacks_torchs_names = any(finding.cause.concerns_torch for finding in self._unusable.values())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -61,8 +60,8 @@ def note_library_in_place(command: Any, built: str, path: str) -> None:
     """Note a library that an editable install is about to put into the checkout. A refusal gives back the old one."""
     own, path = project.current(), os.path.abspath(path)
     own.libraries_in_place[path] = os.path.relpath(built, command.build_lib)
-    if channel.current().request.destination and os.path.isfile(path) and path not in own.replaced_libraries:
-        own.replaced_libraries[path] = Path(shutil.copy2(path, channel.current().folder / os.urandom(8).hex()))
+    if channel.current().request.destination and os.path.isfile(path):
+        channel.current().keep_until_installed(path)
 
 
 class Build:

@@ -46,7 +46,7 @@ def _why_unfit(wheel: Path) -> str:
 
     request = channel.current().request
     for verdict in checker.of_wheels([wheel], [wheel], request) if request.destination else ():
-        if verdict.faults and verdict.faults[0].cause.is_beyond_other_packages:
+        if verdict.faults and verdict.faults[0].is_beyond_other_packages:
             return f"{verdict.faults[0].cause.value} ({verdict.faults[0].evidence})"
         gpus, toolkit = stamp.gpus_for(request.cuda_archs), torch_build.probe().cuda or (0, 0)
         if verdict.gpu_code and (reason := gpu.why_not_runnable(verdict.gpu_code, toolkit, gpus)):
