@@ -87,10 +87,9 @@ class Gate:
         """Take the installer's word for where packages go, and where they come from."""
         if wheel_folder or prefix != Path(sys.prefix):
             self._place = f"{wheel_folder or prefix}, from the environment {sys.prefix}"
-        destination = (
-            Destination(prefix, packages, tuple(sys.path), self._variables, keeps_old_folders) if self._checks else None
-        )
-        self._channel.request = self._channel.request._replace(destination=destination, index_options=index_options)
+        place = Destination(prefix, packages, tuple(sys.path), self._variables, keeps_old_folders)
+        request = self._channel.request._replace(index_options=index_options)
+        self._channel.request = request._replace(destination=place) if self._checks else request
 
     def check_afterwards(self, reason: str) -> None:
         """Leave the check to the doctor, if there is to be one. The doctor sees only this environment."""
@@ -151,11 +150,9 @@ class Gate:
     def _line_about(self, name: str, verdict: Verdict) -> str:
         count, built = len(verdict.package.op_libraries), self._report.built.get(name)
         was_built = built or (name in self._built and verdict.package.stamp)
-        libraries = (
-            f"{'built' if was_built else 'used a prebuilt wheel with'} {count} librar{'ies' if count != 1 else 'y'}"
-        )
+        origin = "built" if was_built else "used a prebuilt wheel with"
         target = f"{gpu.label(verdict.gpu_code) or 'the CPU'} and torch {torch_build.probe().version}"
-        parts = [f"{libraries} for {target}, in {self._place}"]
+        parts = [f"{origin} {count} {'library' if count == 1 else 'libraries'} for {target}, in {self._place}"]
         parts += [f"{built.reused} of {built.compiled + built.reused} objects from the cache"] if built else []
         return f"{verdict.package}: {'; '.join([*parts, *(verdict.doubts or ['checked'])])}"
 
@@ -189,7 +186,5 @@ def refuse_a_tools_environment() -> None:
     active = settings.text("VIRTUAL_ENV") or settings.text("CONDA_PREFIX")
     if is_a_tools and os.path.realpath(active or "/") != os.path.realpath(sys.prefix):
         python = os.path.join(active, "bin", "python") if active else "ITS_PYTHON"
-        fix = (
-            f"install opbuild into {active or 'your environment'}, beside its torch, and run `{python} -m opbuild pip`"
-        )
+        fix = f"install opbuild in {active or 'your environment'}, beside its torch, and run `{python} -m opbuild pip`"
         raise OpBuildError("opbuild would install into its own environment", found=f"{sys.prefix}, a tool's", fix=fix)

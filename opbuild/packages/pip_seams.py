@@ -95,13 +95,11 @@ class _GatedCommand:
             raise OpBuildError("pip needs a command", "install or wheel", command.name, fix)
         self._gate, self._command, module = gate, command, sys.modules[type(command).__module__]
         self._pips_run, command.run = command.run, self._run
-        self._from_source: dict[str, str] = {}  # the version of each package whose ready wheel was refused
-        self._cached: set[str] = set()  # the packages whose wheel pip has taken from its cache
-        self._distrusted: set[str] = set()  # those for which it is not to look there again
-        self._lacking = ""
+        self._sources: dict[str, list[Any]] = {}  # pip's only candidates for a package whose ready wheel was refused
+        self._may_use_cached: dict[str, bool] = {}  # by the URL of each wheel that pip has found in its cache
         seams = {"make_resolver": command, "get_requirements": command, "_build_package_finder": command}
-        if lacking := [name for name, owner in (seams | {"build": module}).items() if not hasattr(owner, name)]:
-            self._lacking = lacking[0]
+        self._lacking = [name for name, owner in (seams | {"build": module}).items() if not hasattr(owner, name)]
+        if self._lacking:
             return
         self._pips_resolver, command.make_resolver = command.make_resolver, self._make_resolver
         self._pips_build, vars(module)["build"] = module.build, self._build
@@ -129,7 +127,7 @@ class _GatedCommand:
                 has_constraints=bool(self._build_constraints or options.constraints),
             )
             if self._lacking:
-                self._gate.check_afterwards(f"this pip has no `{self._lacking}` at which to stop it")
+                self._gate.check_afterwards(f"this pip has no `{self._lacking[0]}` at which to stop it")
             while True:
                 try:
                     return int(self._pips_run(options, arguments))
@@ -164,25 +162,17 @@ class _GatedCommand:
         keeps_old_folders = bool(target and not self._options.upgrade)
         self._gate.direct(top, packages, wheels, self._index_options(), keeps_old_folders=keeps_old_folders)
 
-    def _sources_of(self, name: str, version: str) -> list[Any]:
-        """Return the sources of this version that pip may use."""
-        candidates = self._finder.find_all_candidates(name)
-        return [each for each in candidates if not each.link.is_wheel and each.version == type(each.version)(version)]
-
     def _best_candidate(self, project_name: str, specifier: Any = None, hashes: Any = None) -> Any:
-        finder, name = self._finder, canonical_name(project_name)
-        if name not in self._from_source:
-            return type(finder).find_best_candidate(finder, project_name, specifier, hashes)
-        evaluator = finder.make_candidate_evaluator(project_name, specifier, hashes)
-        return evaluator.compute_best_candidate(self._sources_of(name, self._from_source[name]))
+        if sources := self._sources.get(canonical_name(project_name)):
+            return self._finder.make_candidate_evaluator(project_name, specifier, hashes).compute_best_candidate(
+                sources
+            )
+        return type(self._finder).find_best_candidate(self._finder, project_name, specifier, hashes)
 
     def _cache_entry(self, cache: Any, link: Any, package_name: str, supported_tags: Any) -> Any:
         entry = type(cache).get_cache_entry(cache, link, package_name, supported_tags)
-        name = canonical_name(package_name or "")
-        if entry and name not in self._distrusted and self._gate.trusts_cached(name, Path(entry.link.file_path)):
-            self._cached.add(name)
-            return entry
-        self._cached.discard(name)
+        if entry and self._may_use_cached.setdefault(entry.link.url, True):
+            return entry if self._gate.trusts_cached(canonical_name(package_name), Path(entry.link.file_path)) else None
         return None
 
     def _make_resolver(self, **named: Any) -> Any:
@@ -201,7 +191,7 @@ class _GatedCommand:
         for root in roots:
             if self._forces_pep517 and any(getattr(root, name, None) for name in _FOR_SETUP_PY):
                 root.use_pep517 = None
-        pins = [f"{name}=={version}" for name, version in self._from_source.items()]
+        pins = [f"{name}==={sources[0].version}" for name, sources in self._sources.items()]
         if self._is_for_this_machine and (torch := _installed_torch()):
             # A copy that goes elsewhere may be of another variant, as few indexes have such as 2.13.0+cpu.
             pins.append(f"torch=={torch.partition('+')[0]}" if self._is_elsewhere else f"torch==={torch}")
@@ -223,27 +213,28 @@ class _GatedCommand:
         self._gate.resolved(self._chosen.keys(), kept=named_by_user - self._chosen.keys())
         return chosen
 
-    def _may_take_the_source(self, requirement: Any) -> bool:
-        """Return False if the user has named this very file, by its place or by one hash."""
-        has_one_hash = sum(map(len, requirement.hash_options.values())) == 1
-        can_resolve_again = "legacy-resolver" not in self._options.deprecated_features_enabled
-        return can_resolve_again and not (requirement.original_link or has_one_hash)
+    def _turn_to_the_source(self, name: str, version: str) -> bool:
+        """Have pip's next attempt take the source in place of a ready wheel. Return False if there is none to take."""
+        wheel = self._chosen[name]
+        if self._may_use_cached.get(wheel.link.url):
+            self._may_use_cached[wheel.link.url] = False
+            return True
+        is_this_very_file = wheel.original_link or sum(map(len, wheel.hash_options.values())) == 1
+        if is_this_very_file or name in self._sources or "legacy-resolver" in self._options.deprecated_features_enabled:
+            return False
+        sources = (each for each in self._finder.find_all_candidates(name) if not each.link.is_wheel)
+        self._sources[name] = [each for each in sources if each.version == type(each.version)(version)]
+        return bool(self._sources[name])
 
     def _build(self, requirements: list[Any], **named: Any) -> Any:
-        ready = {name: each for name, each in self._chosen.items() if each.is_wheel}
+        ready = {name for name, each in self._chosen.items() if each.is_wheel}
         built, failed = self._pips_build(requirements, **named)
         if self._command.name == "install" and any(getattr(each, "use_pep517", True) for each in failed):
             return built, failed  # pip is about to stop
         wheels = {name: Path(each.local_file_path) for name, each in self._chosen.items() if each.is_wheel}
         if refused := self._gate.refusals(wheels, ready):
             for name, version in refused.items():
-                if name not in ready:
-                    raise self._gate.refusal(name)
-                if name in self._cached:
-                    self._distrusted.add(name)
-                elif self._may_take_the_source(ready[name]) and self._sources_of(name, version):
-                    self._from_source[name] = version
-                else:
+                if not (name in ready and self._turn_to_the_source(name, version)):
                     raise self._gate.refusal(name)
             self._gate.build_instead(refused)
             raise _ResolveAgain

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import zipfile
 
 import pytest
 
@@ -175,3 +176,34 @@ def test_a_command_with_nothing_to_do_with_torch_never_imports_the_check(each_en
     said = each_env.run("-X", "importtime", "-m", "opbuild", "pip", "install", "--no-index", wheel).stderr
     assert ("opbuild.packages.gate" in said, "check.checker" in said, "elftools" in said) == (True, False, False)
     assert said.splitlines()[-1] == f"opbuild: pip has run in the environment {each_env.folder}/venv"
+
+
+def test_a_cached_wheel_that_does_not_load_is_built_again_and_then_no_more(each_env, tmp_path, index, sound, broken):
+    projects.sdist(source_of(package_wheel(tmp_path, {"op.so": sound}), tmp_path / "source"), index)
+    each_env.install("-f", index, "demo", "--target", tmp_path / "first")
+    [cached] = each_env.variables["PIP_CACHE_DIR"].rglob("*.whl")
+    with zipfile.ZipFile(cached) as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(cached, "w") as archive:
+        for name, data in (files | {"demo/op.so": broken}).items():
+            archive.writestr(name, data)
+    assert (each_env.install("-f", index, "demo").count("so its source is used"), each_env.number()) == (1, 1)
+
+
+def test_a_refused_variant_does_not_leave_an_older_variant_as_the_result(each_env, tmp_path, index, sound, broken):
+    each_env.add(package_wheel(tmp_path, {"op.so": sound}, version="1+a"))
+    projects.sdist(source_of(package_wheel(tmp_path, {"op.so": sound}), tmp_path / "source"), index)
+    package_wheel(index, {"op.so": broken}, version="1+b")
+    each_env.install("-f", index, "-U", "demo")
+    assert each_env.installed == ["demo-1"]
+
+
+def test_a_users_own_folder_is_guarded_as_the_environment_is(each_env, tmp_path, index, sound, broken):
+    settings = each_env.folder / "venv/pyvenv.cfg"  # pip allows --user only where the system's packages are seen
+    settings.write_text(settings.read_text().replace("site-packages = false", "site-packages = true"))
+    user = {"PYTHONUSERBASE": tmp_path / "user"}
+    assert each_env.install("--user", package_wheel(index, {"op.so": sound}), **user).endswith("; checked\n")
+    before = projects.files_in(tmp_path / "user")
+    said = each_env.install("--user", package_wheel(index, {"op.so": broken}, version="2"), ok=False, **user)
+    assert f"nothing changed in {tmp_path}/user" in said
+    assert (projects.files_in(tmp_path / "user"), each_env.number(**user)) == (before, 1)

@@ -61,8 +61,9 @@ class Preview:
 
     def __init__(self, wheels: Sequence[Path], destination: Destination, folder: Path) -> None:
         self._destination, self._folder = destination, folder
-        real_prefix = Path(os.path.realpath(os.path.commonpath([destination.prefix, destination.packages])))
-        real_packages = real_prefix / os.path.relpath(destination.packages, destination.prefix)
+        top = os.path.commonpath([destination.prefix, destination.packages])
+        real_prefix = Path(os.path.realpath(top))
+        real_packages = real_prefix / destination.packages.relative_to(top)
         prefix = folder / "preview"
         self.packages = prefix / real_packages.relative_to(real_prefix)
         for wheel in wheels:

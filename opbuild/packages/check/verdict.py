@@ -90,10 +90,8 @@ class _Judge:
     def _faults_of_imports(self) -> Iterator[Finding]:
         own = {os.path.realpath(library): library for library in self._package.libraries}
         for name, outcome in (self._evidence.imports or {}).items():
-            said, library = (
-                f"`import {name}` {shorten(' '.join(outcome.error.split()))}",
-                own.get(outcome.failed_library),
-            )
+            said = f"`import {name}` {shorten(' '.join(outcome.error.split()))}"
+            library = own.get(outcome.failed_library)
             is_alone = name not in self._package.native_modules or len(self._package.op_libraries) == 1
             if outcome.has_died and is_alone:
                 yield Finding(Cause.CPU if "SIGILL" in said else Cause.DAMAGED, said)
@@ -101,9 +99,7 @@ class _Judge:
                 complaint = outcome.complaints.get(outcome.failed_library, outcome.error)
                 yield from filter(None, [self._unusable.get(library) or self._against(library, complaint)])
             elif outcome.is_absent:
-                fix = (
-                    f"add an __init__.py to its folder, and name `{name.partition('.')[0]}` in the packages of setup.py"
-                )
+                fix = "add an __init__.py to its folder, and name that among the packages in setup.py"
                 self.doubts.append(f"but {said}, as the project installs no such package; {fix}")
             elif outcome.error and not library:
                 self.doubts.append(f"but {said}")
@@ -131,16 +127,14 @@ class _Judge:
         if len(self._unusable) < len(self._package.op_libraries):  # it may choose among them, or do without some
             return self._evidence.imports is None and self._has_other_stamp and self._lacks_torchs_names
         names = {library.name for library in self._unusable}
-        first_to_fail = (
-            each for each in self._unusable if self._evidence.complaints[each].partition(":")[0] not in names
-        )
+        lacked = {each: self._evidence.complaints[each].partition(":")[0] for each in self._unusable}
+        first_to_fail = (each for each in self._unusable if lacked[each] not in names)
         return all(self._is_decisive(library, self._unusable[library].cause) for library in first_to_fail)
 
     def _gpu_code(self) -> tuple[tuple[CudaArch, ...], list[Finding]]:
         """Return the code in the usable libraries, and a fault if a GPU can run none of them."""
-        code = {
-            each: machine_code.gpu_code_in(each) for each in self._package.op_libraries if each not in self._unusable
-        }
+        usable = (each for each in self._package.op_libraries if each not in self._unusable)
+        code = {each: machine_code.gpu_code_in(each) for each in usable}
         reasons = {}
         for library in filter(code.get, code):
             toolkit = machine_code.cuda_of_ptx_in(library) or torch_build.probe().cuda or (0, 0)
