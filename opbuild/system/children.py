@@ -57,7 +57,6 @@ class Answer(NamedTuple):
 
     output: str
     problem: Problem | None = None
-    status: int | None = None  # None if it did not start, or did not end in time
 
 
 class ChildFailed(Exception):
@@ -216,7 +215,7 @@ def run(
             shell.stop()
     status = int(shell.answers)
     problem = diagnose.from_output(shell.text, shell.place, otherwise=diagnose.ending(status)) if status else None
-    return Answer(shell.text, problem, status)
+    return Answer(shell.text, problem)
 
 
 class Measured(NamedTuple):

@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from opbuild.diagnostics import diagnose
+from opbuild.diagnostics.problems import Kind
 from opbuild.packages.channel import Destination
 from opbuild.packages.check import import_trial, package
 from opbuild.packages.check.scanning import name_in
@@ -101,7 +101,6 @@ class Preview:
         answer = children.run(command, variables, cwd=self._folder / "empty", timeout=import_trial.LONGEST_IMPORT + 30)
         if result.exists():
             return Import(**json.loads(result.read_bytes()))
-        if answer.status is None:
-            return Import(str(answer.problem))
-        last_words = "".join(f": {line.strip()}" for line in answer.output.strip().splitlines()[-2:-1])
-        return Import(diagnose.ending(answer.status) + last_words, has_died=True)
+        if answer.problem and answer.problem.kind is Kind.NO_ANSWER:
+            return Import(answer.problem.text)
+        return Import(f"ends Python: {answer.problem or 'it exits at once'}", has_died=True)
