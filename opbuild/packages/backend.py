@@ -135,10 +135,10 @@ def _stamp_and_check(wheel: Path, *, is_editable: bool) -> None:
             has_failed_in_part=ours.has_sent_a_failure,
         )
     for verdict in checker.of_wheels([wheel], [wheel], ours.request) if ours.request.destination else ():
+        ours.checked(verdict.package.name, verdict)
         # Other wheels of the command may bring what this one lacks. The gate checks them all together.
         if any(ours.request.is_only_package or fault.is_beyond_other_packages for fault in verdict.faults):
             raise verdict.refusal(was_built=True)
-        ours.checked(verdict.package.name, verdict)
 
 
 def _run_pips_script(script: str, hook: str, control_folder: str) -> None:

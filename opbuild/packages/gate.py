@@ -124,6 +124,9 @@ class Gate:
                 for each in broken
             ]
 
+    def has_faulted_a_build(self) -> bool:
+        return any(verdict.faults for verdict in self._relay().verdicts.values())
+
     def refusals(self, wheels: Mapping[str, Path], ready: Collection[str]) -> dict[str, str]:
         """Check all that pip is about to install, and return the version of each package that may not be."""
         request, self._built = self._channel.request, wheels.keys() - ready

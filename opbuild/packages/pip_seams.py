@@ -231,6 +231,8 @@ class _GatedCommand:
         built, failed = self._pips_build(requirements, **named)
         if self._command.name == "install" and any(getattr(each, "use_pep517", True) for each in failed):
             return built, failed  # pip is about to stop
+        if failed and self._gate.has_faulted_a_build():
+            return [], failed  # or `pip wheel` would save the other wheels
         wheels = {name: Path(each.local_file_path) for name, each in self._chosen.items() if each.is_wheel}
         if refused := self._gate.refusals(wheels, ready):
             for name, version in refused.items():

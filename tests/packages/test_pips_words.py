@@ -11,7 +11,7 @@ from tests.projects import package_wheel, source_of
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(20), 84])
 def test_a_random_command_does_what_it_does_with_plain_pip(tmp_path, cache, pip, sound, broken, seed):
     assert not pip_commands.compare(seed, tmp_path, pip, sound, broken).difference
 
