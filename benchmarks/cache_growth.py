@@ -23,9 +23,9 @@ from pathlib import Path
 import common
 
 from opbuild import cpp_extension
-from opbuild.loader import load
-from opbuild.store import layout, manifest, publish
-from opbuild.system import digest
+from opbuild.base.system import digest
+from opbuild.cache.store import layout, manifest, publish
+from opbuild.jit.loading import loader
 
 SOURCE = 'extern "C" int number() {{ return {}; }}'
 _numbers = itertools.count()
@@ -57,7 +57,7 @@ def _multiply(cache: Path, count: int, *, in_one_bucket: bool) -> None:
 
 
 def _cpu_seconds(call: Callable[[], object]) -> float:
-    load._versions.clear()  # as in a new process
+    loader._versions.clear()  # as in a new process
     start = time.process_time()
     call()
     return time.process_time() - start

@@ -2,7 +2,7 @@
 
 python benchmarks/same_program.py [--random STATEMENTS] [--optimisation=-O0] [NAME...]
 
-A name is that of an op of DeepSpeed's, or of a package in tests/test_packages.py.
+A name is that of an op of DeepSpeed's, or of a package in tests/frontends/test_real_packages.py.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ from pathlib import Path
 
 import common
 
-from tests import random_sources, same_program, support, test_packages
+from tests import random_sources, same_program, support
+from tests.frontends import test_real_packages
 
 # Each gets a quarter of the random statements. With that flag, clang emits the headers' own inline functions too.
 _RANDOM_BUILDS = (
@@ -31,11 +32,14 @@ _RANDOM_BUILDS = (
 
 def _build(name: str, folder: Path, **variables: object) -> str:
     variables |= {"TORCH_CUDA_ARCH_LIST": "8.0", "timeout": 36000}
-    packages = {test_packages.QUANTO: test_packages.use_quanto(folder / "site"), **test_packages.CUDA_PACKAGES}
+    packages = {
+        test_real_packages.QUANTO: test_real_packages.use_quanto(folder / "site"),
+        **test_real_packages.CUDA_PACKAGES,
+    }
     for requirement, code in packages.items():
         if requirement.startswith(f"{name}=="):
-            variables |= test_packages.VARIABLES
-            return test_packages.under_run(requirement, folder / "site", code, **variables).stderr
+            variables |= test_real_packages.VARIABLES
+            return test_real_packages.under_run(requirement, folder / "site", code, **variables).stderr
     return support.cli("prebuild", name, DS_ACCELERATOR="cpu", **variables).stderr
 
 

@@ -14,7 +14,7 @@ import step_work
 import torch
 
 import opbuild
-from opbuild.kernels import abi, c_interface, loading, python_api
+from opbuild.optim.kernels import abi, c_interface, loading, python_api
 
 
 def _stepper(count: int, size: int) -> Callable[[], object]:

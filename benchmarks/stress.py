@@ -22,9 +22,9 @@ from pathlib import Path
 import common
 
 import opbuild
-from opbuild.kernels import known_values, loading
-from opbuild.kernels.c_interface import AdamLibrary
-from opbuild.store import layout
+from opbuild.cache.store import layout
+from opbuild.optim.kernels import known_values, loading
+from opbuild.optim.kernels.c_interface import AdamLibrary
 
 TIMEOUT = 120  # seconds before a process counts as hung
 DAMAGE = ("none", "truncate", "alter", "delete", "empty cache", "unused for long")

@@ -6,16 +6,16 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
+from opbuild.base.system import host as _host
 from opbuild.errors import OpBuildError
-from opbuild.system import host as _host
 
 if TYPE_CHECKING:
     from opbuild.frontends.adam import CPUAdamBuilder, FusedAdamBuilder
     from opbuild.frontends.builders import CUDAOpBuilder, OpBuilder, TorchCPUOpBuilder, installed_cuda_version
-    from opbuild.kernels.loading import load
     from opbuild.optim.adam import Adam, AdamW
     from opbuild.optim.cpu_adam import CPUAdam, DeepSpeedCPUAdam
     from opbuild.optim.fused_adam import FusedAdam
+    from opbuild.optim.kernels.loading import load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,7 +35,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "load": "kernels.loading",
+    "load": "optim.kernels.loading",
     "Adam": "optim.adam",
     "AdamW": "optim.adam",
     "CPUAdam": "optim.cpu_adam",
@@ -50,7 +50,7 @@ _HOMES = {
 }
 
 if "OPBUILD_RECORD" in os.environ:
-    importlib.import_module("opbuild.settings").pin_recording()
+    importlib.import_module("opbuild.base.settings").pin_recording()
 
 
 def __getattr__(name: str) -> object:

@@ -17,10 +17,10 @@ from setuptools.command.build_py import build_py
 from setuptools.command.dist_info import dist_info
 from setuptools.errors import CompileError
 
-from opbuild import settings
+from opbuild.base import settings
+from opbuild.cache.store import layout, places
 from opbuild.errors import OpBuildError, announce
-from opbuild.kernels.definitions import BUILT_IN
-from opbuild.store import layout, places
+from opbuild.optim.kernels.definitions import BUILT_IN
 
 _BUILD_TOOLS = [
     "torch>=2.7",
@@ -189,8 +189,8 @@ def shipping(*builders: str | os.PathLike[str], cuda_archs: str = "") -> dict[st
 
 def _prebuild_into(build_lib: Path, builders: Sequence[str], recordings: Sequence[Path], cuda_archs: str) -> None:
     """In a child process, which has not imported the package from its source folder."""
+    from opbuild.base.system import children  # it needs Linux, and a plain wheel can be made anywhere
     from opbuild.prebuild import wheels
-    from opbuild.system import children  # it needs Linux, and a plain wheel can be made anywhere
 
     variables = settings.environment() | ({"TORCH_CUDA_ARCH_LIST": cuda_archs} if cuda_archs else {})
     try:

@@ -16,14 +16,14 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
+from opbuild.base.system import host
 from opbuild.errors import Unsupported
-from opbuild.flags import flag_words
 from opbuild.frontends import fallback, inline, specs, torch_load
 from opbuild.frontends.torch_load import AnyPath as _Path
 from opbuild.frontends.torch_load import Flags as _Flags
-from opbuild.system import host
-from opbuild.system.site.opbuild_import_hook import ImportHook
+from opbuild.packages.integrations.site.opbuild_import_hook import ImportHook
 from opbuild.toolchain import torch_build
+from opbuild.toolchain.flags import flag_words
 
 __all__ = ["install", "load", "load_inline"]
 _FOR_SETUP_SCRIPTS = ("BuildExtension", "CppExtension", "CUDAExtension")  # a star must not import torch for these
@@ -106,7 +106,7 @@ def load_inline(
     flags = (extra_cflags, extra_cuda_cflags, extra_ldflags)
     call = torch_load.Call(name, *flags, extra_include_paths, build_directory, verbose, with_cuda, is_python_module)
     with host.forks_postponed():
-        from opbuild.store import inline as inline_files  # `load` starts sooner without it
+        from opbuild.cache.store import inline as inline_files  # `load` starts sooner without it
 
         return torch_load.load(call, inline_files.write(name, texts), texts, use_pch=use_pch)
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from opbuild import settings
+from opbuild.base import settings
 from tests import support
 
 # The workers share the cores, so a thread that spins while it waits only delays the others. torch reads this on import.
@@ -74,7 +74,7 @@ def unoptimised(tmp_path, monkeypatch):
 @pytest.fixture
 def unbound():
     """Makes the next optimizer bind its kernel anew, for a test that changes how that is done."""
-    from opbuild.kernels import library
+    from opbuild.optim.kernels import library
 
     library.kernel_of.cache_clear()
     yield

@@ -4,11 +4,11 @@ import itertools
 import sysconfig
 from pathlib import Path
 
-from opbuild.deps.recorder import Files, Owners
-from opbuild.deps.scanner import Scanner
-from opbuild.objects.command import Command, Workspace
-from opbuild.objects.fast.job import HeaderJob
-from opbuild.store import places
+from opbuild.cache.deps.recorder import Files, Owners
+from opbuild.cache.deps.scanner import Scanner
+from opbuild.cache.objects.command import Command, Workspace
+from opbuild.cache.objects.fast.job import HeaderJob
+from opbuild.cache.store import places
 from opbuild.toolchain import torch_build
 from tests import support
 

@@ -17,7 +17,7 @@ from unittest import mock
 
 import opbuild
 from opbuild import cpp_extension
-from opbuild.loader import load
+from opbuild.jit.loading import loader
 from tests import surroundings
 
 SOURCE_FOLDERS = ("s0", "s1", "s0/sub")
@@ -326,7 +326,7 @@ extern "C" long part{number}() {{
     def loaded(self):
         """The library's path, or None if the load fails."""
         if self.chance.random() < 0.7:
-            load._versions.clear()  # as in a new process
+            loader._versions.clear()  # as in a new process
         with mock.patch.dict(os.environ, self.environment(), clear=True), contextlib.suppress(opbuild.OpBuildError):
             return cpp_extension.load("layout", **self.arguments(), is_python_module=False)
 

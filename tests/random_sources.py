@@ -5,9 +5,9 @@ import random
 import re
 from pathlib import Path
 
-from opbuild.objects.core import Core
-from opbuild.objects.fast import lighter
-from opbuild.objects.fast.job import write_files
+from opbuild.cache.objects.core import Core
+from opbuild.cache.objects.fast import lighter
+from opbuild.cache.objects.fast.job import write_files
 from tests import fast_builds, same_program, support
 
 PARAMETERS = "torch::Tensor x, torch::Tensor i, std::optional<torch::Tensor> o, std::ostream& out, int64_t n, float f"

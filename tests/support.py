@@ -17,7 +17,7 @@ from pathlib import Path
 import filelock
 import pytest
 
-from opbuild.store import selection
+from opbuild.jit.loading import selection
 from opbuild.toolchain import cpu as cpu_probe
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from opbuild import OpBuildError, cpp_extension
-from opbuild.library import registration
+from opbuild.jit.loading import registration
 from tests import support
 from tests.support import c_module, need, python
 

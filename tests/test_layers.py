@@ -5,7 +5,7 @@ import re
 from tests import support
 
 PACKAGE = support.ROOT / "opbuild"
-BUILDER = ("loader", "library", "objects", "store", "deps", "flags", "toolchain", "system", "targets", "diagnostics")
+BUILDER = ("base", "toolchain", "cache", "jit")
 
 
 def files_with(pattern, *parts):
@@ -16,17 +16,25 @@ def files_with(pattern, *parts):
 
 def test_the_builder_knows_no_op():
     builder = [f"{package}/**/*.py" for package in BUILDER]
-    assert not files_with("(?i)adam", *builder, "errors.py", "settings.py")
+    assert not files_with("(?i)adam", *builder, "errors.py")
 
 
 def test_one_module_starts_processes():
-    assert files_with(r"posix_spawn|os\.(fork|system|popen|spawn)|Popen", "**/*.py") == {"system/children.py"}
+    assert files_with(r"posix_spawn|os\.(fork|system|popen|spawn)|Popen", "**/*.py") == {"base/system/children.py"}
 
 
-def test_only_the_optimizers_and_the_hooks_for_setup_scripts_look_at_their_callers():
-    readers = {"optim/accelerate_swap.py", "optim/wrappers.py", "deepspeed/optimizers.py"}
-    readers |= {"system/site/sitecustomize.py", "packages/setup_py/gpus.py"}
-    assert files_with(r"_getframe|walk_stack|inspect\.(stack|currentframe)", "**/*.py") == readers
+def test_only_the_integrations_look_at_a_callers_frame_or_at_the_heap():
+    readers = files_with(r"_getframe|walk_stack|f_back|inspect\.(stack|currentframe)|gc\.get_", "**/*.py")
+    assert readers
+    assert not {file for file in readers if "/integrations/" not in file}
+
+
+def test_the_package_has_at_most_ten_folders_and_the_tests_mirror_them():
+    def folders(root):
+        return {file.relative_to(root).parts[0] for file in root.glob("*/**/*.py")}
+
+    assert len(folders(PACKAGE)) <= 10
+    assert folders(support.ROOT / "tests") == folders(PACKAGE)
 
 
 def test_an_installed_package_named_tests_does_not_take_the_place_of_ours(tmp_path):

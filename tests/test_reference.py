@@ -7,7 +7,8 @@ import re
 import torch
 
 import opbuild
-from opbuild import build_backend, cpp_extension, settings
+from opbuild import build_backend, cpp_extension
+from opbuild.base import settings
 from opbuild.cli import main
 from tests import support
 

@@ -107,7 +107,7 @@ static int registered = [] {
 # Prints each public name, with the parameters of each function and method, each command's options and each setting.
 INTERFACE = """
 import argparse, importlib, inspect, json, os, opbuild
-from opbuild import build_backend, settings
+from opbuild import build_backend
 from opbuild.cli import main
 
 def parameters(function):
@@ -121,6 +121,8 @@ def options(parser, prefix):
             for name, command in action.choices.items():
                 yield from options(command, f"{prefix} {name}")
 
+has_base = "base" in os.listdir(opbuild.__path__[0])
+settings = importlib.import_module("opbuild.base.settings" if has_base else "opbuild.settings")
 public = {name: getattr(opbuild, name) for name in opbuild.__all__}
 if "cpp_extension.py" in os.listdir(opbuild.__path__[0]):
     module = importlib.import_module("opbuild.cpp_extension")
@@ -300,7 +302,7 @@ def test_its_own_kernel_is_listed_and_passed_over_with_the_reason(release):
 def test_its_own_kernel_still_loads_while_the_sources_are_the_same(release, tmp_path):
     shutil.rmtree(support.copy_of_project(tmp_path) / "csrc")
     shutil.copytree(release.folder / "csrc", tmp_path / "csrc")
-    definitions = tmp_path / "opbuild/kernels/definitions.py"
+    definitions = tmp_path / "opbuild/optim/kernels/definitions.py"
     definitions.write_text(definitions.read_text().replace('CSRC / "cpu_adam_extras.cpp", ', ""))  # it had one fewer
     options = release.options | {"cwd": tmp_path, "PYTHONPATH": tmp_path}
     assert support.load(support.LOAD_ADAM, OPBUILD_NO_COMPILE=1, **options) == (support.BEST, "cache")

@@ -1,8 +1,8 @@
 """A three-line C op with an entry for each CPU target, for the tests of the builder. It builds in a blink."""
 
 import opbuild
-from opbuild.library.spec import Result
-from opbuild.loader.load import load_once
+from opbuild.jit.loading.loader import load_once
+from opbuild.jit.spec import Result
 
 
 class Builder(opbuild.OpBuilder):

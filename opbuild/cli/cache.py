@@ -6,16 +6,17 @@ import argparse
 import os
 from typing import Any
 
-from opbuild import settings
+from opbuild.base import settings
+from opbuild.base.targets.gpu import Gpus
+from opbuild.cache.store import places, prune
+from opbuild.cache.store.layout import Origin, Store
+from opbuild.cache.store.manifest import Manifest
 from opbuild.cli import output
-from opbuild.deps.freshness import Leniency
 from opbuild.errors import OpBuildError, announce, shorten
-from opbuild.kernels.definitions import BUILT_IN
+from opbuild.jit.loading import policy, selection
+from opbuild.jit.loading.policy import Situation
+from opbuild.optim.kernels.definitions import BUILT_IN
 from opbuild.prebuild import names
-from opbuild.store import places, prune, selection
-from opbuild.store.layout import Origin, Store
-from opbuild.store.manifest import Manifest
-from opbuild.targets.gpu import Gpus
 from opbuild.toolchain import cpu as cpu_probe
 from opbuild.toolchain import torch_build
 from opbuild.toolchain.cuda import gpu as gpu_probe
@@ -41,7 +42,7 @@ def _why_not(manifest: Manifest, store: Store, gpus: Gpus | None) -> str:
         except OpBuildError as error:
             return error.summary
     ours = BUILT_IN.get(manifest.op)
-    if ours and ours.sources(ours.inputs).why_other_sources(manifest, store.leniency(Leniency.CANNOT_BUILD)):
+    if ours and policy.objection(manifest, ours.sources(ours.inputs), Situation.CANNOT_BUILD.for_store(store.origin)):
         return "it is from another version of opbuild"
     return ""
 

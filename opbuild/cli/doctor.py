@@ -8,7 +8,7 @@ import re
 import sys
 from typing import Any
 
-from opbuild import settings
+from opbuild.base import settings
 from opbuild.cli import doctor_installed, doctor_report, output
 from opbuild.errors import OpBuildError
 from opbuild.prebuild import names, replay

@@ -6,10 +6,10 @@ import os
 import sys
 from typing import Any
 
+from opbuild.base.targets import gpu
 from opbuild.cli import output
 from opbuild.packages.check import checker, stamp
 from opbuild.packages.check.verdict import Verdict
-from opbuild.targets import gpu
 from opbuild.toolchain import torch_build
 
 _LOADS, _UNSURE, _BROKEN = "loads", "unsure", "BROKEN"

@@ -10,19 +10,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import opbuild
-from opbuild import settings
+from opbuild.base import settings
+from opbuild.base.system import children, programs, tools
+from opbuild.base.targets import gpu, macros
+from opbuild.cache.store import places
+from opbuild.cache.store.layout import Origin
 from opbuild.cli import doctor_trial, output
 from opbuild.errors import OpBuildError, announce
-from opbuild.kernels.definitions import BUILT_IN
-from opbuild.library.adapter import runner
-from opbuild.library.spec import OpRequest
+from opbuild.jit.building import runner
+from opbuild.jit.spec import OpRequest
+from opbuild.optim.kernels.definitions import BUILT_IN
+from opbuild.optim.threads import policy as thread_policy
 from opbuild.prebuild import entries, names
 from opbuild.prebuild.batch import Wanted
-from opbuild.store import places
-from opbuild.store.layout import Origin
-from opbuild.system import children, programs, tools
-from opbuild.targets import gpu, macros
-from opbuild.threads import policy as thread_policy
 from opbuild.toolchain import compiler, torch_build
 from opbuild.toolchain import cpu as cpu_probe
 from opbuild.toolchain.cuda import gpu as gpu_probe

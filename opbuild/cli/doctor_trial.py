@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import opbuild
-from opbuild import settings
-from opbuild.deps.freshness import Leniency
+from opbuild.base import settings
+from opbuild.base.targets.gpu import CudaArch
 from opbuild.errors import OpBuildError
-from opbuild.frontends.loading import load_op
-from opbuild.library.op import OpInfo
-from opbuild.library.spec import OpRequest
-from opbuild.loader.search import Search
+from opbuild.jit.loading import known_limits
+from opbuild.jit.loading.loader import load_op
+from opbuild.jit.loading.op import OpInfo
+from opbuild.jit.loading.policy import Situation
+from opbuild.jit.loading.search import Search
+from opbuild.jit.spec import OpRequest
 from opbuild.prebuild import entries
 from opbuild.prebuild.batch import Wanted
-from opbuild.store import known_limits
-from opbuild.targets.gpu import CudaArch
 from opbuild.toolchain.cuda import gpu as gpu_probe
 
 
@@ -79,7 +79,7 @@ def build_or_open(op: Wanted) -> dict[str, Any]:
     if request.spec.cuda and not gpu_probe.probe().devices and not settings.no_compile():
         search = Search(request.spec)
         has_no_tools = known_limits.why_nothing_can_be_built(search.required)
-        stored = search.open_best(Leniency.CANNOT_BUILD if has_no_tools else Leniency.NONE)
+        stored = search.open_best(Situation.CANNOT_BUILD if has_no_tools else Situation.CAN_BUILD)
         return _fields(stored.info) if stored else build_only(op)
     if request.own_load:
         request.own_load()

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import opbuild
+from opbuild.base.diagnostics import diagnose
+from opbuild.base.system import host
 from opbuild.cli import output
-from opbuild.diagnostics import diagnose
 from opbuild.errors import OpBuildError, announce
-from opbuild.system import host
 
 
 def _command(commands: Any, name: str, summary: str, *examples: str, reports: bool = True) -> argparse.ArgumentParser:

@@ -11,11 +11,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from opbuild.base.targets import gpu
 from opbuild.errors import OpBuildError
-from opbuild.targets import gpu
 
 if TYPE_CHECKING:
-    from opbuild.library.commands import Commands
+    from opbuild.jit.building.commands import Commands
     from opbuild.prebuild.entries import PlannedEntry
 
 

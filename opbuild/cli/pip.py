@@ -8,7 +8,7 @@ import gc
 import os
 import sys
 
-from opbuild import settings
+from opbuild.base import settings
 from opbuild.errors import OpBuildError
 from opbuild.packages import gate, pip_seams
 from opbuild.toolchain import torch_build

@@ -6,15 +6,14 @@ import argparse
 import re
 from typing import Any
 
-from opbuild import settings
+from opbuild.base import settings
+from opbuild.base.targets import cpu, gpu
+from opbuild.cache.store.layout import Origin
 from opbuild.cli import output
 from opbuild.errors import OpBuildError
-from opbuild.library import clangd
-from opbuild.library.adapter import runner
+from opbuild.jit.building import clangd, runner
 from opbuild.prebuild import entries, names, replay
 from opbuild.prebuild.batch import Batch, Wanted
-from opbuild.store.layout import Origin
-from opbuild.targets import cpu, gpu
 from opbuild.toolchain import cpu as cpu_probe
 
 

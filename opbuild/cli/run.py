@@ -7,7 +7,7 @@ import os
 import signal
 
 from opbuild.errors import OpBuildError, announce
-from opbuild.system import hooking
+from opbuild.packages import hooking
 
 
 def main(arguments: argparse.Namespace) -> int:

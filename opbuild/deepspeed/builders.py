@@ -10,13 +10,13 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from opbuild import settings
-from opbuild.deps.inputs import BuildInputs
-from opbuild.diagnostics.problems import Terms
-from opbuild.flags import flag_paths, flag_words
+from opbuild.base import settings
+from opbuild.base.diagnostics.problems import Terms
+from opbuild.cache.deps.inputs import BuildInputs
 from opbuild.frontends import builder_specs
 from opbuild.frontends.deepspeed_import import BUILDER_PACKAGES
-from opbuild.library.spec import OpRequest
+from opbuild.jit.spec import OpRequest
+from opbuild.toolchain.flags import flag_paths, flag_words
 
 _PACKAGE = "deepspeed.ops.op_builder"
 # Up to 0.19, these derive from TorchCPUOpBuilder as the CPU optimizers do, but their sources call CUDA.

@@ -19,8 +19,8 @@ from opbuild.frontends import deepspeed_import, fallback, target
 from opbuild.frontends.adam import FusedAdamBuilder
 from opbuild.frontends.adam_modules import CpuAdamModule, FusedAdamModule
 from opbuild.frontends.deepspeed_import import BUILDER_PACKAGES
-from opbuild.frontends.loading import load_op
-from opbuild.kernels import loading
+from opbuild.jit.loading.loader import load_op
+from opbuild.optim.kernels import loading
 from opbuild.toolchain import torch_build
 
 OLDEST, NEWEST = (0, 16), (0, 20)

@@ -15,7 +15,8 @@ from unittest import mock
 
 import torch
 
-from opbuild.optim import accelerate_swap, checkpoint
+from opbuild.optim import checkpoint
+from opbuild.optim.integrations import accelerate_swap
 
 _CHUNK_SIZE = 65536  # DeepSpeed's own
 _COUNT_OF_GROUP = "initial_step"

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from opbuild import settings
-from opbuild.system import children
-from opbuild.system.site.opbuild_import_hook import ImportHook
+from opbuild.base import settings
+from opbuild.base.system import children
+from opbuild.packages.integrations.site.opbuild_import_hook import ImportHook
 
 _MODULE = "deepspeed.env_report"
 

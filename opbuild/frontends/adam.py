@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
+from opbuild.base.system import host
 from opbuild.errors import OpBuildError, announce
 from opbuild.frontends.builders import CUDAOpBuilder, OpBuilder
-from opbuild.kernels import definitions, loading
-from opbuild.library.op import LoadedOp
-from opbuild.library.spec import OpRequest, OpSpec
-from opbuild.system import host
+from opbuild.jit.loading.op import LoadedOp
+from opbuild.jit.spec import OpRequest, OpSpec
+from opbuild.optim.kernels import definitions, loading
 
 if TYPE_CHECKING:
     from opbuild.frontends.adam_modules import CpuAdamModule, FusedAdamModule

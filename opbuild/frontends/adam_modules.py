@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from opbuild.kernels import hyperparameters, library, loading
-from opbuild.kernels.abi import CPU, DECLINED
-from opbuild.kernels.library import Kernel
-from opbuild.library.op import LoadedOp
+from opbuild.jit.loading.op import LoadedOp
+from opbuild.optim.kernels import hyperparameters, library, loading
+from opbuild.optim.kernels.abi import CPU, DECLINED
+from opbuild.optim.kernels.library import Kernel
 
 # How many arguments follow optimizer_id: those of a plain update, then grad_scale, then the 16-bit copy.
 _PLAIN, _SCALED, _WITH_COPY = 11, 12, 13
@@ -86,7 +86,7 @@ class CpuAdamModule:
 
     def _settle(self, status: int, name: str, optimizer_id: int, count: int, arguments: tuple[Any, ...]) -> int:
         """Finish a call that the native code did not."""
-        from opbuild.kernels import uniform_call
+        from opbuild.optim.kernels import uniform_call
 
         if status != DECLINED:
             self._kernel.check(status)
@@ -157,7 +157,7 @@ class FusedAdamModule:
             numbers = (step, lr, beta1, beta2, eps, weight_decay, bias_correction)
             if self._natively(device, mode, (*numbers, params, grads, exp_avgs, exp_avg_sqs)):
                 return
-        from opbuild.kernels import uniform_call
+        from opbuild.optim.kernels import uniform_call
 
         if len({len(tensors) for tensors in tensor_lists}) != 1:
             raise ValueError(f"multi_tensor_adam got lists of {[len(tensors) for tensors in tensor_lists]} tensors")

@@ -9,19 +9,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from opbuild.deps.inputs import BuildInputs
-from opbuild.diagnostics.problems import Terms
+from opbuild.base.diagnostics.problems import Terms
+from opbuild.base.system import host
+from opbuild.base.targets.cpu import CpuTarget
+from opbuild.base.targets.gpu import Version, dotted
+from opbuild.cache.deps.inputs import BuildInputs
 from opbuild.errors import OpBuildError
-from opbuild.flags import flag_words
-from opbuild.flags.flag_words import Word
 from opbuild.frontends import specs
 from opbuild.frontends.target import Question, considered
-from opbuild.library import requirements
-from opbuild.library.spec import OpRequest, OpSpec
-from opbuild.system import host
-from opbuild.targets.cpu import CpuTarget
-from opbuild.targets.gpu import Version, dotted
+from opbuild.jit.loading import requirements
+from opbuild.jit.spec import OpRequest, OpSpec
 from opbuild.toolchain import torch_build
+from opbuild.toolchain.flags import flag_words
+from opbuild.toolchain.flags.flag_words import Word
 
 _BF16_FLAGS = tuple(f"-U__CUDA_NO_BFLOAT{part}__" for part in ("16_OPERATORS", "162_OPERATORS", "16_CONVERSIONS"))
 _EVERY_GPU = [(major, minor) for major in range(5, 16) for minor in range(10)]  # also those that are yet to come

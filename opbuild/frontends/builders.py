@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from opbuild import settings
+from opbuild.base import settings
+from opbuild.base.system import host
 from opbuild.errors import OpBuildError, announce, logger
 from opbuild.frontends import target
-from opbuild.library.spec import OpRequest, OpSpec
-from opbuild.system import host
+from opbuild.jit.spec import OpRequest, OpSpec
 
 
 class OpBuilder(abc.ABC):
@@ -123,7 +123,7 @@ class OpBuilder(abc.ABC):
         self, funcname: str, libraries: Sequence[str], library_dirs: Sequence[str] | None = None, verbose: bool = False
     ) -> bool:
         """Return whether a program that calls this C function links against these libraries."""
-        from opbuild.system import tools
+        from opbuild.base.system import tools
         from opbuild.toolchain import compiler
 
         links = [*(f"-L{folder}" for folder in library_dirs or ()), *(f"-l{name}" for name in libraries)]
@@ -168,7 +168,7 @@ class OpBuilder(abc.ABC):
     @host.forks_postponed()
     def jit_load(self, verbose: bool = False) -> Any:
         """Do the same as `load`."""
-        from opbuild.frontends.loading import load_op
+        from opbuild.jit.loading.loader import load_op
 
         return load_op(self._request()._replace(verbose=verbose)).handle
 
@@ -178,7 +178,8 @@ class OpBuilder(abc.ABC):
         On a CPU that lacks that target, its import raises ImportError.
         """
         from opbuild.frontends import setuptools_extension
-        from opbuild.library import planning, requirements
+        from opbuild.jit.building import planning
+        from opbuild.jit.loading import requirements
 
         request = self._request()
         archs = settings.cuda_archs() if request.spec.cuda else ()

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from opbuild.system.site.opbuild_import_hook import ImportHook
+from opbuild.packages.integrations.site.opbuild_import_hook import ImportHook
 from opbuild.toolchain import torch_build
 
 BUILDER_PACKAGES = ("deepspeed.ops.op_builder", "op_builder")  # a source checkout can hold both, with separate classes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opbuild import settings
+from opbuild.base import settings
 from opbuild.errors import OpBuildError, announce
 
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from opbuild.store.layout import HOME
+from opbuild.cache.store.layout import HOME
 
 _STORE = "prebuilt"
 

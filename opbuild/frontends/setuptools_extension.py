@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from opbuild.kernels.definitions import CSRC
-from opbuild.library.plan import Plan
-from opbuild.system import scratch, tools
-from opbuild.targets import cpu, features
+from opbuild.base.system import scratch, tools
+from opbuild.base.targets import cpu, features
+from opbuild.jit.building.plan import Plan
+from opbuild.optim.kernels.definitions import CSRC
 
 
 def _rows_of_the_guard(needed: frozenset[str]) -> list[str]:

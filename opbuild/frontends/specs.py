@@ -8,19 +8,19 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from opbuild import settings
-from opbuild.deps.inputs import BuildInputs
-from opbuild.diagnostics.problems import Terms
+from opbuild.base import settings
+from opbuild.base.diagnostics.problems import Terms
+from opbuild.base.system import host
+from opbuild.base.targets import cpu
+from opbuild.base.targets.cpu import CpuTarget
+from opbuild.cache.deps.inputs import BuildInputs
 from opbuild.errors import OpBuildError, Unsupported
-from opbuild.flags import flag_words, resolving
-from opbuild.flags.flag_words import Word
 from opbuild.frontends import packages, torch_edits
-from opbuild.library import requirements
-from opbuild.library.spec import OpSpec
-from opbuild.system import host
-from opbuild.targets import cpu
-from opbuild.targets.cpu import CpuTarget
+from opbuild.jit.loading import requirements
+from opbuild.jit.spec import OpSpec
 from opbuild.toolchain import torch_build
+from opbuild.toolchain.flags import flag_words, resolving
+from opbuild.toolchain.flags.flag_words import Word
 
 _OTHER_LANGUAGES = (".s", ".S", ".sx", ".hip", ".m", ".mm", ".f", ".f90", ".F90", ".i", ".ii")
 
@@ -78,18 +78,15 @@ def inputs_from(
     """Sort out an op's flags. `nvcc` is None unless it uses CUDA. Relative paths may start at `build_directory`."""
     edits = torch_edits.Edits() if nvcc is None else torch_edits.find()
     given = [cxx, [*flag_words.as_a_shell_would(op, edits.added_flags), *(nvcc or ())], link]
-    include_paths = tuple(dict.fromkeys(folders))
-
-    def resolved(lists: list[list[Word]]) -> BuildInputs:
-        located = (flag_words.starting_at(build_directory, words) if build_directory else words for words in lists)
-        return _resolved(op, *located)._replace(sources=sources, include_paths=include_paths)
-
     expanded = [flag_words.with_response_files(op, words, build_directory) for words in given]
-    return resolved(expanded)._replace(
+    located = (flag_words.starting_at(build_directory, words) if build_directory else words for words in expanded)
+    return _resolved(op, *located)._replace(
+        sources=sources,
+        include_paths=tuple(dict.fromkeys(folders)),
         torch_flags_removed=edits.removed_flags,
         cuda_home=edits.cuda_home,
         build_directory=build_directory,
-        before_response_files=None if expanded == given else resolved(given),
+        flags_as_given=() if expanded == given else tuple(map(tuple, given)),
     )
 
 

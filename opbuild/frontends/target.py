@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextvars
 
-from opbuild.library import requirements
-from opbuild.targets.cpu import CpuTarget
+from opbuild.base.targets.cpu import CpuTarget
+from opbuild.jit.loading import requirements
 
 
 class Question:

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from opbuild import settings
+from opbuild.base import settings
 from opbuild.errors import Unsupported
 from opbuild.toolchain.torch_build import CPP_EXTENSION
 

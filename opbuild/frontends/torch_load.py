@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opbuild.diagnostics.problems import Terms
+from opbuild.base.diagnostics.problems import Terms
+from opbuild.base.system import host
 from opbuild.errors import MissingFile, Unsupported, logger
-from opbuild.flags import flag_words
 from opbuild.frontends import specs
-from opbuild.frontends.loading import load_op
-from opbuild.library.spec import OpRequest, OpSpec, Result
-from opbuild.system import host
+from opbuild.jit.loading.loader import load_op
+from opbuild.jit.spec import OpRequest, OpSpec, Result
 from opbuild.toolchain import torch_build
+from opbuild.toolchain.flags import flag_words
 
 AnyPath = str | os.PathLike[str]
 Flags = Sequence[str] | None

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from opbuild.errors import logger
-from opbuild.kernels import abi, library
-from opbuild.kernels.library import Kernel
-from opbuild.optim import norm, observers, set_state_dict, signals, wrappers
+from opbuild.optim import norm, observers, signals
+from opbuild.optim.integrations import set_state_dict, wrappers
+from opbuild.optim.kernels import abi, library
+from opbuild.optim.kernels.library import Kernel
 from opbuild.optim.resuming import Resumable
 from opbuild.optim.step import GroupRules, Step
 from opbuild.optim.torch_step import TorchStep

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from opbuild.errors import logger
-from opbuild.kernels import tensors
-from opbuild.kernels.hyperparameters import whole_number
 from opbuild.optim import coded_state, recoding, sharding
 from opbuild.optim.groups import OF_THE_WHOLE_OPTIMIZER
+from opbuild.optim.kernels import tensors
+from opbuild.optim.kernels.hyperparameters import whole_number
 from opbuild.optim.state_options import MOMENTS, StateOptions
 
 # These choose among torch's implementations, and mean nothing here. opbuild.Adam's groups have them as torch's do.

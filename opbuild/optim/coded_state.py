@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opbuild.kernels import codes
-from opbuild.kernels.table import Codes
-from opbuild.kernels.tensors import dense_strides
 from opbuild.optim import sharding
+from opbuild.optim.kernels import codes
+from opbuild.optim.kernels.table import Codes
+from opbuild.optim.kernels.tensors import dense_strides
 
 KEYS = ("moment_codes", "moment_scales", "code_version", "block_order", "block_cuts")
 LEAST_ELEMENTS = 4096  # of the whole parameter. Smaller ones are mostly biases and norms, and would save nothing.

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opbuild.kernels import abi, codes, hyperparameters, uniform_call
-from opbuild.kernels.library import Kernel
-from opbuild.kernels.tensors import is_usable_in_place, strides_in_order
 from opbuild.optim import sharding, signals
 from opbuild.optim.base import closure_loss
 from opbuild.optim.deepspeed_style import DeepSpeedStyleAdam
+from opbuild.optim.kernels import abi, codes, hyperparameters, uniform_call
+from opbuild.optim.kernels.library import Kernel
+from opbuild.optim.kernels.tensors import is_usable_in_place, strides_in_order
 from opbuild.optim.step import GroupRules, Step
 
 _SUBGROUP = "subgroup:"

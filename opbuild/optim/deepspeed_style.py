@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opbuild.kernels.hyperparameters import switch
 from opbuild.optim.base import AdamBase
+from opbuild.optim.kernels.hyperparameters import switch
 
 # They come by **, as torch's GradScaler changes its protocol for a `step` whose signature names `grad_scaler`.
 _APEX_STEP_ARGUMENTS = ("grads", "output_params", "scale", "grad_norms", "grad_scaler")

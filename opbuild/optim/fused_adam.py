@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from opbuild.kernels.hyperparameters import switch
 from opbuild.optim.base import closure_loss
 from opbuild.optim.deepspeed_style import DeepSpeedStyleAdam
+from opbuild.optim.kernels.hyperparameters import switch
 
 
 class FusedAdam(DeepSpeedStyleAdam):

@@ -12,9 +12,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from opbuild.kernels import abi, hyperparameters
-from opbuild.kernels.hyperparameters import switch, whole_number
-from opbuild.optim import accelerate_swap, state_options, torch_step, wrappers
+from opbuild.optim import state_options, torch_step
+from opbuild.optim.integrations import accelerate_swap, wrappers
+from opbuild.optim.kernels import abi, hyperparameters
+from opbuild.optim.kernels.hyperparameters import switch, whole_number
 from opbuild.optim.state_options import StateOptions
 from opbuild.optim.step import GroupRules
 from opbuild.optim.torch_step import Reasons

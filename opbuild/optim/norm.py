@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opbuild.kernels.library import Kernel, torch_device
-from opbuild.kernels.table import Table
 from opbuild.optim import sharding
+from opbuild.optim.kernels.library import Kernel, torch_device
+from opbuild.optim.kernels.table import Table
 
 
 class Ranks(NamedTuple):

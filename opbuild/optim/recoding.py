@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from opbuild.kernels import codes
-from opbuild.kernels.table import Codes
+from opbuild.optim.kernels import codes
+from opbuild.optim.kernels.table import Codes
 
 _RUN = 1024 * codes.BLOCK
 

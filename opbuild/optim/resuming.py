@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from opbuild.optim import checkpoint, groups, set_state_dict, torch_step
+from opbuild.optim import checkpoint, groups, torch_step
+from opbuild.optim.integrations import set_state_dict
 from opbuild.optim.state_options import State
 from opbuild.optim.step import GroupRules, make_counter
 

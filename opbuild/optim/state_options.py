@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opbuild.kernels import abi
-from opbuild.kernels.hyperparameters import switch
 from opbuild.optim import coded_state
+from opbuild.optim.kernels import abi
+from opbuild.optim.kernels.hyperparameters import switch
 
 State = dict[str, Any]
 MOMENTS = ("exp_avg", "exp_avg_sq")

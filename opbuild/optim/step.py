@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opbuild.kernels import abi
-from opbuild.kernels.hyperparameters import whole_number
-from opbuild.kernels.library import Kernel
-from opbuild.kernels.table import Codes, Table
-from opbuild.kernels.tensors import check_tensor, has_own_torch_function
 from opbuild.optim import coded_state, norm, sharding
+from opbuild.optim.kernels import abi
+from opbuild.optim.kernels.hyperparameters import whole_number
+from opbuild.optim.kernels.library import Kernel
+from opbuild.optim.kernels.table import Codes, Table
+from opbuild.optim.kernels.tensors import check_tensor, has_own_torch_function
 from opbuild.optim.state_options import MOMENTS, State, StateOptions
 from opbuild.optim.torch_step import Reasons, TorchStep
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opbuild.kernels import tensors
 from opbuild.optim import sharding
+from opbuild.optim.kernels import tensors
 from opbuild.optim.state_options import SIXTEEN_BIT, StateOptions
 
 _FUNCTIONAL = importlib.import_module("torch.optim.adam")  # torch.optim hides its submodules

@@ -14,12 +14,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opbuild import settings
-from opbuild.diagnostics import diagnose
+from opbuild.base import settings
+from opbuild.base.diagnostics import diagnose
+from opbuild.base.system import children
 from opbuild.errors import OpBuildError
 from opbuild.packages import channel, project
 from opbuild.packages.check import scanning
-from opbuild.system import children
 from opbuild.toolchain import torch_build
 
 if sys.version_info >= (3, 11):

@@ -16,10 +16,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from opbuild import settings
+from opbuild.base import settings
+from opbuild.base.system import digest, scratch
+from opbuild.base.targets.gpu import CudaArch
 from opbuild.errors import OpBuildError, announce
-from opbuild.system import digest, scratch
-from opbuild.targets.gpu import CudaArch
 
 VARIABLE = "OPBUILD_INSTALL_FOLDER"  # sitecustomize has this name too
 

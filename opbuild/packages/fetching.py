@@ -6,10 +6,10 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
-from opbuild import settings
+from opbuild.base import settings
+from opbuild.base.system import children
 from opbuild.errors import OpBuildError
 from opbuild.packages import channel, pip_seams, project
-from opbuild.system import children
 
 
 def _fetch(requirements: Sequence[str], *, only_missing: bool) -> str | OpBuildError:

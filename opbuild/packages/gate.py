@@ -12,13 +12,13 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opbuild import settings
+from opbuild.base import settings
+from opbuild.base.system import scratch
+from opbuild.base.targets import gpu
 from opbuild.errors import OpBuildError, announce
-from opbuild.packages import channel
+from opbuild.packages import channel, hooking
 from opbuild.packages.channel import Channel, Destination, Report, Request
 from opbuild.packages.check import scanning
-from opbuild.system import hooking, scratch
-from opbuild.targets import gpu
 from opbuild.toolchain import torch_build
 
 if TYPE_CHECKING:

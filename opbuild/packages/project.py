@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opbuild import settings
+from opbuild.base import settings
 
 # Where pip, uv and build unpack a source.
 _UNPACKED = re.compile(r"/(?:pip-(?:install|wheel|download|req-build)-\w+|build-via-sdist-\w+|sdists-v[0-9]+)(?:/|$)")

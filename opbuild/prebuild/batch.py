@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from opbuild import settings
-from opbuild.diagnostics import diagnose
+from opbuild.base import settings
+from opbuild.base.diagnostics import diagnose
+from opbuild.cache.objects.scheduler import job_count
 from opbuild.errors import OpBuildError, announce
-from opbuild.library.op import LoadedOp
-from opbuild.library.spec import OpRequest, OpSpec
-from opbuild.objects.scheduler import job_count
+from opbuild.jit.loading.op import LoadedOp
+from opbuild.jit.spec import OpRequest, OpSpec
 from opbuild.prebuild import entries
 from opbuild.prebuild.entries import Machines, PlannedEntry
 from opbuild.toolchain.cuda import gpu as gpu_probe

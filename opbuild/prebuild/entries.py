@@ -7,18 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from opbuild import settings
-from opbuild.deps.freshness import Leniency
-from opbuild.diagnostics import diagnose
-from opbuild.library import build, planning, requirements, retry
-from opbuild.library.op import LoadedOp
-from opbuild.library.plan import Plan
-from opbuild.library.spec import OpRequest
-from opbuild.store import layout, places, publish
-from opbuild.store.layout import Origin, Store
-from opbuild.store.manifest import FILE_NAME, Manifest, Unreadable
-from opbuild.store.selection import LoadRequirements
-from opbuild.targets import cpu, gpu
+from opbuild.base import settings
+from opbuild.base.diagnostics import diagnose
+from opbuild.base.targets import cpu, gpu
+from opbuild.cache.store import layout, places, publish
+from opbuild.cache.store.layout import Origin, Store
+from opbuild.cache.store.manifest import FILE_NAME, Manifest, Unreadable
+from opbuild.jit.building import build, planning
+from opbuild.jit.building.plan import Plan
+from opbuild.jit.loading import loader, policy, requirements
+from opbuild.jit.loading.op import LoadedOp
+from opbuild.jit.loading.policy import Situation
+from opbuild.jit.loading.selection import LoadRequirements
+from opbuild.jit.spec import OpRequest
 from opbuild.toolchain import cpu as cpu_probe
 from opbuild.toolchain import torch_build
 
@@ -75,8 +76,7 @@ def _already_built(plan: Plan, store: Store) -> LoadedOp | None:
     for folder in layout.newest_first(bucket, FILE_NAME, layout.MOST_TRIED):
         try:
             entry = layout.read_entry(folder, store.origin)
-            checks = (sources.why_other_sources, sources.why_other_toolchain)
-            if entry.manifest.key != plan.key or any(why(entry.manifest, Leniency.NONE) for why in checks):
+            if entry.manifest.key != plan.key or policy.objection(entry.manifest, sources, Situation.CAN_BUILD):
                 continue
             if plan.spec.uses_torch and _may_have_other_headers(entry.manifest):
                 continue
@@ -104,7 +104,7 @@ def run(planned: PlannedEntry, store: Store) -> LoadedOp:
             with turn.working() as worker:
                 return build.build(plan, planned.request, turn, worker)
 
-    op = retry.if_sources_change(spec, attempt)
+    op = loader.retry_if_sources_change(spec, attempt)
     if required:
         build.record_any_limit(planned.plan, required, store)
     return op

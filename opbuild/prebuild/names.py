@@ -12,8 +12,8 @@ from typing import Any
 from opbuild.errors import OpBuildError
 from opbuild.frontends.builder_specs import blamed_on
 from opbuild.frontends.builders import OpBuilder
-from opbuild.kernels.definitions import BUILT_IN
-from opbuild.library.spec import OpRequest
+from opbuild.jit.spec import OpRequest
+from opbuild.optim.kernels.definitions import BUILT_IN
 from opbuild.prebuild.batch import Wanted
 
 

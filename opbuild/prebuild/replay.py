@@ -7,14 +7,14 @@ import functools
 from collections.abc import Iterable
 from pathlib import Path
 
+from opbuild.cache.store import inline
 from opbuild.errors import OpBuildError
 from opbuild.frontends import specs, torch_load
-from opbuild.kernels import definitions
-from opbuild.library.spec import OpRequest, OpSpec, Result
+from opbuild.jit.recording import file, ops
+from opbuild.jit.spec import OpRequest, OpSpec, Result
+from opbuild.optim.kernels import definitions
 from opbuild.prebuild import names
 from opbuild.prebuild.batch import Wanted
-from opbuild.recording import file, ops
-from opbuild.store import inline
 
 
 def _users_spec(op: ops.Op, recording: Path) -> OpSpec:

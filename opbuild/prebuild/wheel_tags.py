@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
+from opbuild.base.system import elf
+from opbuild.base.targets.gpu import dotted
+from opbuild.cache.store import layout
+from opbuild.cache.store.abi import AbiRequirements, VersionConstraint, limited_api_version
 from opbuild.errors import OpBuildError
 from opbuild.packages.check import package
-from opbuild.store import layout
-from opbuild.store.abi import AbiRequirements, VersionConstraint, limited_api_version
-from opbuild.system import elf
-from opbuild.targets.gpu import dotted
 from opbuild.toolchain import torch_build, torch_libraries
 
 

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from opbuild import settings
+from opbuild.base import settings
+from opbuild.cache.store import layout
 from opbuild.errors import OpBuildError, announce
-from opbuild.kernels.definitions import BUILT_IN
+from opbuild.optim.kernels.definitions import BUILT_IN
 from opbuild.prebuild import names, replay
 from opbuild.prebuild.batch import Batch, Wanted
 from opbuild.prebuild.entries import Machines
-from opbuild.store import layout
 
 
 def _fill(root: Path, wanted: Sequence[Wanted]) -> None:

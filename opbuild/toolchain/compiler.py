@@ -7,12 +7,12 @@ import re
 import shlex
 from dataclasses import dataclass, replace
 
-from opbuild import settings
-from opbuild.diagnostics.problems import Kind, Problem
+from opbuild.base import settings
+from opbuild.base.diagnostics.problems import Kind, Problem
+from opbuild.base.system import programs, tools
+from opbuild.base.targets import features, macros
+from opbuild.base.targets.cpu import CpuTarget
 from opbuild.errors import OpBuildError
-from opbuild.system import programs, tools
-from opbuild.targets import features, macros
-from opbuild.targets.cpu import CpuTarget
 from opbuild.toolchain import cpu
 
 Words = tuple[str, ...]

@@ -14,10 +14,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from opbuild.base.system import host
+from opbuild.base.targets import cpu as cpu_targets
+from opbuild.base.targets import features as known
 from opbuild.errors import logger
-from opbuild.system import host
-from opbuild.targets import cpu as cpu_targets
-from opbuild.targets import features as known
 
 # void f(uint32_t leaf, uint32_t out[4], uint32_t subleaf), twice. Bytes, because no compiler may be present.
 _CPUID = bytes.fromhex(

@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from opbuild import settings
-from opbuild.system import programs
+from opbuild.base import settings
+from opbuild.base.system import programs
 
 # The compilers and linkers read these, and so they can change a result. Search paths such as CPATH are missing, as
 # what their folders hold is tracked instead.

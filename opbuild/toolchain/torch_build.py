@@ -11,8 +11,8 @@ import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
+from opbuild.base.system import digest
 from opbuild.errors import OpBuildError
-from opbuild.system import digest
 
 CPP_EXTENSION = "torch.utils.cpp_extension"
 

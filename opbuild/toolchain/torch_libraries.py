@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 
-from opbuild.system import elf
+from opbuild.base.system import elf
 from opbuild.toolchain import torch_build
 
 

@@ -9,8 +9,8 @@ import zipfile
 
 import pytest
 
+from opbuild.base.targets import cpu
 from opbuild.packages.check import machine_code
-from opbuild.targets import cpu
 from opbuild.toolchain import cpu as cpu_probe
 from tests import cuda, projects, support
 from tests.projects import FROM_ANOTHER_TORCH, module, project

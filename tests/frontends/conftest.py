@@ -1,7 +1,7 @@
 import pytest
 
 from opbuild import cpp_extension
-from opbuild.loader import load
+from opbuild.jit.loading import loader
 from tests import support
 
 
@@ -11,7 +11,7 @@ def number(tmp_path, cache, monkeypatch):
 
     A file whose text is None is deleted.
     """
-    monkeypatch.setattr(load, "_versions", {})
+    monkeypatch.setattr(loader, "_versions", {})
     monkeypatch.chdir(tmp_path)
 
     def loaded(opening, files=None, source="src/ops/k.cpp", more_sources=(), **arguments):

@@ -6,14 +6,14 @@ import re
 
 import pytest
 
-from opbuild.targets import features, macros
+from opbuild.base.targets import features, macros
 from opbuild.toolchain import cpu as cpu_probe
 from tests import support
 from tests.support import need, on_x86, python
 
 BUILDER = """
 import opbuild
-from opbuild.library.spec import Result
+from opbuild.jit.spec import Result
 class Builder(opbuild.OpBuilder):
     NAME = "asked"
     def sources(self): return ["asked.cpp"]

@@ -6,8 +6,9 @@ import pytest
 
 import opbuild
 from opbuild import OpBuildError
-from opbuild.flags import resolving
-from opbuild.library import planning, requirements
+from opbuild.jit.building import planning
+from opbuild.jit.loading import requirements
+from opbuild.toolchain.flags import resolving
 from tests import support
 from tests.support import BEST, on_x86, python
 

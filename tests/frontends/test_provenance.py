@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from opbuild import OpBuildError, cpp_extension
-from opbuild.loader import load
-from opbuild.system import children
+from opbuild.base.system import children
+from opbuild.jit.loading import loader
 from tests import support
 
 LOAD = """
@@ -24,7 +24,7 @@ def op(tmp_path, cache, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
 
     def loaded(value="V", opening="", source="k.cpp", result=ctypes.c_int, **arguments):
-        monkeypatch.setattr(load, "_versions", {})
+        monkeypatch.setattr(loader, "_versions", {})
         (tmp_path / source).parent.mkdir(exist_ok=True)
         (tmp_path / source).write_text(f'{opening}\nextern "C" auto number() {{ return {value}; }}')
         capfd.readouterr()
@@ -316,5 +316,5 @@ def test_a_miss_opens_no_header_that_the_build_does_not_read(cache, tmp_path):
     for number in range(300):
         (tmp_path / f"unrelated{number}.h").touch()
     watch = "sys.addaudithook(lambda event, given: event == 'open' and 'unrelated' in str(given[0]) and print(given))"
-    code = f"import sys; {watch}\n{LOAD}\nassert 'opbuild.store.released' not in sys.modules"
+    code = f"import sys; {watch}\n{LOAD}\nassert 'opbuild.cache.store.released' not in sys.modules"
     assert support.python(code, cwd=tmp_path).stdout == "4\n"

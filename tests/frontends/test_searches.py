@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import opbuild
-from opbuild.flags import flag_words
+from opbuild.toolchain.flags import flag_words
 from tests import layouts, support
 from tests.support import need
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import opbuild
-from opbuild.deps import lists
-from opbuild.loader import load
+from opbuild.cache.deps import lists
+from opbuild.jit.loading import loader
 from tests import support
 from tests.support import need, python
 
@@ -115,7 +115,7 @@ class Project:
 
 @pytest.fixture
 def project(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(load, "_versions", {})  # each test starts as a new process would
+    monkeypatch.setattr(loader, "_versions", {})  # each test starts as a new process would
     return Project(tmp_path / "project", monkeypatch)
 
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from opbuild import cpp_extension
-from opbuild.loader import load
+from opbuild.jit.loading import loader
 from tests import cuda, support
 
 pytestmark = pytest.mark.nvcc
@@ -21,7 +21,7 @@ def op(tmp_path, cache, monkeypatch, capfd):
     def loaded(opening="", variables=None, more_sources=(), **arguments):
         (tmp_path / "k.cu").write_text(f'{opening}\nextern "C" int number() {{ return N; }}')
         with monkeypatch.context() as patch:
-            patch.setattr(load, "_versions", {})
+            patch.setattr(loader, "_versions", {})
             for name, value in (variables or {}).items():
                 patch.setenv(name, str(value))
             capfd.readouterr()

@@ -11,7 +11,7 @@ import torch
 
 import opbuild
 from opbuild import cpp_extension
-from opbuild.loader import load
+from opbuild.jit.loading import loader
 from opbuild.toolchain import torch_build
 from tests import support
 from tests.support import c_module, need, python
@@ -25,7 +25,7 @@ def theirs(cache, tmp_path, monkeypatch):
     module = importlib.import_module("torch.utils.cpp_extension")
     for name in ("load", "load_inline", "_jit_compile"):
         monkeypatch.setattr(module, name, getattr(module, name))
-    monkeypatch.setattr(load, "_versions", {})
+    monkeypatch.setattr(loader, "_versions", {})
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "torchs"))
     monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")  # for torch's ninja
     monkeypatch.chdir(tmp_path)

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
 import opbuild
-from opbuild.kernels import codes
+from opbuild.optim.kernels import codes
 from opbuild.optim.step import Step
 from tests import adam, hard_gradients, support
 from tests.adam import BF16, F32, after_steps, assert_same_bits, noise, parameter

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import opbuild
-from opbuild.kernels import library, python_api
+from opbuild.optim.kernels import library, python_api
 from tests import adam, support
 from tests.adam import BF16, after_steps, assert_same_bits, everything, parameter
 
@@ -371,7 +371,7 @@ def test_a_device_that_refuses_the_step_leaves_the_counters_alone(make, monkeypa
 
 def test_many_optimizers_share_one_look_at_the_cores_and_one_binding(make, monkeypatch):
     first = make(adam.simple())
-    monkeypatch.setattr("opbuild.threads.cores.own", lambda: pytest.fail("the cores were probed again"))
+    monkeypatch.setattr("opbuild.optim.threads.cores.own", lambda: pytest.fail("the cores were probed again"))
     assert make(adam.simple())._kernels[-1] is first._kernels[-1]
     monkeypatch.setenv("OPBUILD_NUM_THREADS", "7")
     assert make(adam.simple())._kernels[-1]._count_threads() == 7

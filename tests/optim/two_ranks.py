@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import opbuild
-from opbuild.threads import policy
+from opbuild.optim.threads import policy
 from tests import adam
 from tests.distributed_checkpoint import save_and_load
 from tests.optim import coded_shards

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from opbuild.flags import flag_words
+from opbuild.base.targets import gpu
 from opbuild.packages.check import machine_code
-from opbuild.targets import gpu
+from opbuild.toolchain.flags import flag_words
 from tests import cuda, projects, support
 from tests.projects import KERNEL, project
 

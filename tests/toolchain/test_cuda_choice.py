@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from opbuild import OpBuildError
-from opbuild.targets import gpu
+from opbuild.base.targets import gpu
 from opbuild.toolchain.cuda import cuda_choice
 from opbuild.toolchain.cuda.nvrtc import Nvrtc
 from opbuild.toolchain.cuda.toolkit import Toolkit, parse_capabilities

@@ -4,10 +4,10 @@ import sys
 import pytest
 
 from opbuild import OpBuildError
-from opbuild.diagnostics import diagnose
-from opbuild.system import tools
-from opbuild.targets import gpu, macros
-from opbuild.targets.cpu import TABLE
+from opbuild.base.diagnostics import diagnose
+from opbuild.base.system import tools
+from opbuild.base.targets import gpu, macros
+from opbuild.base.targets.cpu import TABLE
 from opbuild.toolchain import cpu
 from opbuild.toolchain.cuda import toolkit
 from tests import support

@@ -7,10 +7,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from opbuild.diagnostics import diagnose
-from opbuild.diagnostics.problems import Kind
+from opbuild.base.diagnostics import diagnose
+from opbuild.base.diagnostics.problems import Kind
+from opbuild.base.targets import gpu
 from opbuild.errors import shorten
-from opbuild.targets import gpu
 from opbuild.toolchain import torch_build
 
 _OF_TORCH = re.compile(r"lib(?:torch|c10)(?:_(?:cpu|cuda|python|hip|xpu|nvshmem|global_deps)\w*)?\.so")

@@ -9,16 +9,16 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from opbuild import settings
+from opbuild.base import settings
+from opbuild.base.system import children, scratch, tools
+from opbuild.base.targets.gpu import CudaArch
 from opbuild.errors import OpBuildError
 from opbuild.packages.channel import Request
-from opbuild.packages.check import opening, stamp
+from opbuild.packages.check import loader_trial, stamp
 from opbuild.packages.check.package import Package, first_of_each_name
 from opbuild.packages.check.preview import Import, Preview
 from opbuild.packages.check.scanning import TORCH, name_in
 from opbuild.packages.check.verdict import Evidence, Verdict, judge
-from opbuild.system import children, scratch, tools
-from opbuild.targets.gpu import CudaArch
 
 
 def _with_requirements(package: Package, installed: Mapping[str, Package]) -> tuple[list[Package], list[str]]:
@@ -42,7 +42,7 @@ class _Loader:
             return {}
         try:
             self._child = self._child or self._stack.enter_context(tools.python_for_a_trial(self._variables))
-            return self._child.call(opening.complaints, libraries, neighbours)
+            return self._child.call(loader_trial.complaints, libraries, neighbours)
         except children.ChildFailed as failure:
             raise OpBuildError("torch cannot be imported", found=str(failure), fix="reinstall torch") from None
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from opbuild.system import elf, tools
-from opbuild.targets import gpu
-from opbuild.targets.gpu import CudaArch, Version
+from opbuild.base.system import elf, tools
+from opbuild.base.targets import gpu
+from opbuild.base.targets.gpu import CudaArch, Version
 from opbuild.toolchain.cpu import Cpu
 
 # CUDA's wheels have no cuobjdump. The tests hold this reader against it, and against what nvcc was asked for.

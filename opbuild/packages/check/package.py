@@ -16,11 +16,11 @@ from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from opbuild.base.system import elf
+from opbuild.cache.store.layout import HOME
 from opbuild.packages.check.scanning import LIBRARY, STAMP, TORCH, USES_TORCH, name_in
 from opbuild.packages.check.stamp import Stamp
 from opbuild.packages.project import canonical_name, files_in_checkout
-from opbuild.store.layout import HOME
-from opbuild.system import elf
 
 _FOR_ONE_PYTHON = re.compile(r"\.cpython-[^.]+\.so$")
 _IS_AN_OP = re.compile(r"\0(?:PyInit_|__cudaRegisterFatBinary\0)")

@@ -13,11 +13,11 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from opbuild.diagnostics.problems import Kind
+from opbuild.base.diagnostics.problems import Kind
+from opbuild.base.system import children
 from opbuild.packages.channel import Destination
 from opbuild.packages.check import import_trial, package
 from opbuild.packages.check.scanning import name_in
-from opbuild.system import children
 
 
 class Import(NamedTuple):

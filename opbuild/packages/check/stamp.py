@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from opbuild import settings
+from opbuild.base import settings
+from opbuild.base.system import scratch
+from opbuild.base.targets import gpu
+from opbuild.base.targets.gpu import CudaArch, Gpus
 from opbuild.packages.check import machine_code
 from opbuild.packages.check.scanning import LIBRARY, STAMP
 from opbuild.packages.project import Project
-from opbuild.system import scratch
-from opbuild.targets import gpu
-from opbuild.targets.gpu import CudaArch, Gpus
 from opbuild.toolchain import cpu, torch_build
 from opbuild.toolchain.cuda import gpu as gpu_probe
 

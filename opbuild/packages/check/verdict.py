@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from opbuild.base.system import elf
+from opbuild.base.targets import gpu
+from opbuild.base.targets.gpu import CudaArch, Gpus
 from opbuild.errors import OpBuildError, shorten
 from opbuild.packages import project
 from opbuild.packages.check import machine_code
 from opbuild.packages.check.causes import Cause, Finding, explain
 from opbuild.packages.check.package import Package, module_defined_by
 from opbuild.packages.check.preview import Import
-from opbuild.system import elf
-from opbuild.targets import gpu
-from opbuild.targets.gpu import CudaArch, Gpus
 from opbuild.toolchain import cpu, torch_build
 
 _LACKS_THE_DRIVER = re.compile(r"lib(?:cuda|nvidia-\w+)\.so")

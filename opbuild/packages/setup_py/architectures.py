@@ -6,13 +6,13 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 
-from opbuild.deps.inputs import Words
-from opbuild.flags import options
-from opbuild.flags.options import Trait
+from opbuild.base.targets import gpu
+from opbuild.base.targets.gpu import CudaArch, Fit, Version
+from opbuild.cache.deps.inputs import Words
 from opbuild.packages.setup_py.cuda import CudaSetup
-from opbuild.targets import gpu
-from opbuild.targets.gpu import CudaArch, Fit, Version
 from opbuild.toolchain.cuda import cuda_choice, toolkit
+from opbuild.toolchain.flags import options
+from opbuild.toolchain.flags.options import Trait
 
 _MANY = 3  # architectures
 

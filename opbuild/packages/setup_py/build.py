@@ -11,15 +11,15 @@ from typing import Any
 
 from setuptools.errors import CompileError, LinkError
 
-from opbuild import settings
-from opbuild.diagnostics import diagnose
+from opbuild.base import settings
+from opbuild.base.diagnostics import diagnose
+from opbuild.base.system import scratch
+from opbuild.cache.objects.command import Checkout
 from opbuild.errors import OpBuildError
-from opbuild.objects.command import Checkout
 from opbuild.packages import channel, project
 from opbuild.packages.setup_py import capture
 from opbuild.packages.setup_py.capture import Step
 from opbuild.packages.setup_py.steps import Steps
-from opbuild.system import scratch
 
 _NOT_THE_PACKAGES = ("opbuild", "setuptools", "distutils", "Cython")
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opbuild import settings
-from opbuild.deps.inputs import Words
-from opbuild.system import children, tools
+from opbuild.base import settings
+from opbuild.base.system import children, tools
+from opbuild.cache.deps.inputs import Words
 from opbuild.toolchain import torch_build
 
 

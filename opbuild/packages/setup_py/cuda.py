@@ -10,15 +10,15 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from opbuild import settings
-from opbuild.deps.inputs import BuildInputs
+from opbuild.base import settings
+from opbuild.base.system import programs, scratch, tools
+from opbuild.base.targets import gpu
+from opbuild.base.targets.gpu import CudaArch, Gpus
+from opbuild.cache.deps.inputs import BuildInputs
 from opbuild.errors import NoToolkit, OpBuildError
-from opbuild.library import planning
-from opbuild.library.spec import OpSpec
+from opbuild.jit.building import planning
+from opbuild.jit.spec import OpSpec
 from opbuild.packages import channel, fetching, project
-from opbuild.system import programs, scratch, tools
-from opbuild.targets import gpu
-from opbuild.targets.gpu import CudaArch, Gpus
 from opbuild.toolchain import torch_build
 from opbuild.toolchain.cuda import cuda_choice, toolkit
 from opbuild.toolchain.cuda import gpu as gpu_probe

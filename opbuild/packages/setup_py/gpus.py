@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from opbuild import settings
-from opbuild.targets import gpu
-from opbuild.targets.gpu import CudaArch
+from opbuild.base import settings
+from opbuild.base.targets import gpu
+from opbuild.base.targets.gpu import CudaArch
 
 
 def pretend(archs: Sequence[CudaArch]) -> None:

@@ -6,17 +6,17 @@ import os
 import re
 from collections.abc import Sequence
 
-from opbuild import settings
-from opbuild.deps.inputs import Words
-from opbuild.flags import flag_words, options
-from opbuild.flags.options import Trait
+from opbuild.base import settings
+from opbuild.base.system import programs
+from opbuild.cache.deps.inputs import Words
 from opbuild.packages import channel
 from opbuild.packages.setup_py import cuda
 from opbuild.packages.setup_py.architectures import Architectures
 from opbuild.packages.setup_py.capture import Step
-from opbuild.system import programs
 from opbuild.toolchain import torch_build
 from opbuild.toolchain.cuda.toolkit import place_of_nvcc
+from opbuild.toolchain.flags import flag_words, options
+from opbuild.toolchain.flags.options import Trait
 
 _STANDARD = re.compile(r"(?:^|(?<=std=))(c|gnu)\+\+([0-9][0-9a-z])\b")
 _YEARS = {"98": 0, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26}

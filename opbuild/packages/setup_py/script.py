@@ -16,13 +16,13 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from opbuild import settings
+from opbuild.base import settings
+from opbuild.base.system import programs, scratch, tools
+from opbuild.base.targets import gpu
 from opbuild.errors import OpBuildError
 from opbuild.packages import channel, fetching, project
 from opbuild.packages.check import scanning
 from opbuild.packages.setup_py import cuda, gpus
-from opbuild.system import programs, scratch, tools
-from opbuild.targets import gpu
 from opbuild.toolchain import torch_build
 
 _HAS_THE_MODULE = {"pkg_resources": "setuptools<81", "wheel": "wheel"}

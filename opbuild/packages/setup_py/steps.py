@@ -13,21 +13,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from opbuild import settings
-from opbuild.deps import stamps
-from opbuild.deps.inputs import Words
-from opbuild.diagnostics import diagnose
-from opbuild.diagnostics.problems import Problem, Terms
+from opbuild.base import settings
+from opbuild.base.diagnostics import diagnose
+from opbuild.base.diagnostics.problems import Problem, Terms
+from opbuild.base.system import children, stamps, tools
+from opbuild.cache.deps.inputs import Words
+from opbuild.cache.objects import batch, progress
+from opbuild.cache.objects.command import Checkout, Command, Result, Workspace
+from opbuild.cache.store import header_room, logs, places, size_limit
 from opbuild.errors import OpBuildError
-from opbuild.flags import options
-from opbuild.flags.options import Trait
-from opbuild.objects import batch, progress
-from opbuild.objects.command import Checkout, Command, Result, Workspace
 from opbuild.packages import channel, project
 from opbuild.packages.setup_py import mends, workspaces
 from opbuild.packages.setup_py.capture import Step
-from opbuild.store import header_room, logs, places, size_limit
-from opbuild.system import children, tools
+from opbuild.toolchain.flags import options
+from opbuild.toolchain.flags.options import Trait
 
 _C_OR_CXX = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C")
 _TERMS = Terms(

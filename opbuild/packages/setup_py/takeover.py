@@ -9,8 +9,8 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from opbuild import settings
-from opbuild.targets import gpu
+from opbuild.base import settings
+from opbuild.base.targets import gpu
 
 
 def _take_over_class(kind: Any) -> None:

@@ -10,15 +10,14 @@ import sysconfig
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opbuild import settings
-from opbuild.deps import stamps
-from opbuild.deps.inputs import Words
-from opbuild.deps.recorder import Owners
-from opbuild.objects.command import Command, Workspace
+from opbuild.base import settings
+from opbuild.base.system import digest, stamps, tools
+from opbuild.base.targets import macros
+from opbuild.cache.deps.inputs import Words
+from opbuild.cache.deps.recorder import Owners
+from opbuild.cache.objects.command import Command, Workspace
 from opbuild.packages.setup_py import mends
 from opbuild.packages.setup_py.cuda import CudaSetup
-from opbuild.system import digest, tools
-from opbuild.targets import macros
 from opbuild.toolchain import compiler, cpu, identity, torch_build
 
 

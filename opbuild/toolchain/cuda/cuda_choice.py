@@ -7,10 +7,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from opbuild.diagnostics.problems import Kind, Problem
+from opbuild.base.diagnostics.problems import Kind, Problem
+from opbuild.base.targets import gpu
+from opbuild.base.targets.gpu import CudaArch, Fit, Gpus, Version, dotted
 from opbuild.errors import NoToolkit, OpBuildError
-from opbuild.targets import gpu
-from opbuild.targets.gpu import CudaArch, Fit, Gpus, Version, dotted
 from opbuild.toolchain.cuda.nvrtc import Nvrtc
 from opbuild.toolchain.cuda.toolkit import Toolkit
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from opbuild import settings
-from opbuild.system import children
-from opbuild.targets.gpu import Gpus
+from opbuild.base import settings
+from opbuild.base.system import children
+from opbuild.base.targets.gpu import Gpus
 from opbuild.toolchain.cuda import driver_query
 
 

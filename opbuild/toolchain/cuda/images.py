@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from opbuild.targets import gpu
+from opbuild.base.targets import gpu
 from opbuild.toolchain.cuda.nvrtc_library import NvrtcError, NvrtcLibrary
 
 _BYTES_IN_A_LINE = 2048

@@ -6,11 +6,11 @@ import os
 import sys
 from dataclasses import dataclass
 
-from opbuild import settings
-from opbuild.diagnostics import diagnose
-from opbuild.diagnostics.problems import Kind, Problem
-from opbuild.system import children
-from opbuild.targets.gpu import Version, dotted
+from opbuild.base import settings
+from opbuild.base.diagnostics import diagnose
+from opbuild.base.diagnostics.problems import Kind, Problem
+from opbuild.base.system import children
+from opbuild.base.targets.gpu import Version, dotted
 from opbuild.toolchain import torch_build
 from opbuild.toolchain.cuda import nvrtc_library, toolkit
 

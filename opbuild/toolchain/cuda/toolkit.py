@@ -10,12 +10,12 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from opbuild import settings
-from opbuild.diagnostics.problems import Kind, Problem
+from opbuild.base import settings
+from opbuild.base.diagnostics.problems import Kind, Problem
+from opbuild.base.system import programs, scratch, tools
+from opbuild.base.system.children import Answer
+from opbuild.base.targets.gpu import CudaArch, Version, dotted, merged
 from opbuild.errors import OpBuildError
-from opbuild.system import programs, scratch, tools
-from opbuild.system.children import Answer
-from opbuild.targets.gpu import CudaArch, Version, dotted, merged
 from opbuild.toolchain.compiler import Words
 
 _USUAL_FOLDERS = ("/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda", "/opt/nvidia/hpc_sdk/Linux_*/*/cuda/[0-9]*")

@@ -1,0 +1,221 @@
+"""Finds the kind of a failure in an errno, a signal, or what a compiler, a linker or the loader printed."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import os
+import re
+import signal
+from collections.abc import Callable, Sequence
+
+from opbuild.base.diagnostics import old_sources
+from opbuild.base.diagnostics.problems import Kind, Problem
+from opbuild.errors import shorten
+
+_ERRNOS = {
+    errno.ENOSPC: Kind.DISK_FULL,
+    errno.EDQUOT: Kind.QUOTA,
+    errno.EROFS: Kind.READ_ONLY,
+    errno.EACCES: Kind.DENIED,
+    errno.EPERM: Kind.DENIED,
+    errno.EIO: Kind.IO_ERROR,
+    errno.ESTALE: Kind.IO_ERROR,
+    errno.ENOTCONN: Kind.IO_ERROR,
+    errno.ENAMETOOLONG: Kind.BAD_PATH,
+    errno.ELOOP: Kind.BAD_PATH,
+    errno.ENOTDIR: Kind.BAD_PATH,
+    errno.EFBIG: Kind.FILE_SIZE_LIMIT,
+    errno.EAGAIN: Kind.PROCESS_LIMIT,
+    errno.ENFILE: Kind.SYSTEM_FILE_LIMIT,  # before EMFILE, whose text is the start of this one's
+    errno.EMFILE: Kind.OPEN_FILE_LIMIT,
+    errno.ENOMEM: Kind.MEMORY,
+    errno.E2BIG: Kind.ARGUMENT_LIMIT,
+}
+
+# What the system did to a tool, in the words of the C library, of shells, of ninja and of Python.
+_OBSTACLES = (
+    *((re.escape(os.strerror(code)), kind) for code, kind in _ERRNOS.items()),
+    (r"File size limit exceeded|SIGXFSZ|code=153", Kind.FILE_SIZE_LIMIT),
+    (r"CPU time limit exceeded|SIGXCPU|code=152", Kind.CPU_TIME_LIMIT),
+    (r"Cannot fork|can't start new thread", Kind.PROCESS_LIMIT),
+    (r"\b(?:Killed|SIGKILL|code=137|[Oo]ut of memory|memory exhausted|MemoryError|bad_alloc)\b", Kind.MEMORY),
+    (r"failed to map segment", Kind.NOEXEC),
+    (r"Segmentation fault|SIGSEGV|code=139", Kind.STACK_LIMIT),
+)
+
+# The first match wins, and its group is the subject.
+_DIAGNOSTICS = (
+    (r"Python\.h'?:? (?:No such file|file not found)", Kind.PYTHON_HEADERS),
+    (r"\bomp\.h'?:? (?:No such file|file not found)|cannot find -lg?omp\b", Kind.OPENMP),
+    (r"libaio\.h'?:? (?:No such file|file not found)|cannot find -laio\b", Kind.LIBAIO),
+    *old_sources.DIAGNOSTICS,
+    (r"arm_sve\.h'?:? (?:No such file|file not found)", Kind.OLD_COMPILER),
+    (
+        r"cannot execute .cc1plus.*No such file|cannot find -lstdc\+\+|cannot find (?:S?crt\w+\.o|-lc\b)",
+        Kind.PARTIAL_TOOLCHAIN,
+    ),
+    (
+        r"(?:fatal error: '?|cannot open source file \")([^\s:'\"]+)(?:: No such file|' file not found|\")",
+        Kind.HEADER,
+    ),
+    (r"(?:cannot find|unable to find library) -l([\w+.-]+)", Kind.LIBRARY),
+    (r"target specific option mismatch|requires target feature", Kind.INTRINSICS),
+    (
+        r"(?:unrecognized command.line option|invalid value|Value) .(?:-std=)?c\+\+2|C\+\+2?\d+ or later",
+        Kind.OLD_STANDARD,
+    ),
+    (
+        r"no such instruction|unknown mnemonic|bad register name|is not supported on `|unknown architectural ext"
+        r"|selected processor does not support",
+        Kind.OLD_ASSEMBLER,
+    ),
+    (
+        r"bad value|unknown target CPU|unknown value .* for .-march|invalid feature modifier|does not support .-march"
+        r"|unrecognized command.line option .-m",
+        Kind.OLD_COMPILER,
+    ),
+    (r"unsupported (?:GNU|clang) version", Kind.HOST_COMPILER),
+    (r"version .((?:GLIBCXX|CXXABI)_[0-9.]+). not found", Kind.OLD_LIBSTDCXX),
+    (r"version .(GLIBC_[0-9.]+). not found", Kind.OLD_GLIBC),
+    (r"undefined (?:hidden )?(?:symbol: |reference to .)([^']+?)(?:'|, version |$)", Kind.SYMBOL),
+    (r"(?<!\S)(\S+): cannot open shared object file: No such file", Kind.SHARED_LIBRARY),
+)
+
+# How a line that states a cause looks, surest first: a diagnostic with its place in a source; one from a part of the
+# toolchain; anything else that speaks of an error.
+_WITH_PLACE = r"^[^:]+(?::[0-9]+){1,2}: (?:fatal error|[Ee]rror):|^[^(]+\([0-9]+\): (?:catastrophic )?error"
+_FROM_A_TOOL = (
+    r"undefined reference|^(?:\S*[/-])?(?:ld|lld|as|cc1plus|[cg]\+\+|gcc|clang(?:\+\+)?|nvcc|ptxas|cicc)(?:[.-]\w+)?"
+    r"[ :].*(?:error|fatal|cannot)"
+)
+_FROM_ANYTHING = r"(?i)(?<![-/\w])(?:\w*error\b(?![\w.]*\.\w)|fatal|undefined |cannot |no space|killed|quota|not found)"
+# Commands that ninja repeats, source lines that a compiler quotes, and remarks that stop nothing.
+_NO_CAUSE = re.compile(
+    r"^(?:[ \[]|ninja: build stopped|FAILED:|bin/launch-|collect2: error|In file included|ERROR: ld\.so:)"
+    r"|(?i:\b(?:warning|note) ?[:#])"
+)
+_PLACE = re.compile(r"^(?:In file included from | +from )?(?P<path>/[^:]*?)[:(](?P<line>[0-9]+)[:,)]")
+_PLACE_IN_NVCCS_WORDS = re.compile(r"at line (?P<line>[0-9]+) of (?P<path>/.*)$")
+_INSTANTIATION = re.compile(r"note: (?:in|while) |instantiation of|required from")
+_MOST_ERRORS = 5
+_LONGEST_LINE = 1000  # a template's error can fill megabytes, and its cause stands at the start
+
+
+def _limit_is_below(name: str, most: float) -> bool:
+    import resource
+
+    soft = resource.getrlimit(getattr(resource, name))[0]
+    return soft != resource.RLIM_INFINITY and soft < most
+
+
+def _given_the_limits(kind: Kind, text: str) -> Kind:
+    """Return the kind that this process's limits suggest.
+
+    Several limits show themselves only as a kill, a crash or a failed allocation.
+    """
+    is_kill = bool(re.search("Killed|SIGKILL|code=137", text))
+    if is_kill and _limit_is_below("RLIMIT_CPU", 600):
+        return Kind.CPU_TIME_LIMIT
+    if kind is Kind.STACK_LIMIT and _limit_is_below("RLIMIT_STACK", 8 << 20):
+        return kind
+    may_lack_memory = kind in (Kind.MEMORY, Kind.NOEXEC, Kind.STACK_LIMIT) and not is_kill
+    if may_lack_memory and any(_limit_is_below(name, 64 << 30) for name in ("RLIMIT_AS", "RLIMIT_DATA")):
+        return Kind.ADDRESS_LIMIT
+    return Kind.UNEXPLAINED if kind is Kind.STACK_LIMIT else kind
+
+
+def from_os_error(error: OSError, place: object) -> Problem:
+    """Return the cause of an error that was met while working in the folder `place`."""
+    kind = _ERRNOS.get(error.errno or 0, Kind.BAD_PATH if error.errno == errno.ENOENT else Kind.UNEXPLAINED)
+    text = f"{error.filename or place}: {error.strerror or error}"
+    return Problem(_given_the_limits(kind, text), text, str(place))
+
+
+def ending(status: int) -> str:
+    """Return how a process ended, from its status as Python or as a shell gives it."""
+    number = -status if status < 0 else status - 128
+    return f"was killed by {signal.Signals(number).name}" if 0 < number < 32 else f"exited with status {status}"
+
+
+def _is_in_own_file(diagnostic: str, is_own: Callable[[str], bool]) -> bool:
+    path = re.split(r"[:(]", diagnostic)[0]
+    return not os.path.isabs(path) or is_own(path)
+
+
+def _own_line(output: str, cause: Problem, is_own: Callable[[str], bool]) -> list[Problem]:
+    """Return the nearest line of the op's own that led to the cause, if that lies in somebody else's header."""
+    lines = [line[:_LONGEST_LINE].rstrip() for line in output.splitlines()]
+    at = next((number for number, line in enumerate(lines) if shorten(line) == cause.text), None)
+    if at is None or not (place := _PLACE.search(lines[at])) or is_own(place["path"]):
+        return []
+    # gcc prints the way to an error before it, and clang and nvcc after it.
+    after = itertools.takewhile(lambda line: not re.search(_WITH_PLACE, line), lines[at + 1 :])
+    for line in (*filter(_INSTANTIATION.search, after), *reversed(lines[:at])):
+        place = _PLACE_IN_NVCCS_WORDS.search(line) or _PLACE.search(line)
+        if place and is_own(place["path"]):
+            return [Problem(cause.kind, shorten(f"reached from {place['path']}:{place['line']}"))]
+    return []
+
+
+def _quoted_code(lines: Sequence[str]) -> str:
+    """Return the line of code with which a compiler follows a diagnostic."""
+    code = re.match(r" *[0-9]+ \| (.*)", lines[0]) if lines else None
+    has_caret = len(lines) > 1 and re.fullmatch(r"[ ~]*\^[ ~]*", lines[1])  # clang's and nvcc's have no number
+    return (code[1] if code else lines[0] if has_caret else "").strip()
+
+
+def findings(output: str, cause: Problem, is_own: Callable[[str], bool]) -> list[Problem]:
+    """Return the cause and the next few errors in the sources, each followed by its line of code."""
+    lines = [line[:_LONGEST_LINE].rstrip() for line in output.splitlines()]
+    errors: dict[str, int] = {}  # the number of the first line for each place
+    for number, line in enumerate(lines):
+        if (place := re.search(_WITH_PLACE, line)) and (not errors or _is_in_own_file(line, is_own)):
+            errors.setdefault(place[0], number)
+    found = [] if any(shorten(lines[number]) == cause.text for number in errors.values()) else [cause]
+    for number in list(errors.values())[:_MOST_ERRORS]:
+        found.append(error := Problem(cause.kind, shorten(lines[number])))
+        if code := _quoted_code(lines[number + 1 : number + 3]):
+            found.append(Problem(cause.kind, shorten(f"    {code}", 160)))
+        found += _own_line(output, error, is_own)
+    return found
+
+
+def demangled(symbol: str) -> str:
+    """Demangle a symbol with the C++ library's own function. A symbol of C stays as it is."""
+    import ctypes
+
+    try:
+        demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    except OSError:
+        return symbol
+    demangle.restype = ctypes.c_char_p
+    text = demangle(os.fsencode(symbol), None, None, None) if symbol.startswith("_Z") else None
+    return os.fsdecode(text) if text else symbol
+
+
+def from_output(output: str, place: object, *, otherwise: str = "") -> Problem:
+    """Return the cause in what a failed tool printed while it worked in the folder `place`.
+
+    `otherwise` is what to report if it printed no cause: how it ended, for example.
+    """
+    lines = [line[:_LONGEST_LINE].rstrip() for line in output.splitlines() if line.strip()]
+    candidates = [line for line in lines if not _NO_CAUSE.search(line)]
+    patterns = (_WITH_PLACE, _FROM_A_TOOL, _FROM_ANYTHING)
+    stated = next((line for pattern in patterns for line in candidates if re.search(pattern, line)), "")
+    cause = stated or otherwise or next(reversed(candidates or lines), "")
+    for pattern, kind in _DIAGNOSTICS:
+        if match := re.search(pattern, cause):
+            return old_sources.explained(Problem(kind, shorten(cause), match[1] if match.groups() else ""), output)
+    if re.search(_WITH_PLACE, cause):
+        # It may quote any name from the source, so only a system error at its very end counts.
+        for code, kind in _ERRNOS.items():
+            if cause.endswith(f": {os.strerror(code)}"):
+                return Problem(kind, shorten(cause), str(place))
+        return Problem(Kind.UNEXPLAINED, shorten(cause))
+    # A tool that the system stopped may have said nothing itself. Its shell or ninja then tells.
+    for text in (cause, *candidates, otherwise, *(line for line in lines if line.startswith("FAILED:"))):
+        for pattern, kind in _OBSTACLES:
+            if re.search(pattern, text) and (kind := _given_the_limits(kind, text)) is not Kind.UNEXPLAINED:
+                return Problem(kind, shorten(text), str(place))
+    return Problem(Kind.UNEXPLAINED, shorten(cause))

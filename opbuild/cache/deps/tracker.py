@@ -1,0 +1,108 @@
+"""Records what one compile or one build has read, and notices what changes while it runs."""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+from collections.abc import Iterable, Sequence
+
+from opbuild.base.system import stamps
+from opbuild.cache.deps import folders, scanner
+from opbuild.cache.deps.folders import HEADER
+from opbuild.cache.deps.freshness import Record
+from opbuild.cache.deps.include_names import IncludeNames
+from opbuild.cache.deps.inputs import BuildInputs
+from opbuild.cache.deps.recorder import Dependencies, Files, Owners, Recorder
+from opbuild.toolchain.flags import flag_paths, options
+from opbuild.toolchain.flags.options import Trait
+
+
+def _signature(status: os.stat_result | None) -> object:
+    """Return a value that differs after any write, even of the same bytes: a compiler may have seen half of them."""
+    if not status or stat.S_ISDIR(status.st_mode):
+        return status and status.st_ino
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _links_on_the_way(paths: Iterable[str]) -> dict[str, object]:
+    """Return the signature of each symlink that these paths lead through. One may be switched away and back."""
+    links: dict[str, object] = {}
+    waiting, seen = list(paths), set[str]()
+    for path in waiting:  # it grows on the way
+        if path not in seen:
+            seen.add(path)
+            waiting.append(os.path.dirname(path))
+            try:
+                target = os.readlink(path)
+                links[path] = _signature(os.lstat(path))
+            except (OSError, ValueError):
+                continue
+            waiting.append(os.path.join(os.path.realpath(os.path.dirname(path)), target))
+    return links
+
+
+def named_in(flags: Sequence[str]) -> Dependencies:
+    """Return the files that these flags name. No tool lists them all."""
+    names = IncludeNames(searched=set(flag_paths.other_files_in(flags)))
+    names.unlisted |= names.searched
+    for path in flag_paths.paths_in(flags):
+        if not path.is_folder:
+            endings = ("", *scanner.PRECOMPILED) if path.option in options.having(Trait.HEADER) else ("",)
+            spellings = {(os.path.basename(path) if os.path.isabs(path) else path) + end for end in endings}
+            (names.beside if os.path.isabs(path) else names.searched).update(spellings)
+            names.unlisted |= spellings
+    return Dependencies(from_flags=names)
+
+
+class Tracker:
+    """Watches the files of these inputs. Make it, and call `look_ahead`, before the tools start."""
+
+    def __init__(self, inputs: BuildInputs, owners: Owners) -> None:
+        self._inputs, self._scanner, self._started = inputs, scanner.Scanner(), time.time()
+        named = (each for kind in folders.KINDS for each in folders.for_search(kind, inputs) if each.place is not None)
+        self.files = Files(self._scanner, owners, [each.path for each in named])
+        self._seen_before: frozenset[str] = frozenset()
+        self._links: dict[str, object] = {}
+
+    def _follow(self, kind: str, dependencies: Dependencies, *, all_are_read: bool) -> Recorder:
+        recorder = Recorder(kind, folders.for_search(kind, self._inputs), self.files, all_are_read=all_are_read)
+        recorder.take(dependencies, map(str, self._inputs.all_sources if kind == HEADER else ()))
+        return recorder
+
+    def look_ahead(self, kind: str, from_flags: Dependencies) -> None:
+        """Look at every file that the sources' text and the flags can reach."""
+        self._follow(kind, from_flags, all_are_read=True)
+        self._seen_before = frozenset(self._scanner.statuses)
+        self._links = _links_on_the_way(path for path, status in self._scanner.statuses.items() if status)
+
+    def record(self, kind: str, dependencies: Dependencies, *, all_are_read: bool = False) -> Record:
+        return self._follow(kind, dependencies, all_are_read=all_are_read).record()
+
+    def system_stamps(self, dependencies: Dependencies) -> stamps.Stamps:
+        """Stamp the system's files that were read, and the places where it could come to have a tested header."""
+        read = (path for path in dependencies.listed if not scanner.is_shared_library(path))
+        tested = (f"{folder}/{name}" for folder in dependencies.folders for name in dependencies.tested)
+        paths = list(filter(self.files.is_systems, (*read, *tested)))
+        for path in paths:
+            self._scanner.status(path)  # so that `changes` watches it too
+        return stamps.take(paths)
+
+    def _is_newer_than_the_start(self, path: str) -> bool:
+        """Judge a file that only the tools' lists have led to. A clock that is ahead proves nothing."""
+        times = (status.st_ctime for status in (stamps.status_of(path), os.lstat(path)) if status)
+        return any(self._started <= changed <= time.time() for changed in times)
+
+    def changes(self) -> list[str]:
+        """Return the files that have been written, have appeared or have gone since the start."""
+        links_now = _links_on_the_way(self._links)
+        changed = [link for link, signature in self._links.items() if links_now.get(link) != signature]
+        for path, status in self._scanner.statuses.items():
+            if _signature(stamps.status_of(path)) != _signature(status):
+                changed.append(path)
+            elif path not in self._seen_before and status and not stat.S_ISDIR(status.st_mode):
+                changed += [path] if not self.files.is_versioned(path) and self._is_newer_than_the_start(path) else []
+        for folder, before in self._scanner.listings.items():
+            appeared_or_gone = (before or frozenset()) ^ (scanner.listing_of(folder) or frozenset())
+            changed += [f"{folder}/{name}" for name in appeared_or_gone & self._scanner.first_parts]
+        return changed

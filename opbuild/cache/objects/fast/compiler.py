@@ -1,0 +1,196 @@
+"""Chooses the quickest command that gives a source's object, runs it, and falls back on the ordinary one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import threading
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from opbuild.base.diagnostics.problems import Kind
+from opbuild.base.system import digest
+from opbuild.cache.deps.inputs import Words
+from opbuild.cache.deps.recorder import Dependencies, Files
+from opbuild.cache.objects.command import Checkout, Command, Result, Workspace
+from opbuild.cache.objects.fast import lighter, precompiled
+from opbuild.cache.objects.fast.job import HeaderJob, shared_words, write_files
+from opbuild.cache.objects.fast.lighter import LighterSet, NeedsTheRest
+from opbuild.cache.objects.fast.precompiled import PrecompiledHeader
+from opbuild.cache.objects.scheduler import job_count
+from opbuild.cache.store.manifest import LIGHTER_HEADERS, PRECOMPILED_HEADER
+from opbuild.errors import OpBuildError, logger
+
+# gcc would spend a tenth of its time on collecting garbage. With this it starts at 1.5 GB. The code is the same.
+_LATE_COLLECTION = "--param=ggc-min-heapsize=786432"
+# How many compiles in a row must use a precompiled header to win back the time of making it, by whether it is clang's.
+_USES_THAT_PAY = {False: 4, True: 2}
+# An error that names its flag is among these, as gcc's precompiled header forgets which warnings a pragma has silenced.
+_MAY_BLAME_THE_HEADER = re.compile(r"(?i)pch|precompiled|pragma|error: .*\[-|internal compiler error|please submit")
+
+Run = Callable[[Words], tuple[Result, int]]
+
+
+class FastCommand(NamedTuple):
+    """What a compile uses besides its own flags."""
+
+    precompiled: PrecompiledHeader | None = None
+    lighter: LighterSet | None = None
+
+    @property
+    def flags(self) -> Words:
+        return next((each.flags for each in self if each), ())
+
+    @property
+    def files(self) -> Mapping[str, str]:
+        return self.lighter.files if self.lighter and not self.precompiled else {}
+
+    @property
+    def shortcuts(self) -> set[str]:
+        used = {PRECOMPILED_HEADER: self.precompiled, LIGHTER_HEADERS: self.lighter}
+        return {name for name, is_used in used.items() if is_used}
+
+
+def _about(job: HeaderJob, topic: str) -> list[str]:
+    """Return the subject of a note on this source, whatever its text and its folder."""
+    return [topic, job.workspace.label, job.command.name, job.command.source.name]
+
+
+def _is_being_edited(job: HeaderJob) -> bool:
+    """Return whether the source or its headers had another text in its last compile, and note today's."""
+    text = digest.for_value(sorted(filter(None, job.files.scanner.digests.values())))
+    before = job.recall(_about(job, "text"))
+    job.remember(_about(job, "text"), text)
+    return before not in (None, text)
+
+
+def _keeps_its_opening(job: HeaderJob) -> bool:
+    """Return whether the source opens as it did when that was last looked at, and note how it opens today."""
+    opening, before = job.ordinary[-1].opening_digest, job.recall(_about(job, "opening"))
+    job.remember(_about(job, "opening"), opening)
+    return before in (None, opening)
+
+
+def _say_why_all(job: HeaderJob, reason: object) -> None:
+    op, name = job.workspace.label, job.command.source.name
+    logger.warning("opbuild: %s: %s gets all of torch's headers, as %s", op, name, reason)
+
+
+def _likely_opening(job: HeaderJob) -> tuple[str, str]:
+    """Return the digest of the source's opening, and the name of any lighter set that its names allow."""
+    if not job.ordinary:
+        return "", ""
+    for candidate in lighter.sets_for(job) if job.workspace.lighter_headers else ():
+        with contextlib.suppress(NeedsTheRest):
+            candidate.check_names()
+            return job.ordinary[-1].opening_digest, candidate.name
+    return job.ordinary[-1].opening_digest, ""
+
+
+class FastCompiler:
+    """Serves the commands of one workspace. `may_be_stored` tells those that will probably not be compiled."""
+
+    def __init__(self, workspace: Workspace, run: Run, may_be_stored: Callable[[Command], bool]) -> None:
+        self._workspace, self._run, self._may_be_stored = workspace, run, may_be_stored
+        self._openings: dict[Command, tuple[str, str]] = {}  # of each source that has been looked at
+        self._counting = threading.Lock()
+        # Every job waits while the header is made.
+        self._enough_alike = (_USES_THAT_PAY[workspace.is_clang] - 1) * job_count(workspace.host) + 1
+
+    @functools.cached_property
+    def _cpp_sources(self) -> list[Command]:
+        """Return the commands for C++ that this build is likely to compile."""
+        return [each for each in self._workspace.commands if not each.is_cuda and not self._may_be_stored(each)]
+
+    def _do_enough_open_alike(self, job: HeaderJob, set_name: str) -> bool:
+        """Return whether enough sources of this build have the same flags, opening and set. It looks at few of them."""
+        opening = job.ordinary[-1].opening_digest, set_name
+        flags = shared_words(job.command)
+        others = [each for each in self._cpp_sources if shared_words(each) == flags and each != job.command]
+        with self._counting:
+            self._openings[job.command], lacking = opening, self._enough_alike - 1
+            for number, other in enumerate(others):
+                if not 0 < lacking <= len(others) - number:
+                    break
+                if other not in self._openings:
+                    self._openings[other] = _likely_opening(HeaderJob(self._workspace, other, job.files))
+                lacking -= self._openings[other] == opening
+        return lacking <= 0
+
+    def _precompiled_header(
+        self, job: HeaderJob, light: LighterSet | None, *, is_due: bool
+    ) -> PrecompiledHeader | None:
+        """Return one that has passed its checks. It is made if it `is_due`, or if this build will win back its time."""
+        assert self._workspace.cache
+        opening_digest = light.rests[-1].opening_digest if light else job.ordinary[-1].opening_digest
+        header = PrecompiledHeader(job, self._workspace.cache, opening_digest, light.headers if light else {})
+        if not header.is_whole():
+            pays = is_due or self._do_enough_open_alike(job, light.name if light else "")
+            if not (pays and header.make(self._run)):
+                return None
+        return header if header.gives_the_same_tokens() else None
+
+    def _choose(self, job: HeaderJob) -> FastCommand:
+        """Return the quickest command that has passed its checks. A lone, new source is not even preprocessed."""
+        workspace, is_edited, may_precompile = self._workspace, False, False
+        if workspace.cache and precompiled.is_possible(job):
+            is_edited = workspace.checkout is Checkout.IN_USE and _is_being_edited(job)
+            has_company = len(self._cpp_sources) >= self._enough_alike
+            may_exist = precompiled.may_exist(job, workspace.cache)
+            may_precompile = workspace.precompiles or is_edited or has_company or may_exist
+        may_lighten = workspace.lighter_headers and not job.recall(_about(job, "needs all"))
+        if not (may_precompile or may_lighten) or not job.ordinary:
+            return FastCommand()
+
+        is_due, refusal = (_keeps_its_opening(job) and is_edited) or workspace.precompiles, None
+        for light in lighter.sets_for(job) if may_lighten else ():
+            try:
+                light.check_names()
+                if may_precompile and (header := self._precompiled_header(job, light, is_due=is_due)):
+                    return FastCommand(header, light)
+                light.check_tokens()
+                return FastCommand(lighter=light)
+            except NeedsTheRest as reason:
+                refusal = reason
+        if refusal:
+            _say_why_all(job, refusal)
+        return FastCommand(self._precompiled_header(job, None, is_due=is_due) if may_precompile else None)
+
+    def _run_with(self, job: HeaderJob, flags: Words) -> tuple[Result, int]:
+        late_collection = () if job.is_clang else (("-Xcompiler=" if job.command.is_cuda else "") + _LATE_COLLECTION,)
+        return self._run(job.command._replace(compiler=job.compiler_with((*flags, *late_collection))).words)
+
+    def compile(self, command: Command, files: Files) -> tuple[Result, int]:
+        """Return the result and the peak of memory. A fast command's result lists what the ordinary one reads."""
+        job = HeaderJob(self._workspace, command, files)
+        (self._workspace.folder / "scratch").mkdir(exist_ok=True)
+        try:
+            fast = self._choose(job)
+            write_files(self._workspace.folder, fast.files)
+        except (OSError, OpBuildError, ValueError, LookupError) as error:  # a raw string can look like a line marker
+            logger.info("%s gets the ordinary command: %s", command.source, error)
+            fast = FastCommand()
+        result, peak = self._run_with(job, fast.flags)
+        if not fast.shortcuts:
+            return result, peak
+        if not result.problem:
+            as_if_ordinary = Dependencies(job.listed, shortcuts=fast.shortcuts)
+            return result._replace(dependencies=as_if_ordinary, files=fast.files), peak
+        if result.problem.kind is Kind.MEMORY or _is_the_sources_mistake(fast, result):
+            return result, peak
+
+        result, peak = self._run_with(job, ())
+        if not result.problem and fast.lighter:
+            _say_why_all(job, "it does not compile with fewer")
+            job.remember(_about(job, "needs all"), True)
+        elif not result.problem and fast.precompiled:
+            fast.precompiled.discard()
+        return result, peak
+
+
+def _is_the_sources_mistake(fast: FastCommand, failure: Result) -> bool:
+    """Return whether the ordinary command would fail alike, as it would see the same tokens."""
+    if fast.lighter or not (fast.precompiled and fast.precompiled.is_whole()):
+        return False
+    return "error: " in failure.printed and not _MAY_BLAME_THE_HEADER.search(failure.printed)

@@ -1,0 +1,114 @@
+"""Describes one source for the search for a fast command, runs its preprocessor, and keeps notes on it in the cache."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from opbuild.base.system import digest, records, tools
+from opbuild.cache.deps.inputs import Words
+from opbuild.cache.deps.recorder import Files
+from opbuild.cache.objects.command import Command, Workspace
+from opbuild.cache.objects.fast.preprocessed import Preprocessed
+from opbuild.cache.store.layout import SHORT
+from opbuild.toolchain.cuda.toolkit import place_of_nvcc
+
+NAME_FLAG = "-DTORCH_EXTENSION_NAME="
+_TIMEOUT = 600  # seconds, for all of torch's headers from a slow file system
+_LIFE_OF_A_NOTE = 86400  # seconds
+# The first saves a quarter of gcc's time. With the second, its output tells of any precompiled header that it takes.
+_FOR_GCCS_PREPROCESSOR = ("-ftrack-macro-expansion=0", "-fpch-preprocess")
+
+
+def write_files(folder: Path, texts: Mapping[str, str]) -> None:
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(os.fsencode(text))
+
+
+def shared_words(command: Command) -> list[str]:
+    """Return the compiler and its flags, less those that differ between ops that can share headers."""
+    return [word for word in command.compiler if not word.startswith((NAME_FLAG, "-I"))]
+
+
+class HeaderJob:
+    """One compile of a source that may include torch's headers."""
+
+    def __init__(self, workspace: Workspace, command: Command, files: Files) -> None:
+        self.workspace, self.command, self.files = workspace, command, files
+        self.is_clang = workspace.nvcc_calls_clang if command.is_cuda else workspace.is_clang
+        self.listed: set[str] = set()  # all that the ordinary compile would read, once `ordinary` has been asked for
+
+    def compiler_with(self, flags: Iterable[str]) -> Words:
+        """Return the compiler with these flags before its own."""
+        words = self.command.compiler
+        place = place_of_nvcc(words) + 1 if self.command.is_cuda else len(self.workspace.host)
+        return (*words[:place], *flags, *words[place:])
+
+    @functools.cached_property
+    def flags_key(self) -> str:
+        return digest.for_value([self.workspace.toolchain, shared_words(self.command)])
+
+    @functools.cached_property
+    def real_flags(self) -> list[str]:
+        """Return the commands that a C++ compiler's driver would run. They show what a wrapper or a file has added."""
+        question = [*shared_words(self.command), "-###", "-S", "-x", "c++", os.devnull, "-o", os.devnull]
+        answer = tools.ask(question, cwd=self.workspace.cwd).output
+        folders = (os.path.realpath(self.workspace.cwd), str(self.workspace.cwd))
+        return [line.replace(folders[0], "").replace(folders[1], "") for line in answer.splitlines() if line[:1] == " "]
+
+    def preprocess(self, command: Iterable[str], file: str = "") -> Preprocessed | None:
+        """Return what a command with -E makes of the source or another file, or None if it fails."""
+        workspace, output = self.workspace, self.workspace.folder / f"scratch/{os.urandom(4).hex()}.ii"
+        manner = ("-dD", "-dI", "-w", *(() if self.is_clang else _FOR_GCCS_PREPROCESSOR))
+        try:
+            words = [*command, *manner, file or self.command.input, "-o", str(output)]
+            if tools.ask(words, cwd=workspace.cwd, timeout=_TIMEOUT).problem:
+                return None
+            return Preprocessed(output.read_bytes(), workspace.real_path, self.files.is_own)
+        finally:
+            output.unlink(missing_ok=True)
+
+    @functools.cached_property
+    def _passes(self) -> list[Words]:
+        return self.workspace.preprocessor(self.command).passes
+
+    def passes_with(self, flags: Iterable[str]) -> list[Words]:
+        """Return each command of the source's preprocessor, with these flags first. That for the host comes last."""
+        place = 1 if self.command.is_cuda else len(self.workspace.host)
+        return [(*words[:place], *flags, *words[place:]) for words in self._passes]
+
+    @functools.cached_property
+    def ordinary(self) -> list[Preprocessed]:
+        """Return the unit as each pass of the ordinary compile reads it, or nothing if one fails or has no opening."""
+        units = []
+        for words in self._passes:
+            depfile = f"{self.workspace.folder}/scratch/{os.urandom(4).hex()}.d"
+            unit = self.preprocess([*words, "-MD", "-MF", depfile])
+            if not (unit and unit.opening and (listed := self.workspace.listed_in(depfile))):
+                return []
+            units.append(unit)
+            self.listed.update(listed)
+        return units
+
+    def _note(self, about: object) -> Path | None:
+        cache = self.workspace.cache
+        return cache and cache.headers / f"{digest.for_value([self.flags_key, about])[:SHORT]}.json"
+
+    def recall(self, about: object) -> Any:
+        """Return what a build with the same flags has noted about this within a day, or None."""
+        with contextlib.suppress(OSError):
+            if (path := self._note(about)) and time.time() - path.stat().st_mtime < _LIFE_OF_A_NOTE:
+                note = records.read(path)
+                if note.get("checksum") == digest.for_value([about, note.get("value")]):
+                    return note.get("value")
+        return None
+
+    def remember(self, about: object, value: object) -> None:
+        if path := self._note(about):
+            records.write(path, {"value": value, "checksum": digest.for_value([about, value])})

@@ -1,0 +1,163 @@
+"""Precompiles the opening of a C++ source, keeps the result in the cache, and checks it before each use.
+
+It is found by what the preprocessor makes of the opening today, so no change of a header can leave it stale.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from opbuild.base import settings
+from opbuild.base.system import digest, records
+from opbuild.cache.deps.inputs import Words
+from opbuild.cache.objects.command import Result
+from opbuild.cache.objects.fast import exactness
+from opbuild.cache.objects.fast.job import NAME_FLAG, HeaderJob, write_files
+from opbuild.cache.objects.fast.preprocessed import code_in, digest_of
+from opbuild.cache.store import header_room, lock, publish, size_limit
+from opbuild.cache.store.layout import SHORT, Store
+from opbuild.errors import logger
+from opbuild.toolchain.flags import flag_paths
+from opbuild.toolchain.flags.options import Trait, having
+
+_HEADER, _LIGHTER, _SEAL = "opening.h", "lighter", "seal.json"
+# gcc finds its kind by this name. clang would too, but also when it is only asked to preprocess.
+_IMAGE_OF_GCC, _IMAGE_OF_CLANG = f"{_HEADER}.gch", "opening.pch"
+_SHORTEST_OPENING = 2 << 20  # characters. Below that, the checks cost as much as the header saves.
+_BYTES_PER_CHARACTER = {_IMAGE_OF_GCC: 48, _IMAGE_OF_CLANG: 11}
+# These wrappers cannot keep or spread a compile that uses a precompiled header.
+_WRAPPERS = ("ccache", "distcc", "icecc")
+
+
+def is_possible(job: HeaderJob) -> bool:
+    """Return whether the compiler and its flags allow a precompiled header."""
+    programs = " ".join(os.path.basename(os.path.realpath(word)) for word in job.workspace.host)
+    forces_a_header = any(path.option in having(Trait.HEADER) for path in flag_paths.paths_in(job.command.compiler))
+    return not (job.command.is_cuda or forces_a_header or any(name in programs for name in _WRAPPERS))
+
+
+def may_exist(job: HeaderJob, cache: Store) -> bool:
+    """Return whether the cache has any for these flags. No tool runs."""
+    return any(cache.headers.glob(f"{job.flags_key[: SHORT // 2]}*/{_SEAL}"))
+
+
+def _checksum(folder: Path) -> int:
+    """Return the CRC of all the files but the seal. SHA-256 takes seconds for these on a CPU that lacks it."""
+    checksum = 0
+    for path in sorted(path for path in folder.rglob("*") if path.is_file() and path.name != _SEAL):
+        with open(path, "rb", buffering=0) as file:
+            while block := file.read(1 << 18):
+                checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+class PrecompiledHeader:
+    """That of one source's opening, whether or not it has been made.
+
+    `opening_digest` is that of the opening as it reads with the `lighter` headers, if there are any.
+    """
+
+    def __init__(self, job: HeaderJob, cache: Store, opening_digest: str, lighter: Mapping[str, str]) -> None:
+        self._job, self._cache, self._opening_digest, self._lighter = job, cache, opening_digest, lighter
+        [self._unit] = job.ordinary
+        self._later_code = code_in(self._unit.after_opening)
+        self._image = _IMAGE_OF_CLANG if job.is_clang else _IMAGE_OF_GCC
+        self._opening = "".join(piece.text for piece in self._unit.in_opening)
+        # clang can instantiate the headers' templates in advance. They then do not see what the source declares.
+        later = "\n".join(self._later_code)
+        self._instantiates = job.is_clang and not exactness.may_change_its_templates(self._opening, later)
+        self._key = digest.for_value([job.flags_key, job.real_flags, opening_digest, lighter, self._instantiates])
+        self.folder = cache.headers / (job.flags_key[: SHORT // 2] + self._key[: SHORT // 2])
+        self._search = (f"-I{self.folder / _LIGHTER}",) if lighter else ()
+        self._by_name = (*self._search, "-include", str(self.folder / _HEADER))
+
+    @property
+    def flags(self) -> Words:
+        return (*self._search, "-include-pch", str(self.folder / self._image)) if self._job.is_clang else self._by_name
+
+    def is_whole(self) -> bool:
+        """Return whether it has been made, and still has the bytes with which it was."""
+        seal = records.read(self.folder / _SEAL)
+        with contextlib.suppress(OSError):
+            return seal.get("key") == self._key and seal.get("checksum") == _checksum(self.folder)
+        return False
+
+    def gives_the_same_tokens(self, *, as_text: bool = False) -> bool:
+        """Return whether the source, when read after this header, gives the tokens that follow its own opening."""
+        [command] = self._job.passes_with(self._by_name)
+        if not (unit := self._job.preprocess(command)):
+            return False
+        before = [piece for piece in unit.pieces[: unit.start] if piece.files[-1] != str(self.folder / _HEADER)]
+        if as_text or self._job.is_clang:
+            has_the_opening = digest_of(before) == self._opening_digest
+        else:
+            has_the_opening = unit.precompiled_header == str(self.folder / self._image)
+        with contextlib.suppress(OSError):
+            os.utime(self.folder)  # marks it as used
+        return has_the_opening and code_in(unit.pieces[unit.start :]) == self._later_code
+
+    def discard(self) -> None:
+        """Remove it, and see that it is not made again today."""
+        self._job.remember(["cannot be precompiled", self._key], True)
+        self._withdraw()
+
+    def _withdraw(self) -> None:
+        with contextlib.suppress(OSError):
+            publish.withdraw(self._cache, self.folder)
+
+    def make(self, run: Callable[[Words], tuple[Result, int]]) -> bool:
+        """Precompile the opening if that is exact, it is long, and there is room. Return whether it is whole now."""
+        if (length := len(self._opening)) < _SHORTEST_OPENING or exactness.leaves_a_pragma_in_force(self._opening):
+            return False
+        with lock.take_turn(self._cache, "a precompiled header", f"header-{self.folder.name}", lambda: True):
+            if self.is_whole():
+                return True
+            if self._job.recall(["cannot be precompiled", self._key]):
+                return False
+            self._withdraw()
+            limit = settings.cache_max_size()
+            try:
+                if header_room.make_room(self._cache, limit, length * _BYTES_PER_CHARACTER[self._image]):
+                    self._precompile(run, limit)
+                    return True
+            except OSError as error:
+                logger.info("the opening of %s is not precompiled: %s", self._job.command.source, error)
+                self.discard()
+        return False
+
+    def _precompile(self, run: Callable[[Words], tuple[Result, int]], limit: int) -> None:
+        """Raise OSError if that fails. The compiler notes the paths of what it reads, so the text goes there first."""
+        job, header = self._job, str(self.folder / _HEADER)
+        assert self._unit.opening
+        with publish.staging(self._cache) as staging:
+            texts = {f"{_LIGHTER}/{name}": text for name, text in self._lighter.items()}
+            write_files(staging / "text", {_HEADER: self._unit.opening.text, **texts})
+            self._cache.headers.mkdir(exist_ok=True)
+            (staging / "text").rename(self.folder)
+            if not self.gives_the_same_tokens(as_text=True):
+                raise OSError("the source would have other tokens")
+
+            compiler = [word for word in job.compiler_with(self._search) if not word.startswith(NAME_FLAG)]
+            manner = ["-Xclang", "-fno-pch-timestamp"] if job.is_clang else []
+            manner += ["-fpch-instantiate-templates"] if self._instantiates else []
+            image = staging / "image"
+            result, _ = run((*compiler, *manner, "-x", "c++-header", header, "-o", str(image)))
+            if result.problem:
+                raise OSError(str(result.problem))
+            # The opening may use the op's name, and a header may have changed meanwhile.
+            as_compiled = job.preprocess([*compiler, "-E", "-x", "c++"], header)
+            if not as_compiled or digest_of(each for each in as_compiled.pieces if each.files) != self._opening_digest:
+                raise OSError("the precompiled header has other tokens")
+
+            size = image.stat().st_size
+            if not header_room.make_room(self._cache, limit, size, is_written=True):
+                raise OSError("there is no room for it")
+            image.rename(self.folder / self._image)
+        records.write(self.folder / _SEAL, {"key": self._key, "checksum": _checksum(self.folder)})
+        size_limit.note_growth(self._cache, self.folder)
+        said = "opbuild: %s: the headers with which %s opens were precompiled for later builds, into %d MB of the cache"
+        logger.warning(said, job.workspace.label, job.command.source.name, size // 10**6)

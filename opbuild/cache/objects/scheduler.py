@@ -1,0 +1,80 @@
+"""Decides how many compiles run at once: as many as the cores and the free memory allow."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+
+from opbuild.base import settings
+from opbuild.base.system import cgroups
+
+_SPREAD_OVER_MACHINES = ("distcc", "icecc", "sccache")
+_BETWEEN_LOOKS = 1  # seconds; other programs free memory too
+
+
+def job_count(compiler: Sequence[str] = ()) -> int:
+    """Return the most jobs to run at once. MAX_JOBS can exceed the cores only if `compiler` works elsewhere."""
+    cores = min(filter(None, (len(os.sched_getaffinity(0)), cgroups.quota())))
+    programs = " ".join([*map(os.path.realpath, compiler[:1]), settings.text("CCACHE_PREFIX")])
+    wanted = settings.max_jobs() or cores
+    return wanted if any(name in programs for name in _SPREAD_OVER_MACHINES) else min(wanted, cores)
+
+
+class Cancelled(Exception):
+    """The build has failed, so a job that was still waiting does not start."""
+
+
+class Scheduler:
+    """Admits jobs in the order in which they ask. One job always runs, however little memory is free."""
+
+    def __init__(self, most_jobs: int) -> None:
+        self._most_jobs, self._changed = most_jobs, threading.Condition()
+        self._waiting: list[object] = []
+        self._running: list[float] = []  # the bytes that each is expected to take
+        self._budget, self._is_cancelled, self._has_seen_a_kill = 0.0, False, False
+
+    def _has_room_for(self, peak: float) -> bool:
+        free = cgroups.free_memory()
+        if not self._running:
+            self._budget = free
+            return True
+        # Jobs that have just started do not show in `free` yet, and other programs do not show in the budget.
+        return len(self._running) < self._most_jobs and sum(self._running) + peak < self._budget and peak < free
+
+    @contextlib.contextmanager
+    def slot(self, peak: float) -> Iterator[None]:
+        """Wait for room for a job that takes this many bytes. One that takes infinitely many runs alone."""
+        with self._changed:
+            self._waiting.append(ticket := object())
+            while not self._is_cancelled and not (self._waiting[0] is ticket and self._has_room_for(peak)):
+                self._changed.wait(_BETWEEN_LOOKS)
+            self._waiting.remove(ticket)
+            self._changed.notify_all()
+            if self._is_cancelled:
+                raise Cancelled
+            self._running.append(peak)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._running.remove(peak)
+                self._changed.notify_all()
+
+    def allow_one_more(self) -> None:
+        """Let one more job share the cores, unless one has been killed for memory."""
+        with self._changed:
+            self._most_jobs += not self._has_seen_a_kill
+            self._changed.notify_all()
+
+    def note_a_kill(self) -> None:
+        """Run half as many jobs from now on as ran beside one that was killed for memory, itself included."""
+        with self._changed:
+            self._most_jobs = max(1, min(self._most_jobs, (len(self._running) + 1) // 2))
+            self._has_seen_a_kill = True
+
+    def cancel(self) -> None:
+        with self._changed:
+            self._is_cancelled = True
+            self._changed.notify_all()

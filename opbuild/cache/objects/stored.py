@@ -1,0 +1,149 @@
+"""Keeps each object in the cache, with the record of what its compile read.
+
+A bucket holds the versions of one command. One is reused only if its record passes the same check as an entry's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from opbuild.base.system import digest, records, stamps
+from opbuild.cache.deps import folders, freshness
+from opbuild.cache.deps.freshness import Record
+from opbuild.cache.deps.inputs import BuildInputs
+from opbuild.cache.deps.recorder import Dependencies, is_under
+from opbuild.cache.deps.scanner import Scanner
+from opbuild.cache.objects.command import Checkout, Command, Workspace
+from opbuild.cache.store import layout, lock, publish, size_limit
+from opbuild.cache.store.layout import MOST_TRIED, SHORT, Store
+from opbuild.cache.store.manifest import LIGHTER_HEADERS
+from opbuild.errors import logger
+from opbuild.toolchain.flags import flag_paths, options
+from opbuild.toolchain.flags.options import Trait
+
+_OBJECT, _NOTE = "unit.o", "read.json"
+
+
+def _marks_for(bases: Sequence[str]) -> list[tuple[str, str]]:
+    """Return each base folder with what stands for it in keys and notes, innermost first. No path holds a zero."""
+    marks = [(base, f"\0{number}") for number, base in enumerate(bases) if base]
+    return sorted(marks, key=lambda pair: -len(pair[0]))
+
+
+def _rebased(value: Any, replacements: Iterable[tuple[str, str]]) -> Any:
+    """Return a JSON value, with each of these folders replaced by its partner at the start of each path."""
+    text = json.dumps(value)
+    for pair in replacements:
+        before, after = (json.dumps(folder)[:-1] for folder in pair)
+        text = text.replace(f"{before}/", f"{after}/").replace(f'{before}"', f'{after}"')
+    return json.loads(text)
+
+
+class Bucket:
+    """The stored objects of one command. `inputs` are its source and flags, with real paths."""
+
+    def __init__(self, store: Store, workspace: Workspace, command: Command, inputs: BuildInputs) -> None:
+        self._store, self._workspace, self._inputs = store, workspace, inputs
+        self._source, self._output = command.source, workspace.folder / command.output
+        self._marks = _marks_for(workspace.bases)
+        self._checkout = digest.for_value(workspace.bases[0] if workspace.bases else "")
+        self._has_debug_paths = options.any_has(Trait.HOLDS_PATHS, command.compiler)
+
+        words = options.without(Trait.THREADS, command.compiler)
+        words = tuple(flag_paths.rewritten(words, lambda path: str(_rebased(path, self._marks))))
+        # The folders count by their real paths too, as a command may name them through links or variables.
+        paths = [str(command.source), *(folder.path for folder in folders.for_search(folders.HEADER, inputs))]
+        spelling = [command.input] if workspace.runs_in else []  # __FILE__ is as the command has it
+        self._key = digest.for_value(_rebased([words, paths + spelling, workspace.toolchain], self._marks))[:SHORT]
+        self._folder = store.home / "objects" / workspace.label / self._key
+
+    def _versions(self) -> list[Path]:
+        return layout.newest_first(self._folder, most=MOST_TRIED)
+
+    def _start_of_name(self) -> str:
+        """Return what the names of the versions start with that were compiled from today's source."""
+        return digest.for_file(self._source)[: SHORT // 2]
+
+    def versions_of_todays_source(self) -> list[Path]:
+        versions = self._versions()
+        start = self._start_of_name() if versions else ""
+        return [version for version in versions if version.name.startswith(start)]
+
+    def _is_tied_to_its_checkout(self, dependencies: Dependencies) -> bool:
+        checkout = self._workspace.checkout
+        if checkout is Checkout.TEMPORARY:
+            return False
+        return dependencies.holds_paths or (checkout is Checkout.IN_USE and self._has_debug_paths)
+
+    def _digest_of_versioned(self, dependencies: Dependencies) -> str:
+        """Return a digest of the headers of torch's that were read. A patch changes them, and not torch's version."""
+        is_versioned = is_under(self._workspace.owners.versioned)
+        return stamps.contents_digest(path for path in dependencies.listed if is_versioned(os.path.dirname(path)))
+
+    def _dependencies_if_current(self, stored: dict[str, Any], scanner: Scanner) -> Dependencies | None:
+        note = _rebased(stored, ((mark, base) for base, mark in self._marks))
+        dependencies = Dependencies.from_json(note["dependencies"])
+        if self._is_tied_to_its_checkout(dependencies) and note["base"] != self._checkout:
+            return None
+        if LIGHTER_HEADERS in dependencies.shortcuts and not self._workspace.lighter_headers:
+            return None
+        today = folders.for_search(folders.HEADER, self._inputs)
+        has_changed = any(freshness.differences(Record.from_json(note["record"]), today, scanner))
+        if has_changed or stamps.first_change(note["system"]):
+            return None
+        return dependencies if note.get("versioned") == self._digest_of_versioned(dependencies) else None
+
+    def fetch(self) -> Dependencies | None:
+        """Put a current object in the place of the command's output and return what it read, or else return None."""
+        scanner = Scanner()
+        for version in self.versions_of_todays_source():
+            note = records.read(version / _NOTE)
+            try:
+                is_whole = note.pop("checksum", None) == digest.for_value(note)
+                if is_whole and not (dependencies := self._dependencies_if_current(note, scanner)):
+                    continue
+                shutil.copyfile(version / _OBJECT, self._output)
+                if is_whole and digest.for_file(self._output) == note["sha256"]:
+                    return dependencies
+                is_damaged = True
+            except OSError:  # it was pruned just now, or the build's own folder is full
+                is_damaged = not (version / _OBJECT).exists()
+            self._output.unlink(missing_ok=True)
+            if is_damaged:
+                shutil.rmtree(version, ignore_errors=True)
+        return None
+
+    def last_peak(self) -> int | None:
+        """Return the bytes of memory that this command took when it last ran, whatever it read then."""
+        peaks = (records.read(version / _NOTE).get("peak") for version in self._versions()[:1])
+        return next((peak for peak in peaks if isinstance(peak, int)), None)
+
+    @contextlib.contextmanager
+    def turn(self, is_working: Callable[[], bool]) -> Iterator[None]:
+        """Wait for any other build that is compiling this command, and keep others waiting."""
+        name = f"{self._workspace.label}-object-{self._key}"
+        with lock.take_turn(self._store, self._source.name, name, is_working, is_minor=True):
+            yield
+
+    def keep(self, record: Record, system: stamps.Stamps, dependencies: Dependencies, peak: int) -> None:
+        read = {"record": record, "dependencies": dependencies.to_json(), "base": self._checkout}
+        try:
+            read["versioned"] = self._digest_of_versioned(dependencies)
+            note = _rebased(read | {"system": system}, self._marks)
+            name = self._start_of_name() + digest.for_value([read, stamps.without_times(system)])[: SHORT // 2]
+            note |= {"sha256": digest.for_file(self._output), "peak": peak}
+            with publish.staging(self._store) as staging:
+                os.mkdir(version := staging / "object")
+                shutil.copyfile(self._output, version / _OBJECT)
+                (version / _NOTE).write_text(json.dumps(note | {"checksum": digest.for_value(note)}))
+                self._folder.mkdir(parents=True, exist_ok=True)
+                version.rename(self._folder / name)
+            size_limit.note_growth(self._store, self._folder / name)
+        except OSError as error:  # another builder was quicker, or the cache is full: this only saves work
+            logger.info("the object of %s is not kept: %s", self._source, error)

@@ -1,0 +1,144 @@
+"""Knows where things lie in a store, and reads them. Nothing here writes or locks."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from opbuild.base.system import digest, elf
+from opbuild.base.system.stamps import status_of
+from opbuild.cache.store import manifest
+from opbuild.cache.store.manifest import Manifest, Unreadable
+
+HOME = f"opbuild-v{manifest.FORMAT}"
+SHORT = 16  # hex digits of a digest in a folder's name
+HEX_NAME = re.compile(f"[0-9a-f]{{{SHORT}}}")
+MOST_TRIED = 100  # versions in one bucket, where an older one can be built again
+
+
+def children(folder: Path) -> list[Path]:
+    """Return what a folder holds, or nothing if it is missing or cannot be read: another process may be pruning it."""
+    try:
+        return [folder / name for name in sorted(os.listdir(folder))]
+    except OSError:
+        return []
+
+
+def newest_first(bucket: Path, dated_by: str = "", most: int | None = None) -> list[Path]:
+    """Return at most so many of a bucket's folders, by the time of this file in each. Those that lack it come last."""
+
+    def time_of(name: str) -> float:
+        status = status_of(f"{bucket}/{name}/{dated_by}")
+        return status.st_mtime if status else 0
+
+    try:
+        names = sorted(filter(HEX_NAME.fullmatch, os.listdir(bucket)))
+    except OSError:
+        return []
+    return [bucket / name for name in sorted(names, key=time_of, reverse=True)[:most]]
+
+
+class Origin(enum.Enum):
+    """Where an entry comes from. Users see the values."""
+
+    WHEEL = "wheel"  # the store inside a package
+    PREBUILT = "prebuilt"  # a store in OPBUILD_PATH, or one that is being made for it
+    CACHE = "cache"
+    BUILT = "built"  # this process has just built it
+
+    @property
+    def is_shipped(self) -> bool:
+        """Return whether the store travels to other machines.
+
+        It then holds entries alone: no locks, logs or objects.
+        """
+        return self in (Origin.WHEEL, Origin.PREBUILT)
+
+
+class Store(NamedTuple):
+    """A folder of entries: the package's own, one in OPBUILD_PATH, or a cache."""
+
+    root: Path
+    origin: Origin
+
+    @property
+    def home(self) -> Path:
+        return self.root / HOME
+
+    @property
+    def headers(self) -> Path:
+        """Return the folder of the precompiled headers, and of the notes that decide which to make."""
+        return self.home / "headers"
+
+    @property
+    def size_note(self) -> Path:
+        """Return the file that says what the cache took when it was last measured."""
+        return self.home / "size.json"
+
+    def bucket(self, op: str, cpu_target: str, source_digest: str) -> Path:
+        """Return the folder of the entries from these sources.
+
+        A lookup computes this path, so its cost does not grow with the store.
+        """
+        return self.root.joinpath(HOME, "ops", op, cpu_target, source_digest[:SHORT])
+
+    def folders(self, op: str | None = None) -> Iterator[Path]:
+        """Yield the folder of every entry, whatever its state."""
+        for op_folder in [self.home / "ops" / op] if op else children(self.home / "ops"):
+            for target in children(op_folder):
+                for bucket in children(target):
+                    if HEX_NAME.fullmatch(bucket.name):
+                        yield from (entry for entry in children(bucket) if HEX_NAME.fullmatch(entry.name))
+
+    def other_formats(self) -> list[Path]:
+        return [p for p in children(self.root) if re.fullmatch(r"opbuild-v[0-9]+", p.name) and p.name != HOME]
+
+
+class Entry(NamedTuple):
+    """One built library with its manifest."""
+
+    folder: Path
+    origin: Origin
+    manifest: Manifest
+
+    @property
+    def library(self) -> Path:
+        return self.folder / f"{self.manifest.op}.so"
+
+    def _damage(self) -> str:
+        if self.library.stat().st_size != self.manifest.library_size:
+            return "its library has the wrong size"
+        is_same = digest.for_file(self.library) == self.manifest.library_sha256
+        return "" if is_same else "its library does not match its checksum"
+
+    def verify(self) -> None:
+        try:
+            damage = self._damage()
+        except OSError as error:
+            raise Unreadable(f"its library cannot be read: {error.strerror}") from None
+        if damage and not self._was_only_repaired():
+            raise Unreadable(damage)
+
+    def _was_only_repaired(self) -> bool:
+        """Return whether only the code's surroundings differ.
+
+        The tools that finish a wheel strip its libraries, and point them at copies of those that they need.
+        """
+        with contextlib.suppress(OSError):
+            return self.origin is Origin.WHEEL and elf.code_digest(self.library) == self.manifest.code_sha256
+        return False
+
+    @property
+    def published(self) -> float:
+        with contextlib.suppress(OSError):
+            return (self.folder / manifest.FILE_NAME).stat().st_mtime
+        return 0.0
+
+
+def read_entry(folder: Path, origin: Origin) -> Entry:
+    return Entry(folder, origin, manifest.read(folder))

@@ -1,0 +1,145 @@
+"""Takes turns at building. The lock only saves work, so every way that it can fail ends in building anyway.
+
+The holder rewrites a note twice a second for as long as its build is working. Waiters watch that note, by their own
+clocks. When it stands still for OPBUILD_LOCK_TIMEOUT, they all move on to the next lock of a series, where one of
+them becomes the builder and the others wait for that one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import filelock
+
+from opbuild.base import settings
+from opbuild.base.system import host, records
+from opbuild.cache.store.layout import Store
+from opbuild.errors import NotImportable, NoToolkit, NotOpenable, OpBuildError, announce, logger
+
+_HEARTBEAT = 0.5  # seconds
+_SHORTEST_TIMEOUT = 6 * _HEARTBEAT  # so that a late beat is not taken for none
+# Any other error tells its caller to try something else.
+_SHARED = {kind.__name__: kind for kind in (OpBuildError, NoToolkit, NotImportable, NotOpenable)}
+
+
+class SharedFailure:
+    """Passes a failure to those who waited for it, so that many ranks do not each repeat a failing build."""
+
+    def __init__(self, store: Store, name: str, places: Sequence[str]) -> None:
+        """Make this before the wait: only a failure that is newer counts. `places` are the build's folders."""
+        self._places = places
+        self._path = store.home / "locks" / f"{name}.failed"
+        self._earlier = records.read(self._path)
+
+    @contextlib.contextmanager
+    def raised_or_shared(self) -> Iterator[None]:
+        """Raise the failure that this process waited for, if there was one. Else share that of the block."""
+        note = records.read(self._path)
+        if note != self._earlier and note.get("settings") == self._settings():
+            with contextlib.suppress(TypeError, KeyError):
+                raise _SHARED[note["type"]](*note["error"])
+        try:
+            yield
+        except OpBuildError as error:
+            if (kind := type(error).__name__) in _SHARED:
+                note = {"attempt": os.urandom(8).hex(), "settings": self._settings(), "type": kind}
+                records.write(self._path, note | {"error": error.args})
+            raise
+
+    def _settings(self) -> list[str]:
+        """Return what a waiter must share to be given the failure.
+
+        A waiter with another compiler, toolkit or checkout may well succeed.
+        """
+        variables = map(settings.text, ("CXX", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST", "PATH"))
+        return [socket.gethostname(), *variables, *self._places]
+
+
+def _acquired(lock: filelock.BaseFileLock, seconds: float) -> bool:
+    try:
+        lock.acquire(timeout=seconds)
+    except filelock.Timeout:
+        return False
+    return True
+
+
+def _wait(lock: filelock.BaseFileLock, heartbeat: Path, op: str, timeout: float) -> bool:
+    """Return True once the lock is ours, and False if its holder has stopped working."""
+    if _acquired(lock, min(timeout, 0.1)):
+        return True
+    note, last_sign = records.read(heartbeat), time.monotonic()
+    announce(f"waiting for {note.get('holder', 'another process')} to build {op}")
+    while timeout and time.monotonic() - last_sign < max(timeout, _SHORTEST_TIMEOUT):
+        if _acquired(lock, _HEARTBEAT):
+            return True
+        if (newer := records.read(heartbeat)) and newer != note:
+            note, last_sign = newer, time.monotonic()
+    holder = note.get("holder", "the other process")
+    announce(f"stopped waiting after {timeout:g} s (OPBUILD_LOCK_TIMEOUT) with no sign of work on {op} from {holder}")
+    return False
+
+
+def _acquire(base: Path, op: str, timeout: float) -> filelock.BaseFileLock | None:
+    try:
+        for takeovers in itertools.count():
+            path = Path(f"{base}-{takeovers}.lock" if takeovers else f"{base}.lock")
+            # A soft lock that a dead holder leaves on another host would never clear.
+            lock = filelock.FileLock(path, fallback_to_soft=False, preserve_lock_file=True)
+            if _wait(lock, path.with_suffix(".holder"), op, timeout):
+                return lock
+    except (OSError, NotImplementedError) as error:
+        logger.warning("opbuild: cannot lock %s (%s); other processes may build %s too", base, error, op)
+    return None
+
+
+@contextlib.contextmanager
+def _beating(heartbeat: Path, is_working: Callable[[], bool]) -> Iterator[None]:
+    holder, finished = f"pid {os.getpid()} on {socket.gethostname()}", threading.Event()
+
+    def beat() -> None:
+        while not finished.wait(_HEARTBEAT):
+            if is_working():
+                records.write(heartbeat, {"holder": holder, "beat": time.time()})
+
+    records.write(heartbeat, {"holder": holder, "beat": time.time()})
+    with contextlib.suppress(RuntimeError):  # at the limit on processes, which the build is about to report
+        threading.Thread(target=beat, name="opbuild-heartbeat", daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+
+
+@contextlib.contextmanager
+def take_turn(
+    store: Store, op: str, name: str, is_working: Callable[[], bool], *, is_minor: bool = False
+) -> Iterator[None]:
+    """Wait until no other process is working on the build called `name`, and keep others waiting meanwhile.
+
+    A minor lock, of which there are many, is taken over sooner and leaves no file.
+    """
+    timeout = min(settings.lock_timeout(), _SHORTEST_TIMEOUT) if is_minor else settings.lock_timeout()
+    # Once a fork has begun, filelock waits for its end. So the fork must not be waiting for this thread.
+    with host.forks_allowed():
+        lock = _acquire(store.home / "locks" / name, op, timeout)
+    if not lock:
+        yield
+        return
+    heartbeat = Path(lock.lock_file).with_suffix(".holder")
+    try:
+        with _beating(heartbeat, is_working):
+            yield
+    finally:
+        with contextlib.suppress(OSError):
+            for path in (heartbeat, lock.lock_file) if is_minor else ():
+                os.unlink(path)
+        with host.forks_allowed(), contextlib.suppress(OSError):
+            lock.release()
+            del lock  # its finaliser is filelock's code too

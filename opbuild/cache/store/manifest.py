@@ -1,0 +1,133 @@
+"""Reads and writes the record beside each library: what it was built from, and what it requires of a process."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opbuild.base.system import digest, records
+from opbuild.base.system.elf import LibraryFacts
+from opbuild.base.system.records import LARGEST
+from opbuild.base.targets import gpu
+from opbuild.cache.deps.freshness import Record
+from opbuild.cache.store.abi import AbiRequirements
+from opbuild.cache.store.provenance import Provenance
+from opbuild.errors import OpBuildError
+
+if TYPE_CHECKING:
+    from opbuild.cache.store.released import EarlierEntry
+
+FORMAT = 1
+FILE_NAME = "manifest.json"
+PRECOMPILED_HEADER, LIGHTER_HEADERS = "precompiled header", "lighter headers"  # the shortcuts that a compile can take
+
+
+class Unreadable(ValueError):
+    """A manifest or its library is damaged."""
+
+
+class Foreign(Unreadable):
+    """A manifest has a format that this release does not know. Its entry must be left alone."""
+
+
+class Manifest(NamedTuple):
+    """The fields of manifest.json. Their names are part of the store's format."""
+
+    op: str
+    key: str
+    source_digest: str
+    machine: str
+    cpu_target: str
+    cpu_features: frozenset[str]
+    cuda_archs: tuple[gpu.CudaArch, ...]
+    cuda_version: gpu.Version
+    glibc: tuple[int, ...]
+    abi: str  # the torch and the Python that built it, if it was built with their headers
+    library_sha256: str
+    library_size: int
+    built_with: dict[str, Any]  # the inputs of `key`, so that a person can see why two keys differ
+    # Entries of earlier releases may lack the rest.
+    looked_for: tuple[Record, ...] | None = None  # all that the build looked for, and what it found
+    files_read: Sequence[Any] | None = None  # what the second release kept in place of that
+    library_facts: LibraryFacts | None = None
+    # What opening the library registers with torch. Also None if the machine that built it could not open it.
+    registrations: tuple[str, ...] | None = None
+    ties: AbiRequirements | None = None  # which others it serves
+    code_sha256: str | None = None  # by which a wheel's library is known after auditwheel has changed it
+    provenance: Provenance | None = None  # also None if the op serves whatever toolchain built it
+    shortcuts: tuple[str, ...] | None = None  # those that any of its compiles took
+
+    @property
+    def earlier(self) -> EarlierEntry | None:
+        """Return the reader for an entry of an earlier format, or None for an entry of today's."""
+        if self.shortcuts is not None:
+            return None
+        from opbuild.cache.store.released import EarlierEntry
+
+        return EarlierEntry(self.source_digest, self.abi, self.ties, self.looked_for, self.files_read)
+
+    @property
+    def runs_on(self) -> AbiRequirements:
+        return earlier.runs_on if (earlier := self.earlier) else self.ties or AbiRequirements()
+
+    @property
+    def target(self) -> str:
+        return gpu.label(self.cuda_archs) or self.cpu_target
+
+    @property
+    def cuda_compiler(self) -> str:
+        return "nvrtc" if self.built_with.get("nvrtc") else "nvcc"
+
+
+def dumps(manifest: Manifest) -> str:
+    fields = manifest._asdict() | {
+        "format": FORMAT,
+        "cpu_features": sorted(manifest.cpu_features),
+        "cuda_archs": " ".join(map(str, manifest.cuda_archs)),
+        "library_facts": manifest.library_facts and manifest.library_facts._asdict(),
+    }
+    fields = {name: value for name, value in fields.items() if value is not None}
+    text = json.dumps(fields | {"checksum": digest.for_value(fields)}, sort_keys=True) + "\n"
+    if len(text) > LARGEST:
+        raise OpBuildError(f"cannot record all that {manifest.op} read", f"a manifest of at most {LARGEST} bytes")
+    return text
+
+
+# How each field that JSON cannot hold as it is comes back.
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "cpu_features": frozenset,
+    "cuda_archs": gpu.from_manifest,
+    "cuda_version": tuple,
+    "glibc": tuple,
+    "registrations": tuple,
+    "shortcuts": tuple,
+    "looked_for": lambda rows: tuple(map(Record.from_json, rows)),
+    "library_facts": LibraryFacts.from_json,
+    "ties": AbiRequirements.from_json,
+    "provenance": lambda values: records.known_fields(Provenance, values),
+}
+
+
+def loads(data: bytes) -> Manifest:
+    """Read a manifest. One whose checksum holds is as opbuild wrote it, and a later release's fields are ignored."""
+    try:
+        fields = dict(json.loads(data))
+        if (version := fields.get("format")) != FORMAT and type(version) is int:
+            raise Foreign(f"its format is {version}, and this opbuild reads {FORMAT}")
+        if fields.pop("checksum", None) != digest.for_value(fields):
+            raise Unreadable("its manifest does not match its checksum")
+        known = {name: fields[name] for name in Manifest._fields if name in fields}
+        return Manifest(**known | {name: read(known[name]) for name, read in _READERS.items() if name in known})
+    except Unreadable:
+        raise
+    except (ValueError, TypeError, RecursionError, OpBuildError):
+        raise Unreadable("its manifest is not a JSON object that this opbuild can read") from None
+
+
+def read(folder: Path) -> Manifest:
+    try:
+        return loads(records.read_small(folder / FILE_NAME))
+    except OSError as error:
+        raise Unreadable(f"its manifest cannot be read: {error.strerror}") from None

@@ -1,0 +1,166 @@
+"""Lists and prunes a cache. Only what has the exact shape of something that opbuild wrote is ever removed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from opbuild.base.system import scratch
+from opbuild.cache.store import manifest, publish
+from opbuild.cache.store.layout import HEX_NAME, Store, children
+from opbuild.cache.store.manifest import Foreign, Manifest, Unreadable
+
+_DEBRIS = ("damaged", "staging")
+_NOTES = {"logs": r"\w+-[0-9a-f]{16}\.log", "limits": r"\w+-[0-9a-f]{16}\.json", "locks": r"\w+-[0-9a-f]{16}\.failed"}
+# What later builds can reuse, as the kind, the pattern of its folders, and the files that each may hold.
+_REUSABLE = (
+    ("object", "objects/*/*/*", {"unit.o", "read.json"}),
+    ("source", "inline/*/*", {"main.cpp", "cuda.cu"}),
+    ("files", "files/*/*", None),  # whatever an op's flags leave
+)
+
+
+@dataclass(frozen=True)
+class Item:
+    """One thing in a cache that can be listed, and unless it is foreign, removed."""
+
+    store: Store
+    path: Path
+    kind: str  # "entry", "damaged", "foreign", "staging" (abandoned), "note", "object", "header", "source" or "files"
+    size: int  # on the disk
+    age: float  # seconds since it was written or, where the file system records that, last read
+    manifest: Manifest | None = None
+    problem: str = ""
+
+    @property
+    def op(self) -> str | None:
+        """Return the op that it belongs to, as its place says."""
+        area, *rest = self.path.relative_to(self.store.root).parts[1:] or ("",)
+        if area in _NOTES:
+            return rest[0].rpartition("-")[0]
+        return rest[0] if area in ("ops", "objects", "inline", "files") else None
+
+
+def _is_inside(store: Store, path: Path) -> bool:
+    """Return False if a symlink leads from the store to somewhere else."""
+    inner, home = str(path), str(store.home)
+    while len(inner) > len(home):
+        if os.path.islink(inner):
+            return False
+        inner = os.path.dirname(inner)
+    return True
+
+
+def _statuses(path: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield the status of the path and of all that it holds, as far as that is still there."""
+    waiting = [str(path)]
+    for each in waiting:  # it grows on the way
+        with contextlib.suppress(OSError):
+            yield each, (status := os.lstat(each))
+            if stat.S_ISDIR(status.st_mode):
+                waiting += (f"{each}/{name}" for name in os.listdir(each))
+
+
+def _bytes_taken(status: os.stat_result) -> int:
+    """Return a file's size on the disk. Some file systems count a new file's blocks only later."""
+    return max(status.st_blocks * 512, 0 if stat.S_ISDIR(status.st_mode) else status.st_size)
+
+
+def size_on_disk(path: Path) -> int:
+    return sum(_bytes_taken(status) for _, status in _statuses(path))
+
+
+def _measure(path: Path) -> tuple[int, float]:
+    """Return the size and the age."""
+    size, newest = 0, 0.0
+    for file, status in _statuses(path):
+        size += _bytes_taken(status)
+        # A load reads the library and writes nothing, so its access time is the only sign of use.
+        newest = max(newest, status.st_mtime, status.st_atime if file.endswith((".so", ".o", ".cpp", ".cu")) else 0)
+    return size, max(0.0, time.time() - newest)
+
+
+def _entry(store: Store, folder: Path) -> Item:
+    size, age = _measure(folder)
+    library = folder / f"{folder.parts[-4]}.so"
+    is_ours = _is_inside(store, folder) and folder.is_dir()
+    if not is_ours or {child.name for child in children(folder)} - {library.name, manifest.FILE_NAME}:
+        return Item(store, folder, "foreign", size, age, problem="it holds files that opbuild did not write")
+    try:
+        record = manifest.read(folder)
+        # The checksum is left to the loader: reading the library here would make it look used.
+        if not library.is_file() or os.path.getsize(library) != record.library_size:
+            raise Unreadable("its library is missing or has the wrong size")
+    except (Unreadable, OSError) as error:
+        kind = "foreign" if isinstance(error, Foreign) else "damaged"
+        return Item(store, folder, kind, size, age, problem=str(error))
+    return Item(store, folder, "entry", size, age, record)
+
+
+def entries(store: Store) -> Iterator[Item]:
+    yield from (_entry(store, folder) for folder in store.folders())
+    for folder in store.other_formats():
+        yield Item(store, folder, "foreign", *_measure(folder), problem="a format that this opbuild does not read")
+
+
+def headers(store: Store) -> Iterator[Item]:
+    """Yield the folders of the precompiled headers, and the notes beside them."""
+    for path in children(store.headers):
+        is_ours = path.is_file() if path.suffix == ".json" else not path.suffix and (path / "opening.h").is_file()
+        if is_ours and HEX_NAME.fullmatch(path.stem) and _is_inside(store, path):
+            yield Item(store, path, "header", *_measure(path))
+
+
+def leftovers(store: Store) -> Iterator[Item]:
+    """Lock files are not among them: unlinking one would let two processes hold it."""
+    for folder in children(store.home / "staging"):
+        if scratch.is_abandoned(folder) and _is_inside(store, folder) and folder.is_dir():
+            yield Item(store, folder, "staging", *_measure(folder))
+    for kind, pattern, names in _REUSABLE:
+        for folder in store.home.glob(pattern):
+            has_only_ours = names is None or {child.name for child in children(folder)} <= names
+            if HEX_NAME.fullmatch(folder.name) and has_only_ours and _is_inside(store, folder) and folder.is_dir():
+                yield Item(store, folder, kind, *_measure(folder))
+    yield from headers(store)
+    for name, pattern in _NOTES.items():
+        for file in children(store.home / name):
+            if re.fullmatch(pattern, file.name) and _is_inside(store, file) and file.is_file():
+                yield Item(store, file, "note", *_measure(file))
+
+
+def to_prune(items: Sequence[Item], older_than: float | None, max_size: int | None) -> list[Item]:
+    """Choose what to remove: debris, what is too old, and then the least recently used until the rest fit."""
+    chosen = [item for item in items if item.kind in _DEBRIS]
+    kept = 0
+    for item in sorted((item for item in items if item.kind not in (*_DEBRIS, "foreign")), key=lambda item: item.age):
+        is_too_old = older_than is not None and item.age >= older_than
+        if is_too_old or (max_size is not None and kept + item.size > max_size):
+            chosen.append(item)
+        else:
+            kept += item.size
+    return chosen
+
+
+def remove(item: Item) -> None:
+    """Remove an item, and its bucket if that is left empty. Raise OSError if the item stays."""
+    with contextlib.suppress(FileNotFoundError):  # another process was quicker
+        item.store.size_note.unlink(missing_ok=True)
+        if item.kind == "staging":
+            shutil.rmtree(item.path, ignore_errors=True)  # an orphaned compiler may still be writing
+            if item.path.exists():
+                shutil.rmtree(item.path)
+        elif item.path.suffix:
+            item.path.unlink()
+        else:
+            publish.withdraw(item.store, item.path)
+            item.path.with_suffix(".prebuilt").unlink(missing_ok=True)  # earlier releases marked some entries so
+            with contextlib.suppress(OSError):
+                if HEX_NAME.fullmatch(item.path.parent.name):
+                    item.path.parent.rmdir()

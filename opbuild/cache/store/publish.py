@@ -1,0 +1,104 @@
+"""Stages an entry in a private folder, and publishes it by one rename. Correctness rests on this alone.
+
+It asks nothing of the file system but folders, files and rename.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from opbuild.base.system import digest, scratch
+from opbuild.cache.store import manifest
+from opbuild.cache.store.layout import SHORT, Entry, Store, read_entry
+from opbuild.cache.store.manifest import Foreign, Manifest, Unreadable
+
+_MOST_TRIES = 1000
+
+
+@contextlib.contextmanager
+def staging(store: Store) -> Iterator[Path]:
+    folder = store.home / "staging" / scratch.unique_name()
+    folder.mkdir(parents=True)  # with the user's umask, unlike mkdtemp, so that a team can share a cache
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def staged(store: Store, library: Path, record: Manifest) -> Iterator[Entry]:
+    """Give a whole entry inside the store, where no lookup sees it yet."""
+    with staging(store) as folder:
+        entry = Entry(folder / "entry", store.origin, record)
+        entry.folder.mkdir()
+        shutil.copyfile(library, entry.library)
+        with contextlib.suppress(OSError):  # some file systems have no modes
+            shutil.copymode(library, entry.library)
+        (entry.folder / manifest.FILE_NAME).write_text(manifest.dumps(record))
+        yield entry
+
+
+def withdraw(store: Store, folder: Path) -> None:
+    """Remove an entry by one rename, so that nobody sees half of it."""
+    with staging(store) as trash:
+        folder.rename(trash / "withdrawn")
+
+
+def _identity(record: Manifest) -> Manifest:
+    """Return what two equal builds share. Their bytes may differ: with -g they hold the name of the build folder."""
+    provenance = record.provenance and record.provenance.timeless
+    code = record.code_sha256 if provenance and provenance.untracked else None
+    return record._replace(library_sha256="", library_size=0, code_sha256=code, provenance=provenance)
+
+
+def publish(store: Store, built: Entry, unopenable: Collection[Path] = ()) -> Entry:
+    """Move a staged entry into the store. Return it, or an equal one that was there first and is not `unopenable`."""
+    record = _identity(built.manifest)
+    bucket = store.bucket(record.op, record.cpu_target, record.source_digest)
+    name = digest.for_value([record.key, record.looked_for, record.provenance, record.code_sha256])[:SHORT]
+    for _ in range(_MOST_TRIES):
+        folder = bucket / name
+        try:
+            bucket.mkdir(parents=True, exist_ok=True)
+            built.folder.rename(folder)
+            return built._replace(folder=folder)
+        except (FileNotFoundError, FileExistsError) as error:
+            if not error.filename2:
+                continue  # a prune took the empty bucket
+            if not built.folder.exists():
+                raise
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.ENOTDIR, errno.ESTALE):
+                raise
+        try:
+            winner = read_entry(folder, store.origin)
+            winner.verify()
+            if _identity(winner.manifest) == record and folder not in unopenable:
+                with contextlib.suppress(OSError):  # it may be a colleague's
+                    make_newest(winner)
+                return winner
+        except Foreign:
+            pass
+        except Unreadable:
+            # An NFS client may not see the winner's files yet. That is no damage, so the entry stays.
+            with contextlib.suppress(OSError):
+                if not folder.is_dir() or os.listdir(folder):
+                    withdraw(store, folder)
+                    continue
+        name = digest.for_value(name)[:SHORT]  # the name is taken for good: use the next in a fixed series
+    raise OSError(errno.EEXIST, "no name is free", str(bucket))
+
+
+def make_newest(entry: Entry) -> None:
+    """Make this the entry that a load takes among equally good ones.
+
+    Only a time changes, never the entry's contents.
+    """
+    records = entry.folder.parent.glob(f"*/{manifest.FILE_NAME}")
+    if any(record.stat().st_mtime >= entry.published for record in records if record.parent != entry.folder):
+        os.utime(entry.folder / manifest.FILE_NAME)

@@ -1,0 +1,83 @@
+"""Reads the entries of the first three formats. `Manifest.earlier` is the only way in.
+
+Such an entry holds digests that only this code gives, so what it computes must never change.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opbuild.base.system import digest
+from opbuild.cache.deps.folders import Folder
+from opbuild.cache.deps.freshness import FolderSnapshot, Record
+from opbuild.cache.deps.inputs import BuildInputs
+from opbuild.cache.doubts import Difference, Doubt
+from opbuild.cache.store.abi import AbiRequirements, VersionConstraint
+from opbuild.cache.store.released import first, flags, second
+
+
+class EarlierEntry(NamedTuple):
+    """The fields of a manifest that mean something else than today, or that today's manifests lack."""
+
+    source_digest: str
+    abi: str
+    ties: AbiRequirements | None  # from the third format on
+    looked_for: tuple[Record, ...] | None  # from the third format on
+    files_read: Sequence[Any] | None  # only in the second format
+
+    @property
+    def runs_on(self) -> AbiRequirements:
+        """Return what the entry needs. Without `ties`, it serves only the torch and the Python that built it."""
+        if not self.ties:
+            torch, _, python = self.abi.removeprefix("torch ").rpartition(", ")
+            exactly = (VersionConstraint(each, because="an earlier release's build") for each in (torch, python))
+            return AbiRequirements(*exactly) if self.abi else AbiRequirements()
+        # The third format can claim an older Python than Py_RETURN_NONE allows from 3.12 on.
+        built_by, python_needs = re.search(r"cpython-3([0-9]+)", self.abi), self.ties.python
+        if python_needs.oldest and built_by and int(built_by[1]) >= 12:
+            return self.ties._replace(python=python_needs._replace(oldest=max(python_needs.oldest, (3, 12))))
+        return self.ties
+
+    @property
+    def records(self) -> list[Record]:
+        """Return the third format's records as today's check expects them."""
+        return list(map(_with_each_linked_file_once, self.looked_for or ()))
+
+    def differences(self, inputs: BuildInputs, contents: Mapping[str, object]) -> Iterator[Difference]:
+        """Yield the doubts about an entry of the first two formats. `contents` is as in `Sources`."""
+        inputs = flags.as_they_were(inputs)
+        # Those releases ignored an edit of torch's own flags.
+        if self.source_digest != self._digest_today(inputs, contents) or inputs.torch_flags_removed:
+            yield Difference(Doubt.OTHER_SOURCES, "it was built from other sources or flags")
+        folders = second.SearchFolders(inputs)
+        for dependency in map(second.Dependency.from_json, self.files_read or ()):
+            for doubt, may_be_absent in ((Doubt.MISSING_BUILD_FILES, False), (Doubt.OTHER_SOURCES, True)):
+                if change := folders.why_changed(dependency, may_be_absent=may_be_absent):
+                    yield Difference(doubt, f"it was built from other sources: {change}")
+        text = "an earlier release built it, and recorded too little to be sure of its sources"
+        yield Difference(Doubt.EARLIER_RELEASE, text)
+
+    def _digest_today(self, inputs: BuildInputs, contents: Mapping[str, object]) -> str | None:
+        if self.files_read is not None:
+            each_tools_flags = (inputs.cxx_flags, inputs.nvcc_flags, inputs.link_flags)
+            return digest.for_value({**contents, "flags": list(map(flags.without_folders, each_tools_flags))})
+        try:
+            return first.digest_with_headers(inputs)
+        except OSError:  # the first format needs files that later formats allow to be absent
+            return None
+
+
+def _linked_file_of(snapshot: FolderSnapshot) -> str:
+    return Folder(snapshot.role, "", is_searched=snapshot.role.count(" ") < 2).linked_file
+
+
+def _with_each_linked_file_once(record: Record) -> Record:
+    """Keep a linked file only in the snapshot that names it. The third format lists it in those of its siblings too."""
+    linked, holdings = set(map(_linked_file_of, record.holdings)), []
+    for snapshot in record.holdings:
+        siblings = linked - {own} if (own := _linked_file_of(snapshot)) else set()
+        files = {name: contents for name, contents in snapshot.files.items() if name not in siblings}
+        holdings.append(snapshot._replace(files=files))
+    return record._replace(holdings=tuple(holdings))

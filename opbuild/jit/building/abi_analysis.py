@@ -1,0 +1,140 @@
+"""Decides from a build's headers and its library's imports which torches and Pythons the entry can serve.
+
+Neither suffices alone. Inline code from a header can hold the layout of a type and import nothing, and an archive can
+import what no header of this build declared.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from opbuild.base.diagnostics import diagnose
+from opbuild.base.system import elf
+from opbuild.cache.deps.header_names import HeaderNames
+from opbuild.cache.deps.include_names import IncludeNames
+from opbuild.cache.deps.preprocessor import Preprocessor
+from opbuild.cache.deps.scanner import is_shared_library
+from opbuild.cache.store.abi import AbiRequirements, VersionConstraint, limited_api_version
+from opbuild.errors import shorten
+from opbuild.toolchain import torch_build
+from opbuild.toolchain.torch_libraries import is_torchs as is_torchs_library
+from opbuild.toolchain.torch_libraries import is_torchs_cuda
+
+_SHIM = "torch/csrc/inductor/aoti_torch"
+_STABLE_HEADERS = ("torch/csrc/stable/", "torch/headeronly/", f"{_SHIM}/c/", f"{_SHIM}/generated/")
+_FIRST_STABLE_TORCH = (2, 9, 0)
+_TORCH_TARGET, _PYTHON_TARGET = "TORCH_FEATURE_VERSION", "Py_LIMITED_API"
+_OF_PYTHON = re.compile(r"_?Py[A-Z_]")
+_OF_TORCH = re.compile(r"_Z[A-Z]*(?:3c10|2at|5torch|6caffe2)|(?:aoti_)?torch_|THP")
+
+
+class UnitsFiles(NamedTuple):
+    """What is known of one compiled source."""
+
+    preprocessor: Preprocessor
+    listed: set[str]  # every file that the compiler read
+    own_mentions: IncludeNames  # the names in those that are the op's own
+
+
+def _names(units: Iterable[UnitsFiles], name_of: Callable[[str], str]) -> set[str]:
+    return {name for unit in units for name in map(name_of, unit.listed) if name}
+
+
+def _most_telling(names: set[str], units: Iterable[UnitsFiles]) -> str:
+    """Return a header that the op includes itself, if there is any."""
+    included = names & set[str]().union(*(unit.own_mentions.searched for unit in units))
+    return min(included or names, key=lambda name: (len(name), name))
+
+
+def _symbol(name: str) -> str:
+    return f"the symbol {shorten(diagnose.demangled(name), 80)}"
+
+
+def _targets(
+    units: Iterable[UnitsFiles], macro: str, name_of: Callable[[str], str]
+) -> tuple[list[int | None], set[str]]:
+    """Return the macro's value in each unit that uses the interface, and all the words that its headers gave."""
+    values, declared = [], set[str]()
+    for unit in units:
+        if _names([unit], name_of):
+            value, words = unit.preprocessor.value_and_words(macro, name_of)
+            values.append(value)
+            declared |= words
+    return values, declared
+
+
+def _torch_constraint(
+    units: list[UnitsFiles], headers: HeaderNames, symbols: set[str], through: str
+) -> VersionConstraint:
+    torch, names = torch_build.probe(), _names(units, headers.torchs)
+    tested = {name for unit in units for name in unit.own_mentions.tested} - names
+    unstable = {name for name in names if not name.startswith(_STABLE_HEADERS) or torch.numbers < _FIRST_STABLE_TORCH}
+    unstable |= {name for name in tested if name.partition("/")[0] in headers.torchs_first_parts}
+    if unstable or through:
+        return VersionConstraint(torch.identity, because=_most_telling(unstable, units) if unstable else through)
+    values, declared = _targets(units, _TORCH_TARGET, headers.torchs)
+    if undeclared := symbols - declared:
+        return VersionConstraint(torch.identity, because=_symbol(min(undeclared)))
+    if not names:
+        return VersionConstraint()
+    targets = [tuple(value.to_bytes(8, "big")[:3]) if value else torch.numbers for value in values]
+    return VersionConstraint(
+        oldest=min(max(_FIRST_STABLE_TORCH, *targets), torch.numbers), because=_most_telling(names, units)
+    )
+
+
+def _python_constraint(
+    units: list[UnitsFiles], headers: HeaderNames, symbols: set[str], through: str
+) -> VersionConstraint:
+    this_one, names = torch_build.probe().python, _names(units, headers.pythons)
+    is_whole_api = any(name.startswith(("cpython/object.h", "internal/")) for name in names)
+    if through or is_whole_api or (names and not limited_api_version()):
+        return VersionConstraint(this_one, because=through or _most_telling(names, units))
+    values, declared = _targets(units, _PYTHON_TARGET, headers.pythons)
+    undeclared = symbols - declared
+    if undeclared or None in values:
+        return VersionConstraint(
+            this_one, because=_symbol(min(undeclared)) if undeclared else _most_telling(names, units)
+        )
+    if not names:
+        return VersionConstraint()
+    # Whatever the macro says, newer headers hold code that an older Python cannot run, as Py_RETURN_NONE does in 3.12.
+    oldest = limited_api_version()
+    return VersionConstraint(oldest=oldest, because=f"{_most_telling(names, units)} with {_PYTHON_TARGET}")
+
+
+def requirements_of(library: Path, units: list[UnitsFiles], linked: Iterable[str]) -> AbiRequirements:
+    """Return which torches and Pythons the library serves. `linked` are the files that the linker read."""
+    headers = HeaderNames(torch_build.probe().folder, (path for unit in units for path in unit.listed))
+    imports = elf.imports_of(library)
+    shared = {os.path.basename(path): path for path in linked if is_shared_library(path)}
+    others = {name: elf.dynamic_names(Path(path)) for name, path in shared.items() if not is_torchs_library(name)}
+
+    def through_another(interface: re.Pattern[str]) -> str:
+        users = (name for name, names in others.items() if re.search(f"\0(?:{interface.pattern})", names))
+        return min(users, default="")
+
+    def is_torchs(symbol: str) -> bool:
+        """Return whether the symbol may be torch's.
+
+        torch's libraries also hold those of others, such as MKL. So whatever nothing else has counts.
+        """
+        is_elsewhere = symbol in imports.weak or any(f"{symbol}\0" in names for names in others.values())
+        return bool(_OF_TORCH.match(symbol)) or not is_elsewhere
+
+    of_python = set(filter(_OF_PYTHON.match, imports.unversioned))
+    torch = _torch_constraint(
+        units, headers, set(filter(is_torchs, imports.unversioned - of_python)), through_another(_OF_TORCH)
+    )
+    if torch.exactly:
+        python = VersionConstraint(torch_build.probe().python, because=torch.because)
+    else:
+        python = _python_constraint(units, headers, of_python, through_another(_OF_PYTHON))
+    of_cuda, cuda = list(filter(is_torchs_cuda, imports.libraries)), torch_build.probe().cuda
+    return AbiRequirements(
+        torch, python, VersionConstraint(str(cuda[0]), because=of_cuda[0]) if of_cuda and cuda else VersionConstraint()
+    )

@@ -1,0 +1,187 @@
+"""Builds an entry. A load, `prebuild` and a wheel all take a turn, look once more, plan, and then call `build`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from opbuild.base import settings
+from opbuild.base.diagnostics import diagnose
+from opbuild.base.system import digest, elf, scratch
+from opbuild.cache.deps import folders
+from opbuild.cache.objects.progress import Activity
+from opbuild.cache.store import header_room, lock, logs, places, publish, size_limit
+from opbuild.cache.store.layout import Entry, Origin, Store
+from opbuild.cache.store.manifest import Manifest
+from opbuild.errors import OpBuildError, announce, logger
+from opbuild.jit.building import clangd, runner, verify
+from opbuild.jit.building.compiling import Compilation, Compiled
+from opbuild.jit.building.plan import Plan
+from opbuild.jit.loading import known_limits, opening, selection
+from opbuild.jit.loading.op import LoadedOp
+from opbuild.jit.spec import OpRequest, OpSpec
+
+
+class Opener(NamedTuple):
+    """What a process that will run the op has met so far."""
+
+    unopenable: Collection[Path]  # entries
+    open_already: Collection[LoadedOp]
+
+
+class Turn:
+    """The right to build one op into `store`. Objects and logs go to `cache`, whatever the entry is for."""
+
+    def __init__(self, spec: OpSpec, store: Store, cache: Store, name: str) -> None:
+        self.store, self.cache = store, cache
+        self.activity, self.has_compiled, self._op = Activity(), False, spec.name
+        paths = [each.path for kind in folders.KINDS for each in folders.for_search(kind, spec.inputs)]
+        self._failure = lock.SharedFailure(self.cache, name, paths)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[runner.Worker]:
+        """Start a worker, whose imports overlap with the planning. A failure is shared with all who wait."""
+        self.activity.note_a_sign()
+        with self._failure.raised_or_shared():
+            try:
+                with runner.started(self._op, self.store.home / "staging") as worker:
+                    yield worker
+            except OSError as error:
+                if isinstance(error, OpBuildError):
+                    raise
+                raise diagnose.from_os_error(error, scratch.for_tools()).error(f"cannot build {self._op}") from None
+
+
+def _cache_beside(store: Store, stack: contextlib.ExitStack) -> Store:
+    """Return the cache for a build into `store`. If there is none, a shipped store lends a folder for a while."""
+    try:
+        return places.writable() if store.origin.is_shipped else store
+    except OpBuildError:
+        places.prepare(lent := Store(stack.enter_context(publish.staging(store)), Origin.CACHE))
+        return lent
+
+
+@contextlib.contextmanager
+def take_turn(spec: OpSpec, store: Store, identity: str) -> Iterator[Turn]:
+    """Wait for any process that is building the op with this identity. Afterwards, trim the cache."""
+    name, limit = f"{spec.name}-{identity}", settings.cache_max_size()
+    with contextlib.ExitStack() as stack:
+        turn = Turn(spec, store, _cache_beside(store, stack), name)
+        header_room.give_way(turn.cache, limit)
+        with lock.take_turn(turn.cache, spec.name, name, turn.activity.is_working):
+            yield turn
+        if turn.has_compiled:
+            size_limit.enforce(turn.cache, limit)
+
+
+def build(plan: Plan, request: OpRequest, turn: Turn, worker: runner.Worker, opener: Opener | None = None) -> LoadedOp:
+    """Compile, link, verify and publish. With an `opener`, also open the op, and survive a failure to keep it."""
+    _announce(plan)
+    started, commands = time.monotonic(), worker.commands_for(plan)
+    if (folder := plan.inputs.build_directory) and os.access(folder, os.W_OK):
+        clangd.write_database([commands], Path(folder, "compile_commands.json"))
+
+    compiled = Compilation(plan, commands, worker, turn.cache, precompiles=request.precompiles).run(turn.activity)
+    turn.has_compiled, log = True, logs.keep(turn.cache, plan.op, compiled.log)
+    if request.verbose:
+        announce(f"{f'this log is kept in {log}' if log else 'the build ran these commands'}\n{compiled.log.rstrip()}")
+
+    built = Entry(compiled.library.parent, Origin.BUILT, _describe(plan, compiled, turn.store))
+    for op in opener.open_already if opener and plan.why_untrackable else ():
+        if (op.manifest.source_digest, op.manifest.code_sha256) == (plan.source_digest, built.manifest.code_sha256):
+            return op  # a second copy could not register its operators
+    built = verify.in_a_child(plan, built, is_opened_here=bool(opener))
+
+    op = _open_and_publish(plan, built, turn.store, opener.unopenable) if opener else _publish(built, turn.store)
+    if turn.store == turn.cache:
+        size_limit.note_growth(turn.cache, op.info.path.parent)
+    logger.info("built %s in %.1f s", op.info.path, time.monotonic() - started)
+    return op
+
+
+def record_any_limit(plan: Plan, required: selection.LoadRequirements, store: Store) -> selection.Rank:
+    """Return the rank of what the plan builds. If that is short of the best, later loads need not plan again."""
+    rank = selection.rank(plan.target.name, plan.trial.cpu_model, plan.archs, plan.cuda_version, required)
+    if rank != selection.IDEAL:
+        known_limits.record(store, required, rank, plan.rejections, plan.reasons)
+    return rank
+
+
+def _announce(plan: Plan) -> None:
+    why = f", because {plan.cuda.why_not_nvcc}" if plan.cuda and plan.nvrtc else ""
+    announce(f"building {plan.op} for {plan.label} with {plan.tools}{why}")
+    untracked = [f"it is built each time, as {plan.why_untrackable}"] if plan.why_untrackable else []
+    for note in dict.fromkeys((*plan.notes, *(plan.cuda.changes if plan.cuda else ()), *untracked)):
+        logger.warning("opbuild: %s: %s", plan.op, note)
+
+
+def _describe(plan: Plan, compiled: Compiled, store: Store) -> Manifest:
+    provenance = compiled.provenance.timeless if store.origin.is_shipped else compiled.provenance
+    return Manifest(
+        op=plan.op,
+        key=plan.key,
+        source_digest=plan.source_digest,
+        machine=plan.target.machine,
+        cpu_target=plan.target.name,
+        cpu_features=plan.trial.features,
+        cuda_archs=plan.archs,
+        cuda_version=plan.cuda_version,
+        glibc=elf.glibc_needed(compiled.library),
+        abi=plan.abi,
+        library_sha256=digest.for_file(compiled.library),
+        library_size=compiled.library.stat().st_size,
+        built_with=plan.key_inputs | ({"torch_headers": compiled.torch_headers} if plan.spec.uses_torch else {}),
+        looked_for=compiled.looked_for,
+        library_facts=elf.facts_of(compiled.library),
+        ties=compiled.abi,
+        code_sha256=elf.code_digest(compiled.library),
+        provenance=None if plan.spec.serves_any_toolchain else provenance,
+        shortcuts=compiled.shortcuts,
+    )
+
+
+def _not_kept(built: Entry, store: Store, error: OSError) -> OpBuildError:
+    summary = f"{built.manifest.op} was built, but not kept in {store.root}"
+    return diagnose.from_os_error(error, store.root).error(summary)
+
+
+def _publish(built: Entry, store: Store) -> LoadedOp:
+    try:
+        with publish.staged(store, built.library, built.manifest) as staged:
+            return LoadedOp(publish.publish(store, staged), built=True)
+    except OSError as error:
+        raise _not_kept(built, store, error) from None
+
+
+def _open_and_publish(plan: Plan, built: Entry, store: Store, unopenable: Collection[Path]) -> LoadedOp:
+    """Open the library before the rename, so that one that does not open is never seen and no prune can come between.
+
+    Debuggers go by the name under which it was opened. So that name is a link, which follows it to where it ends up.
+    """
+    handle, lasting = None, built._replace(folder=scratch.lasting_name(store.home / "staging"))
+    try:
+        with publish.staged(store, built.library, built.manifest) as staged:
+            lasting.folder.symlink_to(staged.folder)
+            try:
+                handle = verify.by_opening(plan, lasting)
+                entry = publish.publish(store, staged, unopenable)
+            finally:
+                lasting.folder.unlink()
+    except OSError as error:
+        if isinstance(error, OpBuildError):
+            raise
+        logger.warning("%s\n  this process uses it, and the next will build it again", _not_kept(built, store, error))
+        lasting.folder.mkdir()
+        shutil.move(built.library, lasting.library)
+        entry = lasting
+        if handle is None:
+            handle = verify.by_opening(plan, lasting)
+    else:
+        lasting.folder.symlink_to(entry.folder)
+    opening.note_move(handle, entry.library)
+    return LoadedOp(entry, handle, built=True)

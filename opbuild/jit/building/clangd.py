@@ -1,0 +1,52 @@
+"""Writes the compile_commands.json that clangd reads."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from opbuild.base.diagnostics import diagnose
+from opbuild.cache.objects.command import Command
+from opbuild.jit.building.commands import GCC_ONLY_FLAGS, Commands
+from opbuild.toolchain.flags.options import Trait, having
+
+
+def _with_real_paths(commands: Commands, unit: Command) -> list[str]:
+    """Return the unit's command, without the links and the including file that exist only in the build folder."""
+    real = commands.links | {f"-I{name}": f"-I{folder}" for name, folder in commands.links.items()}
+    real |= {unit.input: str(unit.source)}
+    return [real.get(word, word) for word in unit.words]
+
+
+def _as_clang_takes_it(commands: Commands, unit: Command) -> list[str]:
+    """Return the unit's command, less the flags that clang would refuse. Of nvcc's it knows only the preprocessor's."""
+    command = _with_real_paths(commands, unit)
+    if not unit.is_cuda:
+        return [word for word in command if word not in GCC_ONLY_FLAGS]
+    kept = []
+    words = iter(command)
+    for word in words:
+        if word in having(Trait.RESPELT | Trait.FOLDER) or word == "-include":
+            kept += [word, next(words)]
+        elif word.startswith(("-I", "-D", "-U", "-std=")):
+            kept.append(word)
+    return ["clang++", *kept, "-x", "cuda", "-c", str(unit.source)]
+
+
+def write_database(builds: Iterable[Commands], path: Path) -> None:
+    """Write the database.
+
+    It needs no build, so it is there even when the sources do not compile. A source's first command counts.
+    """
+    entries: dict[Path, object] = {}
+    for commands in builds:
+        for unit in commands.units:
+            if unit.source.is_absolute():  # any other is generated in the build folder
+                arguments = _as_clang_takes_it(commands, unit)
+                entry = {"directory": str(unit.source.parent), "file": str(unit.source), "arguments": arguments}
+                entries.setdefault(unit.source, entry)
+    try:
+        path.write_text(json.dumps(list(entries.values()), indent=1) + "\n")
+    except OSError as error:
+        raise diagnose.from_os_error(error, path.parent).error(f"cannot write {path}") from None

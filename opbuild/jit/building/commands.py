@@ -1,0 +1,220 @@
+"""Makes the commands of a build.
+
+Each is one list of words, which the build runs and the log, --dry-run and clangd show.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from opbuild.base.system import tools
+from opbuild.cache.deps.inputs import Words
+from opbuild.cache.objects.command import Command
+from opbuild.cache.objects.scheduler import job_count
+from opbuild.errors import Unsupported
+from opbuild.jit.building.plan import Plan
+from opbuild.toolchain.cuda import toolkit
+from opbuild.toolchain.cuda.toolkit import Toolkit
+from opbuild.toolchain.flags import flag_paths, options
+from opbuild.toolchain.flags.options import Trait
+
+DEVICE_LINKED = "dlink.o"  # as cpp_extension names it
+IMAGES_SOURCE = "images.cpp"  # NVRTC's results, which the build writes into its folder
+# Two habits of gcc would let one version of an op depend on another. With unique symbols, an edited op uses the inline
+# statics of the version loaded before it. With canonical paths, a header that is reached through `..` is listed by a
+# path that a copy of the project does not share.
+GCC_ONLY_FLAGS = ("-fno-gnu-unique", "-fno-canonical-system-headers")
+_HOST_SCRIPT = "host-c++"
+# The paths that each tool can be given. nvcc pastes them into shell lines of its own, and splits them at commas. clang
+# misspells these few characters in its list of what it read.
+SAFE_FOR_NVCC, _SAFE_FOR_CXX = r"[\w./+@% -]+", r"[^\\\t\n\r]+"
+_CXX_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".c")
+
+
+class BaseFlags(NamedTuple):
+    """What each tool gets besides the op's own flags. For an op that uses torch, cpp_extension says what that is."""
+
+    cxx: Words = ("-fPIC",)
+    nvcc: Words = ("-Xcompiler=-fPIC",)
+    link: Words = ()
+
+
+def is_cuda(source: Path) -> bool:
+    return source.suffix in (".cu", ".cuh")
+
+
+def _as_system_folders(folders: Iterable[str]) -> list[str]:
+    return [word for folder in folders for word in ("-isystem", folder)]
+
+
+class Commands:
+    """All the commands of one plan, and the few files that they need in the folder where they run."""
+
+    def __init__(self, plan: Plan, base: BaseFlags) -> None:
+        self._plan, self._base = plan, base
+        self.links: dict[str, str] = {}  # plain names for the folders whose paths a tool cannot take
+        self.files: dict[str, str] = {}  # the text of each
+        self.stand_ins: dict[str, Path] = {}  # the source that each of those includes, if it does
+        self.library = f"{plan.op}.so"
+        sources = [*plan.sources, *([Path(IMAGES_SOURCE)] if plan.nvrtc else [])]
+        kit = plan.toolkit
+        self.nvcc = (*kit.launcher, kit.nvcc) if kit else ()
+        self.cxx_flags = options.without(Trait.DEPFILE, self._cxx_flags())
+        self.nvcc_flags = options.without(Trait.DEPFILE, self._nvcc_flags(kit)) if kit else ()
+        self.units = [self._unit(f"unit{number}", source) for number, source in enumerate(sources)]
+        self.device_link_flags = self._device_link_flags() if options.asks_for_device_link(self.nvcc_flags) else ()
+        self.link_flags = self._link_flags()
+
+    @property
+    def link(self) -> Words:
+        objects = [*(unit.output for unit in self.units), *([DEVICE_LINKED] if self.device_link_flags else [])]
+        return (*self._plan.command, *objects, *self.link_flags, "-o", self.library)
+
+    @property
+    def in_order(self) -> list[Words]:
+        device_link = (*self.nvcc, *(unit.output for unit in self.units), "-o", DEVICE_LINKED, *self.device_link_flags)
+        return [*(unit.words for unit in self.units), *([device_link] if self.device_link_flags else []), self.link]
+
+    @property
+    def torchs_folders(self) -> list[str]:
+        """Return the folders of torch, of Python and of the CUDA libraries that torch brings."""
+        folders = list(map(str, flag_paths.paths_in((*self._base.cxx, *self._base.link))))
+        if kit := self._plan.toolkit:
+            of_wheels = (f"{wheel}/{part}" for wheel in toolkit.wheel_folders() for part in ("include", "lib"))
+            folders += [folder for folder in of_wheels if os.path.realpath(folder) not in kit.folders]
+        return folders
+
+    def _unit(self, name: str, source: Path) -> Command:
+        if self.nvcc and is_cuda(source):
+            compiler, ending = (*self.nvcc, *self.nvcc_flags), ".cu"
+            is_direct = source.suffix == ending and re.fullmatch(SAFE_FOR_NVCC, str(source))
+        else:
+            compiler, ending = (*self._plan.command, *self.cxx_flags), ".cc"
+            is_direct = source.suffix in _CXX_SUFFIXES and re.fullmatch(_SAFE_FOR_CXX, str(source))
+        return Command(
+            compiler, str(source) if is_direct else self._including(source, name + ending), f"{name}.o", source
+        )
+
+    def _link_to(self, folder: str | Path) -> str:
+        known = {target: name for name, target in self.links.items()}
+        name = known.get(str(folder), f"dir{len(self.links)}")
+        self.links[name] = str(folder)
+        return name
+
+    def _folder_for(self, safe: str, folder: str | Path) -> str:
+        """Return the folder's path if that matches `safe`, and else the name of a link to it."""
+        return str(folder) if re.fullmatch(safe, str(folder)) else self._link_to(folder)
+
+    def _with_safe_folders(self, safe: str, flags: Words) -> list[str]:
+        def safe_path(path: flag_paths.NamedPath) -> str:
+            return self._folder_for(safe, str(path)) if path.is_folder else path
+
+        return flag_paths.rewritten(flags, safe_path)
+
+    def _including(self, source: Path, name: str) -> str:
+        """Make a file of this name that includes the source: a header, or one whose path the tool cannot take."""
+        if re.search(r'["\n\r]', source.name):
+            needed = "file names without quotes or line breaks"
+            raise Unsupported(f"cannot build {self._plan.op}", needed, str(source), "rename the file")
+        self.files[name] = f'#include "{self._link_to(source.parent)}/{source.name}"\n'
+        self.stand_ins[name] = source
+        return name
+
+    def _cuda_header_folders(self) -> list[str]:
+        if not (kit := self._plan.toolkit):
+            return []
+        folders = list(kit.include_dirs)
+        if self._plan.spec.uses_torch:
+            # torch's headers include cuBLAS's and cuSPARSE's. A slim toolkit lacks them; torch's wheels bring them.
+            # They come after the user's own, such as those of CUDNN_HOME.
+            folders += [
+                *self._plan.inputs.site_include_dirs,
+                *(f"{wheel}/include" for wheel in toolkit.wheel_folders()),
+            ]
+        # Naming /usr/include would break the #include_next of the C++ library.
+        return [folder for folder in dict.fromkeys(folders) if folder != "/usr/include" and os.path.isdir(folder)]
+
+    def _cxx_flags(self) -> list[str]:
+        plan = self._plan
+        own_folders = [f"-I{self._folder_for(_SAFE_FOR_CXX, folder)}" for folder in plan.inputs.include_paths]
+        headers = [*own_folders, *_as_system_folders(self._cuda_header_folders())]
+        habits = () if "__clang__" in plan.trial.macros else GCC_ONLY_FLAGS
+        flags = [*habits, *self._base.cxx, *headers, *self._with_safe_folders(_SAFE_FOR_CXX, plan.cxx_flags)]
+        if any(source.suffix == ".c" for source in plan.sources) and not any(flag.startswith("-x") for flag in flags):
+            flags += ["-x", "c++"]  # as torch's `load` has it, with any driver
+        return flags
+
+    def _host_for_nvcc(self) -> list[str]:
+        """Return -ccbin. It takes one plain word, so a compiler with a launcher or flags becomes a script."""
+        assert self._plan.cuda
+        host, habits = self._plan.cuda.host, () if self._plan.cuda.has_clang_as_host else GCC_ONLY_FLAGS
+        if len(host) == 1 and re.fullmatch(SAFE_FOR_NVCC, host[0]) and " " not in host[0]:
+            return ["-ccbin", host[0], *(f"-Xcompiler={flag}" for flag in habits)]
+        self.files[_HOST_SCRIPT] = tools.script_for((*host, *habits))
+        return ["-ccbin", f"./{_HOST_SCRIPT}"]
+
+    def _device_link_flags(self) -> Words:
+        assert self._plan.cuda
+        manner = ("-dlink", "-Xcompiler=-fPIC", "-Wno-deprecated-gpu-targets", *{"-dlto"}.intersection(self.nvcc_flags))
+        return (*manner, *self._host_for_nvcc(), *self._plan.cuda.flags)
+
+    def _nvcc_flags(self, kit: Toolkit) -> list[str]:
+        plan = self._plan
+        for_nvcc = functools.partial(self._folder_for, SAFE_FOR_NVCC)
+        base = [for_nvcc(word) if os.path.isabs(word) else word for word in self._base.nvcc]
+        base = [word for word in base if word not in plan.inputs.torch_flags_removed]
+        if any(flag.startswith("-std=") for flag in plan.nvcc_flags):  # nvcc complains of a second one
+            base = [flag for flag in base if not flag.startswith("-std=")]
+        headers = [f"-I{for_nvcc(folder)}" for folder in plan.inputs.include_paths]
+        headers += _as_system_folders(map(for_nvcc, self._cuda_header_folders()))
+        manner = ["-Wno-deprecated-gpu-targets"]
+        if len(plan.archs) > 1 and kit.version >= (11, 2):
+            cuda_sources = sum(map(is_cuda, plan.sources))
+            manner.append(f"--threads={max(1, job_count() // max(1, cuda_sources))}")
+        own = self._with_safe_folders(SAFE_FOR_NVCC, plan.nvcc_flags)
+        return [*kit.flags, *self._host_for_nvcc(), *base, *headers, *manner, *own]
+
+    def _cuda_library_folders(self, kit: Toolkit) -> list[str]:
+        of_wheels = (f"{wheel}/lib" for wheel in toolkit.wheel_folders())
+        return [*kit.library_dirs, *self._plan.inputs.site_library_dirs, *of_wheels]
+
+    def _cuda_library(self, kit: Toolkit, name: str) -> str:
+        """Return the path of one of CUDA's libraries, or else the -l flag. -lx would miss a wheel's libx.so.N."""
+        is_static = name == "cudart" and self._plan.spec.static_cuda_runtime
+        pattern = "libcudart_static.a" if is_static else f"lib{name}.so*"
+        if name.startswith(("cu", "nv", "nccl")):
+            for folder in self._cuda_library_folders(kit):
+                for library in sorted(Path(folder).glob(pattern)):
+                    if library.exists():
+                        return str(library)
+        return f"-l{name}"
+
+    def _link_flags(self) -> Words:
+        # The op is to need only those of torch's libraries that it uses, as with Debian's and Ubuntu's gcc.
+        of_torch = ["-Wl,--push-state,--as-needed", *self._base.link, "-Wl,--pop-state"] if self._base.link else []
+        words = [*self._plan.link_flags, *of_torch]
+        if kit := self._plan.toolkit:
+            words += ["-lcudadevrt"] if self.device_link_flags else []
+            by_name = re.compile(r"(?<![^,])-l(\w+)(?![^,])")  # a whole word, or a part of a -Wl list
+            words = [by_name.sub(lambda flag: self._cuda_library(kit, flag[1]), word) for word in words]
+            words += [f"-L{folder}" for folder in kit.library_dirs if not flag_paths.is_system_folder(folder)]
+        # The linker lists each file that it reads, and with the flag twice the members of archives too.
+        return ("-shared", *words, "-Wl,--trace,--trace")
+
+    def shell_lines(self, more_files: Mapping[str, str] = {}) -> list[str]:
+        """Return shell commands that make the links and files, so that the rest can be pasted in any empty folder."""
+        lines, files = (
+            [shlex.join(["ln", "-s", folder, name]) for name, folder in self.links.items()],
+            {**self.files, **more_files},
+        )
+        if folders := sorted(set(map(os.path.dirname, files)) - {""}):
+            lines.append(shlex.join(["mkdir", "-p", *folders]))
+        for name, text in files.items():
+            lines.append(f"{shlex.join(['printf', '%s', text])} >{name} && chmod +x {name}")
+        return lines

@@ -1,0 +1,160 @@
+"""Compiles and links a plan's library, records all that decided its code, and explains a failure."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from opbuild.base import settings
+from opbuild.base.diagnostics import diagnose
+from opbuild.base.system import digest, stamps
+from opbuild.cache.deps import lists
+from opbuild.cache.deps.folders import HEADER, LIBRARY
+from opbuild.cache.deps.freshness import Record
+from opbuild.cache.deps.include_names import IncludeNames
+from opbuild.cache.deps.recorder import Dependencies, Owners
+from opbuild.cache.deps.tracker import Tracker, named_in
+from opbuild.cache.objects.command import Workspace
+from opbuild.cache.objects.progress import Activity
+from opbuild.cache.store import logs, provenance
+from opbuild.cache.store.abi import AbiRequirements
+from opbuild.cache.store.layout import Store
+from opbuild.errors import OpBuildError, SourcesChanged, Unsupported, announce
+from opbuild.jit.building import abi_analysis, left_files
+from opbuild.jit.building.commands import Commands
+from opbuild.jit.building.plan import Plan
+from opbuild.jit.building.runner import Outcome, Worker
+from opbuild.toolchain import identity, torch_build
+from opbuild.toolchain.flags import flag_words, options
+from opbuild.toolchain.flags.options import Trait
+
+_SLOW = 8  # seconds
+_announce_once = functools.cache(announce)
+
+
+class Compiled(NamedTuple):
+    """What a build left. The library lasts as long as the worker."""
+
+    library: Path
+    looked_for: tuple[Record, ...]
+    abi: AbiRequirements
+    provenance: provenance.Provenance
+    shortcuts: tuple[str, ...]
+    torch_headers: str  # a digest of them all, if any was read
+    log: str  # the commands, and all that the compilers printed
+
+
+class Compilation:
+    """One plan's commands, run in a worker's folder. Objects and logs are kept in `cache`."""
+
+    def __init__(self, plan: Plan, commands: Commands, worker: Worker, cache: Store, *, precompiles: bool) -> None:
+        self._plan, self._commands, self._worker, self._cache = plan, commands, worker, cache
+        nvcc = plan.toolkit.nvcc if plan.toolkit else ""
+        self._selection = provenance.selection_for(plan.inputs, cuda=plan.spec.cuda)
+        self._programs = stamps.take(identity.program_files(plan.hosts, plan.all_flags, nvcc))
+        tools = digest.for_value([plan.tools_inputs, plan.hosts, self._selection, stamps.without_times(self._programs)])
+        self._left = left_files.LeftFiles(plan, commands, cache, tools)
+        pythons = [each for each in commands.torchs_folders if os.path.exists(f"{each}/Python.h")]
+        torchs = [each for each in commands.torchs_folders if each not in pythons]
+        versioned = (str(worker.folder), str(cache.headers), *torchs)
+        self._workspace = Workspace(
+            worker.folder,
+            plan.op,
+            plan.command,
+            toolchain=tools,
+            cache=cache,
+            owners=Owners(versioned, (*pythons, *(plan.toolkit.folders if plan.toolkit else ()))),
+            links=commands.links,
+            stand_ins=commands.stand_ins,
+            lasting_outputs=self._left.lasting_outputs,
+            is_clang="__clang__" in plan.trial.macros,
+            nvcc_calls_clang=bool(plan.cuda and plan.cuda.has_clang_as_host),
+            commands=commands.units,
+            lighter_headers=torch_build.probe().folder if plan.spec.uses_torch and settings.fast_build() else None,
+            precompiles=precompiles,
+        )
+        self._tracker = Tracker(plan.inputs, self._workspace.owners)
+
+    def run(self, activity: Activity) -> Compiled:
+        """Raise SourcesChanged if any input changes meanwhile, whether or not the commands succeed."""
+        plan, started = self._plan, time.monotonic()
+        self._tracker.look_ahead(HEADER, named_in((*plan.cxx_flags, *plan.nvcc_flags)))
+        self._tracker.look_ahead(LIBRARY, self._named_in_link())
+        if plan.spec.sources(plan.inputs).digest != plan.source_digest:
+            raise SourcesChanged.during_build(plan.op)
+        try:
+            outcome = self._worker.run(plan, self._commands, self._workspace, activity)
+            log = f"# {plan.op} for {plan.label} with {plan.tools}\n{outcome.transcript}"
+            compiled = None if outcome.problem else self._recorded(outcome, log)
+        finally:
+            if changes := self._tracker.changes():  # which also explains any failure to read a file
+                raise SourcesChanged.during_build(plan.op, *changes)
+        if not compiled:
+            raise self._failure(outcome, log)
+        if time.monotonic() - started > _SLOW and not self._workspace.lighter_headers:
+            _suggest_fast_builds(path for each in outcome.dependencies.values() for path in each.listed)
+        return compiled
+
+    def _named_in_link(self) -> Dependencies:
+        named = named_in(self._plan.inputs.link_flags)
+        for library in flag_words.libraries_in(self._commands.link):
+            exact = library.startswith(":")
+            named.from_flags.searched |= {library[1:]} if exact else {f"lib{library}.so", f"lib{library}.a"}
+        return named
+
+    def _read_by_link(self, linker_output: str) -> Dependencies:
+        listed, linked = set(lists.listed_by_linker(linker_output, self._worker.folder)), self._named_in_link()
+        if not listed.intersection(unit.output for unit in self._commands.units):
+            needed, fix = "a linker that lists what it reads, with --trace", "use GNU ld, gold, lld or mold"
+            raise Unsupported(f"cannot tell what {self._plan.op} was linked from", needed, fix=fix)
+        linked.listed = set(map(self._workspace.real_path, listed))
+        for name in map(os.path.basename, filter(os.path.isabs, listed)):
+            stem, ending = os.path.splitext(name)
+            linked.from_flags.searched |= {f"{stem}.a", f"{stem}.so"} if ending in (".a", ".so") else {name}
+        return linked
+
+    def _recorded(self, outcome: Outcome, log: str) -> Compiled:
+        plan, tracker, library = self._plan, self._tracker, self._worker.folder / self._commands.library
+        compiled, linked = named_in((*plan.cxx_flags, *plan.nvcc_flags)), self._read_by_link(outcome.linker_output)
+        for dependencies in outcome.dependencies.values():
+            compiled.update(dependencies)
+        # NVRTC lists nothing. A linker may leave out an archive that it searched in vain.
+        looked_for = (
+            tracker.record(HEADER, compiled, all_are_read=bool(plan.nvrtc)),
+            tracker.record(LIBRARY, linked, all_are_read=True),
+        )
+        left = self._left.gather(self._worker.folder, outcome.new_files)
+        files = {**self._programs, **tracker.system_stamps(compiled), **tracker.system_stamps(linked), **left}
+        has_debug_paths = any(options.any_has(Trait.HOLDS_PATHS, unit.compiler) for unit in self._commands.units)
+        place = provenance.place_of(plan.inputs) if compiled.holds_paths or has_debug_paths or self._left.folder else ""
+        built_with = provenance.Provenance(self._selection, files, place, plan.why_untrackable)
+        abi = self._abi(library, outcome, linked) if plan.spec.uses_torch else AbiRequirements()
+        torch = torch_build.probe() if plan.spec.uses_torch else None
+        headers = torch.headers_digest() if torch and any(map(tracker.files.is_versioned, compiled.listed)) else ""
+        return Compiled(library, looked_for, abi, built_with, tuple(sorted(compiled.shortcuts)), headers, log)
+
+    def _abi(self, library: Path, outcome: Outcome, linked: Dependencies) -> AbiRequirements:
+        files, units = self._tracker.files, []
+        for unit in self._commands.units:
+            dependencies, own_names = outcome.dependencies[unit.output], IncludeNames()
+            for names in (dependencies.from_macros, *map(files.in_header, filter(files.is_own, dependencies.listed))):
+                own_names.update(names)
+            units.append(abi_analysis.UnitsFiles(self._workspace.preprocessor(unit), dependencies.listed, own_names))
+        return abi_analysis.requirements_of(library, units, linked.listed)
+
+    def _failure(self, outcome: Outcome, log: str) -> OpBuildError:
+        assert outcome.problem
+        plan, problem = self._plan, self._plan.true_cause(outcome.problem)
+        found = diagnose.findings(outcome.transcript, problem, self._tracker.files.is_own)
+        summary, kept = f"cannot build {plan.op} for {plan.label}", logs.keep(self._cache, plan.op, log)
+        return problem.error(summary, found=found, log=kept, terms=plan.spec.terms)
+
+
+def _suggest_fast_builds(read: Iterable[str]) -> None:
+    """Suggest OPBUILD_FAST_BUILD once, if the build read torch/all.h."""
+    if any(path.endswith("/torch/all.h") for path in read):
+        _announce_once("OPBUILD_FAST_BUILD=1 would make such a build quicker, by reading fewer of torch's headers")

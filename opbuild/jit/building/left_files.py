@@ -1,0 +1,54 @@
+"""Gives a lasting place to the files that flags such as --keep, --coverage and -gsplit-dwarf leave."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from opbuild.base.system import digest, stamps
+from opbuild.cache.store.layout import SHORT, Store
+from opbuild.errors import announce
+from opbuild.jit.building.commands import SAFE_FOR_NVCC, Commands
+from opbuild.jit.building.plan import Plan
+from opbuild.toolchain.flags import options
+from opbuild.toolchain.flags.options import Trait
+
+_NOT_THE_BUILDS = r"\.(?:gcda|so|o[0-9a-f]{5})$"  # a run's counts, the link to the op, and another build's object
+
+
+class LeftFiles:
+    """Those of one build. They are named after the objects, and those after their sources, as with torch."""
+
+    def __init__(self, plan: Plan, commands: Commands, cache: Store, toolchain: str) -> None:
+        self.folder: Path | None = None
+        self.lasting_outputs: dict[str, str] = {}
+        if not options.any_has(Trait.LEAVES_FILES, flags := (*plan.command, *plan.all_flags)):
+            return
+        # -fprofile-use must look where -fprofile-generate has written. Any other build has a folder of its own.
+        manner = [] if any(flag.startswith("-fprofile-") for flag in flags) else [flags, toolchain]
+        in_cache = cache.home / "files" / plan.op / digest.for_value([*map(str, plan.sources), *manner])[:SHORT]
+        self.folder = Path(plan.inputs.build_directory or in_cache)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        announce(f"the files that the flags of {plan.op} leave go to {self.folder}")
+        self._stems: list[str] = []
+        for unit in commands.units:
+            stem = unit.source.stem + (".cuda" if unit.is_cuda else "")
+            self._stems.append(f"{stem}-{unit.name}." if f"{stem}." in self._stems else f"{stem}.")
+            # The ending is in no other file's name, and keeps apart the objects of builds that run at once.
+            path = f"{self.folder}/{self._stems[-1]}o{os.urandom(3).hex()[:5]}"
+            if not unit.is_cuda or re.fullmatch(SAFE_FOR_NVCC, path):
+                self.lasting_outputs[unit.output] = path
+        self._before = stamps.take(map(str, self.folder.iterdir()))
+
+    def gather(self, build_folder: Path, new_files: Collection[str]) -> stamps.Stamps:
+        """Move there what the tools left in their working directory, and stamp all that this build has left."""
+        if not self.folder:
+            return {}
+        for name in new_files:
+            shutil.move(build_folder / name, self.folder / name)
+        names = (name for name in os.listdir(self.folder) if name in new_files or name.startswith(tuple(self._stems)))
+        after = stamps.take(f"{self.folder}/{name}" for name in names if not re.search(_NOT_THE_BUILDS, name))
+        return {path: stamp for path, stamp in after.items() if stamp != self._before.get(path)}

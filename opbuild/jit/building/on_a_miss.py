@@ -1,0 +1,62 @@
+"""Builds for a load when no stored entry is good enough."""
+
+from __future__ import annotations
+
+import logging
+
+from opbuild.base import settings
+from opbuild.cache.store import places
+from opbuild.errors import NotImportable, NotOpenable, OpBuildError, SourcesChanged, Unsupported, logger
+from opbuild.jit.building import build, planning
+from opbuild.jit.building.plan import Plan
+from opbuild.jit.loading import requirements, selection
+from opbuild.jit.loading.op import LoadedOp
+from opbuild.jit.loading.policy import Situation
+from opbuild.jit.loading.search import Search
+from opbuild.jit.spec import OpRequest
+
+
+def _plan(search: Search, request: OpRequest) -> Plan:
+    spec, required = request.spec, search.required
+    try:
+        listed = settings.cuda_archs() if spec.cuda else ()
+        targets, _ = requirements.targets_for(spec)
+        return planning.make(request, targets, cpu=required.cpu, gpus=required.gpus, archs=listed)
+    except OpBuildError as error:
+        # On a node with no compiler, the real question is why the prebuilt entries did not fit.
+        found = [*error.found, *(f"passed over {reason}" for reason in search.reasons(Situation.CANNOT_BUILD))]
+        raise type(error)(error.summary, error.needed, found, error.fix, error.log) from None
+
+
+def _build(search: Search, request: OpRequest) -> LoadedOp:
+    with build.take_turn(request.spec, places.writable(), search.required.identity) as turn:
+        if op := search.open_if_none_better_can_be_built():
+            return op
+        with turn.working() as worker:
+            plan = _plan(search, request)
+            rank = build.record_any_limit(plan, search.required, turn.store)
+            if rank != selection.IDEAL or plan.target != requirements.targets_for(request.spec)[0][0]:
+                logger.warning("opbuild: %s is limited to %s: %s", plan.op, plan.label, "; ".join(plan.reasons))
+                if as_good := search.open_best(Situation.CAN_BUILD, at_least=rank):
+                    return as_good
+            for problem in places.problems():
+                logger.warning("opbuild: %s", problem)
+            for reason in search.reasons(Situation.CAN_BUILD) if logger.isEnabledFor(logging.INFO) else ():
+                logger.info("passed over %s", reason)
+            return build.build(
+                plan, request, turn, worker, build.Opener(search.unopenable, search.open_already.values())
+            )
+
+
+def build_or_fall_back(search: Search, request: OpRequest) -> LoadedOp:
+    """Build the op. If a tool or a folder is lacking for that, and a stored entry would serve, say so and take it."""
+    try:
+        return _build(search, request)
+    except (SourcesChanged, Unsupported):
+        raise
+    except OpBuildError as error:
+        have_tools_run = error.log or isinstance(error, NotImportable | NotOpenable)
+        if not (op := search.open_best(Situation.BUILD_FAILED if have_tools_run else Situation.CANNOT_BUILD)):
+            raise
+        logger.warning("%s\n  using the stored %s instead", error, op.info.target)
+        return op

@@ -1,0 +1,197 @@
+"""Starts the worker in which cpp_extension runs, asks it for torch's flags, and has it run a build's commands."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from opbuild.base.diagnostics import diagnose
+from opbuild.base.diagnostics.problems import Problem
+from opbuild.base.system import children, programs, scratch, tools
+from opbuild.cache.deps.recorder import Dependencies
+from opbuild.cache.objects import progress, server
+from opbuild.cache.objects.command import Command, Result, Workspace
+from opbuild.cache.objects.progress import Activity, Progress
+from opbuild.cache.objects.scheduler import job_count
+from opbuild.errors import logger
+from opbuild.jit.building import worker
+from opbuild.jit.building.commands import IMAGES_SOURCE, BaseFlags, Commands
+from opbuild.jit.building.plan import Plan
+from opbuild.toolchain.cuda import images
+
+_CXX, _NVCC = "bin/launch-c++", "bin/launch-nvcc"
+_SAFE_FOR_NINJA = r"[\w./+@%, =-]+"  # cpp_extension pastes a source's path into ninja's file, and escapes only spaces
+_MADE_BY_ANY_BUILD = {"build.ninja", ".ninja_log", ".ninja_deps", IMAGES_SOURCE}
+
+_Result = TypeVar("_Result")
+
+
+class Outcome(NamedTuple):
+    """What came of running a build's commands."""
+
+    problem: Problem | None  # why there is no library
+    dependencies: dict[str, Dependencies]  # of each compile, by its output
+    transcript: str  # each command as it ran, and what it printed
+    linker_output: str
+    new_files: set[str]  # that the tools left in the build folder, besides their outputs
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    inherited = tools.environment()
+    inherited.pop("CUDA_INC_PATH", None)  # the plan has it already
+    return inherited | {
+        "PATH": os.pathsep.join([f"{folder}/bin", *os.get_exec_path()]),
+        "CXX": _CXX,
+        "PYTORCH_NVCC": _NVCC,
+        "CUDA_HOME": "cuda",  # or it searches for one
+        "MAX_JOBS": str(job_count(programs.cxx() or ())),
+        "CUDA_VISIBLE_DEVICES": "",
+        "CUDA_CACHE_DISABLE": "1",  # NVRTC's own, in the home folder
+        "OPENBLAS_NUM_THREADS": "1",  # numpy's pool would count against the limit on processes
+        "TORCH_DONT_CHECK_COMPILER_ABI": "1",
+        "TORCH_NO_COMPILER_WRAPPER": "1",  # CXX="ccache g++" asks for one
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+    }
+
+
+def _transcript(commands: Commands, results: Mapping[str, Result]) -> str:
+    lines = commands.shell_lines({name: text for result in results.values() for name, text in result.files.items()})
+    for result in results.values():
+        lines.append(shlex.join(result.words) + ("  # reused from an earlier build" if result.was_reused else ""))
+        lines += filter(str.strip, result.printed.splitlines())
+    return "".join(f"{line}\n" for line in lines)
+
+
+class Worker:
+    """A worker process and its private folder. It serves one plan."""
+
+    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
+        self.folder, self._stack = folder, stack
+        self._watcher: children.Watcher = lambda _: None
+        (folder / "bin").mkdir()
+        (folder / "scratch").mkdir()
+        tools.write_program(folder / "bin" / "ninja", tools.script_for([tools.ninja()]))
+        self._start(all_of_torch=False)
+
+    def _start(self, *, all_of_torch: bool) -> None:
+        self._child = self._stack.enter_context(children.Python(_environment(self.folder), own_folder=self.folder))
+        self._child.watch(lambda output: self._watcher(output))
+        self._preparation: Callable[[], None] | None = self._child.begin(worker.prepare, all_of_torch=all_of_torch)
+
+    def _call(self, call: Callable[[children.Python], _Result]) -> _Result:
+        """Make a call in the worker. If the stub does not suffice, a fresh one with all of torch takes over."""
+        try:
+            preparation, self._preparation = self._preparation, None
+            if preparation:
+                preparation()
+            return call(self._child)
+        except worker.NeedsAllOfTorch as reason:
+            logger.info("this cpp_extension needs all of torch: %s", reason.summary)
+        self._stack.close()
+        self._start(all_of_torch=True)
+        return self._call(call)
+
+    def commands_for(self, plan: Plan) -> Commands:
+        if not plan.spec.uses_torch:
+            return Commands(plan, BaseFlags())
+        flags = self._call(lambda child: child.call(worker.torchs_flags, plan.op, with_cuda=bool(plan.toolkit)))
+        return Commands(plan, BaseFlags(*flags))
+
+    def _name_for_ninja(self, unit: Command) -> str:
+        if re.fullmatch(_SAFE_FOR_NINJA, unit.input):
+            return unit.input
+        (self.folder / (name := f"{unit.name}.cpp")).symlink_to(unit.input)
+        return name
+
+    def _lay_out(self, plan: Plan, commands: Commands) -> worker.NinjaJob:
+        """Make the launchers, the links and the files that the commands need."""
+        for name, target in commands.links.items():
+            (self.folder / name).symlink_to(target)
+        launchers = {_CXX: plan.command, _NVCC: commands.nvcc}
+        scripts = {name: tools.script_for([*server.launcher_command(), *tool]) for name, tool in launchers.items()}
+        for name, text in (commands.files | scripts).items():
+            tools.write_program(self.folder / name, text)
+        flags = {
+            "cflags": commands.cxx_flags,
+            "cuda_cflags": commands.nvcc_flags,
+            "cuda_dlink_post_cflags": commands.device_link_flags,
+            "ldflags": commands.link_flags,
+        }
+        sources, objects = list(map(self._name_for_ninja, commands.units)), [unit.output for unit in commands.units]
+        return worker.NinjaJob(sources, objects, commands.library, flags, min(job_count(plan.command), len(sources)))
+
+    @contextlib.contextmanager
+    def _showing_progress(self, shown: Progress, activity: Activity) -> Iterator[None]:
+        done = (0, 0)
+
+        def watcher(_: bytes) -> None:
+            nonlocal done
+            activity.watch(self._child.pid)
+            before, done = done, progress.done_in(self.folder)
+            if done != before:
+                activity.note_a_sign()
+            shown.update(*done)
+
+        self._watcher = watcher
+        try:
+            yield
+        finally:
+            self._watcher = lambda _: None
+            activity.watch(None)
+            shown.clear()
+
+    def run(self, plan: Plan, commands: Commands, workspace: Workspace, activity: Activity) -> Outcome:
+        job, nvrtc_job = self._lay_out(plan, commands), plan.nvrtc_job(IMAGES_SOURCE, workers=job_count())
+        ours = {*os.listdir(self.folder), *_MADE_BY_ANY_BUILD, *(unit.depfile for unit in commands.units)}
+        shown = Progress(plan.op, len(job.sources) + len(plan.archs if nvrtc_job else ()))
+
+        def build(child: children.Python) -> worker.Finished:
+            if nvrtc_job and not child.call(images.build, nvrtc_job, progress.note_one_done):
+                return worker.Finished({}, [], None)
+            return child.call(worker.run_ninja, workspace, job)
+
+        crash = ""
+        try:
+            with self._showing_progress(shown, activity):
+                results, messages, error = self._call(build)
+        except children.ChildFailed as failure:
+            results, messages, error, crash = {}, [], None, f"the build process: {failure.problem}"
+        for level, message in messages:
+            logger.log(level, "%s", message)
+        if error:
+            raise error
+        transcript = _transcript(commands, results) + self._child.output + crash
+        problem = next((result.problem for result in results.values() if result.problem), None)
+        if problem or commands.library not in results or not (self.folder / commands.library).is_file():
+            otherwise = crash or "the link made no library"
+            problem = problem or diagnose.from_output(self._child.output, self.folder.parent, otherwise=otherwise)
+            return Outcome(problem, {}, transcript, "", set())
+        listed = os.fsdecode((self.folder / server.LINKERS_LIST).read_bytes())
+        linker_output = listed + results[commands.library].printed  # an old gold lists its files among its errors
+        dependencies = {output: result.dependencies for output, result in results.items() if result.dependencies}
+        ours.update(results, *(result.files for result in results.values()))
+        new_files = {path.name for path in self.folder.iterdir() if path.name not in ours and path.is_file()}
+        return Outcome(None, dependencies, transcript, linker_output, new_files)
+
+
+@contextlib.contextmanager
+def started(op: str, *last_resorts: Path) -> Iterator[Worker]:
+    """Start a worker. That needs no plan, so its imports can overlap with the probes."""
+    try:
+        with scratch.private_folder(*last_resorts) as folder, contextlib.ExitStack() as stack:
+            yield Worker(folder, stack)
+    except children.ChildFailed as failure:
+        raise failure.problem.about("the build process").error(f"cannot build {op}") from None
+
+
+def commands_for(plan: Plan) -> Commands:
+    """Return the commands that a build of this plan would run."""
+    if not plan.spec.uses_torch:
+        return Commands(plan, BaseFlags())
+    with started(plan.op) as asked:
+        return asked.commands_for(plan)

@@ -1,0 +1,157 @@
+"""Calls cpp_extension, within a build's worker process.
+
+cpp_extension reads globals, remembers failed builds and can initialise CUDA, so it stays out of the user's process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import inspect
+import logging.handlers
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from opbuild.base.diagnostics import diagnose
+from opbuild.base.diagnostics.problems import Kind, Problem
+from opbuild.cache.objects.command import Result, Workspace
+from opbuild.cache.objects.server import Server
+from opbuild.errors import OpBuildError, logger
+from opbuild.toolchain import torch_stub
+
+_CPP_EXTENSION = "torch.utils.cpp_extension"
+_NO_TOOLKIT = "/opbuild-supplies-the-toolkit"
+_SUMMARY = "torch's cpp_extension cannot run a build"
+
+
+class NeedsAllOfTorch(OpBuildError):
+    """cpp_extension has asked the stub of torch for more than it has."""
+
+
+class _Written(Exception):
+    """Stops cpp_extension just before it writes its build file, and carries what it would write."""
+
+
+def prepare(*, all_of_torch: bool) -> None:
+    """Import cpp_extension."""
+    gc.disable()  # a fifth of the time that the imports take
+    try:
+        if not all_of_torch:
+            torch_stub.install()
+        importlib.import_module(_CPP_EXTENSION)
+    except Exception as error:
+        found = f"{type(error).__name__}: {error}"
+        if not all_of_torch:
+            raise NeedsAllOfTorch(found) from None
+        problem = diagnose.from_output(found, os.getcwd())
+        is_torchs_fault = problem.kind in (Kind.UNEXPLAINED, Kind.SHARED_LIBRARY, Kind.SYMBOL)
+        raise (Problem(Kind.BROKEN_TORCH, found) if is_torchs_fault else problem).error(_SUMMARY) from None
+
+
+@contextlib.contextmanager
+def _patched(*needed: str, **patches: object) -> Iterator[Any]:
+    """Give cpp_extension with these names replaced."""
+    extension = importlib.import_module(_CPP_EXTENSION)
+    for name in (*needed, *patches):
+        if not hasattr(extension, name):  # a patch of a name that torch has changed would do nothing, and in silence
+            raise Problem(Kind.CHANGED_TORCH, f"{extension.__file__} has no {name}", name).error(_SUMMARY)
+    originals = {name: getattr(extension, name) for name in patches}
+    vars(extension).update(patches)
+    try:
+        yield extension
+    except (AttributeError, ImportError) as error:
+        if torch_stub.is_installed():
+            raise NeedsAllOfTorch(f"{type(error).__name__}: {error}") from None
+        raise
+    finally:
+        vars(extension).update(originals)
+
+
+def _stop(**to_be_written: Any) -> None:
+    raise _Written(to_be_written)
+
+
+def _without_toolkit(words: list[str]) -> tuple[str, ...]:
+    kept: list[str] = []
+    for word in words:
+        if _NO_TOOLKIT not in word:
+            kept.append(word)
+        elif kept[-1:] == ["-isystem"]:
+            kept.pop()
+    return tuple(kept)
+
+
+def torchs_flags(name: str, *, with_cuda: bool) -> tuple[tuple[str, ...], ...]:
+    """Return the words that `load` would give the C++ compiler, nvcc and the link, less a toolkit and architectures."""
+    with open("empty.cpp", "w"):
+        pass
+    patches: dict[str, object] = {
+        "CUDA_HOME": _NO_TOOLKIT,
+        "CUDNN_HOME": None,
+        "_get_cuda_arch_flags": lambda *_, **__: [],
+        "_write_ninja_file": _stop,
+    }
+    try:
+        with _patched(**patches) as extension:
+            load = getattr(extension.load, "torchs_own", extension.load)  # a site may have installed ours everywhere
+            load(name=name, sources=["empty.cpp"], build_directory=os.getcwd(), with_cuda=with_cuda)
+    except _Written as written:
+        [found] = written.args
+    # The compilers' flags are shell text. The link's are not quoted, even where torch's path has a space.
+    cxx, nvcc = (shlex.split(" ".join(found[kind] or [])) for kind in ("cflags", "cuda_cflags"))
+    link = [word for word in found["ldflags"] if word != "-shared"]
+    return tuple(map(_without_toolkit, (cxx, nvcc, link)))
+
+
+class NinjaJob(NamedTuple):
+    """What cpp_extension is to write into ninja's file. Its CXX and nvcc are launchers for the real ones."""
+
+    sources: list[str]
+    objects: list[str]
+    library: str
+    flags: dict[str, tuple[str, ...]]  # by the name of cpp_extension's argument
+    jobs: int
+
+
+class Finished(NamedTuple):
+    """What came of a run of ninja."""
+
+    results: dict[str, Result]  # by output
+    messages: list[tuple[int, str]]  # for the log, each with its level
+    error: OpBuildError | None
+
+
+def _write_build_file(extension: Any, job: NinjaJob, server: Server) -> None:
+    flags = {name: server.for_ninja(words) for name, words in job.flags.items()}
+    unused = dict.fromkeys(inspect.signature(extension._write_ninja_file).parameters)
+    files = {"path": "build.ninja", "sources": job.sources, "objects": list(job.objects), "library_target": job.library}
+    extension._write_ninja_file(**unused | flags | files | {"with_cuda": bool(job.flags["cuda_cflags"])})
+
+
+def _write_as_bytes(path: str, text: str) -> None:
+    """Stand in for cpp_extension's writer, which fails on a path that is not UTF-8."""
+    with open(path, "wb") as file:
+        file.write(os.fsencode(text))
+
+
+def run_ninja(workspace: Workspace, job: NinjaJob) -> Finished:
+    """Have cpp_extension write ninja's file and run it, and serve the launchers meanwhile."""
+    gc.enable()
+    server, kept = Server(workspace), logging.handlers.BufferingHandler(sys.maxsize)
+    logger.addHandler(kept)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    with _patched("_write_ninja_file", "_run_ninja_build", _maybe_write=_write_as_bytes) as extension:
+        _write_build_file(extension, job, server)
+        with server.serving(job.jobs):
+            try:
+                extension._run_ninja_build(os.getcwd(), False, "ninja")
+            except (RuntimeError, OSError, UnicodeError) as error:
+                if not (server.errors or any(result.problem for result in server.results.values())):
+                    print(f"{type(error).__name__}: {error}".removeprefix("RuntimeError: ninja: "))
+    messages = [(record.levelno, record.getMessage()) for record in kept.buffer]
+    return Finished(server.results, messages, next(iter(server.errors), None))

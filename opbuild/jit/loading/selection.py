@@ -1,0 +1,143 @@
+"""Decides whether this process may run a stored entry, and how good a fit that is."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from opbuild.base.diagnostics.problems import Kind, Problem
+from opbuild.base.system import digest
+from opbuild.base.targets import cpu as cpu_targets
+from opbuild.base.targets import gpu
+from opbuild.base.targets.cpu import CpuTarget
+from opbuild.cache.store.manifest import Manifest
+from opbuild.cache.store.sources import Sources
+from opbuild.errors import OpBuildError
+from opbuild.jit.loading import policy
+from opbuild.jit.loading.policy import Situation
+from opbuild.toolchain.cpu import Cpu
+
+if TYPE_CHECKING:
+    from opbuild.toolchain.torch_build import TorchBuild
+
+
+class Rank(NamedTuple):
+    """How far an entry is from the best that this machine could run. Lower is better."""
+
+    cpu_targets_above: int = 0
+    is_native_to_another_cpu: bool = False
+    gpus_left_out: int = 0
+    gpus_on_ptx: int = 0
+
+
+IDEAL = Rank()
+
+
+class LoadRequirements(NamedTuple):
+    """What one process requires of an entry for one op."""
+
+    op: str
+    cpu: Cpu
+    targets: tuple[CpuTarget, ...]  # acceptable, best first
+    sources: Mapping[str, Sources]  # by target name
+    torch: TorchBuild | None = None  # None if the op is built without torch's and Python's headers
+    gpus: gpu.Gpus | None = None
+    archs: tuple[gpu.CudaArch, ...] = ()  # must be present, beyond what the GPUs need
+    cuda_compilers: tuple[str, ...] = ("nvcc",)  # those that may have built it
+    own_archs: tuple[gpu.CudaArch, ...] = ()  # that the op's own flags name
+
+    @property
+    def identity(self) -> str:
+        """Return a name that is the same in all processes that would build the same thing."""
+        gpus = (self.gpus.capabilities, self.gpus.driver, self.cuda_compilers) if self.gpus else None
+        digests = {target: sources.digest for target, sources in self.sources.items()}
+        cpu = self.cpu.model if self.targets[0].is_native else ""
+        abi = self.torch.abi if self.torch else ""
+        return digest.for_value([self.op, digests, abi, cpu, gpus, gpu.label(self.archs)])[:16]
+
+
+def runnable_targets(cpu: Cpu, pinned: CpuTarget | None = None) -> tuple[tuple[CpuTarget, ...], tuple[str, ...]]:
+    """Return the targets to consider, best first, and the reason for leaving out each better one."""
+
+    def why_not(target: CpuTarget) -> str:
+        return cpu_targets.why_not_runnable(target.machine, target.features, cpu.machine, cpu.features)
+
+    rows = cpu_targets.levels_for(cpu.machine)
+    runnable = tuple(target for target in rows if not why_not(target))
+    if not pinned:
+        return runnable, tuple(f"not {target.name}: {why_not(target)}" for target in rows if why_not(target))
+    if why_not(pinned):
+        fix = f"unset OPBUILD_CPU_TARGET, or set it to one of {', '.join(target.name for target in runnable)}"
+        raise OpBuildError(f"cannot run OPBUILD_CPU_TARGET={pinned.name}", found=why_not(pinned), fix=fix)
+    return (pinned,), (f"OPBUILD_CPU_TARGET asks for {pinned.name}",)
+
+
+def why_not_here(manifest: Manifest, cpu: Cpu, gpus: gpu.Gpus | None) -> str:
+    """Return why this machine cannot run the entry, or nothing, whatever its sources."""
+    if reason := cpu.why_not_runnable(manifest.machine, manifest.cpu_features, manifest.built_with.get("cpu")):
+        return reason
+    if manifest.glibc > cpu.glibc:
+        return f"it needs glibc {gpu.dotted(manifest.glibc)}, and this system has {gpu.dotted(cpu.glibc) or 'none'}"
+    if gpus and manifest.cuda_archs:
+        return gpu.why_not_runnable(manifest.cuda_archs, manifest.cuda_version, gpus)
+    return ""
+
+
+def _why_lowered(manifest: Manifest, required: LoadRequirements) -> str:
+    """Return a reason if a GPU here would get plain code, where the op's flags ask for code special to it."""
+    for device in required.gpus.capabilities if required.gpus else ():
+        wanted = gpu.special_to(required.own_archs, device)
+        if wanted and not gpu.special_to(manifest.cuda_archs, device):
+            return f"the op's own flags ask for {gpu.label(wanted)}"
+    return ""
+
+
+def rejection(manifest: Manifest, required: LoadRequirements, situation: Situation) -> Problem | None:
+    """Return why the entry may not be opened, or None."""
+    op = required.op
+    if manifest.op != op:
+        return Problem(Kind.DAMAGED, f"it is {manifest.op}", op)
+    if reason := why_not_here(manifest, required.cpu, required.gpus):
+        return Problem(Kind.OTHER_MACHINE, reason, op)
+    if manifest.cpu_target not in required.sources:
+        return Problem(Kind.OTHER_TARGET, f"{' or '.join(required.sources)} is asked for", op)
+    if required.torch and (reason := manifest.runs_on.why_not(required.torch)):
+        return Problem(Kind.OTHER_ABI, reason, op)
+    if gpu.merged((*manifest.cuda_archs, *required.archs)) != manifest.cuda_archs:
+        return Problem(Kind.OTHER_TARGET, f"TORCH_CUDA_ARCH_LIST asks for {gpu.label(required.archs)}", op)
+    if reason := _why_lowered(manifest, required):
+        return Problem(Kind.OTHER_MACHINE, reason, op)
+    if manifest.cuda_archs and manifest.cuda_compiler not in required.cuda_compilers:
+        text = f"{manifest.cuda_compiler} built it, and OPBUILD_CUDA_COMPILER asks for {required.cuda_compilers[0]}"
+        return Problem(Kind.OTHER_TARGET, text, op)
+    return policy.objection(manifest, required.sources[manifest.cpu_target], situation)
+
+
+def rank(
+    cpu_target: str,
+    cpu_model: object,
+    archs: tuple[gpu.CudaArch, ...],
+    toolkit: gpu.Version,
+    required: LoadRequirements,
+) -> Rank:
+    on_each_gpu = gpu.fits(archs, toolkit, required.gpus)
+    place = [target.name for target in required.targets].index(cpu_target)
+    is_native_to_another_cpu = required.targets[place].is_native and (cpu_model or "") != required.cpu.model
+    on_ptx = 0 if required.own_archs else on_each_gpu.count(gpu.Fit.PTX)  # the op's own flags may ask for just that
+    return Rank(place, is_native_to_another_cpu, on_each_gpu.count(gpu.Fit.NONE), on_ptx)
+
+
+def rank_of(manifest: Manifest, required: LoadRequirements) -> Rank:
+    cpu_model = manifest.built_with.get("cpu")
+    return rank(manifest.cpu_target, cpu_model, manifest.cuda_archs, manifest.cuda_version, required)
+
+
+def preference(manifest: Manifest, required: LoadRequirements) -> tuple[Rank, int]:
+    """Return a key for sorting, in which lower is better. An exact cubin breaks a tie, but is not worth a build."""
+    inexact = gpu.fits(manifest.cuda_archs, manifest.cuda_version, required.gpus).count(gpu.Fit.COMPATIBLE)
+    return rank_of(manifest, required), inexact
+
+
+def is_best_for_its_target(manifest: Manifest, required: LoadRequirements) -> bool:
+    its_rank, inexact = preference(manifest, required)
+    return not inexact and its_rank._replace(cpu_targets_above=0) == IDEAL

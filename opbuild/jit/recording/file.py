@@ -1,0 +1,129 @@
+"""Reads a recording, and adds to one. It is a stored format: docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from opbuild.base.diagnostics import diagnose
+from opbuild.errors import OpBuildError, shorten
+from opbuild.jit.recording import places
+from opbuild.jit.recording.ops import Op, why_invalid
+from opbuild.toolchain.flags import flag_paths
+
+FORMAT = 1
+_FORMAT_KEY = "opbuild_recording"
+_LARGEST = 64 << 20  # bytes
+
+_noted: dict[Path, dict[str, Op]] = {}  # by this process, in each file; by the text that each had before its symbols
+
+
+def _parse(path: Path, data: bytes) -> list[Op]:
+    def damaged(found: str) -> OpBuildError:
+        return OpBuildError(
+            f"{path} is not a whole recording", found=found, fix="restore it, or delete it and record again"
+        )
+
+    if not data:  # a writer was killed before its first op
+        return []
+    if len(data) > _LARGEST:
+        raise damaged(f"it is larger than {_LARGEST >> 20} MiB")
+    try:
+        content = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise damaged(f"it is not JSON: {error}") from None
+    if not (isinstance(content, dict) and _FORMAT_KEY in content):
+        raise damaged(f"it has no {_FORMAT_KEY}")
+    if content[_FORMAT_KEY] != FORMAT:
+        found = f"format {shorten(str(content[_FORMAT_KEY]), 20)}"
+        raise OpBuildError(f"cannot read the recording {path}", f"format {FORMAT}", found, "upgrade opbuild")
+    if not isinstance(ops := content.get("ops"), list):
+        raise damaged("it has no list of ops")
+    for reason in filter(None, map(why_invalid, ops)):
+        raise damaged(reason)
+    return ops
+
+
+def _with_paths(value: Any, change: Callable[..., str], *, keeps_spelling: bool = False) -> Any:
+    """Return the value, with `change` applied to each string but those of inline sources.
+
+    It is told which flags count by their very text, as a macro's value does, and not by the files that they name.
+    """
+    if isinstance(value, dict):
+        return {key: item if key == "texts" else _with_paths(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        is_flags = any(isinstance(item, str) and item.startswith("-") for item in value)
+        by_text = flag_paths.without_folders(tuple(value)) if is_flags else []
+        return [_with_paths(item, change, keeps_spelling=item in by_text) for item in value]
+    return change(value, keeps_spelling=keeps_spelling) if isinstance(value, str) else value
+
+
+def read(path: Path) -> list[Op]:
+    """Return the recording's ops, with the symbols still in their paths."""
+    try:
+        with path.open("rb") as file:
+            ops = _parse(path, file.read(_LARGEST + 1))
+    except OSError as error:
+        fix = "correct the path, or make the file by running your job with OPBUILD_RECORD set to it"
+        raise OpBuildError(f"cannot read the recording {path}", found=str(error.strerror), fix=fix) from None
+    if not ops:
+        raise OpBuildError(f"the recording {path} holds no op", fix="record a run that gets as far as its ops")
+    return ops
+
+
+def with_real_paths(op: Op, path: Path) -> Op:
+    resolved: Op = _with_paths(op, lambda text, **_: places.read(text, path.resolve().parent))
+    return resolved
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[bytes]:
+    """Give the file's contents. The lock is on the file itself, so that none is left in a user's checkout."""
+    while True:
+        with open(path, "a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # or the last holder has replaced it
+                    file.seek(0)
+                    yield file.read(_LARGEST + 1)
+                    return
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # a child that was forked meanwhile keeps the file open
+
+
+def _replace(path: Path, ops: list[Op]) -> None:
+    """Replace the file at once, with the ops in an order that does not depend on which process came first."""
+    in_order = sorted(ops, key=lambda op: (op["name"], json.dumps(op, sort_keys=True)))
+    text = json.dumps({_FORMAT_KEY: FORMAT, "ops": in_order}, indent=1)
+    temporary = path.with_name(f".{path.name}.{os.uname().nodename}")  # some file systems lock within one node only
+    temporary.write_text(f"{text}\n")
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        temporary.chmod(path.stat().st_mode)
+    temporary.replace(path)
+
+
+def note(path: Path, op: Op) -> None:
+    """Add the op, and again any earlier one of this process that has been lost where locks do not work."""
+    noted, key = _noted.setdefault(path, {}), json.dumps(op)
+    if key in noted:
+        return
+    real = Path(os.path.realpath(path))
+    try:
+        if real.exists() and not real.is_file():  # the rename would put a file in its place
+            raise OSError(0, "it is not a regular file")
+        written = _with_paths(json.loads(key), places.Writer(real.parent))
+        with _locked(real) as data:
+            ops = _parse(path, data)
+            every = {json.dumps(each, sort_keys=True): each for each in (*ops, *noted.values(), written)}
+            if len(every) != len(ops):
+                _replace(real, list(every.values()))
+    except OSError as error:
+        fix = "set OPBUILD_RECORD to a file in a folder that you can write, on a file system with locks"
+        found = diagnose.from_os_error(error, path).text
+        raise OpBuildError(f"cannot note {op['name']} in {path}", found=found, fix=fix) from None
+    noted[key] = written

@@ -1,1 +1,0 @@
-"""Searches the stores and opens an op. A warm load needs no more."""

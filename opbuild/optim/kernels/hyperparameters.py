@@ -1,0 +1,96 @@
+"""The rules for hyper-parameters, step counts and switches, with their messages."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from opbuild.optim.kernels import abi
+
+_LARGEST = 3.4e38  # of an fp32
+_JUST_ABOVE_ONE = 1 + 2**-23  # in fp32
+_ROUNDING = 1e-13  # how far below 0 a schedule that ends at 0 may land
+
+
+def switch(name: str, value: Any) -> bool:
+    if value not in (False, True):  # "false" from a config file would otherwise mean True
+        raise ValueError(f"{name} must be True or False; got {value!r}")
+    return bool(value)
+
+
+def number(name: str, value: Any, below: float = _LARGEST, *, slack: float = 0.0) -> float:
+    """`value` as a float from `-slack` up to `below`. One-element tensors count, as schedulers allow them."""
+    try:
+        result = math.nan if isinstance(value, (str, bytes)) else float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        result = math.nan
+    if not -slack <= result < below:
+        valid = "finite and 0 or more" if below == _LARGEST else f"0 or more and below {below:g}"
+        valid = "finite" if slack == _LARGEST else valid
+        raise ValueError(f"{name} must be a number, {valid}; got {value!r}")
+    return result
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """torch keeps step counts as float tensors, and checkpoints bring them along."""
+    result = number(name, value, 2.0**63)
+    if result != int(result) or result < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}")
+    return value if type(value) is int else int(result)
+
+
+def checked_scale(value: Any) -> float:
+    if math.isnan(scale := float(value)):
+        raise ValueError("grad_scale is NaN")
+    return scale
+
+
+def native_group(
+    lr: Any, beta1: Any, beta2: Any, eps: Any, weight_decay: Any, *, decoupled: bool, bias_correction: bool
+) -> abi.Group:
+    """The group for one of DeepSpeed's native calls, which brings the numbers without their parameter group.
+
+    As in stock DeepSpeed, the rate may be negative and beta1 above 1, as linear OneCycleLR's last values are. Only a
+    beta1 of 1 is still refused: the bias correction would divide by zero.
+    """
+    rate = number("lr", lr, slack=_LARGEST)
+    momentum = number("betas[0]", beta1, 2)
+    if 1 <= momentum < _JUST_ABOVE_ONE:
+        raise ValueError(f"betas[0] must not be 1; got {beta1!r}")
+    rest = (number("betas[1]", beta2, 1), number("eps", eps), number("weight_decay", weight_decay))
+    return abi.Group(rate, momentum, *rest, decoupled=decoupled, bias_correction=bias_correction)
+
+
+def make_group(
+    lr: Any,
+    betas: Any,
+    eps: Any,
+    weight_decay: Any,
+    *,
+    decoupled: bool,
+    bias_correction: bool,
+    maximize: bool = False,
+    seed: int = 0,
+    source: Mapping[str, Any] | None = None,
+) -> abi.Group:
+    """`source` is the parameter group that the numbers come from, where a scheduler leaves its own keys."""
+    try:
+        beta1, beta2 = betas
+    except (TypeError, ValueError):
+        raise ValueError(f"betas must be two numbers; got {betas!r}") from None
+    slack = _ROUNDING
+    if source and "max_lr" in source and "min_lr" in source:
+        # OneCycleLR's last values lie one step past its end. With linear annealing that is a rate below 0, and
+        # it can be a beta1 of 1 or more.
+        slack = max(slack, float(source["max_lr"]))
+        if "max_momentum" in source and number("betas[0]", beta1, 2) >= 1:
+            beta1 = source["max_momentum"]
+    rates = (number("lr", lr, slack=slack), number("betas[0]", beta1, 1), number("betas[1]", beta2, 1))
+    decay = number("weight_decay", weight_decay)
+    return abi.Group(*rates, number("eps", eps), decay, seed, decoupled, bias_correction, maximize)
+
+
+def check_reversible(group: abi.Group) -> None:
+    if not group.beta1 or not group.beta2 or (group.decoupled and group.lr * group.weight_decay == 1):
+        raise ValueError("a step with a beta of 0, or with lr * weight_decay = 1, cannot be rolled back")

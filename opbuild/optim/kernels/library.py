@@ -1,0 +1,146 @@
+"""The kernel of one device: how a call reaches it, and its check against known values before it meets a weight."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from ctypes import POINTER
+
+import torch
+
+from opbuild.base.system import host
+from opbuild.jit.loading.op import LoadedOp
+from opbuild.optim.kernels import abi, definitions, known_values, loading, pool, python_api
+from opbuild.optim.kernels.c_interface import AdamLibrary, address_of, declare
+from opbuild.optim.threads import policy
+
+_NO_STREAM = contextlib.nullcontext(0)
+
+
+def torch_device(device: int) -> torch.device:
+    return torch.device("cpu") if device == abi.CPU else torch.device("cuda", device)
+
+
+class Kernel:
+    """One library, made ready for one device. The GIL is released only while an entry point runs."""
+
+    def __init__(self, op: LoadedOp, device: int) -> None:
+        self.info, self.device, self._op = op.info, device, op
+        self._library = AdamLibrary(op.handle, f"{op.manifest.op} ({op.info.target})")
+        self.sum_slots = self._library.sum_slots
+        self._addresses = {"step": address_of(op.handle, "opbuild_step")}
+        self._threads_for: Callable[[int, int], int] | None = None  # of torch's count and a step's elements
+        python_api.bind(op.handle)
+        holding = ctypes.PyDLL(op.handle._name, handle=op.handle._handle)
+        self.collect = declare(holding, "collect", None, POINTER(abi.Gathering))
+        self.commit = declare(holding, "commit", None, POINTER(abi.Commit))
+        self.apply = python_api.as_built_in(address_of(op.handle, "opbuild_apply"))
+        self._session = self._open_and_check()
+
+    def entered(self) -> AbstractContextManager[int]:
+        """Makes the device current, and gives the stream to queue on. Raises if no step may start now."""
+        return _NO_STREAM
+
+    def check_ready(self) -> None:
+        with self.entered():
+            pass
+
+    def call_target(self, entry: str, stream: int = 0) -> bytes:
+        """All that `apply` needs besides a call's own arguments. It is valid while this kernel lives."""
+        count_threads = id(self._threads_for) if self._threads_for else None
+        address = self._addresses[entry]
+        return bytes(abi.CallTarget(address, stream, self._session, count_threads, self.device, entry == "undo"))
+
+    def check(self, status: int) -> None:
+        if status:
+            self._library.check(status, self.device)
+
+    def _count_threads(self, elements: int = 0) -> int:
+        return self._threads_for(torch.get_num_threads(), elements) if self._threads_for else 1
+
+    def _complete(self, call: abi.Call, stream: int, elements: int = 0) -> None:
+        call.threads = self._count_threads(elements)
+        call.stream, call.session = stream, self._session
+
+    def launch_of(self, entry: str, call: abi.Call, stream: int, elements: int) -> abi.Launch:
+        """For `commit`. It is valid while `call` lives."""
+        self._complete(call, stream, elements)
+        return abi.Launch(self._addresses[entry], ctypes.addressof(call))
+
+    def sum_squares(self, call: abi.Call, bucket: int, sums: torch.Tensor) -> None:
+        with self.entered() as stream:
+            self._complete(call, stream)
+            self.check(self._library.sum_squares(call, bucket, sums.data_ptr()))
+
+    def _open_device(self) -> int | None:
+        return None
+
+    def _memory(self, data: bytearray) -> AbstractContextManager[int]:
+        return known_values.host_memory(data)
+
+    def _open_and_check(self) -> int | None:
+        with self.entered() as stream:
+            session = self._open_device()
+            problem = known_values.check(
+                self._library, self.device, on_device=self._memory, session=session, stream=stream
+            )
+        if problem:
+            summary = f"{self._library.description} computes wrong values on {torch_device(self.device)}"
+            raise problem.about(self.info.path).error(summary)
+        return session
+
+
+class CpuKernel(Kernel):
+    """cpu_adam, on this process's share of the cores."""
+
+    def __init__(self, op: LoadedOp) -> None:
+        super().__init__(op, abi.CPU)
+        if hasattr(op.handle, "opbuild_undo"):  # 8-bit moments cannot be rolled back
+            self._addresses["undo"] = address_of(op.handle, "opbuild_undo")
+        # The cache answers the native code without a Python frame, which would show on small tensors.
+        self._threads_for = functools.lru_cache(maxsize=256)(policy.current().count_for_step)
+        pool.bind(op.handle)
+
+
+class CudaKernel(Kernel):
+    """fused_adam on one GPU, whichever compiler built it."""
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[int]:
+        with torch.cuda.device(self.device):
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "opbuild's kernel cannot be captured in a CUDA graph, as the step count would be frozen; "
+                    "make the optimizer as opbuild.AdamW(..., capturable=True)"
+                )
+            yield torch.cuda.current_stream(self.device).cuda_stream
+
+    def _open_device(self) -> int | None:
+        from opbuild.toolchain.cuda import gpu as gpu_probe
+
+        manifest, gpus = self._op.manifest, gpu_probe.probe_in_this_process()
+        return self._library.open_device(self.device, gpus, manifest.cuda_archs, manifest.cuda_version)
+
+    @contextlib.contextmanager
+    def _memory(self, data: bytearray) -> Iterator[int]:
+        on_host = torch.frombuffer(data, dtype=torch.uint8)
+        on_device = on_host.to(torch_device(self.device))
+        yield on_device.data_ptr()
+        on_host.copy_(on_device)
+
+
+@functools.cache
+@host.forks_postponed()
+def kernel_of(op: LoadedOp, device: int) -> Kernel:
+    """The kernel that all this process's optimizers share for one library and one device."""
+    return CpuKernel(op) if device == abi.CPU else CudaKernel(op, device)
+
+
+host.after_fork(kernel_of.cache_clear)  # the child may have other cores
+
+
+def kernel_for(device: int, optim_bits: int = 32) -> Kernel:
+    return kernel_of(loading.loaded(definitions.name_for(cuda=device != abi.CPU, optim_bits=optim_bits)), device)

@@ -1,0 +1,177 @@
+"""The rows of one step. Every tensor is checked before any kernel runs, so a refused step changes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opbuild.optim.kernels import abi, codes, tensors
+from opbuild.optim.kernels.library import Kernel, torch_device
+
+_ARRAYS = ("param", "grad", "exp_avg", "exp_avg_sq", "copy")
+
+
+class Codes(NamedTuple):
+    """One parameter's 8-bit moments. The blocks run through `dims`, from the outermost to the innermost."""
+
+    words: Tensor
+    scales: Tensor
+    dims: list[int]
+
+
+@functools.lru_cache(maxsize=64)
+def _array(kind: Any, count: int) -> Any:
+    return kind * count  # ctypes alone would build this type again after each garbage collection
+
+
+def _room_for(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+
+
+class Table:
+    """One row for each parameter, in the optimizer's order, whichever way the row was filled."""
+
+    def __init__(self, count: int, groups: Sequence[abi.Group], *, tensor_counters: bool = False) -> None:
+        self.rows = _array(abi.Row, count)()
+        self.groups = _array(abi.Group, len(groups))(*groups)
+        self.devices: set[int] = set()
+        self.cpu_elements = 0
+        self.tensor_counters = tensor_counters
+        self.held: list[object] = []  # keeps alive all that the rows point to
+        self._stand_ins: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by row: a tensor, and what the kernel gets
+
+    def put(
+        self,
+        index: int,
+        where: str,
+        param: Tensor,
+        grad: Tensor,
+        moments: tuple[Tensor, Tensor] | Codes,
+        copy: Tensor | None = None,
+        *,
+        step: int,
+        counter: Tensor | dict[str, Any] | None = None,
+        options: int = 0,
+        group: int = 0,
+        bucket: int = 0,
+    ) -> None:
+        """Fill a row with tensors of any layout. With abi.MASTER, `param` is the master and `copy` the weight.
+
+        `run` will write `step` to `counter`: a float32 CPU tensor with `tensor_counters`, and else a state.
+        """
+        is_master = copy is not None and options & abi.MASTER
+        named = {"master_param" if is_master else "param": param, "grad": grad}
+        roles = ("moment_codes", "moment_scales") if isinstance(moments, Codes) else ("exp_avg", "exp_avg_sq")
+        named |= {roles[0]: moments[0], roles[1]: moments[1]}
+        if copy is not None:
+            named["param" if is_master else "the copy"] = copy
+        weight = named["param"]
+        tensors.check_together(where, named, weight)
+        self.devices.add(device := param.get_device())
+        row = self.rows[index]
+        row.step, row.group, row.device, row.bucket = step, group, device, bucket
+        if counter is not None:
+            self.held.append(counter)
+            row.counter = counter.data_ptr() if isinstance(counter, Tensor) else id(counter)
+        if not param.numel():
+            return
+
+        # A tensor whose strides differ from the weight's, or the blocks', goes through a copy, which only it pays for.
+        if isinstance(moments, Codes):
+            order, moment_dtype = tensors.strides_in_order(weight.shape, moments.dims), abi.CODES
+        else:
+            order, moment_dtype = tensors.dense_strides(weight), tensors.DTYPES[moments[0].dtype]
+        written = [tensor for role, tensor in named.items() if role != "grad"]
+        for field, (role, tensor) in zip(_ARRAYS, named.items(), strict=False):
+            strides = tensors.strides_in_order(tensor.shape) if role == "moment_scales" else order
+            in_place = tensors.is_usable_in_place(tensor, strides)
+            if role == "grad":
+                if not in_place or any(tensors.overlap(tensor, other) for other in written):
+                    tensor = _room_for(tensor, strides).copy_(tensor.detach())
+            elif not in_place:
+                original, tensor = tensor.detach(), _room_for(tensor, strides)
+                self._stand_ins.setdefault(index, []).append((original, tensor))
+            self.held.append(tensor)
+            setattr(row, field, tensor.data_ptr())
+        if param.dtype == torch.float32 and moment_dtype != abi.BFLOAT16:
+            options &= ~abi.STOCHASTIC
+        copy_dtype = abi.ABSENT if copy is None else tensors.DTYPES[copy.dtype]
+        form = abi.make_format(tensors.DTYPES[param.dtype], tensors.DTYPES[grad.dtype], moment_dtype, copy_dtype)
+        row.numel, row.format = param.numel(), form | options
+        self.cpu_elements += row.numel if device == abi.CPU else 0
+
+    def call(self, device: int, rows: range, scale: float = 1.0) -> abi.Call:
+        first = ctypes.addressof(self.rows) + rows.start * ctypes.sizeof(abi.Row)
+        return abi.Call(first, ctypes.addressof(self.groups), count=len(rows), scale=scale, device=device)
+
+    def piece(self, index: int, start: int, out: Tensor) -> Table:
+        """A table for part of an fp32 row on the CPU, which writes that part to `out` in bf16 too."""
+        piece = Table(1, self.groups, tensor_counters=self.tensor_counters)
+        piece.rows[0] = self.rows[index]
+        piece.devices, piece.cpu_elements = {abi.CPU}, out.numel()
+        piece._stand_ins = {0: self._stand_ins.get(index, [])}
+        row = piece.rows[0]
+        _, grad_dtype, moment_dtype, _ = abi.dtypes_of(row.format)
+        if start:  # an empty row has no addresses to move
+            row.param += start * abi.width_of(abi.FLOAT32)
+            row.grad += start * abi.width_of(grad_dtype)
+            row.exp_avg += start * abi.width_of(moment_dtype)
+            floats_before = start // codes.BLOCK * 2 if moment_dtype == abi.CODES else start
+            row.exp_avg_sq += floats_before * abi.width_of(abi.FLOAT32)
+        row.copy, row.numel = out.data_ptr(), out.numel()
+        row.format = abi.make_format(abi.FLOAT32, grad_dtype, moment_dtype, abi.BFLOAT16)
+        return piece
+
+    def _stretches(self, rows: range) -> list[range]:
+        """Cut the rows so that each with a stand-in is alone.
+
+        Its tensors are then copied in and out at its own turn, which matters where parameters overlap.
+        """
+        if not self._stand_ins:
+            return [rows]
+        cuts = {cut for index in self._stand_ins if index in rows for cut in (index, index + 1)}
+        return list(itertools.starmap(range, itertools.pairwise(sorted({rows.start, *cuts, rows.stop}))))
+
+    def _launch(self, kernel: Kernel, entry: str, stream: int, rows: range, scale: float | Tensor) -> abi.Launch:
+        call = self.call(kernel.device, rows, 1.0 if isinstance(scale, Tensor) else scale)
+        if isinstance(scale, Tensor):
+            self.held.append(local := scale.to(torch_device(kernel.device), torch.float32))
+            call.scale_at = local.data_ptr()
+        if kernel.device != abi.CPU:  # a GPU takes several launches for many rows, and any of them may fail
+            self.held.append(queued := _array(ctypes.c_bool, len(rows))())
+            call.queued = ctypes.addressof(queued)
+        launch = kernel.launch_of(entry, call, stream, self.cpu_elements)
+        if rows.start in self._stand_ins and self.rows[rows.start].device == kernel.device:
+            pairs = self._stand_ins[rows.start]
+            launch.copies_in = [functools.partial(Tensor.copy_, stand_in, tensor) for tensor, stand_in in pairs]
+            launch.copies_out = [functools.partial(Tensor.copy_, tensor, stand_in) for tensor, stand_in in pairs]
+        self.held += (call, launch)
+        return launch
+
+    def run(self, kernels: Mapping[int, Kernel], entry: str, scale: float | Tensor, rows: range | None = None) -> None:
+        """Change the tensors and their counters in one native call, which no signal handler can enter.
+
+        A tensor `scale` is read by the kernel itself, so that a GPU's need not come to the host.
+        """
+        if not self.devices:
+            return
+        stretches = self._stretches(range(len(self.rows)) if rows is None else rows)
+        launches, launchers = _array(abi.Launch, len(self.devices) * len(stretches))(), list[Kernel]()
+        commit = abi.Commit(ctypes.addressof(launches), len(launches), self.tensor_counters, entry == "undo")
+        with contextlib.ExitStack() as stack:
+            for device in self.devices:
+                stream = stack.enter_context(kernels[device].entered())
+                for stretch in stretches:
+                    launches[len(launchers)] = self._launch(kernels[device], entry, stream, stretch, scale)
+                    launchers.append(kernels[device])
+            with torch._C.DisableTorchFunction():  # or a copy could run Python code
+                launchers[0].commit(commit)
+        for kernel, launch in zip(launchers, launches, strict=True):
+            kernel.check(launch.status)

@@ -1,0 +1,74 @@
+"""Steps known values with a new library before it is published. It runs in a child process, with no torch."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+from opbuild.base.diagnostics.problems import Kind, Problem
+from opbuild.base.targets import gpu
+from opbuild.errors import OpBuildError
+from opbuild.optim.kernels import known_values
+from opbuild.optim.kernels.c_interface import AdamLibrary, CudaError
+from opbuild.toolchain.cuda import gpu as gpu_probe
+
+_COMPUTE_MODE, _SHARED_BY_ALL = 20, 0
+_GPU_OUT_OF_MEMORY = 2
+
+
+class _Unavailable(Exception):
+    """The GPU cannot be had just now, which says nothing about the library."""
+
+
+class _BorrowedGpu:
+    """One GPU's primary context, made current through the driver alone."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._driver = ctypes.CDLL("libcuda.so.1")
+        device, mode, context = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
+        self._call("cuDeviceGet", ctypes.byref(device), ordinal)
+        self._call("cuDeviceGetAttribute", ctypes.byref(mode), _COMPUTE_MODE, device)
+        if mode.value != _SHARED_BY_ALL:
+            raise _Unavailable  # a context here would keep out the rank that the GPU is meant for
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        self._call("cuCtxPushCurrent_v2", context)
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        if not hasattr(self._driver, name) or self._driver[name](*arguments):
+            raise _Unavailable
+
+    @contextlib.contextmanager
+    def memory(self, data: bytearray) -> Iterator[int]:
+        address, size = ctypes.c_uint64(), ctypes.c_size_t(len(data))
+        on_host = (ctypes.c_char * len(data)).from_buffer(data)
+        self._call("cuMemAlloc_v2", ctypes.byref(address), size)
+        self._call("cuMemcpyHtoD_v2", address, on_host, size)
+        yield address.value
+        # This waits for the kernels, so it is where a fault in one of them shows.
+        if status := self._driver.cuMemcpyDtoH_v2(on_host, address, size):
+            raise OpBuildError("a kernel failed", found=f"CUDA error {status} after one small step")
+
+
+def _on_a_gpu(library: AdamLibrary, archs: tuple[gpu.CudaArch, ...], built_with: gpu.Version) -> Problem | None:
+    """With no GPU that fits and is free, the check waits for the library's first use."""
+    gpus = gpu_probe.probe_in_this_process()
+    for ordinal, (_, capability) in enumerate(gpus.devices):
+        if gpu.best_image(archs, built_with, capability, gpus.driver):
+            try:
+                memory = _BorrowedGpu(ordinal).memory
+                session = library.open_device(ordinal, gpus, archs, built_with)
+                return known_values.check(library, ordinal, on_device=memory, session=session)
+            except _Unavailable:
+                return None
+            except OpBuildError as error:
+                is_full = isinstance(error, CudaError) and error.code == _GPU_OUT_OF_MEMORY
+                return None if is_full else Problem(Kind.UNEXPLAINED, f"{error.summary}: {error.found[0]}")
+    return None
+
+
+def check(handle: ctypes.CDLL, archs: tuple[gpu.CudaArch, ...], built_with: gpu.Version) -> Problem | None:
+    if archs:
+        return _on_a_gpu(AdamLibrary(handle, "fused_adam"), archs, built_with)
+    return known_values.check(AdamLibrary(handle, "cpu_adam"))

@@ -1,0 +1,124 @@
+"""Finds the search folders and the input files that an op's flags name."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable
+
+from opbuild.toolchain.flags.options import Trait, flags_that_may_read, having
+
+_FOLDER_OPTIONS = having(Trait.FOLDER)
+_OPTIONS = frozenset({*_FOLDER_OPTIONS, *having(Trait.FILE)})
+_ATTACHED = r"(--[a-z-]+=|-I|-L|-iquote|-isystem|-idirafter|-include|-imacros|-T(?=[./]))([^-=].*)"
+_LISTS, _FORWARDERS = having(Trait.LIST), having(Trait.FORWARDS)
+_LINKED_FILES = (".a", ".o")
+
+
+class NamedPath(str):
+    """A path in a flag."""
+
+    option: str  # such as -I; empty for a file that is linked
+    route: str  # such as "-Wp,", if the option goes through the driver to another tool
+
+    @property
+    def is_folder(self) -> bool:
+        return self.option in _FOLDER_OPTIONS
+
+
+def rewritten(flags: Iterable[str], replace: Callable[[NamedPath], str]) -> list[str]:
+    """Return the flags, with `replace` applied to each path of a search folder or of an input."""
+    words, awaited, route = [], "", ""
+
+    def replaced(option: str, text: str) -> str:
+        path = NamedPath(text)
+        path.option, path.route = option, route
+        return replace(path)
+
+    def one(flag: str) -> str:
+        nonlocal awaited
+        option, awaited = awaited, ""
+        if option:
+            return replaced(option, flag)
+        attached = re.fullmatch(_ATTACHED, flag) if flag.startswith(("-I", "-L", "-i", "-T", "--")) else None
+        if flag in _OPTIONS:
+            awaited = flag
+        elif attached and attached[1].rstrip("=") in _OPTIONS:
+            return attached[1] + replaced(attached[1].rstrip("="), attached[2])
+        elif flag.endswith(_LINKED_FILES) and not flag.startswith("-"):
+            return replaced("", flag)
+        return flag
+
+    for word in flags:
+        if word in _FORWARDERS:
+            route = word
+            words.append(word)
+        elif word.startswith(_LISTS):
+            route = next(filter(word.startswith, _LISTS))
+            words.append(route + ",".join(map(one, word.removeprefix(route).split(","))))
+            route = ""
+        else:
+            words.append(one(word))
+            route = ""
+    return words
+
+
+def paths_in(flags: Iterable[str]) -> list[NamedPath]:
+    found: list[NamedPath] = []
+
+    def note(path: NamedPath) -> str:
+        found.append(path)
+        return path
+
+    rewritten(flags, note)
+    return found
+
+
+def absolute(path: str) -> str:
+    """Return what os.path.abspath does, but `..` after a symlink leads where it does for a compiler."""
+    if ".." in path and os.path.realpath(path) != os.path.realpath(os.path.abspath(path)):
+        return os.path.realpath(path)
+    return os.path.abspath(path)
+
+
+def made_absolute(flags: Iterable[str]) -> tuple[str, ...]:
+    """Make the flags' paths absolute, as builds run elsewhere.
+
+    A file that is not in this folder is left for the tool to search for.
+    """
+
+    def resolve(path: NamedPath) -> str:
+        return absolute(path) if path.is_folder or os.path.isfile(path) else path
+
+    return tuple(rewritten(flags, resolve))
+
+
+def without_folders(flags: tuple[str, ...]) -> list[str]:
+    """Return what is left of the flags when the op is moved. What the folders hold is checked apart from this.
+
+    Any other path stays, such as a shared library's, which the op may hold on to.
+    """
+    if "-I-" in flags:  # its place among the folders counts
+        return list(flags)
+    gone = "\0"
+
+    def remains(path: NamedPath) -> str:
+        if path.is_folder:
+            return gone
+        return os.path.basename(path) if os.path.isabs(path) else path
+
+    only_a_folder = {gone, *_FOLDER_OPTIONS, *(option + gone for option in _FOLDER_OPTIONS)}
+    return [word for word in rewritten(flags, remains) if word not in only_a_folder]
+
+
+def is_system_folder(folder: str) -> bool:
+    return bool(re.fullmatch(r"/usr/include|/(?:usr/)?lib(?:32|64)?(?:/[\w-]+-linux-\w+)?", folder))
+
+
+def other_files_in(flags: Iterable[str]) -> list[str]:
+    """Return the plugins, profiles, lists of symbols and the like, which no tool lists among what it read."""
+    paths = []
+    for word in flags_that_may_read(rewritten(flags, lambda _: "")):
+        if not word.startswith("-D"):
+            paths += re.findall(r"(?:^@?|[=,]@?)(/[^,]+)", word)
+    return list(filter(os.path.isfile, paths))
