@@ -7,9 +7,9 @@ CPUs, and an edit recompiles only the sources that it touches. A setup.py can ta
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
-import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -29,6 +29,7 @@ __all__ = ["install", "load", "load_inline"]
 _FOR_SETUP_SCRIPTS = ("BuildExtension", "CppExtension", "CUDAExtension")  # a star must not import torch for these
 
 _FLAG_LISTS = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
+_for_good = contextlib.ExitStack()  # it is never closed, as `install` cannot be undone
 _is_torchs_turn = contextvars.ContextVar("is_torchs_turn", default=False)
 
 
@@ -148,9 +149,9 @@ def _standing_in(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callab
 
 
 def _replace_in(module: ModuleType) -> None:
-    from opbuild.packages.setup_py import takeover
+    from opbuild.packages.setup_py import patches
 
-    takeover.take_over(module)
+    patches.take_over(module, _for_good)
     for name, ours in (("load", load), ("load_inline", load_inline), ("_jit_compile", load)):
         if not hasattr(theirs := getattr(module, name), "torchs_own"):
             setattr(module, name, _standing_in(theirs, ours))
@@ -170,8 +171,14 @@ def install() -> None:
 
     What opbuild cannot build is handed to torch, with one line that says why. Call this before you import the code
     that uses them, since `from ... import load` keeps what it got. It does not import that module itself, which would
-    start CUDA.
+    start CUDA. Within a setup.py, it also begins the package's build, which chooses the CUDA toolkit.
     """
+    from opbuild.packages.integrations.site.sitecustomize import is_in_a_setup_script
+
+    if is_in_a_setup_script():
+        from opbuild.packages.setup_py import patches
+
+        patches.prepared_build()
     if torch_build.CPP_EXTENSION in sys.modules:
         _replace_in(sys.modules[torch_build.CPP_EXTENSION])
     elif _finder not in sys.meta_path:
@@ -179,11 +186,9 @@ def install() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    """Give a setup.py torch's own class or function, taken over."""
+    """Give a setup.py torch's class or function. Nothing in the process changes until the script calls it."""
     if name not in _FOR_SETUP_SCRIPTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from opbuild.packages.setup_py import script, takeover
+    from opbuild.packages.setup_py import patches
 
-    script.prepare()
-    takeover.take_over(module := importlib.import_module(torch_build.CPP_EXTENSION))
-    return getattr(module, name)
+    return globals().setdefault(name, patches.stand_in_for(name))

@@ -4,12 +4,16 @@ import itertools
 import sysconfig
 from pathlib import Path
 
-from opbuild.cache.deps.recorder import Files, Owners
+from opbuild.cache.deps.recorder import Files
 from opbuild.cache.deps.scanner import Scanner
-from opbuild.cache.objects.command import Command, Workspace
+from opbuild.cache.objects.command import Command
+from opbuild.cache.objects.core import Core
 from opbuild.cache.objects.fast.job import HeaderJob
+from opbuild.cache.objects.scheduler import Scheduler, job_count
+from opbuild.cache.objects.workspace import Workspace
 from opbuild.cache.store import places
 from opbuild.toolchain import torch_build
+from opbuild.toolchain.chosen import Toolchain
 from tests import support
 
 TORCH = torch_build.probe().folder
@@ -34,9 +38,12 @@ def workspace_for(sources, compiler, flags, folders, label="op", **options):
     (folder / "scratch").mkdir()
     host = (support.need(str(compiler)),)
     commands = [Command((*host, *flags), str(path), f"unit{n}.o", path) for n, path in enumerate(sources)]
-    cache, is_clang = places.writable(), "clang" in Path(compiler).name
-    owners = Owners((str(folder), str(cache.headers), *map(str, folders)))
-    return Workspace(folder, label, host, host[0], cache, owners, is_clang=is_clang, commands=commands, **options)
+    toolchain = Toolchain(host)
+    return Workspace(folder, label, toolchain, places.writable(), [*map(str, folders)], commands=commands, **options)
+
+
+def core_for(workspace):
+    return Core(workspace, Scheduler(job_count()))
 
 
 def job_on_torch(source, compiler="clang++", flags=()):

@@ -5,7 +5,6 @@ import random
 import re
 from pathlib import Path
 
-from opbuild.cache.objects.core import Core
 from opbuild.cache.objects.fast import lighter
 from opbuild.cache.objects.fast.job import write_files
 from tests import fast_builds, same_program, support
@@ -159,7 +158,7 @@ def compared(folder, seed, count, *, set_name, compiler="clang++", flags=()):
             fast_builds.torchs_folders(),
             lighter_headers=fast_builds.TORCH if is_lighter else None,
         )
-        result = Core(workspace).make(workspace.commands[0])
+        result = fast_builds.core_for(workspace).make(workspace.commands[0])
         assert not result.problem, result.printed[:6000]
         assert (f"-Iunit0-{set_name}" in result.words, result.was_reused) == (is_lighter, False)
         references.append(same_program.references_in(workspace.folder / "unit0.o"))

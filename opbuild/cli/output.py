@@ -11,7 +11,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from opbuild.base.targets import gpu
 from opbuild.errors import OpBuildError
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ def job_fields(job: PlannedEntry, commands: Commands | None) -> dict[str, Any]:
         "tools": plan.tools,
         "cxx_flags": plan.cxx_flags,
         "nvcc_flags": plan.nvcc_flags,
-        "nvrtc_flags": [*plan.nvrtc_flags, *map(gpu.nvrtc_option, plan.archs)] if plan.nvrtc else [],
+        "nvrtc_flags": plan.nvrtc_flags,
         "link_flags": plan.link_flags,
         "commands": commands.in_order if commands else [],
         "key": plan.key,

@@ -32,7 +32,7 @@ def _guard(plan: Plan, init_function: str) -> list[str]:
     macros = [f"-DOPBUILD_INIT={init_function}", f"-DOPBUILD_NEEDS={','.join(rows)}"]
     baseline = [*cpu.generic(plan.target.machine).flags, *(["-mno-sse3"] if plan.target.machine == "x86_64" else [])]
     answer = tools.ask(
-        [*plan.command, *baseline, "-fPIC", *macros, "-c", str(CSRC / "cpu_guard.cpp"), "-o", str(output)]
+        [*plan.toolchain.cxx, *baseline, "-fPIC", *macros, "-c", str(CSRC / "cpu_guard.cpp"), "-o", str(output)]
     )
     if answer.problem:
         raise answer.problem.error(f"cannot build the check of the CPU for {plan.op}")
@@ -42,7 +42,7 @@ def _guard(plan: Plan, init_function: str) -> list[str]:
 def for_setuptools(plan: Plan, import_name: str) -> Any:
     from torch.utils import cpp_extension
 
-    make: Any = cpp_extension.CUDAExtension if plan.cuda else cpp_extension.CppExtension
+    make: Any = cpp_extension.CUDAExtension if plan.toolchain.cuda else cpp_extension.CppExtension
     guard = _guard(plan, init_function := f"PyInit_{import_name.rpartition('.')[2]}")
     return make(
         name=import_name,

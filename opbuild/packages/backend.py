@@ -18,7 +18,8 @@ from opbuild.base import settings
 from opbuild.base.diagnostics import diagnose
 from opbuild.base.system import children
 from opbuild.errors import OpBuildError
-from opbuild.packages import channel, project
+from opbuild.packages import project
+from opbuild.packages.build import PackageBuild, of_this_process
 from opbuild.packages.check import scanning
 from opbuild.toolchain import torch_build
 
@@ -33,12 +34,12 @@ _OUR_IMPORTS = ("build", "packaging", "pyproject_hooks", "tomli")
 
 
 def _is_met(requirement: str) -> bool:
-    import build
+    from build import check_dependency
 
-    return not any(build.check_dependency(requirement))
+    return not any(check_dependency(requirement))
 
 
-def _put_on_path(names: Iterable[str]) -> None:
+def _put_on_path(build: PackageBuild, names: Iterable[str]) -> None:
     """Put the programs of these installed packages first on PATH. The environment may not have been activated."""
     files = (
         file for name in names for each in importlib.metadata.distributions(name=name) for file in each.files or ()
@@ -46,30 +47,32 @@ def _put_on_path(names: Iterable[str]) -> None:
     if programs := {
         file.name: str(file.locate()) for file in files if file.parts[0] == ".." and file.parent.name == "bin"
     }:
-        folder = tempfile.mkdtemp(dir=channel.current().folder)
+        folder = tempfile.mkdtemp(dir=build.channel.folder)
         for name, path in programs.items():
             os.symlink(path, os.path.join(folder, name))
         settings.extend("PATH", [folder], first=True)
 
 
-def _provide(requirements: Iterable[str]) -> None:
+def _provide(build: PackageBuild, requirements: Iterable[str]) -> None:
     """Put on this process's path the requirements that the environment lacks. torch is always the installed one."""
     from packaging.requirements import Requirement
 
     from opbuild.packages import fetching
 
-    ours, label, wanted = channel.current(), project.current().label, {}
+    label, wanted = build.label, {}
     for text in sorted(requirements):
         if (name := project.canonical_name(Requirement(text).name)) != "torch":
             wanted[text] = name
         elif not _is_met(text):
-            ours.say(f"{label} asks for {text} to build; it gets the installed torch {torch_build.probe().version}")
-    _put_on_path(wanted.values())
+            build.channel.say(
+                f"{label} asks for {text} to build; it gets the installed torch {torch_build.probe().version}"
+            )
+    _put_on_path(build, wanted.values())
     if missing := [text for text in wanted if not _is_met(text)]:
-        ours.say(f"{label}: fetching {', '.join(missing)} for the build only")
-    if not (missing or (wanted and ours.request.has_constraints)):  # only pip can tell what meets those
+        build.channel.say(f"{label}: fetching {', '.join(missing)} for the build only")
+    if not (missing or (wanted and build.request.has_constraints)):  # only pip can tell what meets those
         return
-    folder, before = fetching.folder_with(list(wanted), only_missing=True), list(sys.path)
+    folder, before = fetching.folder_with(build.channel, list(wanted), only_missing=True), list(sys.path)
     site.addsitedir(folder)
     added = [entry for entry in sys.path if entry not in before]
     sys.path[:] = [*added, *before]
@@ -103,64 +106,57 @@ def _asked_of_backend(system: Mapping[str, Any], kind: str, config_settings: obj
         return []
 
 
-def _provide_all(hook: str, config_settings: object) -> None:
+def _provide_all(build: PackageBuild, hook: str, config_settings: object) -> None:
     """Provide what pip would install into an isolated build. pip has read the project's file, so that is valid."""
     path = Path("pyproject.toml")
     declared = tomllib.loads(path.read_text("utf-8")).get("build-system", {}) if path.exists() else {}
     system = _DEFAULT_BUILD_SYSTEM | declared
-    _provide(system["requires"])
+    _provide(build, system["requires"])
     if (kind := hook.partition("build_")[2]) and _may_require_more(system):
-        _provide(
-            channel.current().remembered([os.getcwd(), kind], lambda: _asked_of_backend(system, kind, config_settings))
-        )
+        more = build.channel.remembered([os.getcwd(), kind], lambda: _asked_of_backend(system, kind, config_settings))
+        _provide(build, more)
     for name in list(sys.modules):  # the project may have a build.py, or require another packaging
         if name.partition(".")[0] in _OUR_IMPORTS:
             del sys.modules[name]
 
 
-def _stamp_and_check(wheel: Path, *, is_editable: bool) -> None:
-    ours, own = channel.current(), project.current()
-    has_ops_in_place = is_editable and bool(own.libraries_in_place or scanning.checkout_has_ops(own.root))
+def _stamp_and_check(build: PackageBuild, wheel: Path, *, is_editable: bool) -> None:
+    has_ops_in_place = is_editable and bool(build.libraries_in_place or scanning.checkout_has_ops(build.root))
     if not (has_ops_in_place or "torch" in sys.modules or scanning.may_have_ops(wheel)):
         return
-    sys.path[:] = [entry for entry in sys.path if not own.root.is_relative_to(os.path.abspath(entry))]
+    sys.path[:] = [entry for entry in sys.path if not build.root.is_relative_to(os.path.abspath(entry))]
     from opbuild.packages.check import checker, stamp
 
-    if not any(filecmp.cmp(wheel, each, shallow=False) for each in own.downloaded_wheels):
-        stamp.add_to(
-            wheel,
-            own,
-            ours.request.cuda_archs,
-            is_editable=has_ops_in_place,
-            has_failed_in_part=ours.has_sent_a_failure,
-        )
-    for verdict in checker.of_wheels([wheel], [wheel], ours.request) if ours.request.destination else ():
-        ours.checked(verdict.package.name, verdict)
+    if not any(filecmp.cmp(wheel, each, shallow=False) for each in build.downloaded_wheels):
+        stamp.add_to(wheel, build, is_editable=has_ops_in_place)
+    for verdict in checker.of_wheels([wheel], [wheel], build.request) if build.request.destination else ():
+        build.channel.checked(verdict.package.name, verdict)
         # Other wheels of the command may bring what this one lacks. The gate checks them all together.
-        if any(ours.request.is_only_package or fault.is_beyond_other_packages for fault in verdict.faults):
+        if any(build.request.is_only_package or fault.is_beyond_other_packages for fault in verdict.faults):
             raise verdict.refusal(was_built=True)
 
 
-def _run_pips_script(script: str, hook: str, control_folder: str) -> None:
+def _run_pips_script(build: PackageBuild, script: str, hook: str, control_folder: str) -> None:
     """pip's script takes the hook's arguments from one file in `control_folder`, and leaves the result in another."""
     arguments = json.loads(Path(control_folder, "input.json").read_bytes())["kwargs"]
-    if channel.current().request.fetches_requirements:
-        _provide_all(hook, arguments.get("config_settings"))
+    if build.request.fetches_requirements:
+        _provide_all(build, hook, arguments.get("config_settings"))
     runpy.run_path(script, run_name="__main__")
     name = json.loads(Path(control_folder, "output.json").read_bytes())["return_val"]
     if name and hook in ("build_wheel", "build_editable"):
         try:
-            _stamp_and_check(Path(arguments["wheel_directory"], name), is_editable=hook == "build_editable")
+            _stamp_and_check(build, Path(arguments["wheel_directory"], name), is_editable=hook == "build_editable")
         except OSError as error:
-            raise diagnose.from_os_error(error, channel.current().folder).error("cannot check the new wheel") from None
+            raise diagnose.from_os_error(error, build.channel.folder).error("cannot check the new wheel") from None
 
 
 def main() -> None:
     """Take the place of pip's script, whose command line this process has. sitecustomize arranges that."""
     del sys.argv[0]
-    project.current()
+    build = of_this_process()
     try:
-        _run_pips_script(*sys.argv)
+        with build.stack:
+            _run_pips_script(build, *sys.argv)
     except OpBuildError as error:
-        channel.current().fail(error)
+        build.channel.fail(error)
         sys.exit(f"opbuild: {error.summary}")

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import os
 import pickle
 import shutil
@@ -162,8 +161,7 @@ class _OwnChannel(Channel):
             announce(str(error).removeprefix("opbuild: "))
 
 
-@functools.cache
-def current() -> Channel:
-    """Return the channel of this build."""
+def of_this_process() -> Channel:
+    """Return the channel to the `opbuild pip` that has started this process, or else a channel to standard error."""
     folder = settings.path(VARIABLE)
     return Channel(folder) if folder and folder.is_dir() else _OwnChannel()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.machinery
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -10,10 +11,13 @@ from opbuild.base import settings
 from opbuild.base.system import children
 from opbuild.errors import OpBuildError
 from opbuild.packages import channel, pip_seams, project
+from opbuild.packages.build import of_this_process
+from opbuild.packages.channel import Channel
+
+_HAS_THE_MODULE = {"pkg_resources": "setuptools<81", "wheel": "wheel"}
 
 
-def _fetch(requirements: Sequence[str], *, only_missing: bool) -> str | OpBuildError:
-    ours = channel.current()
+def _fetch(ours: Channel, requirements: Sequence[str], *, only_missing: bool) -> str | OpBuildError:
     folder, variables = tempfile.mkdtemp(prefix=project.FETCHED, dir=ours.folder), settings.environment()
     variables.pop(channel.VARIABLE, None)  # pip builds a requirement's source as it always does
     with children.Python(variables) as child:
@@ -27,10 +31,23 @@ def _fetch(requirements: Sequence[str], *, only_missing: bool) -> str | OpBuildE
     return OpBuildError("cannot fetch what the build requires", ", ".join(requirements), found, fix)
 
 
-def folder_with(requirements: Sequence[str], *, only_missing: bool = False) -> str:
+def folder_with(ours: Channel, requirements: Sequence[str], *, only_missing: bool = False) -> str:
     """Return a folder for sys.path that has these packages, or `only_missing` those that the environment lacks."""
     key = [sorted(requirements), only_missing and [entry for entry in sys.path if project.FETCHED in entry]]
-    folder = channel.current().remembered(key, lambda: _fetch(requirements, only_missing=only_missing))
+    folder = ours.remembered(key, lambda: _fetch(ours, requirements, only_missing=only_missing))
     if isinstance(folder, OpBuildError):
         raise folder
     return folder
+
+
+def module_for_a_script(name: str) -> importlib.machinery.ModuleSpec | None:
+    """Find a module that a script imports without requiring it. The installed setuptools still does the build."""
+    build, requirement = of_this_process(), _HAS_THE_MODULE[name]
+    try:
+        folder = folder_with(build.channel, [requirement])
+    except OpBuildError as error:
+        build.channel.suspect(error)
+        return None
+    build.channel.say(f"{build.label} imports {name}, so it gets {requirement} for the build")
+    sys.path.append(folder)
+    return importlib.machinery.PathFinder.find_spec(name, [folder])

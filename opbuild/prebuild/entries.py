@@ -98,11 +98,11 @@ def run(planned: PlannedEntry, store: Store) -> LoadedOp:
 
     def attempt() -> LoadedOp:
         plan = replace(planned.plan, source_digest=spec.sources(planned.plan.inputs).digest)
-        with build.take_turn(spec, store, required.identity if required else plan.key[: layout.SHORT]) as turn:
+        with build.locked(spec, store, required.identity if required else plan.key[: layout.SHORT]) as held:
             if op := _already_built(plan, store):
                 return op
-            with turn.working() as worker:
-                return build.build(plan, planned.request, turn, worker)
+            with held.working() as worker:
+                return build.build(plan, planned.request, held, worker)
 
     op = loader.retry_if_sources_change(spec, attempt)
     if required:

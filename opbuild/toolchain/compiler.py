@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from opbuild.base import settings
@@ -68,8 +69,22 @@ def version(defined: macros.Macros) -> str:
     return "gcc " + ".".join(defined.get(f"__GNUC{part}__", "?") for part in ("", "_MINOR", "_PATCHLEVEL"))
 
 
-def is_clang(command: Words) -> bool:
-    return "__clang__" in macros.parse(tools.ask([*command, "-x", "c++", "-dM", "-E", os.devnull]).output)
+def distinct(commands: Iterable[Words | None]) -> list[Words]:
+    """Return the compilers in order, each once, even if links give it several names."""
+    by_program: dict[object, Words] = {}
+    for command in filter(None, commands):
+        by_program.setdefault((os.path.realpath(command[0]), command[1:]), command)
+    return list(by_program.values())
+
+
+def predefined(command: Words) -> macros.Macros:
+    """Return the macros that the compiler defines by itself, less those that tell the time."""
+    defined = macros.parse(tools.ask([*command, "-x", "c++", "-dM", "-E", os.devnull]).output)
+    return without_the_time(defined)
+
+
+def without_the_time(defined: macros.Macros) -> macros.Macros:
+    return {name: value for name, value in defined.items() if name not in ("__DATE__", "__TIME__")}
 
 
 def parts(command: Words) -> list[str]:

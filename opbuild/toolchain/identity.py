@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from opbuild.base import settings
 from opbuild.base.system import programs
@@ -16,11 +16,10 @@ _HOST_VARIABLES = (
     *("CCACHE_COMPILER", "OMPI_CXX", "OMPI_CXXFLAGS", "MPICH_CXX", "I_MPI_CXX", "PE_ENV"),  # of well-known wrappers
 )
 _NAME_PROGRAMS_FOR_CUDA = ("CC", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CUDAHOSTCXX")
-_CUDA_VARIABLES = (
-    *_NAME_PROGRAMS_FOR_CUDA,
-    *("PYTORCH_NVCC", "CUDA_INC_PATH", "CUDNN_HOME", "CUDNN_PATH"),  # torch's
-    *("INCLUDES", "SYSTEM_INCLUDES", "LIBRARIES", "CUDAFE_FLAGS", "PTXAS_FLAGS"),  # nvcc.profile adds to these
-)
+_READ_BY_TORCH = ("PYTORCH_NVCC", "CUDA_INC_PATH", "CUDNN_HOME", "CUDNN_PATH")
+_IN_NVCCS_PROFILE = ("INCLUDES", "SYSTEM_INCLUDES", "LIBRARIES", "CUDAFE_FLAGS", "PTXAS_FLAGS")
+_READ_BY_NVCC = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", *_IN_NVCCS_PROFILE)
+_SEARCH_PATHS = ("PATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _CALLED_BY_NAME = ("g++", "c++", "clang++", "as", "ld")  # by a wrapper, or by the compiler's driver
 _BEHIND_NVCC = ("ptxas", "cudafe++", "fatbinary", "nvlink", "nvcc.profile", "../nvvm/bin/cicc")
 
@@ -37,10 +36,10 @@ def _programs_of(command: Sequence[str]) -> list[str]:
     return [*by_path, *_on_path([*map(os.path.basename, command[:1]), *command[1:], *_CALLED_BY_NAME])]
 
 
-def variables(*, cuda: bool) -> dict[str, str | None]:
-    """Return the variables that can change what a compiler makes."""
-    everything = settings.environment()
-    return {name: everything.get(name) for name in (*_HOST_VARIABLES, *(_CUDA_VARIABLES if cuda else ()))}
+def read_by_compilers(variables: Mapping[str, str], *, search_paths: bool) -> dict[str, str | None]:
+    """Return the variables that can change what a compile makes, with or without those that name folders to search."""
+    names = (*_HOST_VARIABLES, *_READ_BY_NVCC, *(_SEARCH_PATHS if search_paths else ()))
+    return {name: variables.get(name) for name in names}
 
 
 def selection(link_flags: Iterable[str], *, cuda: bool, cuda_home: str, nvcc_host: Sequence[str]) -> dict[str, object]:
@@ -48,7 +47,9 @@ def selection(link_flags: Iterable[str], *, cuda: bool, cuda_home: str, nvcc_hos
     host = programs.cxx() or ()
     linkers = (flag.replace("-fuse-ld=", "ld.") for flag in (*host, *link_flags) if flag.startswith("-fuse-ld="))
     found: dict[str, object] = {"compiler": [*map(os.path.basename, host[:1]), *host[1:], *_programs_of(host)]}
-    found |= variables(cuda=cuda)
+    for_cuda = (*_NAME_PROGRAMS_FOR_CUDA, *_READ_BY_TORCH, *_IN_NVCCS_PROFILE) if cuda else ()
+    variables = settings.environment()
+    found |= {name: variables.get(name) for name in (*_HOST_VARIABLES, *for_cuda)}
     found["linker"] = _on_path(linkers)
     if cuda:
         from opbuild.toolchain.cuda import toolkit
@@ -64,7 +65,7 @@ def selection(link_flags: Iterable[str], *, cuda: bool, cuda_home: str, nvcc_hos
     return found
 
 
-def program_files(hosts: Iterable[tuple[str, ...]], flags: Sequence[str] = (), nvcc: str = "") -> list[str]:
+def program_files(hosts: Iterable[tuple[str, ...]], flags: Sequence[str]) -> list[str]:
     """Return the files of the programs that a build with these compilers and flags runs, or would if they existed."""
     from opbuild.toolchain import compiler  # it runs tools, which a warm load does not
 
@@ -73,6 +74,9 @@ def program_files(hosts: Iterable[tuple[str, ...]], flags: Sequence[str] = (), n
         found += [*_programs_of(host), *filter(None, map(programs.locate, compiler.parts((*host, *linker))))]
         for start in re.findall(r"[\0=]-B\0?(/[^\0]*)", "\0".join((*host, *flags))):
             found += [start + slash + name for name in ("as", "cc1plus", "collect2", "ld") for slash in ("", "/")]
-    if nvcc:
-        found += [nvcc, *(os.path.join(os.path.dirname(nvcc), name) for name in _BEHIND_NVCC)]
     return list(dict.fromkeys(found))
+
+
+def nvcc_files(nvcc: str) -> list[str]:
+    """Return nvcc and the files beside it that do its work."""
+    return [nvcc, *(os.path.join(os.path.dirname(nvcc), name) for name in _BEHIND_NVCC)]

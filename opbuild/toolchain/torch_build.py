@@ -43,6 +43,12 @@ class TorchBuild(NamedTuple):
         return int(year[1]) if year else self.cxx_standard
 
     @property
+    def header_folders(self) -> tuple[str, ...]:
+        """Return the folders of its headers and of Python's, as BuildExtension names them."""
+        include = self.folder / "include"
+        return str(include), str(include / "torch/csrc/api/include"), sysconfig.get_path("include")
+
+    @property
     def numbers(self) -> tuple[int, ...]:
         """Return its release and its patch level."""
         return tuple(map(int, re.findall(r"[0-9]+", self.version)[:3]))

@@ -1,4 +1,4 @@
-"""Tells which shared libraries are torch's, from its installation. A name alone does not: a user's may look alike."""
+"""Tells whether a symbol or a shared library is torch's."""
 
 from __future__ import annotations
 
@@ -8,23 +8,33 @@ import re
 from opbuild.base.system import elf
 from opbuild.toolchain import torch_build
 
-
-@functools.cache
-def _in_its_folder() -> frozenset[str]:
-    return frozenset(path.name for path in torch_build.probe().folder.glob("lib/lib*.so*"))
+# A symbol counts by its own name, and not by the types of its arguments.
+_CORE_SYMBOL = r"_Z[A-Z]*(?:3c10|2at|5torch)[0-9]|aoti_torch_"
+SYMBOL = (
+    rf"{_CORE_SYMBOL}|torch_|THP"
+    r"|_Z(?:Thn?[0-9]+_)?[A-Z]*(?:3c10|2at|5torch|6caffe2|8pybind116detail11type_caster|[0-9]+THP)"
+)
+# Found in a library's table of names if the library links to torch. It leaves out prefixes that others might use.
+SIGN_OF_USE = rf"\0(?:lib(?:torch|c10)(?:_\w+)?\.so\0|{_CORE_SYMBOL})"
+_OF_SOME_TORCH = r"lib(?:torch|c10)(?:_(?:cpu|cuda(?:_cu|_cpp|_linalg)?|python|hip|xpu|nvshmem|global_deps))?\.so"
 
 
 @functools.cache
 def _held_or_needed() -> frozenset[str]:
-    """Return those in torch's folder, and those elsewhere that they name, as under conda or with NVIDIA's wheels."""
-    own = torch_build.probe().folder.glob("lib/libtorch*.so")
-    return _in_its_folder().union(*map(elf.libraries_needed_by, own))
+    """Return the libraries in torch's folder, and those elsewhere that they name, as under conda."""
+    held = list(torch_build.probe().folder.glob("lib/lib*.so*"))
+    needed = (elf.libraries_needed_by(path) for path in held if path.match("libtorch*.so"))
+    return frozenset(path.name for path in held).union(*needed)
 
 
-def is_torchs(library: str) -> bool:
-    return bool(re.match(r"lib(?:torch|c10|shm)", library)) and library in _held_or_needed()
+def is_torchs(name: str) -> bool:
+    """Return whether a symbol or the file name of a library is torch's. A user's libtorch_tools.so is not."""
+    if ".so" not in name:
+        return bool(re.match(SYMBOL, name))
+    is_of_this_torch = name.startswith(("libtorch", "libc10", "libshm")) and name in _held_or_needed()
+    return is_of_this_torch or bool(re.fullmatch(_OF_SOME_TORCH, name))
 
 
 def is_torchs_cuda(library: str) -> bool:
-    """Return whether it is one of CUDA's that torch brings. The driver is not among those."""
+    """Return whether the library is one of CUDA's that torch brings. The driver is not among those."""
     return bool(re.match(r"lib(?!cuda\.so|nvidia-)(?:cu|nv|nccl|\w+_cuda)", library)) and library in _held_or_needed()

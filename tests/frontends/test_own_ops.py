@@ -45,15 +45,7 @@ def test_an_op_that_says_nothing_of_the_cpu_gets_one_variant_for_all(tmp_path):
 
 def test_flags_keep_their_text_and_lose_only_what_the_plan_owns():
     cxx = resolving.resolve_cxx("op", ["-O3 -g", "-I /a b", '-DX="a -b $c"', "-std=c++17", "-isystem/s"])
-    assert resolving.without_standards_before(20, cxx.flags) == (
-        "-O3",
-        "-g",
-        "-I",
-        "/a b",
-        '-DX="a -b $c"',
-        "-isystem",
-        "/s",
-    )
+    assert cxx.flags == ("-O3", "-g", "-I", "/a b", '-DX="a -b $c"', "-std=c++17", "-isystem", "/s")
     given = ["-gencode", "arch=compute_70,code=sm_70", "--threads=8", "-lineinfo", "-Xcompiler", "-march=native,-fPIC"]
     assert resolving.resolve_nvcc("op", given).flags == ("-lineinfo", "-Xcompiler=-fPIC")
     for bad in ("-O3", ["-DX=a\nb"], ["-DX=$(id)"]):

@@ -17,11 +17,12 @@ from opbuild.base.targets import gpu
 from opbuild.cache.deps.folders import HEADER
 from opbuild.cache.deps.recorder import Files
 from opbuild.cache.deps.tracker import Tracker
-from opbuild.cache.objects.command import Command, Result, Workspace, with_real_paths
-from opbuild.cache.objects.dependency_finder import Reads
+from opbuild.cache.objects.command import Command, CommandResult
+from opbuild.cache.objects.dependency_finder import DependencyFinder
 from opbuild.cache.objects.progress import Activity
 from opbuild.cache.objects.scheduler import Scheduler, job_count
 from opbuild.cache.objects.stored import Bucket
+from opbuild.cache.objects.workspace import Workspace
 from opbuild.errors import SourcesChanged, logger
 from opbuild.toolchain.flags import options
 from opbuild.toolchain.flags.options import Trait
@@ -45,49 +46,49 @@ def _threads_of(command: Command) -> int:
 class Core:
     """Serves the commands of one workspace, each from a thread of its own. It must run in a process of ours."""
 
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace, self._reads, self._activity = workspace, Reads(workspace), Activity()
+    def __init__(self, workspace: Workspace, scheduler: Scheduler) -> None:
+        self.workspace, self._scheduler = workspace, scheduler
+        self._finder, self._activity = DependencyFinder(workspace), Activity()
         self._activity.watch(os.getpid())
-        self.scheduler = Scheduler(job_count(workspace.host))
         self._guesses = dict(_FIRST_GUESSES)
 
     @functools.cached_property
     def _fast(self) -> FastCompiler:
         from opbuild.cache.objects.fast.compiler import FastCompiler  # a build of our own kernels does not wait for it
 
-        return FastCompiler(self._workspace, self._run, self._may_be_stored)
+        return FastCompiler(self.workspace, self._run, self._may_be_stored)
 
-    def make(self, command: Command) -> Result:
+    def make(self, command: Command) -> CommandResult:
         """Leave the command's object at its output, or say why not. Raise SourcesChanged if an input changes."""
         if not (bucket := self._bucket_for(command)):
             return self._compile_and_keep(command, None)
-        if not (dependencies := bucket.fetch()):
-            with bucket.turn(self._activity.is_working):
-                if not (dependencies := bucket.fetch()):  # another build may have stored it meanwhile
+        if not (stored := bucket.fetch()):
+            with bucket.lock(self._activity.is_working):
+                if not (stored := bucket.fetch()):  # another build may have stored the object meanwhile
                     return self._compile_and_keep(command, bucket)
-        return Result(command.words, dependencies=dependencies, was_reused=True)
+        return stored
 
-    def run(self, words: Sequence[str], stdout_to: str = "") -> Result:
+    def run(self, words: Sequence[str], stdout_to: str = "") -> CommandResult:
         """Run a command that is not tracked, such as a link."""
         return self._run(words, stdout_to)[0]
 
     def _bucket_for(self, command: Command) -> Bucket | None:
         """Return None if no stored object could stand for this compile."""
-        cache, flags = self._workspace.cache, command.compiler
-        if not cache or self._is_generated(command) or options.any_has(Trait.LEAVES_FILES, flags):
+        flags = command.compiler
+        if self._is_generated(command) or options.any_has(Trait.LEAVES_FILES, flags):
             return None
-        inputs = self._reads.inputs_of(command)
-        return None if options.why_untrackable(flags) else Bucket(cache, self._workspace, command, inputs)
+        inputs = self._finder.inputs_of(command)
+        return None if options.why_untrackable(flags) else Bucket(self.workspace, command, inputs)
 
     def _may_be_stored(self, command: Command) -> bool:
         return bool((bucket := self._bucket_for(command)) and bucket.versions_of_todays_source())
 
     def _is_generated(self, command: Command) -> bool:
-        return command.source.parent == self._workspace.folder
+        return command.source.parent == self.workspace.folder
 
-    def _compile_and_keep(self, command: Command, bucket: Bucket | None) -> Result:
-        tracker = Tracker(self._reads.inputs_of(command), self._workspace.owners)
-        tracker.look_ahead(HEADER, self._reads.named_in_flags(command))
+    def _compile_and_keep(self, command: Command, bucket: Bucket | None) -> CommandResult:
+        tracker = Tracker(self._finder.inputs_of(command), self.workspace.owners)
+        tracker.look_ahead(HEADER, self._finder.named_in_flags(command))
         is_on_torch = not _HEAVY_LIBRARIES.isdisjoint(tracker.files.scanner.first_parts)
         is_heavy = command.is_cuda or is_on_torch
         expected_peak = (bucket and bucket.last_peak()) or self._guesses[is_heavy]
@@ -96,44 +97,44 @@ class Core:
         if result.problem or self._is_generated(command):
             return result
         try:
-            dependencies = self._reads.after(command, tracker.files, result.dependencies)
+            dependencies = self._finder.after(command, tracker.files, result.dependencies)
             record, system = tracker.record(HEADER, dependencies), tracker.system_stamps(dependencies)
         finally:
             if changes := tracker.changes():  # which also explains any failure to read a file
-                raise SourcesChanged.during_build(self._workspace.label, *changes)
+                raise SourcesChanged.during_build(self.workspace.label, *changes)
         if bucket and not dependencies.holds_the_time:
-            bucket.keep(record, system, dependencies, peak)
+            bucket.keep(record, system, dependencies, result.printed, peak)
         return result._replace(dependencies=dependencies)
 
-    def _compile_with_room(self, command: Command, expected_peak: int, files: Files | None) -> tuple[Result, int]:
+    def _compile_with_room(
+        self, command: Command, expected_peak: int, files: Files | None
+    ) -> tuple[CommandResult, int]:
         """Compile when the scheduler allows it. A compile that is killed for memory runs once more, alone.
 
         `files` are given for a source that is worth the search for a fast command.
         """
-        with self.scheduler.slot(expected_peak * _threads_of(command)):
+        with self._scheduler.slot(expected_peak * _threads_of(command)):
             result, peak = self._compile(command, files)
         if result.problem and result.problem.kind is Kind.MEMORY:
-            self.scheduler.note_a_kill()
-            op, name = self._workspace.label, command.source.name
+            self._scheduler.note_a_kill()
+            op, name = self.workspace.label, command.source.name
             logger.warning("opbuild: %s: %s seems to lack memory, so it is compiled again, alone", op, name)
             one_thread = options.without(Trait.THREADS, command.compiler) if command.is_cuda else command.compiler
-            with self.scheduler.slot(math.inf):
+            with self._scheduler.slot(math.inf):
                 result, peak = self._compile(command._replace(compiler=one_thread))
         return result, peak
 
-    def _compile(self, command: Command, files: Files | None = None) -> tuple[Result, int]:
-        workspace = self._workspace
+    def _compile(self, command: Command, files: Files | None = None) -> tuple[CommandResult, int]:
+        workspace = self.workspace
         if lasting := workspace.lasting_outputs.get(command.output):  # tools name what they leave after the object
             result, peak = self._run((*command.words[:-1], lasting))
             if not result.problem:
-                shutil.move(lasting, workspace.folder / command.output)
+                shutil.move(lasting, workspace.cwd / command.output)
             return result, peak
-        has_known_compiler = command.is_cuda or command.compiler[: len(workspace.host)] == workspace.host
-        return self._fast.compile(command, files) if files and has_known_compiler else self._run(command.words)
+        return self._fast.compile(command, files) if files else self._run(command.words)
 
-    def _run(self, words: Sequence[str], stdout_to: str = "") -> tuple[Result, int]:
-        folder = self._workspace.folder
-        output, status, peak = children.run_measured(words, self._workspace.cwd, stdout_to)
-        printed = with_real_paths(output, self._workspace.links)
-        problem = diagnose.from_output(printed, folder.parent, otherwise=diagnose.ending(status)) if status else None
-        return Result(tuple(words), printed, problem), peak
+    def _run(self, words: Sequence[str], stdout_to: str = "") -> tuple[CommandResult, int]:
+        output, status, peak = children.run_measured(words, self.workspace.cwd, stdout_to)
+        printed, place = self.workspace.with_real_paths(output), self.workspace.folder.parent
+        problem = diagnose.from_output(printed, place, otherwise=diagnose.ending(status)) if status else None
+        return CommandResult(tuple(words), printed, status, problem), peak

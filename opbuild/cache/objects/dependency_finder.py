@@ -9,13 +9,14 @@ import os
 from opbuild.cache.deps import include_names, tracker
 from opbuild.cache.deps.inputs import BuildInputs, Words
 from opbuild.cache.deps.recorder import Dependencies, Files
-from opbuild.cache.objects.command import Command, Workspace
+from opbuild.cache.objects.command import Command
+from opbuild.cache.objects.workspace import Workspace
 from opbuild.errors import SourcesChanged, Unsupported
 from opbuild.toolchain.flags import flag_paths, options
 from opbuild.toolchain.flags.options import Trait
 
 
-class Reads:
+class DependencyFinder:
     """Serves all the commands of one workspace, which mostly search the same folders and read the same headers."""
 
     def __init__(self, workspace: Workspace) -> None:
@@ -55,10 +56,13 @@ class Reads:
         """Return what a compile that has succeeded depends on. A fast command counts as the ordinary one."""
         workspace, found = self._workspace, self.named_in_flags(command)
         found.shortcuts = of_fast_command.shortcuts if of_fast_command else set()
-        listed = of_fast_command.listed if of_fast_command else workspace.listed_in(command.depfile)
+        listed = of_fast_command.listed if of_fast_command else workspace.take_depfile(command.depfile)
         found.listed = {path for path in listed if not path.startswith(f"{workspace.folder}/")}
         if str(command.source) not in found.listed:
-            needed, fix = "a compiler that lists what it reads, with -MD", "take -MF or -MT out of its flags"
+            needed, fix = (
+                "a compiler that lists what it reads, with -MD",
+                "take the options that start with -M out of its flags",
+            )
             raise Unsupported(f"cannot tell what {workspace.label} was built from", needed, fix=fix)
         own = set(filter(files.is_own, found.listed))
         for path in own:

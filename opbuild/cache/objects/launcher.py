@@ -1,18 +1,45 @@
-"""Runs in front of each of ninja's commands, as ccache would.
+"""Stands in front of a compile command, as ccache would: `python -S launcher.py FOLDER COMMAND...`.
 
-It hands the command to the build's own process, through a socket in the working directory, and exits as that says. It
-runs once for each source, so it imports nothing that takes time.
+It hands the command to the server in FOLDER, and then prints and exits as the compiler did. If the server declines
+the command, this process runs it unchanged. It runs once for each source, so it imports nothing that takes time.
 """
 
 import _socket
+import marshal
+import os
 import sys
 
 SOCKET = "scratch/launcher.socket"
-SUCCESS = b"0"
+
+
+def _ask_the_server(folder: str, words: list[str]) -> object:
+    """Return the status and the output of the command, or None if the server declines it."""
+    cwd = os.getcwdb()
+    connection = _socket.socket(_socket.AF_UNIX)
+    os.chdir(folder)  # a socket's whole path may not be longer than 108 bytes
+    connection.connect(SOCKET)
+    os.chdir(cwd)
+    connection.sendall(marshal.dumps((cwd, list(map(os.fsencode, words)), dict(os.environb))))
+    connection.shutdown(_socket.SHUT_WR)
+    return marshal.loads(b"".join(iter(lambda: connection.recv(1 << 16), b"")))
+
+
+def main(folder: str, *words: str) -> int:
+    try:
+        answer = _ask_the_server(folder, list(words))
+    except (OSError, EOFError) as error:
+        sys.stderr.write(f"opbuild: the build that serves {folder} gave no answer: {error}\n")
+        return 1
+    if isinstance(answer, tuple):
+        status, output = answer
+        sys.stderr.buffer.write(output)
+        return int(status)
+    import signal
+
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
+        signal.signal(number, signal.SIG_DFL)
+    os.execv("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *words])  # the shell reports a missing program
+
 
 if __name__ == "__main__":
-    connection = _socket.socket(_socket.AF_UNIX)
-    connection.connect(SOCKET)
-    connection.sendall("\0".join(sys.argv[1:]).encode(sys.getfilesystemencoding(), "surrogateescape"))
-    connection.shutdown(_socket.SHUT_WR)
-    sys.exit(connection.recv(1) != SUCCESS)
+    sys.exit(main(*sys.argv[1:]))

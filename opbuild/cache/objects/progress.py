@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import logging
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from opbuild.errors import announce
+from opbuild.errors import announce, logger
 
 _QUIET_ON_A_TERMINAL = 3  # seconds; a build that is shorter shows nothing
 _BETWEEN_LOG_LINES, _LONGEST_SILENCE = 15, 60
@@ -17,19 +19,50 @@ _IDLE_GRACE = 20
 _LONGEST_OTHER_STEP = 120  # planning or verifying, which run an op's own Python code and may hang in it
 _BETWEEN_SAMPLES = 2
 _BUSY = 0.1  # of one CPU
-_TALLY, _COMPILED, _REUSED = "scratch/done", b"c", b"r"  # a file in the build folder, with a byte for each that is done
+_EVENTS = "scratch/events"  # a file in the build folder, with one line of JSON for each event
+_COMPILED, _REUSED = "compiled", "reused"
+
+
+def _send(kind: str | int, text: str = "") -> None:
+    """Add an event, from the process that works in the build folder. The kind of a log message is its level."""
+    with open(_EVENTS, "a") as events:
+        events.write(f"{json.dumps([kind, text])}\n")
 
 
 def note_one_done(*, was_reused: bool = False) -> None:
-    """Count a file, from the process that works in the build folder."""
-    with open(_TALLY, "ab") as tally:
-        tally.write(_REUSED if was_reused else _COMPILED)
+    _send(_REUSED if was_reused else _COMPILED)
 
 
-def done_in(folder: Path) -> tuple[int, int]:
-    """Return how many files of the build in this folder have been compiled, and how many reused."""
-    tally = (folder / _TALLY).read_bytes() if (folder / _TALLY).exists() else b""
-    return tally.count(_COMPILED), tally.count(_REUSED)
+class _LogSender(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):  # the disk is full, which the build is about to report
+            _send(record.levelno, record.getMessage())
+
+
+def send_the_log_to_the_parent() -> None:
+    logger.handlers, logger.propagate = [_LogSender()], False
+    logger.setLevel(logging.INFO)
+
+
+class Events:
+    """Reads what the process in a build folder reports from now on."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._position = folder / _EVENTS, 0
+        self._path.write_bytes(b"")
+        self.compiled = self.reused = 0
+
+    def read_new_messages(self) -> list[tuple[int, str]]:
+        """Count the files that have been done since the last call, and return the new messages with their levels."""
+        with contextlib.suppress(OSError), open(self._path, "rb") as file:
+            file.seek(self._position)
+            lines = [line for line in file if line.endswith(b"\n")]
+            self._position += sum(map(len, lines))
+            events = list(map(json.loads, lines))
+            self.compiled += events.count([_COMPILED, ""])
+            self.reused += events.count([_REUSED, ""])
+            return [(kind, text) for kind, text in events if isinstance(kind, int)]
+        return []
 
 
 class Progress:
@@ -63,6 +96,7 @@ class Progress:
     def clear(self) -> None:
         if self._shown:
             self._redraw("")
+            self._shown = ""
 
     @staticmethod
     def _redraw(line: str) -> None:

@@ -31,9 +31,10 @@ class Scheduler:
 
     def __init__(self, most_jobs: int) -> None:
         self._most_jobs, self._changed = most_jobs, threading.Condition()
-        self._waiting: list[object] = []
+        self._waiting: list[int] = []
         self._running: list[float] = []  # the bytes that each is expected to take
-        self._budget, self._is_cancelled, self._has_seen_a_kill = 0.0, False, False
+        self._budget, self._has_seen_a_kill = 0.0, False
+        self._is_cancelled: dict[int, bool] = {}  # by the thread of each request that is being served
 
     def _has_room_for(self, peak: float) -> bool:
         free = cgroups.free_memory()
@@ -44,15 +45,30 @@ class Scheduler:
         return len(self._running) < self._most_jobs and sum(self._running) + peak < self._budget and peak < free
 
     @contextlib.contextmanager
+    def request(self) -> Iterator[None]:
+        """Mark this thread as serving a command. If it raises, the other requests are cancelled."""
+        with self._changed:
+            self._is_cancelled[thread := threading.get_ident()] = False
+        try:
+            yield
+        except Exception:
+            if not self._is_cancelled[thread]:
+                self.cancel_requests()
+            raise
+        finally:
+            with self._changed:
+                del self._is_cancelled[thread]
+
+    @contextlib.contextmanager
     def slot(self, peak: float) -> Iterator[None]:
         """Wait for room for a job that takes this many bytes. One that takes infinitely many runs alone."""
         with self._changed:
-            self._waiting.append(ticket := object())
-            while not self._is_cancelled and not (self._waiting[0] is ticket and self._has_room_for(peak)):
+            self._waiting.append(thread := threading.get_ident())
+            while not (self._is_cancelled.get(thread) or (self._waiting[0] == thread and self._has_room_for(peak))):
                 self._changed.wait(_BETWEEN_LOOKS)
-            self._waiting.remove(ticket)
+            self._waiting.remove(thread)
             self._changed.notify_all()
-            if self._is_cancelled:
+            if self._is_cancelled.get(thread):
                 raise Cancelled
             self._running.append(peak)
         try:
@@ -74,7 +90,8 @@ class Scheduler:
             self._most_jobs = max(1, min(self._most_jobs, (len(self._running) + 1) // 2))
             self._has_seen_a_kill = True
 
-    def cancel(self) -> None:
+    def cancel_requests(self) -> None:
+        """Keep the requests that have come so far from starting a compile. A later request is served as usual."""
         with self._changed:
-            self._is_cancelled = True
+            self._is_cancelled = dict.fromkeys(self._is_cancelled, True)
             self._changed.notify_all()

@@ -1,87 +1,152 @@
-"""Answers the launchers of one run of ninja, and gathers what came of their commands as data."""
+"""Answers the launchers of one build, in a process of ours whose working directory is the workspace's folder."""
 
 from __future__ import annotations
 
 import contextlib
+import marshal
 import os
 import re
 import shlex
 import socket
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
+from opbuild.base import settings
 from opbuild.base.diagnostics import diagnose
 from opbuild.base.system import children
+from opbuild.cache.deps.inputs import Words
 from opbuild.cache.objects import launcher, progress
-from opbuild.cache.objects.command import Result, Workspace
+from opbuild.cache.objects.command import Command, CommandResult, Depfile, take_apart
 from opbuild.cache.objects.core import Core
-from opbuild.cache.objects.scheduler import Cancelled
-from opbuild.errors import OpBuildError
+from opbuild.cache.objects.scheduler import Cancelled, Scheduler, job_count
+from opbuild.cache.objects.workspace import Workspace
+from opbuild.errors import OpBuildError, Unsupported, logger
+from opbuild.toolchain import identity
+from opbuild.toolchain.flags import flag_words
 
-LINKERS_LIST = "scratch/linked.txt"  # gets the standard output of a command that is no compile
+LINKERS_LIST = "scratch/linked.txt"  # gets the standard output of a link in the private folder
 _LONGEST_FLAGS = 32 << 10  # bytes; ninja gives its shell the whole line as one argument, and Linux allows 128 KiB
 
 
-def launcher_command() -> list[str]:
-    return [children.python_program(), "-S", launcher.__file__]
+def launcher_command(folder: Path) -> list[str]:
+    """Return the words to put before a command, so that the server of this private folder gets it."""
+    return [children.python_program(), "-S", launcher.__file__, str(folder)]
 
 
 class Server:
-    """Its process, and ninja, must have the workspace's folder as their working directory."""
+    """Gives each compile to a core for its working directory. All the cores share one scheduler."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self._workspace, self._core = workspace, Core(workspace)
-        self.results: dict[str, Result] = {}  # by output, in the order in which they ended
+        self.workspace, self.scheduler = workspace, Scheduler(job_count(workspace.toolchain.cxx))
+        self.results: dict[str, CommandResult] = {}  # by output, in the order in which the commands ended
+        self.cancelled: set[str] = set()  # the outputs of the commands that did not start, as another had failed
         self.errors: list[OpBuildError] = []
+        self._cores = {os.path.realpath(workspace.cwd): Core(workspace, self.scheduler)}
         self._abbreviations: dict[str, Sequence[str]] = {}
+        self._expected = {command.output for command in workspace.commands}
 
     def for_ninja(self, flags: Sequence[str]) -> list[str]:
-        """Return the flags as text for ninja's file. One word stands for any that its shell line could not hold."""
+        """Return the flags as text for ninja's file. One word stands for flags that its shell line could not hold."""
         text = shlex.join(flags)
         if len(os.fsencode(text)) > _LONGEST_FLAGS or re.search(r"[\n\r]", text):
             self._abbreviations[text := f"--opbuild-flags-{len(self._abbreviations)}"] = flags
         return [text.replace("$", "$$")] if flags else []
 
-    def _has_made(self, words: list[str]) -> bool:
+    def _core_in(self, cwd: str) -> Core:
+        if cwd not in self._cores:
+            self._cores.setdefault(cwd, Core(replace(self.workspace, runs_in=Path(cwd), commands=()), self.scheduler))
+        return self._cores[cwd]
+
+    def _can_stand_in(self, command: Command, variables: Mapping[str, str]) -> bool:
+        """Return whether a compile in this process gives the object that the caller's variables would give."""
+        theirs = identity.read_by_compilers(variables, search_paths=True)
+        ours = identity.read_by_compilers(settings.environment(), search_paths=True)
+        return command.output in self._expected or theirs == ours
+
+    def _run(self, cwd: str, words: Words, variables: Mapping[str, str]) -> CommandResult | None:
+        """Run a command, or return None to leave it to its launcher."""
+        core = self._core_in(cwd)
+        workspace, is_private = core.workspace, not core.workspace.runs_in
+        written = take_apart(words if is_private else _with_response_files(words, workspace), workspace.cwd)
+        if not (written and (command := workspace.command_for(written)) and self._can_stand_in(command, variables)):
+            if is_private:  # a run-time build needs to know what its link has read
+                return self.results.setdefault(words[words.index("-o") + 1], core.run(words, LINKERS_LIST))
+            return None
         try:
-            if command := self._workspace.parse(words):
-                result = self.results[command.output] = self._core.make(command)
-                progress.note_one_done(was_reused=result.was_reused)
-            else:
-                result = self.results[words[words.index("-o") + 1]] = self._core.run(words, LINKERS_LIST)
-            return not result.problem
+            result = self.results[command.output] = core.make(command)
+        except Cancelled:
+            self.cancelled.add(command.output)
+            raise
+        except Unsupported as refusal:
+            if is_private:
+                raise
+            message = "opbuild: %s: %s is not cached, which needs %s"
+            logger.warning(message, workspace.label, written.input, refusal.needed)
+            return None
+        progress.note_one_done(was_reused=result.was_reused)
+        if written.depfile and result.dependencies and not is_private:  # nobody reads a private folder's depfiles
+            _write(written.depfile, workspace.cwd, command, result.dependencies.listed)
+        return result
+
+    def _answer(self, cwd: str, words: Words, variables: Mapping[str, str]) -> tuple[int, bytes] | None:
+        """Return the status and the output for a launcher. Any error of ours becomes a failure of the command."""
+        try:
+            with self.scheduler.request():
+                if not (result := self._run(cwd, words, variables)):
+                    return None
+                if result.problem:
+                    self.scheduler.cancel_requests()
+                return result.status if result.status >= 0 else 128 - result.status, os.fsencode(result.printed)
+        except Cancelled:
+            return 1, b"opbuild: not compiled, as another command has failed\n"
         except OpBuildError as error:
             self.errors.append(error)
         except OSError as error:
-            problem = diagnose.from_os_error(error, self._workspace.folder.parent)
-            self.errors.append(problem.error(f"cannot build {self._workspace.label}"))
-        except Cancelled:
-            pass
+            problem = diagnose.from_os_error(error, self.workspace.folder.parent)
+            self.errors.append(problem.error(f"cannot build {self.workspace.label}"))
         except Exception:
             traceback.print_exc()  # the build's log then has it, and its failure names it
-        return False
+            return 1, os.fsencode(traceback.format_exc())
+        return 1, os.fsencode(f"{self.errors[-1]}\n")
 
     def _answer_launchers(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):  # the listener has been shut
             while True:
-                with listener.accept()[0] as connection, connection.makefile("rb") as request:
-                    sent = os.fsdecode(request.read()).split("\0")
-                    if self._has_made([word for each in sent for word in self._abbreviations.get(each, [each])]):
-                        connection.sendall(launcher.SUCCESS)
-                    else:
-                        self._core.scheduler.cancel()
+                connection, _ = listener.accept()
+                # A launcher that is killed must not take this thread with it.
+                with contextlib.suppress(OSError, EOFError), connection, connection.makefile("rb") as request:
+                    cwd, sent, variables = marshal.loads(request.read())
+                    words = (word for each in map(os.fsdecode, sent) for word in self._abbreviations.get(each, [each]))
+                    decoded = {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
+                    connection.sendall(marshal.dumps(self._answer(os.fsdecode(cwd), tuple(words), decoded)))
 
     @contextlib.contextmanager
-    def serving(self, jobs: int) -> Iterator[None]:
-        """Answer this many launchers at once."""
+    def serving(self, launchers: int) -> Iterator[None]:
+        """Answer this many launchers at once, while any others wait. At the end, raise any error of ours."""
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(launcher.SOCKET)
-            listener.listen(jobs)
+            listener.listen(socket.SOMAXCONN)
             try:
-                for _ in range(jobs):
+                for _ in range(launchers):
                     threading.Thread(target=self._answer_launchers, args=(listener,), daemon=True).start()
                 yield
             finally:
                 listener.shutdown(socket.SHUT_RDWR)
                 os.unlink(launcher.SOCKET)
+        if self.errors:
+            raise self.errors[0]
+
+
+def _with_response_files(words: Words, workspace: Workspace) -> Words:
+    """Return the words with each response file read. If one cannot be read, the compiler is left to say so."""
+    with contextlib.suppress(OpBuildError):
+        return tuple(map(str, flag_words.with_response_files(workspace.label, words, workspace.cwd)))
+    return words[:1]
+
+
+def _write(depfile: Depfile, cwd: Path, command: Command, read: set[str]) -> None:
+    headers = sorted(read - {str(command.source)})
+    (cwd / depfile.path).write_bytes(os.fsencode(depfile.text(command.input, headers)))

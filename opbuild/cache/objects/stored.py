@@ -19,9 +19,10 @@ from opbuild.cache.deps.freshness import Record
 from opbuild.cache.deps.inputs import BuildInputs
 from opbuild.cache.deps.recorder import Dependencies, is_under
 from opbuild.cache.deps.scanner import Scanner
-from opbuild.cache.objects.command import Checkout, Command, Workspace
+from opbuild.cache.objects.command import Command, CommandResult
+from opbuild.cache.objects.workspace import CheckoutUse, Workspace
 from opbuild.cache.store import layout, lock, publish, size_limit
-from opbuild.cache.store.layout import MOST_TRIED, SHORT, Store
+from opbuild.cache.store.layout import MOST_TRIED, SHORT
 from opbuild.cache.store.manifest import LIGHTER_HEADERS
 from opbuild.errors import logger
 from opbuild.toolchain.flags import flag_paths, options
@@ -48,11 +49,11 @@ def _rebased(value: Any, replacements: Iterable[tuple[str, str]]) -> Any:
 class Bucket:
     """The stored objects of one command. `inputs` are its source and flags, with real paths."""
 
-    def __init__(self, store: Store, workspace: Workspace, command: Command, inputs: BuildInputs) -> None:
-        self._store, self._workspace, self._inputs = store, workspace, inputs
-        self._source, self._output = command.source, workspace.folder / command.output
-        self._marks = _marks_for(workspace.bases)
-        self._checkout = digest.for_value(workspace.bases[0] if workspace.bases else "")
+    def __init__(self, workspace: Workspace, command: Command, inputs: BuildInputs) -> None:
+        self._store, self._workspace, self._command, self._inputs = workspace.cache, workspace, command, inputs
+        self._source, self._output = command.source, workspace.cwd / command.output
+        self._marks = _marks_for(workspace.movable_folders)
+        self._checkout = digest.for_value(str(workspace.checkout or ""))
         self._has_debug_paths = options.any_has(Trait.HOLDS_PATHS, command.compiler)
 
         words = options.without(Trait.THREADS, command.compiler)
@@ -60,8 +61,9 @@ class Bucket:
         # The folders count by their real paths too, as a command may name them through links or variables.
         paths = [str(command.source), *(folder.path for folder in folders.for_search(folders.HEADER, inputs))]
         spelling = [command.input] if workspace.runs_in else []  # __FILE__ is as the command has it
-        self._key = digest.for_value(_rebased([words, paths + spelling, workspace.toolchain], self._marks))[:SHORT]
-        self._folder = store.home / "objects" / workspace.label / self._key
+        programs = workspace.identity_of(command).digest
+        self._key = digest.for_value(_rebased([words, paths + spelling, programs], self._marks))[:SHORT]
+        self._folder = self._store.home / "objects" / workspace.label / self._key
 
     def _versions(self) -> list[Path]:
         return layout.newest_first(self._folder, most=MOST_TRIED)
@@ -76,10 +78,10 @@ class Bucket:
         return [version for version in versions if version.name.startswith(start)]
 
     def _is_tied_to_its_checkout(self, dependencies: Dependencies) -> bool:
-        checkout = self._workspace.checkout
-        if checkout is Checkout.TEMPORARY:
+        checkout = self._workspace.checkout_use
+        if checkout is CheckoutUse.TEMPORARY:
             return False
-        return dependencies.holds_paths or (checkout is Checkout.IN_USE and self._has_debug_paths)
+        return dependencies.holds_paths or (checkout is CheckoutUse.IN_USE and self._has_debug_paths)
 
     def _digest_of_versioned(self, dependencies: Dependencies) -> str:
         """Return a digest of the headers of torch's that were read. A patch changes them, and not torch's version."""
@@ -99,8 +101,8 @@ class Bucket:
             return None
         return dependencies if note.get("versioned") == self._digest_of_versioned(dependencies) else None
 
-    def fetch(self) -> Dependencies | None:
-        """Put a current object in the place of the command's output and return what it read, or else return None."""
+    def fetch(self) -> CommandResult | None:
+        """Copy a current object to the command's output and return its compile's result, or else return None."""
         scanner = Scanner()
         for version in self.versions_of_todays_source():
             note = records.read(version / _NOTE)
@@ -110,7 +112,8 @@ class Bucket:
                     continue
                 shutil.copyfile(version / _OBJECT, self._output)
                 if is_whole and digest.for_file(self._output) == note["sha256"]:
-                    return dependencies
+                    printed = note.get("printed", "")
+                    return CommandResult(self._command.words, printed, dependencies=dependencies, was_reused=True)
                 is_damaged = True
             except OSError:  # it was pruned just now, or the build's own folder is full
                 is_damaged = not (version / _OBJECT).exists()
@@ -125,19 +128,19 @@ class Bucket:
         return next((peak for peak in peaks if isinstance(peak, int)), None)
 
     @contextlib.contextmanager
-    def turn(self, is_working: Callable[[], bool]) -> Iterator[None]:
+    def lock(self, is_working: Callable[[], bool]) -> Iterator[None]:
         """Wait for any other build that is compiling this command, and keep others waiting."""
         name = f"{self._workspace.label}-object-{self._key}"
         with lock.take_turn(self._store, self._source.name, name, is_working, is_minor=True):
             yield
 
-    def keep(self, record: Record, system: stamps.Stamps, dependencies: Dependencies, peak: int) -> None:
+    def keep(self, record: Record, system: stamps.Stamps, dependencies: Dependencies, printed: str, peak: int) -> None:
         read = {"record": record, "dependencies": dependencies.to_json(), "base": self._checkout}
         try:
             read["versioned"] = self._digest_of_versioned(dependencies)
             note = _rebased(read | {"system": system}, self._marks)
             name = self._start_of_name() + digest.for_value([read, stamps.without_times(system)])[: SHORT // 2]
-            note |= {"sha256": digest.for_file(self._output), "peak": peak}
+            note |= {"sha256": digest.for_file(self._output), "printed": printed, "peak": peak}
             with publish.staging(self._store) as staging:
                 os.mkdir(version := staging / "object")
                 shutil.copyfile(self._output, version / _OBJECT)

@@ -21,15 +21,13 @@ from opbuild.cache.deps.scanner import is_shared_library
 from opbuild.cache.store.abi import AbiRequirements, VersionConstraint, limited_api_version
 from opbuild.errors import shorten
 from opbuild.toolchain import torch_build
-from opbuild.toolchain.torch_libraries import is_torchs as is_torchs_library
-from opbuild.toolchain.torch_libraries import is_torchs_cuda
+from opbuild.toolchain.torch_libraries import SYMBOL, is_torchs, is_torchs_cuda
 
 _SHIM = "torch/csrc/inductor/aoti_torch"
 _STABLE_HEADERS = ("torch/csrc/stable/", "torch/headeronly/", f"{_SHIM}/c/", f"{_SHIM}/generated/")
 _FIRST_STABLE_TORCH = (2, 9, 0)
 _TORCH_TARGET, _PYTHON_TARGET = "TORCH_FEATURE_VERSION", "Py_LIMITED_API"
 _OF_PYTHON = re.compile(r"_?Py[A-Z_]")
-_OF_TORCH = re.compile(r"_Z[A-Z]*(?:3c10|2at|5torch|6caffe2)|(?:aoti_)?torch_|THP")
 
 
 class UnitsFiles(NamedTuple):
@@ -112,28 +110,27 @@ def requirements_of(library: Path, units: list[UnitsFiles], linked: Iterable[str
     headers = HeaderNames(torch_build.probe().folder, (path for unit in units for path in unit.listed))
     imports = elf.imports_of(library)
     shared = {os.path.basename(path): path for path in linked if is_shared_library(path)}
-    others = {name: elf.dynamic_names(Path(path)) for name, path in shared.items() if not is_torchs_library(name)}
+    others = {name: elf.dynamic_names(Path(path)) for name, path in shared.items() if not is_torchs(name)}
 
-    def through_another(interface: re.Pattern[str]) -> str:
-        users = (name for name, names in others.items() if re.search(f"\0(?:{interface.pattern})", names))
+    def through_another(interface: str) -> str:
+        users = (name for name, names in others.items() if re.search(f"\0(?:{interface})", names))
         return min(users, default="")
 
-    def is_torchs(symbol: str) -> bool:
+    def may_be_torchs(symbol: str) -> bool:
         """Return whether the symbol may be torch's.
 
         torch's libraries also hold those of others, such as MKL. So whatever nothing else has counts.
         """
         is_elsewhere = symbol in imports.weak or any(f"{symbol}\0" in names for names in others.values())
-        return bool(_OF_TORCH.match(symbol)) or not is_elsewhere
+        return is_torchs(symbol) or not is_elsewhere
 
     of_python = set(filter(_OF_PYTHON.match, imports.unversioned))
-    torch = _torch_constraint(
-        units, headers, set(filter(is_torchs, imports.unversioned - of_python)), through_another(_OF_TORCH)
-    )
+    of_torch = set(filter(may_be_torchs, imports.unversioned - of_python))
+    torch = _torch_constraint(units, headers, of_torch, through_another(SYMBOL))
     if torch.exactly:
         python = VersionConstraint(torch_build.probe().python, because=torch.because)
     else:
-        python = _python_constraint(units, headers, of_python, through_another(_OF_PYTHON))
+        python = _python_constraint(units, headers, of_python, through_another(_OF_PYTHON.pattern))
     of_cuda, cuda = list(filter(is_torchs_cuda, imports.libraries)), torch_build.probe().cuda
     return AbiRequirements(
         torch, python, VersionConstraint(str(cuda[0]), because=of_cuda[0]) if of_cuda and cuda else VersionConstraint()

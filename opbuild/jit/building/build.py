@@ -34,7 +34,7 @@ class Opener(NamedTuple):
     open_already: Collection[LoadedOp]
 
 
-class Turn:
+class BuildLock:
     """The right to build one op into `store`. Objects and logs go to `cache`, whatever the entry is for."""
 
     def __init__(self, spec: OpSpec, store: Store, cache: Store, name: str) -> None:
@@ -67,56 +67,61 @@ def _cache_beside(store: Store, stack: contextlib.ExitStack) -> Store:
 
 
 @contextlib.contextmanager
-def take_turn(spec: OpSpec, store: Store, identity: str) -> Iterator[Turn]:
+def locked(spec: OpSpec, store: Store, identity: str) -> Iterator[BuildLock]:
     """Wait for any process that is building the op with this identity. Afterwards, trim the cache."""
     name, limit = f"{spec.name}-{identity}", settings.cache_max_size()
     with contextlib.ExitStack() as stack:
-        turn = Turn(spec, store, _cache_beside(store, stack), name)
-        header_room.give_way(turn.cache, limit)
-        with lock.take_turn(turn.cache, spec.name, name, turn.activity.is_working):
-            yield turn
-        if turn.has_compiled:
-            size_limit.enforce(turn.cache, limit)
+        held = BuildLock(spec, store, _cache_beside(store, stack), name)
+        header_room.give_way(held.cache, limit)
+        with lock.take_turn(held.cache, spec.name, name, held.activity.is_working):
+            yield held
+        if held.has_compiled:
+            size_limit.enforce(held.cache, limit)
 
 
-def build(plan: Plan, request: OpRequest, turn: Turn, worker: runner.Worker, opener: Opener | None = None) -> LoadedOp:
+def build(
+    plan: Plan, request: OpRequest, held: BuildLock, worker: runner.Worker, opener: Opener | None = None
+) -> LoadedOp:
     """Compile, link, verify and publish. With an `opener`, also open the op, and survive a failure to keep it."""
     _announce(plan)
     started, commands = time.monotonic(), worker.commands_for(plan)
     if (folder := plan.inputs.build_directory) and os.access(folder, os.W_OK):
         clangd.write_database([commands], Path(folder, "compile_commands.json"))
 
-    compiled = Compilation(plan, commands, worker, turn.cache, precompiles=request.precompiles).run(turn.activity)
-    turn.has_compiled, log = True, logs.keep(turn.cache, plan.op, compiled.log)
+    compiled = Compilation(plan, commands, worker, held.cache, precompiles=request.precompiles).run(held.activity)
+    held.has_compiled, log = True, logs.keep(held.cache, plan.op, compiled.log)
     if request.verbose:
         announce(f"{f'this log is kept in {log}' if log else 'the build ran these commands'}\n{compiled.log.rstrip()}")
 
-    built = Entry(compiled.library.parent, Origin.BUILT, _describe(plan, compiled, turn.store))
+    built = Entry(compiled.library.parent, Origin.BUILT, _describe(plan, compiled, held.store))
     for op in opener.open_already if opener and plan.why_untrackable else ():
         if (op.manifest.source_digest, op.manifest.code_sha256) == (plan.source_digest, built.manifest.code_sha256):
             return op  # a second copy could not register its operators
     built = verify.in_a_child(plan, built, is_opened_here=bool(opener))
 
-    op = _open_and_publish(plan, built, turn.store, opener.unopenable) if opener else _publish(built, turn.store)
-    if turn.store == turn.cache:
-        size_limit.note_growth(turn.cache, op.info.path.parent)
+    op = _open_and_publish(plan, built, held.store, opener.unopenable) if opener else _publish(built, held.store)
+    if held.store == held.cache:
+        size_limit.note_growth(held.cache, op.info.path.parent)
     logger.info("built %s in %.1f s", op.info.path, time.monotonic() - started)
     return op
 
 
 def record_any_limit(plan: Plan, required: selection.LoadRequirements, store: Store) -> selection.Rank:
     """Return the rank of what the plan builds. If that is short of the best, later loads need not plan again."""
-    rank = selection.rank(plan.target.name, plan.trial.cpu_model, plan.archs, plan.cuda_version, required)
+    rank = selection.rank(
+        plan.target.name, plan.trial.cpu_model, plan.toolchain.archs, plan.toolchain.cuda_version, required
+    )
     if rank != selection.IDEAL:
         known_limits.record(store, required, rank, plan.rejections, plan.reasons)
     return rank
 
 
 def _announce(plan: Plan) -> None:
-    why = f", because {plan.cuda.why_not_nvcc}" if plan.cuda and plan.nvrtc else ""
+    toolchain = plan.toolchain
+    why = f", because {toolchain.why_not_nvcc}" if toolchain.nvrtc else ""
     announce(f"building {plan.op} for {plan.label} with {plan.tools}{why}")
     untracked = [f"it is built each time, as {plan.why_untrackable}"] if plan.why_untrackable else []
-    for note in dict.fromkeys((*plan.notes, *(plan.cuda.changes if plan.cuda else ()), *untracked)):
+    for note in dict.fromkeys((*plan.notes, *(toolchain.cuda.changes if toolchain.cuda else ()), *untracked)):
         logger.warning("opbuild: %s: %s", plan.op, note)
 
 
@@ -129,8 +134,8 @@ def _describe(plan: Plan, compiled: Compiled, store: Store) -> Manifest:
         machine=plan.target.machine,
         cpu_target=plan.target.name,
         cpu_features=plan.trial.features,
-        cuda_archs=plan.archs,
-        cuda_version=plan.cuda_version,
+        cuda_archs=plan.toolchain.archs,
+        cuda_version=plan.toolchain.cuda_version,
         glibc=elf.glibc_needed(compiled.library),
         abi=plan.abi,
         library_sha256=digest.for_file(compiled.library),

@@ -9,7 +9,7 @@ import functools
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from opbuild.cache.objects.command import Command
 from opbuild.cache.objects.scheduler import job_count
 from opbuild.errors import Unsupported
 from opbuild.jit.building.plan import Plan
-from opbuild.toolchain.cuda import toolkit
+from opbuild.toolchain import mends
 from opbuild.toolchain.cuda.toolkit import Toolkit
 from opbuild.toolchain.flags import flag_paths, options
 from opbuild.toolchain.flags.options import Trait
@@ -34,7 +34,6 @@ _HOST_SCRIPT = "host-c++"
 # The paths that each tool can be given. nvcc pastes them into shell lines of its own, and splits them at commas. clang
 # misspells these few characters in its list of what it read.
 SAFE_FOR_NVCC, _SAFE_FOR_CXX = r"[\w./+@% -]+", r"[^\\\t\n\r]+"
-_CXX_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".c")
 
 
 class BaseFlags(NamedTuple):
@@ -49,21 +48,18 @@ def is_cuda(source: Path) -> bool:
     return source.suffix in (".cu", ".cuh")
 
 
-def _as_system_folders(folders: Iterable[str]) -> list[str]:
-    return [word for folder in folders for word in ("-isystem", folder)]
-
-
 class Commands:
     """All the commands of one plan, and the few files that they need in the folder where they run."""
 
     def __init__(self, plan: Plan, base: BaseFlags) -> None:
-        self._plan, self._base = plan, base
+        self._plan, self._toolchain, self._base = plan, plan.toolchain, base
+        self._cuda_headers = plan.toolchain.cuda_header_folders(plan.inputs.site_include_dirs)
         self.links: dict[str, str] = {}  # plain names for the folders whose paths a tool cannot take
         self.files: dict[str, str] = {}  # the text of each
         self.stand_ins: dict[str, Path] = {}  # the source that each of those includes, if it does
         self.library = f"{plan.op}.so"
-        sources = [*plan.sources, *([Path(IMAGES_SOURCE)] if plan.nvrtc else [])]
-        kit = plan.toolkit
+        sources = [*plan.sources, *([Path(IMAGES_SOURCE)] if plan.toolchain.nvrtc else [])]
+        kit = plan.toolchain.toolkit
         self.nvcc = (*kit.launcher, kit.nvcc) if kit else ()
         self.cxx_flags = options.without(Trait.DEPFILE, self._cxx_flags())
         self.nvcc_flags = options.without(Trait.DEPFILE, self._nvcc_flags(kit)) if kit else ()
@@ -74,7 +70,7 @@ class Commands:
     @property
     def link(self) -> Words:
         objects = [*(unit.output for unit in self.units), *([DEVICE_LINKED] if self.device_link_flags else [])]
-        return (*self._plan.command, *objects, *self.link_flags, "-o", self.library)
+        return (*self._toolchain.cxx, *objects, *self.link_flags, "-o", self.library)
 
     @property
     def in_order(self) -> list[Words]:
@@ -82,21 +78,17 @@ class Commands:
         return [*(unit.words for unit in self.units), *([device_link] if self.device_link_flags else []), self.link]
 
     @property
-    def torchs_folders(self) -> list[str]:
-        """Return the folders of torch, of Python and of the CUDA libraries that torch brings."""
-        folders = list(map(str, flag_paths.paths_in((*self._base.cxx, *self._base.link))))
-        if kit := self._plan.toolkit:
-            of_wheels = (f"{wheel}/{part}" for wheel in toolkit.wheel_folders() for part in ("include", "lib"))
-            folders += [folder for folder in of_wheels if os.path.realpath(folder) not in kit.folders]
-        return folders
+    def torch_folders(self) -> list[str]:
+        """Return the folders of torch and of Python, as cpp_extension names them."""
+        return list(map(str, flag_paths.paths_in((*self._base.cxx, *self._base.link))))
 
     def _unit(self, name: str, source: Path) -> Command:
         if self.nvcc and is_cuda(source):
             compiler, ending = (*self.nvcc, *self.nvcc_flags), ".cu"
             is_direct = source.suffix == ending and re.fullmatch(SAFE_FOR_NVCC, str(source))
         else:
-            compiler, ending = (*self._plan.command, *self.cxx_flags), ".cc"
-            is_direct = source.suffix in _CXX_SUFFIXES and re.fullmatch(_SAFE_FOR_CXX, str(source))
+            compiler, ending = (*self._toolchain.cxx, *self.cxx_flags), ".cc"
+            is_direct = source.suffix in options.SOURCES and re.fullmatch(_SAFE_FOR_CXX, str(source))
         return Command(
             compiler, str(source) if is_direct else self._including(source, name + ending), f"{name}.o", source
         )
@@ -126,24 +118,10 @@ class Commands:
         self.stand_ins[name] = source
         return name
 
-    def _cuda_header_folders(self) -> list[str]:
-        if not (kit := self._plan.toolkit):
-            return []
-        folders = list(kit.include_dirs)
-        if self._plan.spec.uses_torch:
-            # torch's headers include cuBLAS's and cuSPARSE's. A slim toolkit lacks them; torch's wheels bring them.
-            # They come after the user's own, such as those of CUDNN_HOME.
-            folders += [
-                *self._plan.inputs.site_include_dirs,
-                *(f"{wheel}/include" for wheel in toolkit.wheel_folders()),
-            ]
-        # Naming /usr/include would break the #include_next of the C++ library.
-        return [folder for folder in dict.fromkeys(folders) if folder != "/usr/include" and os.path.isdir(folder)]
-
     def _cxx_flags(self) -> list[str]:
         plan = self._plan
         own_folders = [f"-I{self._folder_for(_SAFE_FOR_CXX, folder)}" for folder in plan.inputs.include_paths]
-        headers = [*own_folders, *_as_system_folders(self._cuda_header_folders())]
+        headers = [*own_folders, *mends.as_system_folders(self._cuda_headers)]
         habits = () if "__clang__" in plan.trial.macros else GCC_ONLY_FLAGS
         flags = [*habits, *self._base.cxx, *headers, *self._with_safe_folders(_SAFE_FOR_CXX, plan.cxx_flags)]
         if any(source.suffix == ".c" for source in plan.sources) and not any(flag.startswith("-x") for flag in flags):
@@ -152,17 +130,16 @@ class Commands:
 
     def _host_for_nvcc(self) -> list[str]:
         """Return -ccbin. It takes one plain word, so a compiler with a launcher or flags becomes a script."""
-        assert self._plan.cuda
-        host, habits = self._plan.cuda.host, () if self._plan.cuda.has_clang_as_host else GCC_ONLY_FLAGS
+        host, habits = self._toolchain.nvcc_host, () if self._toolchain.nvcc_calls_clang else GCC_ONLY_FLAGS
         if len(host) == 1 and re.fullmatch(SAFE_FOR_NVCC, host[0]) and " " not in host[0]:
             return ["-ccbin", host[0], *(f"-Xcompiler={flag}" for flag in habits)]
         self.files[_HOST_SCRIPT] = tools.script_for((*host, *habits))
         return ["-ccbin", f"./{_HOST_SCRIPT}"]
 
     def _device_link_flags(self) -> Words:
-        assert self._plan.cuda
+        assert self._toolchain.cuda
         manner = ("-dlink", "-Xcompiler=-fPIC", "-Wno-deprecated-gpu-targets", *{"-dlto"}.intersection(self.nvcc_flags))
-        return (*manner, *self._host_for_nvcc(), *self._plan.cuda.flags)
+        return (*manner, *self._host_for_nvcc(), *self._toolchain.cuda.flags)
 
     def _nvcc_flags(self, kit: Toolkit) -> list[str]:
         plan = self._plan
@@ -172,47 +149,33 @@ class Commands:
         if any(flag.startswith("-std=") for flag in plan.nvcc_flags):  # nvcc complains of a second one
             base = [flag for flag in base if not flag.startswith("-std=")]
         headers = [f"-I{for_nvcc(folder)}" for folder in plan.inputs.include_paths]
-        headers += _as_system_folders(map(for_nvcc, self._cuda_header_folders()))
+        headers += mends.as_system_folders(map(for_nvcc, self._cuda_headers))
         manner = ["-Wno-deprecated-gpu-targets"]
-        if len(plan.archs) > 1 and kit.version >= (11, 2):
+        if len(plan.toolchain.archs) > 1 and kit.version >= (11, 2):
             cuda_sources = sum(map(is_cuda, plan.sources))
             manner.append(f"--threads={max(1, job_count() // max(1, cuda_sources))}")
         own = self._with_safe_folders(SAFE_FOR_NVCC, plan.nvcc_flags)
         return [*kit.flags, *self._host_for_nvcc(), *base, *headers, *manner, *own]
 
-    def _cuda_library_folders(self, kit: Toolkit) -> list[str]:
-        of_wheels = (f"{wheel}/lib" for wheel in toolkit.wheel_folders())
-        return [*kit.library_dirs, *self._plan.inputs.site_library_dirs, *of_wheels]
-
-    def _cuda_library(self, kit: Toolkit, name: str) -> str:
-        """Return the path of one of CUDA's libraries, or else the -l flag. -lx would miss a wheel's libx.so.N."""
-        is_static = name == "cudart" and self._plan.spec.static_cuda_runtime
-        pattern = "libcudart_static.a" if is_static else f"lib{name}.so*"
-        if name.startswith(("cu", "nv", "nccl")):
-            for folder in self._cuda_library_folders(kit):
-                for library in sorted(Path(folder).glob(pattern)):
-                    if library.exists():
-                        return str(library)
-        return f"-l{name}"
-
     def _link_flags(self) -> Words:
         # The op is to need only those of torch's libraries that it uses, as with Debian's and Ubuntu's gcc.
         of_torch = ["-Wl,--push-state,--as-needed", *self._base.link, "-Wl,--pop-state"] if self._base.link else []
         words = [*self._plan.link_flags, *of_torch]
-        if kit := self._plan.toolkit:
+        if kit := self._toolchain.toolkit:
             words += ["-lcudadevrt"] if self.device_link_flags else []
-            by_name = re.compile(r"(?<![^,])-l(\w+)(?![^,])")  # a whole word, or a part of a -Wl list
-            words = [by_name.sub(lambda flag: self._cuda_library(kit, flag[1]), word) for word in words]
+            libraries = self._toolchain.cuda_libraries(self._plan.inputs.site_library_dirs)
+            if self._plan.spec.static_cuda_runtime:
+                archives = (Path(folder, "libcudart_static.a") for folder in kit.library_dirs)
+                libraries["cudart"] = str(next(filter(Path.exists, archives)))
+            words = list(mends.with_libraries(words, libraries))
             words += [f"-L{folder}" for folder in kit.library_dirs if not flag_paths.is_system_folder(folder)]
         # The linker lists each file that it reads, and with the flag twice the members of archives too.
         return ("-shared", *words, "-Wl,--trace,--trace")
 
     def shell_lines(self, more_files: Mapping[str, str] = {}) -> list[str]:
         """Return shell commands that make the links and files, so that the rest can be pasted in any empty folder."""
-        lines, files = (
-            [shlex.join(["ln", "-s", folder, name]) for name, folder in self.links.items()],
-            {**self.files, **more_files},
-        )
+        lines = [shlex.join(["ln", "-s", folder, name]) for name, folder in self.links.items()]
+        files = {**self.files, **more_files}
         if folders := sorted(set(map(os.path.dirname, files)) - {""}):
             lines.append(shlex.join(["mkdir", "-p", *folders]))
         for name, text in files.items():

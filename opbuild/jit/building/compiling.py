@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 from opbuild.base import settings
 from opbuild.base.diagnostics import diagnose
-from opbuild.base.system import digest, stamps
+from opbuild.base.system import stamps
 from opbuild.cache.deps import lists
 from opbuild.cache.deps.folders import HEADER, LIBRARY
 from opbuild.cache.deps.freshness import Record
 from opbuild.cache.deps.include_names import IncludeNames
-from opbuild.cache.deps.recorder import Dependencies, Owners
+from opbuild.cache.deps.recorder import Dependencies
 from opbuild.cache.deps.tracker import Tracker, named_in
-from opbuild.cache.objects.command import Workspace
 from opbuild.cache.objects.progress import Activity
+from opbuild.cache.objects.workspace import Workspace
 from opbuild.cache.store import logs, provenance
 from opbuild.cache.store.abi import AbiRequirements
 from opbuild.cache.store.layout import Store
@@ -28,7 +28,6 @@ from opbuild.jit.building import abi_analysis, left_files
 from opbuild.jit.building.commands import Commands
 from opbuild.jit.building.plan import Plan
 from opbuild.jit.building.runner import Outcome, Worker
-from opbuild.toolchain import identity, torch_build
 from opbuild.toolchain.flags import flag_words, options
 from opbuild.toolchain.flags.options import Trait
 
@@ -53,28 +52,21 @@ class Compilation:
 
     def __init__(self, plan: Plan, commands: Commands, worker: Worker, cache: Store, *, precompiles: bool) -> None:
         self._plan, self._commands, self._worker, self._cache = plan, commands, worker, cache
-        nvcc = plan.toolkit.nvcc if plan.toolkit else ""
         self._selection = provenance.selection_for(plan.inputs, cuda=plan.spec.cuda)
-        self._programs = stamps.take(identity.program_files(plan.hosts, plan.all_flags, nvcc))
-        tools = digest.for_value([plan.tools_inputs, plan.hosts, self._selection, stamps.without_times(self._programs)])
-        self._left = left_files.LeftFiles(plan, commands, cache, tools)
-        pythons = [each for each in commands.torchs_folders if os.path.exists(f"{each}/Python.h")]
-        torchs = [each for each in commands.torchs_folders if each not in pythons]
-        versioned = (str(worker.folder), str(cache.headers), *torchs)
+        self._programs = plan.toolchain.program_stamps(plan.all_flags)
+        self._left = left_files.LeftFiles(plan, commands, cache, stamps.without_times(self._programs))
+        torch = plan.toolchain.torch
         self._workspace = Workspace(
             worker.folder,
             plan.op,
-            plan.command,
-            toolchain=tools,
-            cache=cache,
-            owners=Owners(versioned, (*pythons, *(plan.toolkit.folders if plan.toolkit else ()))),
+            plan.toolchain,
+            cache,
+            commands.torch_folders,
             links=commands.links,
             stand_ins=commands.stand_ins,
             lasting_outputs=self._left.lasting_outputs,
-            is_clang="__clang__" in plan.trial.macros,
-            nvcc_calls_clang=bool(plan.cuda and plan.cuda.has_clang_as_host),
             commands=commands.units,
-            lighter_headers=torch_build.probe().folder if plan.spec.uses_torch and settings.fast_build() else None,
+            lighter_headers=torch.folder if torch and settings.fast_build() else None,
             precompiles=precompiles,
         )
         self._tracker = Tracker(plan.inputs, self._workspace.owners)
@@ -124,7 +116,7 @@ class Compilation:
             compiled.update(dependencies)
         # NVRTC lists nothing. A linker may leave out an archive that it searched in vain.
         looked_for = (
-            tracker.record(HEADER, compiled, all_are_read=bool(plan.nvrtc)),
+            tracker.record(HEADER, compiled, all_are_read=bool(plan.toolchain.nvrtc)),
             tracker.record(LIBRARY, linked, all_are_read=True),
         )
         left = self._left.gather(self._worker.folder, outcome.new_files)
@@ -133,7 +125,7 @@ class Compilation:
         place = provenance.place_of(plan.inputs) if compiled.holds_paths or has_debug_paths or self._left.folder else ""
         built_with = provenance.Provenance(self._selection, files, place, plan.why_untrackable)
         abi = self._abi(library, outcome, linked) if plan.spec.uses_torch else AbiRequirements()
-        torch = torch_build.probe() if plan.spec.uses_torch else None
+        torch = plan.toolchain.torch
         headers = torch.headers_digest() if torch and any(map(tracker.files.is_versioned, compiled.listed)) else ""
         return Compiled(library, looked_for, abi, built_with, tuple(sorted(compiled.shortcuts)), headers, log)
 

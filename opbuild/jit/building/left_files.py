@@ -22,13 +22,13 @@ _NOT_THE_BUILDS = r"\.(?:gcda|so|o[0-9a-f]{5})$"  # a run's counts, the link to 
 class LeftFiles:
     """Those of one build. They are named after the objects, and those after their sources, as with torch."""
 
-    def __init__(self, plan: Plan, commands: Commands, cache: Store, toolchain: str) -> None:
+    def __init__(self, plan: Plan, commands: Commands, cache: Store, programs: stamps.Stamps) -> None:
         self.folder: Path | None = None
         self.lasting_outputs: dict[str, str] = {}
-        if not options.any_has(Trait.LEAVES_FILES, flags := (*plan.command, *plan.all_flags)):
+        if not options.any_has(Trait.LEAVES_FILES, flags := (*plan.toolchain.cxx, *plan.all_flags)):
             return
         # -fprofile-use must look where -fprofile-generate has written. Any other build has a folder of its own.
-        manner = [] if any(flag.startswith("-fprofile-") for flag in flags) else [flags, toolchain]
+        manner = [] if any(flag.startswith("-fprofile-") for flag in flags) else [flags, programs, plan.abi]
         in_cache = cache.home / "files" / plan.op / digest.for_value([*map(str, plan.sources), *manner])[:SHORT]
         self.folder = Path(plan.inputs.build_directory or in_cache)
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -29,12 +29,12 @@ def _plan(search: Search, request: OpRequest) -> Plan:
 
 
 def _build(search: Search, request: OpRequest) -> LoadedOp:
-    with build.take_turn(request.spec, places.writable(), search.required.identity) as turn:
+    with build.locked(request.spec, places.writable(), search.required.identity) as held:
         if op := search.open_if_none_better_can_be_built():
             return op
-        with turn.working() as worker:
+        with held.working() as worker:
             plan = _plan(search, request)
-            rank = build.record_any_limit(plan, search.required, turn.store)
+            rank = build.record_any_limit(plan, search.required, held.store)
             if rank != selection.IDEAL or plan.target != requirements.targets_for(request.spec)[0][0]:
                 logger.warning("opbuild: %s is limited to %s: %s", plan.op, plan.label, "; ".join(plan.reasons))
                 if as_good := search.open_best(Situation.CAN_BUILD, at_least=rank):
@@ -44,7 +44,7 @@ def _build(search: Search, request: OpRequest) -> LoadedOp:
             for reason in search.reasons(Situation.CAN_BUILD) if logger.isEnabledFor(logging.INFO) else ():
                 logger.info("passed over %s", reason)
             return build.build(
-                plan, request, turn, worker, build.Opener(search.unopenable, search.open_already.values())
+                plan, request, held, worker, build.Opener(search.unopenable, search.open_already.values())
             )
 
 

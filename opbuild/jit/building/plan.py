@@ -15,14 +15,12 @@ from opbuild.base.targets.cpu import CpuTarget
 from opbuild.cache.deps.inputs import BuildInputs, NvrtcInputs
 from opbuild.errors import OpBuildError, shorten
 from opbuild.jit.spec import OpSpec
-from opbuild.toolchain import compiler
+from opbuild.toolchain import compiler, mends
+from opbuild.toolchain.chosen import Toolchain
 from opbuild.toolchain.compiler import Trial, Words
 from opbuild.toolchain.cpu import Cpu
-from opbuild.toolchain.cuda.cuda_choice import CudaChoice
 from opbuild.toolchain.cuda.images import NvrtcJob
-from opbuild.toolchain.cuda.nvrtc import Nvrtc
-from opbuild.toolchain.cuda.toolkit import Toolkit
-from opbuild.toolchain.flags import options, resolving
+from opbuild.toolchain.flags import options
 
 
 @dataclass(frozen=True)
@@ -32,10 +30,8 @@ class Plan:
     spec: OpSpec
     inputs: BuildInputs
     source_digest: str
-    abi: str  # empty if the op is built without torch's and Python's headers
-    command: Words  # the C++ compiler
+    toolchain: Toolchain
     trial: Trial
-    cuda: CudaChoice | None
     search_paths: Mapping[str, str]
     rejections: tuple[Problem, ...]  # against each better target, and each tool that was passed over
 
@@ -48,51 +44,35 @@ class Plan:
         return self.trial.target
 
     @property
-    def archs(self) -> tuple[gpu.CudaArch, ...]:
-        return self.cuda.archs if self.cuda else ()
-
-    @property
-    def cuda_version(self) -> gpu.Version:
-        return self.cuda.compiler.version if self.cuda else (0, 0)
-
-    @property
-    def toolkit(self) -> Toolkit | None:
-        return self.cuda.compiler if self.cuda and isinstance(self.cuda.compiler, Toolkit) else None
-
-    @property
-    def hosts(self) -> tuple[Words, ...]:
-        """Return the compiler of the C++ sources, and that which nvcc calls."""
-        return (self.command, *([self.cuda.host] if self.cuda and self.cuda.host else []))
-
-    @property
-    def nvrtc(self) -> Nvrtc | None:
-        return self.cuda.compiler if self.cuda and isinstance(self.cuda.compiler, Nvrtc) else None
+    def abi(self) -> str:
+        """Return the torch and the Python whose headers the op is built with, or nothing."""
+        return self.toolchain.torch.abi if self.toolchain.torch else ""
 
     @property
     def nvrtc_inputs(self) -> NvrtcInputs | None:
-        return self.inputs.nvrtc if self.nvrtc else None
+        return self.inputs.nvrtc if self.toolchain.nvrtc else None
 
     @property
     def label(self) -> str:
-        return gpu.label(self.archs) or self.target.name
+        return gpu.label(self.toolchain.archs) or self.target.name
 
     @property
     def tools(self) -> str:
-        host = compiler.describe(self.command, self.trial.macros)
-        return f"{self.cuda.compiler} and {host}" if self.cuda else host
+        cxx, cuda = compiler.describe(self.toolchain.cxx, self.trial.macros), self.toolchain.cuda
+        return f"{cuda.compiler} and {cxx}" if cuda else cxx
 
     @property
     def reasons(self) -> tuple[str, ...]:
-        for_cuda = (*self.cuda.notes, *self.cuda.changes) if self.cuda else ()
+        for_cuda = (*cuda.notes, *cuda.changes) if (cuda := self.toolchain.cuda) else ()
         return (*(f"not {problem}" for problem in self.rejections), *for_cuda)
 
     @property
     def notes(self) -> tuple[str, ...]:
         """Return which of the op's flags are overruled, and why."""
         standard = self.inputs.oldest_standard
-        too_old = resolving.standards_before(standard, (*self.inputs.cxx_flags, *self.inputs.nvcc_flags))
+        _, too_old = mends.with_standard((*self.inputs.cxx_flags, *self.inputs.nvcc_flags), standard)
         why = f"gives way to C++{standard}, which this torch's headers are written for"
-        return tuple(dict.fromkeys((*self.inputs.notes, *(f"{flag} {why}" for flag in too_old))))
+        return tuple(dict.fromkeys((*self.inputs.notes, *(f"-std={name} {why}" for name in too_old))))
 
     @property
     def sources(self) -> tuple[Path, ...]:
@@ -102,32 +82,32 @@ class Plan:
     def cxx_flags(self) -> tuple[str, ...]:
         simd = (f"-D{self.target.simd_macro}",) if self.inputs.has_simd_macro and self.target.simd_macro else ()
         # NVRTC tells the device code its version, and the host code must size a launch's argument alike.
-        version = (f"-DOPBUILD_CUDA_MAJOR={self.cuda_version[0]}",) if self.nvrtc else ()
-        own = resolving.without_standards_before(self.inputs.oldest_standard, self.inputs.cxx_flags)
-        return (*own, *self._site_headers, *version, *self.trial.flags, *simd)
+        version = (f"-DOPBUILD_CUDA_MAJOR={nvrtc.version[0]}",) if (nvrtc := self.toolchain.nvrtc) else ()
+        return (*self._mended(self.inputs.cxx_flags), *version, *self.trial.flags, *simd)
 
-    @property
-    def _site_headers(self) -> list[str]:
-        return [word for folder in self.inputs.site_include_dirs for word in ("-isystem", folder)]
+    def _mended(self, own_flags: Words) -> Words:
+        """Return the op's flags for one compiler, with a standard that torch accepts and with this site's folders."""
+        flags, _ = mends.with_standard(own_flags, self.inputs.oldest_standard)
+        return (*flags, *mends.as_system_folders(self.inputs.site_include_dirs))
 
     @property
     def nvcc_flags(self) -> tuple[str, ...]:
-        if not (self.cuda and self.toolkit):
+        if not ((cuda := self.toolchain.cuda) and self.toolchain.toolkit):
             return ()
         for_the_cpu = self.target.nvcc_flags if self.target.is_as_asked else self.trial.flags
         host = (f"-Xcompiler={flag}" for flag in for_the_cpu)
-        own = resolving.without_standards_before(self.inputs.oldest_standard, self.inputs.nvcc_flags)
-        return (*self.cuda.user_flags, *own, *self._site_headers, *host, *self.cuda.flags)
+        return (*self.toolchain.nvcc_flags, *self._mended(self.inputs.nvcc_flags), *host, *cuda.flags)
 
     @property
     def nvrtc_flags(self) -> tuple[str, ...]:
-        """Return NVRTC's flags. It runs once for each architecture, with that one's option added."""
-        return self.nvrtc_inputs.flags if self.nvrtc_inputs else ()
+        """Return NVRTC's flags. NVRTC runs once for each architecture, and gets only that architecture's option."""
+        for_archs = map(gpu.nvrtc_option, self.toolchain.archs)
+        return (*self.nvrtc_inputs.flags, *for_archs) if self.nvrtc_inputs else ()
 
     def nvrtc_job(self, output: str, *, workers: int) -> NvrtcJob | None:
-        if not (self.nvrtc and self.nvrtc_inputs):
+        if not ((nvrtc := self.toolchain.nvrtc) and (inputs := self.nvrtc_inputs)):
             return None
-        return NvrtcJob(self.nvrtc.path, self.nvrtc_inputs.device_source, self.nvrtc_flags, self.archs, output, workers)
+        return NvrtcJob(nvrtc.path, inputs.device_source, inputs.flags, self.toolchain.archs, output, workers)
 
     @property
     def link_flags(self) -> tuple[str, ...]:
@@ -142,34 +122,14 @@ class Plan:
 
     @property
     def key_inputs(self) -> dict[str, Any]:
-        """Return the inputs of the build key, which hold no path and no time.
-
-        The macros stand for the compiler, and for whatever its wrapper adds.
-        """
-        stable = {name: value for name, value in self.trial.macros.items() if name not in ("__DATE__", "__TIME__")}
-        flags_in_cxx = [word for word in self.command if word.startswith("-")]
-        environment = [dict(self.search_paths), flags_in_cxx, self.cuda.user_flags if self.cuda else ()]
-        inputs = {
-            "sources": self.source_digest,
-            "target": self.target.name,
-            "target_flags": [*self.trial.flags, *(self.cuda.flags if self.cuda else ())],
-            "compiler": compiler.version(self.trial.macros),
-            "compiler_macros": digest.for_value(stable),
-            "nvcc": self.toolkit.build if self.toolkit else "",
-            "abi": self.abi,
-            "environment": digest.for_value(environment),
-        }
+        """Return the inputs of the entry's key, which hold no path and no time."""
+        inputs = {"sources": self.source_digest, "target": self.target.name}
         where_they_apply = {
-            "nvrtc": gpu.dotted(self.cuda_version) if self.nvrtc else "",
             "cpu": self.trial.cpu_model,
             "cuda_home": self.inputs.cuda_home and digest.for_value(self.inputs.cuda_home),
         }
-        return inputs | {name: value for name, value in where_they_apply.items() if value}
-
-    @property
-    def tools_inputs(self) -> dict[str, Any]:
-        """Return what the compilers have said of themselves, which is part of every object's key."""
-        return {name: value for name, value in self.key_inputs.items() if name != "sources"}
+        of_toolchain = self.toolchain.describe(self.trial, self.search_paths)
+        return inputs | of_toolchain | {name: value for name, value in where_they_apply.items() if value}
 
     @property
     def why_untrackable(self) -> str:

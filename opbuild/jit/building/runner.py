@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
-import shlex
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -14,15 +14,15 @@ from opbuild.base.diagnostics import diagnose
 from opbuild.base.diagnostics.problems import Problem
 from opbuild.base.system import children, programs, scratch, tools
 from opbuild.cache.deps.recorder import Dependencies
-from opbuild.cache.objects import progress, server
-from opbuild.cache.objects.command import Command, Result, Workspace
+from opbuild.cache.objects import server, service
+from opbuild.cache.objects.command import Command, CommandResult
 from opbuild.cache.objects.progress import Activity, Progress
 from opbuild.cache.objects.scheduler import job_count
-from opbuild.errors import logger
+from opbuild.cache.objects.workspace import Workspace
+from opbuild.errors import Unsupported, logger
 from opbuild.jit.building import worker
 from opbuild.jit.building.commands import IMAGES_SOURCE, BaseFlags, Commands
 from opbuild.jit.building.plan import Plan
-from opbuild.toolchain.cuda import images
 
 _CXX, _NVCC = "bin/launch-c++", "bin/launch-nvcc"
 _SAFE_FOR_NINJA = r"[\w./+@%, =-]+"  # cpp_extension pastes a source's path into ninja's file, and escapes only spaces
@@ -59,10 +59,10 @@ def _environment(folder: Path) -> dict[str, str]:
     }
 
 
-def _transcript(commands: Commands, results: Mapping[str, Result]) -> str:
+def _transcript(commands: Commands, results: Mapping[str, CommandResult]) -> str:
     lines = commands.shell_lines({name: text for result in results.values() for name, text in result.files.items()})
     for result in results.values():
-        lines.append(shlex.join(result.words) + ("  # reused from an earlier build" if result.was_reused else ""))
+        lines.append(result.line)
         lines += filter(str.strip, result.printed.splitlines())
     return "".join(f"{line}\n" for line in lines)
 
@@ -72,7 +72,6 @@ class Worker:
 
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
         self.folder, self._stack = folder, stack
-        self._watcher: children.Watcher = lambda _: None
         (folder / "bin").mkdir()
         (folder / "scratch").mkdir()
         tools.write_program(folder / "bin" / "ninja", tools.script_for([tools.ninja()]))
@@ -80,7 +79,6 @@ class Worker:
 
     def _start(self, *, all_of_torch: bool) -> None:
         self._child = self._stack.enter_context(children.Python(_environment(self.folder), own_folder=self.folder))
-        self._child.watch(lambda output: self._watcher(output))
         self._preparation: Callable[[], None] | None = self._child.begin(worker.prepare, all_of_torch=all_of_torch)
 
     def _call(self, call: Callable[[children.Python], _Result]) -> _Result:
@@ -99,7 +97,8 @@ class Worker:
     def commands_for(self, plan: Plan) -> Commands:
         if not plan.spec.uses_torch:
             return Commands(plan, BaseFlags())
-        flags = self._call(lambda child: child.call(worker.torchs_flags, plan.op, with_cuda=bool(plan.toolkit)))
+        with_cuda = bool(plan.toolchain.toolkit)
+        flags = self._call(lambda child: child.call(worker.torchs_flags, plan.op, with_cuda=with_cuda))
         return Commands(plan, BaseFlags(*flags))
 
     def _name_for_ninja(self, unit: Command) -> str:
@@ -112,8 +111,8 @@ class Worker:
         """Make the launchers, the links and the files that the commands need."""
         for name, target in commands.links.items():
             (self.folder / name).symlink_to(target)
-        launchers = {_CXX: plan.command, _NVCC: commands.nvcc}
-        scripts = {name: tools.script_for([*server.launcher_command(), *tool]) for name, tool in launchers.items()}
+        launcher, compilers = server.launcher_command(self.folder), {_CXX: plan.toolchain.cxx, _NVCC: commands.nvcc}
+        scripts = {name: tools.script_for([*launcher, *compiler]) for name, compiler in compilers.items()}
         for name, text in (commands.files | scripts).items():
             tools.write_program(self.folder / name, text)
         flags = {
@@ -123,48 +122,19 @@ class Worker:
             "ldflags": commands.link_flags,
         }
         sources, objects = list(map(self._name_for_ninja, commands.units)), [unit.output for unit in commands.units]
-        return worker.NinjaJob(sources, objects, commands.library, flags, min(job_count(plan.command), len(sources)))
-
-    @contextlib.contextmanager
-    def _showing_progress(self, shown: Progress, activity: Activity) -> Iterator[None]:
-        done = (0, 0)
-
-        def watcher(_: bytes) -> None:
-            nonlocal done
-            activity.watch(self._child.pid)
-            before, done = done, progress.done_in(self.folder)
-            if done != before:
-                activity.note_a_sign()
-            shown.update(*done)
-
-        self._watcher = watcher
-        try:
-            yield
-        finally:
-            self._watcher = lambda _: None
-            activity.watch(None)
-            shown.clear()
+        jobs = min(job_count(plan.toolchain.cxx), len(sources))
+        nvrtc = plan.nvrtc_job(IMAGES_SOURCE, workers=job_count())
+        return worker.NinjaJob(sources, objects, commands.library, flags, jobs, nvrtc)
 
     def run(self, plan: Plan, commands: Commands, workspace: Workspace, activity: Activity) -> Outcome:
-        job, nvrtc_job = self._lay_out(plan, commands), plan.nvrtc_job(IMAGES_SOURCE, workers=job_count())
+        job, crash = self._lay_out(plan, commands), ""
         ours = {*os.listdir(self.folder), *_MADE_BY_ANY_BUILD, *(unit.depfile for unit in commands.units)}
-        shown = Progress(plan.op, len(job.sources) + len(plan.archs if nvrtc_job else ()))
-
-        def build(child: children.Python) -> worker.Finished:
-            if nvrtc_job and not child.call(images.build, nvrtc_job, progress.note_one_done):
-                return worker.Finished({}, [], None)
-            return child.call(worker.run_ninja, workspace, job)
-
-        crash = ""
+        shown = Progress(plan.op, len(job.sources) + len(job.nvrtc.archs if job.nvrtc else ()))
+        ninja = functools.partial(worker.run_ninja, job)
         try:
-            with self._showing_progress(shown, activity):
-                results, messages, error = self._call(build)
+            results = self._call(lambda child: service.run(child, workspace, ninja, shown, activity))
         except children.ChildFailed as failure:
-            results, messages, error, crash = {}, [], None, f"the build process: {failure.problem}"
-        for level, message in messages:
-            logger.log(level, "%s", message)
-        if error:
-            raise error
+            results, crash = {}, f"the build process: {failure.problem}"
         transcript = _transcript(commands, results) + self._child.output + crash
         problem = next((result.problem for result in results.values() if result.problem), None)
         if problem or commands.library not in results or not (self.folder / commands.library).is_file():
@@ -174,6 +144,12 @@ class Worker:
         listed = os.fsdecode((self.folder / server.LINKERS_LIST).read_bytes())
         linker_output = listed + results[commands.library].printed  # an old gold lists its files among its errors
         dependencies = {output: result.dependencies for output, result in results.items() if result.dependencies}
+        if any(unit.output not in dependencies for unit in commands.units):
+            needed, fix = (
+                "flags with which a compiler lists what it reads",
+                "take out those that start with -M or -Wp,-M",
+            )
+            raise Unsupported(f"cannot tell what {plan.op} was built from", needed, fix=fix)
         ours.update(results, *(result.files for result in results.values()))
         new_files = {path.name for path in self.folder.iterdir() if path.name not in ours and path.is_file()}
         return Outcome(None, dependencies, transcript, linker_output, new_files)

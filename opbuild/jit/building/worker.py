@@ -9,19 +9,19 @@ import contextlib
 import gc
 import importlib
 import inspect
-import logging.handlers
 import os
 import shlex
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from opbuild.base.diagnostics import diagnose
 from opbuild.base.diagnostics.problems import Kind, Problem
-from opbuild.cache.objects.command import Result, Workspace
+from opbuild.cache.objects import progress
+from opbuild.cache.objects.command import CommandResult
 from opbuild.cache.objects.server import Server
-from opbuild.errors import OpBuildError, logger
+from opbuild.errors import OpBuildError
 from opbuild.toolchain import torch_stub
+from opbuild.toolchain.cuda import images
 
 _CPP_EXTENSION = "torch.utils.cpp_extension"
 _NO_TOOLKIT = "/opbuild-supplies-the-toolkit"
@@ -115,14 +115,7 @@ class NinjaJob(NamedTuple):
     library: str
     flags: dict[str, tuple[str, ...]]  # by the name of cpp_extension's argument
     jobs: int
-
-
-class Finished(NamedTuple):
-    """What came of a run of ninja."""
-
-    results: dict[str, Result]  # by output
-    messages: list[tuple[int, str]]  # for the log, each with its level
-    error: OpBuildError | None
+    nvrtc: images.NvrtcJob | None  # It runs first, and writes one of the sources.
 
 
 def _write_build_file(extension: Any, job: NinjaJob, server: Server) -> None:
@@ -138,13 +131,11 @@ def _write_as_bytes(path: str, text: str) -> None:
         file.write(os.fsencode(text))
 
 
-def run_ninja(workspace: Workspace, job: NinjaJob) -> Finished:
-    """Have cpp_extension write ninja's file and run it, and serve the launchers meanwhile."""
+def run_ninja(job: NinjaJob, server: Server) -> dict[str, CommandResult]:
+    """Have cpp_extension write ninja's file and run it. Return the result of each command by its output."""
     gc.enable()
-    server, kept = Server(workspace), logging.handlers.BufferingHandler(sys.maxsize)
-    logger.addHandler(kept)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    if job.nvrtc and not images.build(job.nvrtc, progress.note_one_done):
+        return {}
     with _patched("_write_ninja_file", "_run_ninja_build", _maybe_write=_write_as_bytes) as extension:
         _write_build_file(extension, job, server)
         with server.serving(job.jobs):
@@ -153,5 +144,4 @@ def run_ninja(workspace: Workspace, job: NinjaJob) -> Finished:
             except (RuntimeError, OSError, UnicodeError) as error:
                 if not (server.errors or any(result.problem for result in server.results.values())):
                     print(f"{type(error).__name__}: {error}".removeprefix("RuntimeError: ninja: "))
-    messages = [(record.levelno, record.getMessage()) for record in kept.buffer]
-    return Finished(server.results, messages, next(iter(server.errors), None))
+    return server.results

@@ -12,12 +12,8 @@ from opbuild.base.diagnostics.problems import Kind
 from opbuild.base.targets import gpu
 from opbuild.errors import shorten
 from opbuild.toolchain import torch_build
+from opbuild.toolchain.torch_libraries import is_torchs
 
-_OF_TORCH = re.compile(r"lib(?:torch|c10)(?:_(?:cpu|cuda|python|hip|xpu|nvshmem|global_deps)\w*)?\.so")
-# Its own name counts, and not the types of its arguments.
-_TORCHS_SYMBOL = re.compile(
-    r"_Z(?:Thn?[0-9]+_)?[A-Z]*(?:3c10|2at|5torch|6caffe2|8pybind11|[0-9]+THP)|(?:aoti_)?torch_|THP"
-)
 _OF_CUDA = re.compile(r"lib(?:cu(?:dart|blas|fft|rand|solver|sparse|pti)|nvrtc|nvJitLink|nvjpeg)\w*\.so")
 
 
@@ -73,7 +69,7 @@ class Finding(NamedTuple):
 def _about_symbol(symbol: str) -> Finding:
     name = diagnose.demangled(symbol)
     evidence = f"needs {shorten(name, 200)}, which nothing defines"
-    if _TORCHS_SYMBOL.match(symbol):
+    if is_torchs(symbol):
         has_old_strings = re.search(r"std::(?:basic_)?(?:o?string|list)", name)  # the others are in std::__cxx11
         return Finding(Cause.ABI if has_old_strings else Cause.TORCH, evidence)
     if re.match(r"_?Py[A-Z_]", name):
@@ -84,7 +80,7 @@ def _about_symbol(symbol: str) -> Finding:
 def _about_library(name: str) -> Finding:
     torch = torch_build.probe()
     kind = f"for CUDA {gpu.dotted(torch.cuda)}" if torch.cuda else "without CUDA"
-    if _OF_TORCH.match(name) or _OF_CUDA.match(name):
+    if is_torchs(name) or _OF_CUDA.match(name):
         cause = Cause.CUDA if torch.cuda and _OF_CUDA.match(name) else Cause.TORCH
         return Finding(cause, f"needs {name}, and torch {torch.version} is built {kind}")
     return Finding(Cause.MISSING, f"needs {name}, which the loader does not find")

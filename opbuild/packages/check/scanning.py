@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import IO
 
 from opbuild.packages.project import canonical_name, files_in_checkout
+from opbuild.toolchain import torch_libraries
 
 STAMP = "opbuild.json"  # in the dist-info of a wheel that we have built
 TORCH = ("torch", "pytorch")
 LIBRARY = re.compile(r"\.so(?:\.[0-9]+)*$")
-USES_TORCH = r"\0(?:lib(?:torch|c10)(?:_\w+)?\.so\0|_Z[A-Z]*(?:3c10|2at|5torch)[0-9]|aoti_torch_)"
-
+USES_TORCH = torch_libraries.SIGN_OF_USE
 _REQUIRES_TORCH = re.compile(rb"(?im)^Requires-Dist: *torch\b(?![-_.]|.*extra)")
 _SIGNS = (b"torch", b"c10", b"N2at", b"K2at")  # each match of USES_TORCH has one, and these are quicker to find
 _IN_THE_TABLE_OF_NAMES = b"\0__gmon_start__\0"  # the C library's start files put this name into every library

@@ -15,9 +15,9 @@ from opbuild.base import settings
 from opbuild.base.system import scratch
 from opbuild.base.targets import gpu
 from opbuild.base.targets.gpu import CudaArch, Gpus
+from opbuild.packages.build import PackageBuild
 from opbuild.packages.check import machine_code
 from opbuild.packages.check.scanning import LIBRARY, STAMP
-from opbuild.packages.project import Project
 from opbuild.toolchain import cpu, torch_build
 from opbuild.toolchain.cuda import gpu as gpu_probe
 
@@ -39,7 +39,7 @@ class Stamp(NamedTuple):
     checkout: str  # of an editable install
     libraries_in_place: Mapping[
         str, str
-    ]  # those that its build has put there, each with the path that a wheel would give it
+    ]  # each library built in the checkout, with the path that a wheel would give it
 
     @classmethod
     def parse(cls, text: str | bytes) -> Stamp | None:
@@ -90,34 +90,35 @@ def why_not_reusable(wheel: Path, named: Sequence[CudaArch]) -> str:
     )
 
 
-def _gpu_code(archive: zipfile.ZipFile, project: Project) -> tuple[CudaArch, ...]:
+def _gpu_code(archive: zipfile.ZipFile, build: PackageBuild) -> tuple[CudaArch, ...]:
     with scratch.private_folder() as folder:
         packed = (Path(archive.extract(name, folder)) for name in archive.namelist() if LIBRARY.search(name))
-        libraries = [*packed, *map(Path, project.libraries_in_place)]
+        libraries = [*packed, *map(Path, build.libraries_in_place)]
         return gpu.merged(arch for library in libraries for arch in machine_code.gpu_code_in(library))
 
 
-def add_to(
-    wheel: Path, project: Project, named: Sequence[CudaArch], *, is_editable: bool, has_failed_in_part: bool
-) -> None:
+def add_to(wheel: Path, build: PackageBuild, *, is_editable: bool) -> None:
     """Stamp a new wheel, if it has libraries or should have had some."""
+    has_failed_in_part = build.channel.has_sent_a_failure
     with zipfile.ZipFile(wheel, "a") as archive:
         if not (has_failed_in_part or is_editable or any(map(LIBRARY.search, archive.namelist()))):
             return
         torch = torch_build.probe()
-        archs = _gpu_code(archive, project) if torch.cuda else ()
+        archs = _gpu_code(archive, build) if torch.cuda else ()
         stamp = Stamp(
             torch=torch.version,
             torch_commit=torch.commit,
             torch_headers=torch.headers_digest(),
             cuda=gpu.dotted(torch.cuda or ()),
             architectures=list(map(str, archs)),
-            wanted_architectures=_wanted_architectures(named, project.users_arch_list) if archs else [],
-            cpu_features=sorted(project.cpu_features),
-            cuda_left_out=bool(torch.cuda and project.has_cuda_sources and not archs),
+            wanted_architectures=_wanted_architectures(build.request.cuda_archs, build.users_arch_list)
+            if archs
+            else [],
+            cpu_features=sorted(build.cpu_features),
+            cuda_left_out=bool(torch.cuda and build.has_cuda_sources and not archs),
             failed_in_part=has_failed_in_part,
-            checkout=str(project.root) if is_editable else "",
-            libraries_in_place=project.libraries_in_place,
+            checkout=str(build.root) if is_editable else "",
+            libraries_in_place=build.libraries_in_place,
         )
         _add_file(archive, json.dumps({"format": _FORMAT, **stamp._asdict()}, indent=1).encode())
 

@@ -1,102 +1,122 @@
-"""Chooses the CUDA toolkit for a setup.py as for any op, fetches one if need be, and makes torch find it."""
+"""Chooses the CUDA toolchain for a setup.py, fetches a toolkit if need be, and lets the script's own tools find it."""
 
 from __future__ import annotations
 
-import functools
 import importlib.metadata
 import os
 import re
 import sys
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from opbuild.base import settings
 from opbuild.base.system import programs, scratch, tools
 from opbuild.base.targets import gpu
-from opbuild.base.targets.gpu import CudaArch, Gpus
-from opbuild.cache.deps.inputs import BuildInputs
 from opbuild.errors import NoToolkit, OpBuildError
-from opbuild.jit.building import planning
-from opbuild.jit.spec import OpSpec
-from opbuild.packages import channel, fetching, project
-from opbuild.toolchain import torch_build
-from opbuild.toolchain.cuda import cuda_choice, toolkit
+from opbuild.packages import fetching
+from opbuild.packages.build import PackageBuild
+from opbuild.toolchain import choosing, torch_build
+from opbuild.toolchain.chosen import Toolchain
+from opbuild.toolchain.cuda import arch_mends, toolkit
 from opbuild.toolchain.cuda import gpu as gpu_probe
-from opbuild.toolchain.cuda.toolkit import Toolkit
+from opbuild.toolchain.cuda.cuda_choice import CudaRequest
 
 _FIRST_WHOLE_TOOLKIT_IN_WHEELS = 13
 
 
-class CudaSetup(NamedTuple):
-    """The toolkit of a build, and what it builds for."""
-
-    toolkit: Toolkit
-    host: str  # the compiler that nvcc is to call
-    host_is_clang: bool
-    wheels: tuple[str, ...]  # the folders of NVIDIA's wheels
-    gpus: Gpus  # the visible ones, unless --cuda-arch names others
-    named: tuple[CudaArch, ...]
-    archs: tuple[CudaArch, ...]  # for a source that is left with none of its own
-    is_default: bool  # nothing has said what those are
-
-    @property
-    def home(self) -> str:
-        return str(Path(self.toolkit.nvcc).parent.parent)
-
-    @property
-    def header_folders(self) -> list[str]:
-        """Return the toolkit's, and those of torch's wheels, which have the headers of cuBLAS and its like."""
-        folders = dict.fromkeys((*self.toolkit.include_dirs, *(f"{wheel}/include" for wheel in self.wheels)))
-        return [folder for folder in folders if folder != "/usr/include" and os.path.isdir(folder)]
-
-
 def _torchs_toolkit() -> str:
     """Return the requirement for a whole toolkit, of the version that torch's own CUDA libraries have."""
-    requirements = "\n".join(
-        line for each in importlib.metadata.distributions(name="torch") for line in each.requires or ()
-    )
+    torches = importlib.metadata.distributions(name="torch")
+    requirements = "\n".join(line for each in torches for line in each.requires or ())
     pin = re.search(r"(?m)^cuda-toolkit\b[^=;]*==\s*([\w.*]+)", requirements)
     version = pin[1] if pin else f"{gpu.dotted(torch_build.probe().cuda or ())}.*"
     return f"cuda-toolkit[nvcc,crt,nvvm,cccl,cudart]=={version}"
 
 
-def _choose(label: str, named: tuple[CudaArch, ...]) -> CudaSetup:
-    gpus, listed = Gpus() if named else gpu_probe.probe(), named or settings.cuda_archs()
-    spec = OpSpec(label, "setup.py", BuildInputs(), cuda=True)
-    # Of a list, only the newest entry must be built. Those that the toolkit has dropped are left out later.
-    choose = functools.partial(planning.cuda_for, spec, gpus if gpus.devices else None, named or listed[-1:])
+def _fetch_if_none_suits(build: PackageBuild, request: choosing.Request) -> Toolchain:
     try:
-        choice = choose()
+        return choosing.choose(request)
     except NoToolkit as refusal:
         is_named_by_user = any(each.chosen_by_user for each in toolkit.candidates())
         if is_named_by_user or (torch_build.probe().cuda or (0, 0))[0] < _FIRST_WHOLE_TOOLKIT_IN_WHEELS:
             raise
-        channel.current().say(f"no nvcc suits ({refusal.found[0]}), so {_torchs_toolkit()} is fetched for the build")
-        sys.path.append(fetching.folder_with([_torchs_toolkit()]))
-        choice = choose()
-    kit = choice.compiler
-    assert isinstance(kit, Toolkit)
-    host = [word for word in choice.host if not word.startswith("-")][-1]  # less a launcher such as ccache
-    archs = gpu.merged((*choice.archs, *(arch for arch in listed if cuda_choice.builds(kit, arch))))
-    wheels, is_default = tuple(toolkit.wheel_folders()), not (listed or gpus.devices)
-    return CudaSetup(kit, host, choice.has_clang_as_host, wheels, gpus, named, archs, is_default)
+        build.channel.say(f"no nvcc suits ({refusal.found[0]}), so {_torchs_toolkit()} is fetched for the build")
+    sys.path.append(fetching.folder_with(build.channel, [_torchs_toolkit()]))
+    return choosing.choose(request)
 
 
-def _expose(setup: CudaSetup) -> None:
+def _toolchain_for(build: PackageBuild) -> Toolchain | OpBuildError:
+    """Return the toolchain, whose architectures are those for a source that is left with none of its own."""
+    try:
+        choosing.require_cuda_torch(build.label)
+        named = build.request.cuda_archs
+        gpus, listed = gpu.Gpus() if named else gpu_probe.probe(), named or settings.cuda_archs()
+        # Of the variable's list, only the newest entry must be built. The toolkit may have dropped older entries.
+        needed = named or listed[-1:]
+        special = gpu.merged(arch for device in gpus.capabilities for arch in gpu.special_to(needed, device))
+        wanted = CudaRequest(build.label, gpus if gpus.devices else gpu.Gpus(), listed=needed, required=special)
+        chosen = _fetch_if_none_suits(build, choosing.Request(build.label, cuda=wanted))
+    except OpBuildError as error:
+        return error
+    assert chosen.cuda
+    rest = (arch for arch in listed if arch_mends.builds(chosen.cuda.compiler, arch))
+    return replace(chosen, cuda=replace(chosen.cuda, added=gpu.merged((*chosen.archs, *rest))))
+
+
+def _expose(toolchain: Toolchain) -> None:
     """Set the variables by which scripts, torch and the linker find the toolkit."""
+    kit = toolchain.toolkit
+    assert kit
     (folder := scratch.lasting_name()).mkdir()
-    for wheel in setup.wheels:  # they have libcudart.so.13, but no libcudart.so
-        for library in sorted(Path(wheel).glob("lib/lib*.so*")):
-            if not (link := folder / f"{library.name.partition('.so')[0]}.so").exists():
-                link.symlink_to(library)
-    settings.extend("LIBRARY_PATH", [*setup.toolkit.library_dirs, folder])
-    if os.path.realpath(programs.locate("nvcc") or "") != os.path.realpath(setup.toolkit.nvcc):
-        tools.write_program(folder / "nvcc", tools.script_for([setup.toolkit.nvcc]))
+    for name, library in toolchain.cuda_libraries().items():
+        (folder / f"lib{name}.so").symlink_to(library)
+    settings.extend("LIBRARY_PATH", [*kit.library_dirs, folder])
+    if os.path.realpath(programs.locate("nvcc") or "") != os.path.realpath(kit.nvcc):
+        tools.write_program(folder / "nvcc", tools.script_for([kit.nvcc]))
         settings.extend("PATH", [folder], first=True)
-    home = str(named[1]) if (named := settings.cuda_home()) else setup.home
-    settings.export(CUDA_HOME=home)
-    if torchs_module := sys.modules.get(torch_build.CPP_EXTENSION):
-        vars(torchs_module)["CUDA_HOME"] = home
+    settings.export(CUDA_HOME=str(named[1]) if (named := settings.cuda_home()) else kit.home)
+
+
+def choose(build: PackageBuild) -> Toolchain | None:
+    """Choose the build's CUDA toolchain once, and expose it. Return None if none suits: the package may do without."""
+    if not build.cuda:
+        variables = map(settings.text, ("CUDA_HOME", "CC", "CXX", "TORCH_CUDA_ARCH_LIST"))
+        build.cuda = build.channel.remembered(["toolkit", build.label, *variables], lambda: _toolchain_for(build))
+        if isinstance(build.cuda, OpBuildError):
+            build.channel.suspect(build.cuda)
+        else:
+            _expose(build.cuda)
+    return build.cuda if isinstance(build.cuda, Toolchain) else None
+
+
+def require(build: PackageBuild) -> Toolchain:
+    """Return the toolchain for a package that has asked for CUDA. A failure is shown even if the script catches it."""
+    build.has_asked_for_cuda = True
+    if not (chosen := choose(build)):
+        assert isinstance(build.cuda, OpBuildError)
+        build.channel.fail(build.cuda)
+        raise NoToolkit(build.cuda.summary)
+    build.channel.say(f"{build.label}: CUDA sources get {chosen.toolkit}")
+    return chosen
+
+
+def warn_if_left_out(build: PackageBuild, saw_a_gpu: Collection[bool], *, had_no_toolkit: bool) -> None:
+    """Say why a project's CUDA sources were not built. `saw_a_gpu` has the answers that its script was given.
+
+    `had_no_toolkit` means that torch had found no toolkit before this build began, which the script may have seen.
+    """
+    if build.has_asked_for_cuda:
+        return
+    if False in saw_a_gpu:
+        fix = "to build them, install it again with `--cuda-arch LIST --force-reinstall --no-deps`"
+        build.channel.warn_at_the_end(f"{build.label} saw no GPU, and left out its CUDA ops; {fix}")
+    elif isinstance(build.cuda, OpBuildError):
+        if True in saw_a_gpu:
+            build.channel.fail(build.cuda)
+    elif had_no_toolkit:
+        fix = "if its setup.py asks for CUDA_HOME, call opbuild.cpp_extension.install() before that"
+        build.channel.warn_at_the_end(f"{build.label} left out its CUDA sources; {fix}")
 
 
 def nvcc_for_device_link(nvcc: str) -> str:
@@ -114,33 +134,3 @@ def nvcc_for_device_link(nvcc: str) -> str:
         (view / name).parent.mkdir(parents=True, exist_ok=True)
         (view / name).symlink_to(target)
     return str(view / "bin/nvcc")
-
-
-@functools.cache
-def setup() -> CudaSetup | OpBuildError:
-    """Choose the toolkit and expose it, or return why there is none. A package may well build without one."""
-    ours, label = channel.current(), project.current().label
-
-    def choose() -> CudaSetup | OpBuildError:
-        try:
-            return _choose(label, ours.request.cuda_archs)
-        except OpBuildError as error:
-            return error
-
-    variables = map(settings.text, ("CUDA_HOME", "CC", "CXX", "TORCH_CUDA_ARCH_LIST"))
-    chosen = ours.remembered(["toolkit", label, *variables], choose)
-    if isinstance(chosen, OpBuildError):
-        ours.suspect(chosen)
-    else:
-        _expose(chosen)
-    return chosen
-
-
-def require() -> CudaSetup:
-    """Return the toolkit for a package that has asked for CUDA. A failure is reported even if the script catches it."""
-    project.current().has_asked_for_cuda = True
-    if isinstance(chosen := setup(), OpBuildError):
-        channel.current().fail(chosen)
-        raise NoToolkit(chosen.summary)
-    channel.current().say(f"{project.current().label}: CUDA sources get {chosen.toolkit}")
-    return chosen

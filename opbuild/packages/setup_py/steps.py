@@ -1,14 +1,14 @@
-"""Runs the commands of one package: its compiles through the object core, and the others as they are."""
+"""Runs the commands of one package: its compiles through the launcher, and its links as they are."""
 
 from __future__ import annotations
 
 import itertools
+import logging
 import math
-import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -17,18 +17,21 @@ from opbuild.base import settings
 from opbuild.base.diagnostics import diagnose
 from opbuild.base.diagnostics.problems import Problem, Terms
 from opbuild.base.system import children, stamps, tools
+from opbuild.base.targets import macros
 from opbuild.cache.deps.inputs import Words
-from opbuild.cache.objects import batch, progress
-from opbuild.cache.objects.command import Checkout, Command, Result, Workspace
+from opbuild.cache.objects import batch, service
+from opbuild.cache.objects.command import Command, CommandResult, take_apart
+from opbuild.cache.objects.progress import Progress
+from opbuild.cache.objects.workspace import CheckoutUse, Workspace
 from opbuild.cache.store import header_room, logs, places, size_limit
 from opbuild.errors import OpBuildError
-from opbuild.packages import channel, project
-from opbuild.packages.setup_py import mends, workspaces
-from opbuild.packages.setup_py.capture import Step
+from opbuild.packages.build import PackageBuild
+from opbuild.packages.channel import Built
+from opbuild.packages.setup_py.mending import Mender
+from opbuild.toolchain import compiler, torch_build
 from opbuild.toolchain.flags import options
 from opbuild.toolchain.flags.options import Trait
 
-_C_OR_CXX = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C")
 _TERMS = Terms(
     enable_intrinsics="set `CPPFLAGS=-march=native` on a CPU that has them",
     flags="the package's flags",
@@ -36,134 +39,151 @@ _TERMS = Terms(
 )
 
 
-class _Made(NamedTuple):
-    """A compile that has run. Two extensions may compile one source to one path, so each has a private output."""
+class Step(NamedTuple):
+    """One command as torch or setuptools wrote it, and where it would run."""
 
-    result: Result | OpBuildError
-    private_output: str
-    output: Path
-    own_files: stamps.Stamps  # the script may rewrite one before the object is due
+    words: Words
+    cwd: Path
+
+
+def steps_of_ninja(folder: Path) -> list[Step]:
+    """Ask ninja for the commands of the build file in this folder, in an order in which they can run."""
+    answer = children.run([tools.ninja(), "-t", "commands"], settings.environment(), cwd=folder)
+    if answer.problem:
+        raise answer.problem.error("ninja cannot read the build file that torch has written")
+    return [Step(tuple(shlex.split(line)), folder) for line in answer.output.splitlines()]
+
+
+class _Compiled(NamedTuple):
+    """A compile that has run, and whose extension has not yet taken its object."""
+
+    result: CommandResult
+    object: Path
+    own_files: stamps.Stamps  # the script may rewrite one of these before the object is due
+
+
+def _cpu_features(workspace: Workspace) -> set[str]:
+    """Ask the compiler which features of the CPU the flags of the workspace's commands let it use."""
+    questions = set()
+    for command in workspace.commands:
+        flags = re.split(r"[=,\s]+(?=-)|\0", "\0".join(command.compiler))  # also those within -Xcompiler
+        questions.add((*workspace.host_of(command), *(flag for flag in flags if re.match(r"-m(?!axrreg|llvm)", flag))))
+    return {feature for question in questions for feature in macros.features_of(compiler.predefined(question))}
 
 
 class Steps:
-    """Serves one run of BuildExtension, which has the private `folder`."""
+    """Runs the steps of one BuildExtension, which has the private `folder`."""
 
-    def __init__(self, label: str, root: Path, checkout: Checkout, folder: Path) -> None:
-        self._label, self._root, self._cache = label, root, places.writable()
-        self._bare = Workspace(folder, label, (), "", self._cache, bases=(str(root),), checkout=checkout)
-        self._mender, self._numbers = mends.Mender(label), itertools.count()
-        self._words: dict[Step, Words] = {}
-        self._made: dict[Step, _Made] = {}
+    def __init__(self, build: PackageBuild, label: str, checkout_use: CheckoutUse, folder: Path) -> None:
+        self._build, self._label, self._cache = build, label, places.writable()
+        self._checkout_use, self._folder = checkout_use, folder
+        self._mender, self._numbers = Mender(build, label), itertools.count()
+        self._mended: dict[Step, Words] = {}
+        self._compiled: dict[Step, _Compiled] = {}
         self._log: list[str] = []
         self._were_reused: list[bool] = []
         (folder / "scratch").mkdir()
 
     @property
-    def tally(self) -> channel.Built:
-        return channel.Built(self._label, self._were_reused.count(False), self._were_reused.count(True))
+    def tally(self) -> Built:
+        return Built(self._label, self._were_reused.count(False), self._were_reused.count(True))
+
+    def _workspace(self, cwd: Path) -> Workspace:
+        torch = torch_build.probe()
+        return Workspace(
+            self._folder,
+            self._label,
+            self._mender.toolchain,
+            self._cache,
+            torch.header_folders,
+            runs_in=cwd,
+            checkout=self._build.root,
+            checkout_use=self._checkout_use,
+            lighter_headers=torch.folder if settings.fast_build() else None,
+        )
 
     def _compile_in(self, step: Step) -> Command | None:
         """Return the step's compile, if the core can track it."""
-        words = self._words[step]
-        if not (command := replace(self._bare, runs_in=step.cwd).parse(words)):
-            return None
-        if mends.is_for_nvcc(words):
-            return command if command.is_cuda else None
-        after_input = words[words.index(command.input) :]  # where -x would mean something else than before it
-        return (
-            command if command.input.endswith(_C_OR_CXX) and not any(w.startswith("-x") for w in after_input) else None
-        )
+        written = take_apart(self._mended[step], step.cwd)
+        return written and self._workspace(step.cwd).command_for(written)
 
-    def _make_all(self, workspace: Workspace) -> dict[Command, Result | OpBuildError]:
-        ours, limit = channel.current(), settings.cache_max_size()
-        shown, before = (
-            progress.Progress(self._label, len(workspace.commands), ours.say),
-            progress.done_in(workspace.folder),
-        )
+    def _relay(self, level: int, message: str) -> None:
+        if level >= logging.WARNING:
+            self._build.channel.say(message.removeprefix("opbuild: "))
 
-        def watch(printed: bytes) -> None:
-            for note in re.findall(r"(?m)^opbuild: (.*)", os.fsdecode(printed)):
-                ours.say(note)
-            compiled, reused = progress.done_in(workspace.folder)
-            shown.update(compiled - before[0], reused - before[1])
-
+    def _run_together(self, cwd: Path, commands: Collection[Command]) -> dict[Command, CommandResult]:
+        workspace, limit = replace(self._workspace(cwd), commands=list(commands)), settings.cache_max_size()
+        self._build.cpu_features |= _cpu_features(workspace)
+        shown = Progress(self._label, len(commands), self._build.channel.say)
         header_room.give_way(self._cache, limit)
         try:
-            with children.Python(tools.environment(), own_folder=workspace.folder) as child:
-                child.watch(watch)
-                return child.call(batch.make_all, workspace)
+            with children.Python(tools.environment(), own_folder=self._folder) as child:
+                return service.run(child, workspace, batch.run_all, shown, log=self._relay)
         except children.ChildFailed as failure:
             self._log.append(failure.output)
             raise self._error(failure.problem.about("the build process"), "") from None
         finally:
-            shown.clear()
             size_limit.enforce(self._cache, limit)
 
-    def compile_ahead(self, steps: Sequence[Step]) -> None:
-        """Make the objects of these steps in parallel, and keep them for `run`. It stops early at a failure."""
-        new = [step for step in dict.fromkeys(steps) if step not in self._words]
-        self._words.update(zip(new, self._mender.mended(new), strict=True))
-        wanted = {step: command for step in steps if step not in self._made and (command := self._compile_in(step))}
-        for cwd in dict.fromkeys(step.cwd for step in wanted):
-            private = {
-                step: command._replace(output=f"{self._bare.folder}/unit{next(self._numbers)}.o")
-                for step, command in wanted.items()
-                if step.cwd == cwd
-            }
-            outputs = {command.output: cwd / wanted[step].output for step, command in private.items()}
-            leaving = (each.output for each in private.values() if options.any_has(Trait.LEAVES_FILES, each.compiler))
-            bare = replace(self._bare, runs_in=cwd, lasting_outputs={each: str(outputs[each]) for each in leaving})
-            for output in outputs.values():
-                output.parent.mkdir(parents=True, exist_ok=True)
-            workspace = workspaces.for_commands(bare, list(private.values()), self._mender.cuda)
-            project.current().cpu_features |= workspaces.cpu_features(workspace)
-            results = self._make_all(workspace)
-            for step, command in private.items():
-                if command in results:
-                    read = getattr(results[command], "dependencies", None)
-                    own_files = stamps.take(read.listed if read else ())
-                    self._made[step] = _Made(results[command], command.output, outputs[command.output], own_files)
+    def compile_all(self, steps: Sequence[Step], *, is_ahead: bool = False) -> None:
+        """Make the objects of these steps in parallel, and keep them for `run`. It stops early at a failure.
+
+        Ahead of their turn, objects get private paths, as two extensions may compile one source to one path.
+        """
+        new = [step for step in dict.fromkeys(steps) if step not in self._mended]
+        self._mended.update(zip(new, self._mender.mended(new), strict=True))
+        by_folder: dict[Path, dict[Step, Command]] = {}
+        for step in dict.fromkeys(steps):
+            if step in self._compiled or not (command := self._compile_in(step)):
+                continue
+            if is_ahead and options.any_has(Trait.LEAVES_FILES, command.compiler):
+                continue  # the files that it leaves are named after its object
+            (step.cwd / command.output).parent.mkdir(parents=True, exist_ok=True)
+            private = command._replace(output=f"{self._folder}/unit{next(self._numbers)}.o")
+            by_folder.setdefault(step.cwd, {})[step] = private if is_ahead else command
+        for cwd, commands in by_folder.items():
+            results = self._run_together(cwd, dict.fromkeys(commands.values()))
+            for step, command in commands.items():
+                if result := results.get(command):
+                    own_files = stamps.take(result.dependencies.listed if result.dependencies else ())
+                    self._compiled[step] = _Compiled(result, cwd / command.output, own_files)
 
     def _error(self, problem: Problem, printed: str) -> OpBuildError:
         log = logs.keep(self._cache, self._label, "".join(self._log))
-        found = diagnose.findings(printed, problem, lambda path: path.startswith(f"{self._root}/"))
+        found = diagnose.findings(printed, problem, lambda path: path.startswith(f"{self._build.root}/"))
         return problem.error(f"cannot build {self._label}", found=found, log=log, terms=_TERMS)
 
-    def _show(self, result: Result) -> None:
+    def _show(self, result: CommandResult) -> None:
         """Print the command and its output, as ninja would, and raise if it has failed."""
-        line = shlex.join(result.words) + ("  # reused from an earlier build" if result.was_reused else "")
-        self._log.append(f"{line}\n{result.printed}")
+        self._log.append(f"{result.line}\n{result.printed}")
         if result.problem:
             raise self._error(result.problem, result.printed)
         print(self._log[-1].encode(errors="replace").decode(), end="", flush=True)
 
+    def _raise_any_failure(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if step in self._compiled and self._compiled[step].result.problem:
+                self._show(self._compiled[step].result)
+
     def run_as_it_is(self, step: Step) -> None:
-        words = self._words.get(step, step.words)
-        variables = tools.environment() if step in self._words else settings.environment()
+        words = self._mended.get(step, step.words)
+        variables = tools.environment() if step in self._mended else settings.environment()
         answer = children.run(words, variables, cwd=step.cwd, timeout=math.inf)
-        self._show(Result(words, answer.output, answer.problem))
+        self._show(CommandResult(words, answer.output, problem=answer.problem))
 
     def run(self, steps: Sequence[Step]) -> None:
         """Leave the outputs of these steps where torch expects them, or raise the first failure."""
-
-        def raise_any_failure() -> None:
-            for result in (self._made[step].result for step in steps if step in self._made):
-                if isinstance(result, OpBuildError):
-                    raise result
-                if result.problem:
-                    self._show(result)
-
         for step in steps:
-            if step in self._made and stamps.first_change(self._made[step].own_files):
-                del self._made[step]
-        raise_any_failure()
-        self.compile_ahead(steps)
-        raise_any_failure()
+            if step in self._compiled and stamps.first_change(self._compiled[step].own_files):
+                del self._compiled[step]
+        self._raise_any_failure(steps)
+        self.compile_all(steps)
+        self._raise_any_failure(steps)
         for step in dict.fromkeys(steps):
-            if made := self._made.pop(step, None):  # a header may change before the same command comes again
-                assert isinstance(made.result, Result)
-                shutil.copyfile(made.private_output, made.output)
-                self._show(made.result)
-                self._were_reused.append(made.result.was_reused)
+            # The object is forgotten here, as a header may change before the same command comes again.
+            if (compiled := self._compiled.pop(step, None)) and (command := self._compile_in(step)):
+                shutil.move(compiled.object, step.cwd / command.output)
+                self._show(compiled.result)
+                self._were_reused.append(compiled.result.was_reused)
             else:
                 self.run_as_it_is(step)

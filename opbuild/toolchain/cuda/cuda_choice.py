@@ -11,14 +11,12 @@ from opbuild.base.diagnostics.problems import Kind, Problem
 from opbuild.base.targets import gpu
 from opbuild.base.targets.gpu import CudaArch, Fit, Gpus, Version, dotted
 from opbuild.errors import NoToolkit, OpBuildError
+from opbuild.toolchain.cuda.arch_mends import SUFFIX_SINCE, CudaCompiler, buildable, builds, for_uncovered
 from opbuild.toolchain.cuda.nvrtc import Nvrtc
 from opbuild.toolchain.cuda.toolkit import Toolkit
 
-CudaCompiler = Toolkit | Nvrtc
-
 # With no GPU and no list: one cubin for each generation that the compiler knows, and PTX for later ones.
 _DEFAULT = ((7, 0), (7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0))
-_SUFFIX_SINCE = {"": (11, 0), "a": (12, 0), "f": (12, 9)}
 # Only for the advice in a message. What a compiler builds is asked of the compiler.
 _KNOWN_SINCE = {(8, 6): (11, 1), (8, 7): (11, 4), (8, 8): (13, 0), (8, 9): (11, 8), (9, 0): (11, 8), (10, 0): (12, 8)}
 _KNOWN_SINCE |= {(10, 1): (12, 8), (10, 3): (12, 9), (11, 0): (13, 0), (12, 0): (12, 8), (12, 1): (12, 9)}
@@ -84,10 +82,8 @@ class CudaChoice:
     changes: tuple[str, ...] = ()  # how it differs from what was asked for, which a build says aloud
     own_flags: tuple[str, ...] = ()
     own_images: tuple[CudaArch, ...] = ()
-    user_flags: tuple[str, ...] = ()  # from NVCC_PREPEND_FLAGS and NVCC_APPEND_FLAGS
-    why_not_nvcc: str = ""
-    host: tuple[str, ...] = ()  # nvcc's host compiler
-    has_clang_as_host: bool = False
+    gpus: Gpus = field(default_factory=Gpus)  # the visible GPUs that it is for
+    is_default: bool = False  # nothing has said which architectures to build
 
     @property
     def archs(self) -> tuple[CudaArch, ...]:
@@ -103,16 +99,6 @@ def span(compiler: CudaCompiler) -> str:
     return f"builds sm_{first} to sm_{last}"
 
 
-def builds(compiler: CudaCompiler, arch: CudaArch) -> bool:
-    return arch.capability in compiler.capabilities and compiler.version >= _SUFFIX_SINCE[arch.suffix]
-
-
-def arch_for(compiler: CudaCompiler, device: Version) -> CudaArch | None:
-    """Return the closest cubin that runs on the device, or else the closest PTX."""
-    options = [CudaArch(capability, ptx=ptx) for ptx in (False, True) for capability in compiler.capabilities[::-1]]
-    return next((arch for arch in options if gpu.fit([arch], compiler.version, device, None) is not Fit.NONE), None)
-
-
 def _cannot_build(compiler: CudaCompiler, arch: CudaArch, request: CudaRequest) -> Problem:
     kind = Kind.UNKNOWN_OWN_ARCH if arch in request.own_archs else Kind.UNKNOWN_ARCH
     return Problem(kind, f"cannot build {arch}; it {span(compiler)}", str(arch))
@@ -121,7 +107,7 @@ def _cannot_build(compiler: CudaCompiler, arch: CudaArch, request: CudaRequest) 
 def _why_unsuited(compiler: CudaCompiler, request: CudaRequest) -> Problem | None:
     if compiler.problem:
         return compiler.problem
-    if compiler.version < _SUFFIX_SINCE[""]:
+    if compiler.version < SUFFIX_SINCE[""]:
         return Problem(Kind.UNSUITED_TOOLKIT, "is older than 11.0, the first with C++17")
     if request.must_match_torch and compiler.version[0] != request.torch_cuda[0]:
         text = f"does not match torch's CUDA {dotted(request.torch_cuda)}, as an op with torch's headers must"
@@ -134,12 +120,12 @@ def _why_unsuited(compiler: CudaCompiler, request: CudaRequest) -> Problem | Non
 
 def _of_own_flags(compiler: CudaCompiler, request: CudaRequest) -> CudaChoice:
     """Return what is left of the op's own options, with nothing added yet."""
-    kept = [option for option in request.own if all(builds(compiler, arch) for arch in gpu.named_in(option))]
+    kept = buildable(compiler, request.own)
     flags = tuple(word for option in kept for word in option)
     images = request.images_of(compiler, flags) if flags and isinstance(compiler, Toolkit) else ()
     gone = [word for option in request.own if option not in kept for word in option]
     changes = [f"{' '.join(gone)} is left out, as CUDA {dotted(compiler.version)} {span(compiler)}"] if gone else []
-    return CudaChoice(compiler, (), (), gpu.named_in(gone), tuple(changes), flags, images)
+    return CudaChoice(compiler, (), (), gpu.named_in(gone), tuple(changes), flags, images, request.gpus)
 
 
 def _for_other_machines(own: CudaChoice, request: CudaRequest) -> CudaChoice | Problem:
@@ -149,14 +135,14 @@ def _for_other_machines(own: CudaChoice, request: CudaRequest) -> CudaChoice | P
         if not archs:
             return _cannot_build(compiler, own.dropped[-1], request)
         changes.append(f"{gpu.label(archs)} from the list takes its place")
-    if not (own.archs or archs):
+    if is_default := not (own.archs or archs):
         archs = [CudaArch(each) for each in _DEFAULT if each in compiler.capabilities and request.runs_on(each)]
         if not archs:
             return Problem(Kind.UNSUITED_TOOLKIT, span(compiler))
         archs[-1] = archs[-1]._replace(ptx=True)
         notes.append(f"no architecture was named, so the default is built: {' '.join(map(str, archs))}")
     needs = gpu.driver_needed((*own.archs, *archs), compiler.version)
-    return replace(own, added=gpu.merged(archs), notes=(needs, *notes), changes=tuple(changes))
+    return replace(own, added=gpu.merged(archs), notes=(needs, *notes), changes=tuple(changes), is_default=is_default)
 
 
 def _for_these_gpus(own: CudaChoice, request: CudaRequest) -> CudaChoice | Problem:
@@ -164,12 +150,13 @@ def _for_these_gpus(own: CudaChoice, request: CudaRequest) -> CudaChoice | Probl
     named = request.wanted if all(builds(compiler, arch) for arch in request.wanted) else request.required
     archs, notes, changes = list(named), [], list(own.changes)
     reachable = gpu.within_reach(gpus, version).capabilities
+    uncovered = for_uncovered(compiler, (*own.archs, *named), gpus)
     for device in gpus.capabilities:
         name = f"sm_{CudaArch(device).number}"
         if device not in reachable:
             notes.append(f"{name} is left out, as CUDA {version[0]} does not build for it")
-        elif gpu.fit((*own.archs, *named), version, device, gpus.driver) is Fit.NONE:
-            if not (arch := arch_for(compiler, device)):
+        elif device in uncovered:
+            if not (arch := uncovered[device]):
                 return Problem(Kind.UNSUITED_TOOLKIT, span(compiler))
             archs.append(arch)
             if arch.capability != device:
@@ -255,7 +242,7 @@ def choose(compilers: Sequence[CudaCompiler], request: CudaRequest) -> tuple[lis
 def _oldest_cuda(request: CudaRequest) -> Version:
     """Return the first version of CUDA that could serve the request."""
     archs = request.indispensable
-    floors = [_SUFFIX_SINCE[""], *(_SUFFIX_SINCE[arch.suffix] for arch in archs)]
+    floors = [SUFFIX_SINCE[""], *(SUFFIX_SINCE[arch.suffix] for arch in archs)]
     for capability in (*request.gpus.capabilities, *(arch.capability for arch in archs)):
         floors.append(_KNOWN_SINCE.get(capability, (0, 0)))
     if request.must_match_torch:

@@ -40,6 +40,10 @@ class Toolkit:
     flags: Words = ()
 
     @property
+    def home(self) -> str:
+        return str(Path(self.nvcc).parent.parent)
+
+    @property
     def folders(self) -> tuple[str, ...]:
         return (*self.include_dirs, *self.library_dirs)
 

@@ -65,6 +65,7 @@ _TABLE = (
 )
 _TRAITS = {name: traits for traits, names in _TABLE for name in names.split()}
 _FAMILIES = {"-g": Trait.HOLDS_PATHS, "-fdump-": Trait.LEAVES_FILES, "-fopt-info": Trait.LEAVES_FILES}  # by their start
+SOURCES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".c")  # the endings that a C++ compiler takes
 _SOURCE = re.compile(r"\.(?:c|cc|cp|cpp|cxx|c\+\+|s|sx|f|for|fpp|f[0-9]{2}|m|mm)$", re.IGNORECASE)
 
 
@@ -117,20 +118,36 @@ def flags_that_may_read(words: Iterable[str]) -> Iterator[str]:
             yield flag
 
 
-def without(trait: Trait, words: Iterable[str]) -> tuple[str, ...]:
-    """Return the words, less the options that have this trait and less their values."""
-    kept: list[str] = []
+def with_values(words: Iterable[str], also: Sequence[str] = ()) -> Iterator[tuple[str, ...]]:
+    """Yield each word, together with the next word if that is its value. The options in `also` take a value too."""
     remaining = iter(words)
     for word in remaining:
-        if word in having(Trait.FORWARDS):
-            kept += [word, next(remaining, "")]
-        elif word in having(trait | Trait.VALUE):
-            next(remaining, "")
-        elif trait is Trait.THREADS and re.fullmatch(r"-t[0-9]+", word):
-            continue
-        elif word not in having(trait) and word.partition("=")[0] not in having(trait):
-            kept.append(word)
-    return tuple(kept)
+        takes_a_value = word in having(Trait.VALUE) or word in also
+        yield (word, *itertools.islice(remaining, int(takes_a_value)))
+
+
+def _has(trait: Trait, option: tuple[str, ...]) -> bool:
+    is_joined_threads = trait is Trait.THREADS and re.fullmatch(r"-t[0-9]+", option[0])
+    return bool(is_joined_threads) or option[0] in having(trait) or option[0].partition("=")[0] in having(trait)
+
+
+def without(trait: Trait, words: Iterable[str]) -> tuple[str, ...]:
+    """Return the words, less the options that have this trait and less their values."""
+    return tuple(word for option in with_values(words) if not _has(trait, option) for word in option)
+
+
+def values_of(trait: Trait, words: Iterable[str]) -> list[str]:
+    """Return the value of each option that has this trait."""
+    found = (option for option in with_values(words) if _has(trait, option))
+    return [option[1] if len(option) > 1 else option[0].partition("=")[2] for option in found]
+
+
+def for_architectures(words: Iterable[str]) -> list[tuple[str, ...]]:
+    """Return each -gencode, and then -arch together with any -code, as those two only make sense as a pair."""
+    found = [option for option in with_values(words) if _has(Trait.ARCH, option)]
+    gencodes = [option for option in found if option[0].startswith(("-gencode", "--generate-code"))]
+    pair = tuple(word for option in found if option not in gencodes for word in option)
+    return [*gencodes, *([pair] if pair else [])]
 
 
 def asks_for_device_link(nvcc_flags: Iterable[str]) -> bool:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from opbuild.base.targets import features
 from opbuild.base.targets.cpu import SIMD_MACROS
 from opbuild.errors import Unsupported
 from opbuild.toolchain.flags import flag_paths
 from opbuild.toolchain.flags.flag_words import options
-from opbuild.toolchain.flags.options import Trait, having
+from opbuild.toolchain.flags.options import Trait, for_architectures, having
 
 _PATH_OPTIONS = (*having(Trait.FOLDER), *having(Trait.FILE))
 _MACHINE = r"-m(?:arch|cpu)=.*|-mtune=native|-x[Hh]ost"
@@ -31,17 +31,6 @@ class Resolved:
 
     def add(self, option: str, value: str | None) -> None:
         self.flags += _render(option, value)
-
-
-def standards_before(standard: int, flags: Iterable[str]) -> list[str]:
-    """Return the -std flags for a C++ that is older than that year's."""
-    years = (re.fullmatch(r"-std=(?:c|gnu)\+\+([0-2][0-9])", flag) for flag in flags)
-    return [year[0] for year in years if year and int(year[1]) < standard]
-
-
-def without_standards_before(standard: int, flags: Sequence[str]) -> tuple[str, ...]:
-    too_old = standards_before(standard, flags)
-    return tuple(flag for flag in flags if flag not in too_old)
 
 
 def features_turned_on(flags: Iterable[str]) -> tuple[str, ...]:
@@ -93,16 +82,6 @@ def _take_host_flags(resolved: Resolved, value: str) -> None:
             resolved.flags += (f"-Xcompiler={flag}",)
 
 
-def _as_gpu_flags(words: list[str]) -> tuple[tuple[str, ...], ...]:
-    """Group the flags for GPUs.
-
-    -arch and -code make sense only together. -arch=native means the visible GPUs, which every plan covers.
-    """
-    each_gencode = [(word,) for word in words if word.startswith(("-gencode", "--generate-code"))]
-    rest = tuple(word for word in words if (word,) not in each_gencode and not word.endswith("=native"))
-    return tuple(dict.fromkeys([*each_gencode, *([rest] if rest else [])]))
-
-
 def resolve_nvcc(op: str, flags: Iterable[object], *, exact_math: bool = False) -> Resolved:
     resolved, for_gpus = Resolved(), list[str]()
     for option, value in options(op, flags):
@@ -123,7 +102,10 @@ def resolve_nvcc(op: str, flags: Iterable[object], *, exact_math: bool = False) 
                 resolved.add(option, folder)
         elif option not in having(Trait.THREADS):
             resolved.add(option, value)
-    resolved.flags, resolved.gpu_flags = flag_paths.made_absolute(resolved.flags), _as_gpu_flags(for_gpus)
+    resolved.flags = flag_paths.made_absolute(resolved.flags)
+    # -arch=native means the visible GPUs, which every plan covers.
+    named = (word for word in for_gpus if not word.endswith("=native"))
+    resolved.gpu_flags = tuple(dict.fromkeys(for_architectures(named)))
     return resolved
 
 

@@ -12,12 +12,14 @@ import pytest
 
 from opbuild.base.system import cgroups, kernel_files
 from opbuild.cache.objects import core, scheduler
-from opbuild.cache.objects.command import Command, Workspace
-from opbuild.cache.objects.core import Core
+from opbuild.cache.objects.command import Command, take_apart
+from opbuild.cache.objects.workspace import Workspace
 from opbuild.cache.store import places
+from opbuild.toolchain.chosen import Toolchain
 from opbuild.toolchain.flags import options
 from opbuild.toolchain.flags.options import Trait
 from tests import support
+from tests.fast_builds import core_for
 
 LOAD = """
 import glob, sys
@@ -34,9 +36,11 @@ def make(cache, tmp_path):
     def made(source, *flags, **options):
         (folder := tmp_path / f"work{next(numbers)}").mkdir()
         compiler = support.need("g++")
-        workspace = Workspace(folder, "bare", (compiler,), "a digest", places.writable(), **options)
-        command = workspace.parse([compiler, "-MMD", "-MF", "x.d", *flags, "-c", str(source), "-o", "x.o"])
-        result = Core(workspace).make(command)
+        workspace = Workspace(folder, "bare", Toolchain((compiler,)), places.writable(), **options)
+        command = workspace.command_for(
+            take_apart((compiler, "-MMD", "-MF", "x.d", *flags, "-c", str(source), "-o", "x.o"), tmp_path)
+        )
+        result = core_for(workspace).make(command)
         assert not result.problem
         return result, (folder / "x.o").read_bytes()
 
@@ -68,9 +72,11 @@ def test_a_full_build_folder_does_not_cost_the_stored_object(make, cache, tmp_pa
     (full := tmp_path / "full").mkdir()
     (full / "x.o").symlink_to("/dev/full")
     compiler = support.need("g++")
-    workspace = Workspace(full, "bare", (compiler,), "a digest", places.writable())
-    command = workspace.parse([compiler, f"-I{root}/include", "-c", str(root / "k.cpp"), "-o", "x.o"])
-    assert Core(workspace)._bucket_for(command).fetch() is None
+    workspace = Workspace(full, "bare", Toolchain((compiler,)), places.writable())
+    command = workspace.command_for(
+        take_apart((compiler, f"-I{root}/include", "-c", str(root / "k.cpp"), "-o", "x.o"), tmp_path)
+    )
+    assert core_for(workspace)._bucket_for(command).fetch() is None
     assert (stored.stat().st_ino, stored.stat().st_mtime_ns) == inode
     assert make(root / "k.cpp", f"-I{root}/include")[0].was_reused
 
@@ -90,7 +96,7 @@ def test_the_place_of_a_base_folder_matters_only_if_the_object_holds_it(
 ):
     for name in ("pip-a", "pip-b"):
         root = checkout(tmp_path / name, value)
-        result, _ = make(root / "k.cpp", f"-I{root}/include", flag.format(root), bases=[str(root)] * has_base)
+        result, _ = make(root / "k.cpp", f"-I{root}/include", flag.format(root), checkout=root if has_base else None)
         assert {str(root / "k.cpp"), str(root / "include/v.h")} <= result.dependencies.listed
         shutil.rmtree(root)
     assert result.was_reused == is_shared
@@ -99,7 +105,7 @@ def test_the_place_of_a_base_folder_matters_only_if_the_object_holds_it(
 def test_a_moved_base_folder_with_another_header_is_compiled_again(make, tmp_path):
     first, second = checkout(tmp_path / "a"), checkout(tmp_path / "b")
     (second / "include/v.h").write_text("#define V 2")
-    objects = {make(root / "k.cpp", f"-I{root}/include", bases=[str(root)])[1] for root in (first, second)}
+    objects = {make(root / "k.cpp", f"-I{root}/include", checkout=root)[1] for root in (first, second)}
     assert len(objects) == 2
 
 
@@ -160,7 +166,7 @@ def test_two_builds_that_want_one_object_at_once_compile_it_once(cache, tmp_path
 
     def launchers():
         commands = (" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"]))
-        return sum(f"launcher.py {compiler}" in command for command in commands)
+        return sum("launcher.py" in command and str(compiler) in command for command in commands)
 
     support.wait_for(lambda: launchers() == 2 and compiles(tmp_path))
     (tmp_path / "open").touch()

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from opbuild import cpp_extension
-from opbuild.cache.objects.core import Core
 from opbuild.cache.store import header_room, places, prune, size_limit
 from tests import fast_builds, support
 
@@ -65,7 +64,7 @@ class Project:
         flags = ("-isystem", str(self.headers), "-O1", *flags)
         workspace = fast_builds.workspace_for(paths, compiler, flags, [self.headers], **options)
         with ThreadPoolExecutor(2) as pool:
-            results = list(pool.map(Core(workspace).make, workspace.commands))
+            results = list(pool.map(fast_builds.core_for(workspace).make, workspace.commands))
         for command, result in zip(workspace.commands, results, strict=True):
             ordinary = support.run(
                 *command.compiler, "-c", command.input, "-o", "plain.o", cwd=workspace.folder, ok=None

@@ -13,12 +13,13 @@ from opbuild.base.diagnostics.problems import Kind
 from opbuild.base.system import digest
 from opbuild.cache.deps.inputs import Words
 from opbuild.cache.deps.recorder import Dependencies, Files
-from opbuild.cache.objects.command import Checkout, Command, Result, Workspace
+from opbuild.cache.objects.command import Command, CommandResult
 from opbuild.cache.objects.fast import lighter, precompiled
 from opbuild.cache.objects.fast.job import HeaderJob, shared_words, write_files
 from opbuild.cache.objects.fast.lighter import LighterSet, NeedsTheRest
 from opbuild.cache.objects.fast.precompiled import PrecompiledHeader
 from opbuild.cache.objects.scheduler import job_count
+from opbuild.cache.objects.workspace import CheckoutUse, Workspace
 from opbuild.cache.store.manifest import LIGHTER_HEADERS, PRECOMPILED_HEADER
 from opbuild.errors import OpBuildError, logger
 
@@ -29,7 +30,7 @@ _USES_THAT_PAY = {False: 4, True: 2}
 # An error that names its flag is among these, as gcc's precompiled header forgets which warnings a pragma has silenced.
 _MAY_BLAME_THE_HEADER = re.compile(r"(?i)pch|precompiled|pragma|error: .*\[-|internal compiler error|please submit")
 
-Run = Callable[[Words], tuple[Result, int]]
+Run = Callable[[Words], tuple[CommandResult, int]]
 
 
 class FastCommand(NamedTuple):
@@ -72,6 +73,11 @@ def _keeps_its_opening(job: HeaderJob) -> bool:
     return before in (None, opening)
 
 
+def _sources_that_pay(job: HeaderJob) -> int:
+    """Return how many sources must share a preamble to win back the time for which all jobs wait on it."""
+    return (_USES_THAT_PAY[job.is_clang] - 1) * job_count(job.host) + 1
+
+
 def _say_why_all(job: HeaderJob, reason: object) -> None:
     op, name = job.workspace.label, job.command.source.name
     logger.warning("opbuild: %s: %s gets all of torch's headers, as %s", op, name, reason)
@@ -95,8 +101,6 @@ class FastCompiler:
         self._workspace, self._run, self._may_be_stored = workspace, run, may_be_stored
         self._openings: dict[Command, tuple[str, str]] = {}  # of each source that has been looked at
         self._counting = threading.Lock()
-        # Every job waits while the header is made.
-        self._enough_alike = (_USES_THAT_PAY[workspace.is_clang] - 1) * job_count(workspace.host) + 1
 
     @functools.cached_property
     def _cpp_sources(self) -> list[Command]:
@@ -109,7 +113,7 @@ class FastCompiler:
         flags = shared_words(job.command)
         others = [each for each in self._cpp_sources if shared_words(each) == flags and each != job.command]
         with self._counting:
-            self._openings[job.command], lacking = opening, self._enough_alike - 1
+            self._openings[job.command], lacking = opening, _sources_that_pay(job) - 1
             for number, other in enumerate(others):
                 if not 0 < lacking <= len(others) - number:
                     break
@@ -122,7 +126,6 @@ class FastCompiler:
         self, job: HeaderJob, light: LighterSet | None, *, is_due: bool
     ) -> PrecompiledHeader | None:
         """Return one that has passed its checks. It is made if it `is_due`, or if this build will win back its time."""
-        assert self._workspace.cache
         opening_digest = light.rests[-1].opening_digest if light else job.ordinary[-1].opening_digest
         header = PrecompiledHeader(job, self._workspace.cache, opening_digest, light.headers if light else {})
         if not header.is_whole():
@@ -134,9 +137,9 @@ class FastCompiler:
     def _choose(self, job: HeaderJob) -> FastCommand:
         """Return the quickest command that has passed its checks. A lone, new source is not even preprocessed."""
         workspace, is_edited, may_precompile = self._workspace, False, False
-        if workspace.cache and precompiled.is_possible(job):
-            is_edited = workspace.checkout is Checkout.IN_USE and _is_being_edited(job)
-            has_company = len(self._cpp_sources) >= self._enough_alike
+        if precompiled.is_possible(job):
+            is_edited = workspace.checkout_use is CheckoutUse.IN_USE and _is_being_edited(job)
+            has_company = len(self._cpp_sources) >= _sources_that_pay(job)
             may_exist = precompiled.may_exist(job, workspace.cache)
             may_precompile = workspace.precompiles or is_edited or has_company or may_exist
         may_lighten = workspace.lighter_headers and not job.recall(_about(job, "needs all"))
@@ -157,11 +160,11 @@ class FastCompiler:
             _say_why_all(job, refusal)
         return FastCommand(self._precompiled_header(job, None, is_due=is_due) if may_precompile else None)
 
-    def _run_with(self, job: HeaderJob, flags: Words) -> tuple[Result, int]:
+    def _run_with(self, job: HeaderJob, flags: Words) -> tuple[CommandResult, int]:
         late_collection = () if job.is_clang else (("-Xcompiler=" if job.command.is_cuda else "") + _LATE_COLLECTION,)
         return self._run(job.command._replace(compiler=job.compiler_with((*flags, *late_collection))).words)
 
-    def compile(self, command: Command, files: Files) -> tuple[Result, int]:
+    def compile(self, command: Command, files: Files) -> tuple[CommandResult, int]:
         """Return the result and the peak of memory. A fast command's result lists what the ordinary one reads."""
         job = HeaderJob(self._workspace, command, files)
         (self._workspace.folder / "scratch").mkdir(exist_ok=True)
@@ -189,7 +192,7 @@ class FastCompiler:
         return result, peak
 
 
-def _is_the_sources_mistake(fast: FastCommand, failure: Result) -> bool:
+def _is_the_sources_mistake(fast: FastCommand, failure: CommandResult) -> bool:
     """Return whether the ordinary command would fail alike, as it would see the same tokens."""
     if fast.lighter or not (fast.precompiled and fast.precompiled.is_whole()):
         return False

@@ -13,8 +13,9 @@ from typing import Any
 from opbuild.base.system import digest, records, tools
 from opbuild.cache.deps.inputs import Words
 from opbuild.cache.deps.recorder import Files
-from opbuild.cache.objects.command import Command, Workspace
+from opbuild.cache.objects.command import Command
 from opbuild.cache.objects.fast.preprocessed import Preprocessed
+from opbuild.cache.objects.workspace import Workspace
 from opbuild.cache.store.layout import SHORT
 from opbuild.toolchain.cuda.toolkit import place_of_nvcc
 
@@ -41,18 +42,19 @@ class HeaderJob:
 
     def __init__(self, workspace: Workspace, command: Command, files: Files) -> None:
         self.workspace, self.command, self.files = workspace, command, files
-        self.is_clang = workspace.nvcc_calls_clang if command.is_cuda else workspace.is_clang
+        self.host = workspace.host_of(command)
+        self._programs, self.is_clang = workspace.identity_of(command)
         self.listed: set[str] = set()  # all that the ordinary compile would read, once `ordinary` has been asked for
 
     def compiler_with(self, flags: Iterable[str]) -> Words:
         """Return the compiler with these flags before its own."""
         words = self.command.compiler
-        place = place_of_nvcc(words) + 1 if self.command.is_cuda else len(self.workspace.host)
+        place = place_of_nvcc(words) + 1 if self.command.is_cuda else len(self.host)
         return (*words[:place], *flags, *words[place:])
 
     @functools.cached_property
     def flags_key(self) -> str:
-        return digest.for_value([self.workspace.toolchain, shared_words(self.command)])
+        return digest.for_value([self._programs, shared_words(self.command)])
 
     @functools.cached_property
     def real_flags(self) -> list[str]:
@@ -80,7 +82,7 @@ class HeaderJob:
 
     def passes_with(self, flags: Iterable[str]) -> list[Words]:
         """Return each command of the source's preprocessor, with these flags first. That for the host comes last."""
-        place = 1 if self.command.is_cuda else len(self.workspace.host)
+        place = 1 if self.command.is_cuda else len(self.host)
         return [(*words[:place], *flags, *words[place:]) for words in self._passes]
 
     @functools.cached_property
@@ -90,25 +92,23 @@ class HeaderJob:
         for words in self._passes:
             depfile = f"{self.workspace.folder}/scratch/{os.urandom(4).hex()}.d"
             unit = self.preprocess([*words, "-MD", "-MF", depfile])
-            if not (unit and unit.opening and (listed := self.workspace.listed_in(depfile))):
+            if not (unit and unit.opening and (listed := self.workspace.take_depfile(depfile))):
                 return []
             units.append(unit)
             self.listed.update(listed)
         return units
 
-    def _note(self, about: object) -> Path | None:
-        cache = self.workspace.cache
-        return cache and cache.headers / f"{digest.for_value([self.flags_key, about])[:SHORT]}.json"
+    def _note(self, about: object) -> Path:
+        return self.workspace.cache.headers / f"{digest.for_value([self.flags_key, about])[:SHORT]}.json"
 
     def recall(self, about: object) -> Any:
         """Return what a build with the same flags has noted about this within a day, or None."""
         with contextlib.suppress(OSError):
-            if (path := self._note(about)) and time.time() - path.stat().st_mtime < _LIFE_OF_A_NOTE:
+            if time.time() - (path := self._note(about)).stat().st_mtime < _LIFE_OF_A_NOTE:
                 note = records.read(path)
                 if note.get("checksum") == digest.for_value([about, note.get("value")]):
                     return note.get("value")
         return None
 
     def remember(self, about: object, value: object) -> None:
-        if path := self._note(about):
-            records.write(path, {"value": value, "checksum": digest.for_value([about, value])})
+        records.write(self._note(about), {"value": value, "checksum": digest.for_value([about, value])})

@@ -14,7 +14,7 @@ from pathlib import Path
 from opbuild.base import settings
 from opbuild.base.system import digest, records
 from opbuild.cache.deps.inputs import Words
-from opbuild.cache.objects.command import Result
+from opbuild.cache.objects.command import CommandResult
 from opbuild.cache.objects.fast import exactness
 from opbuild.cache.objects.fast.job import NAME_FLAG, HeaderJob, write_files
 from opbuild.cache.objects.fast.preprocessed import code_in, digest_of
@@ -35,7 +35,7 @@ _WRAPPERS = ("ccache", "distcc", "icecc")
 
 def is_possible(job: HeaderJob) -> bool:
     """Return whether the compiler and its flags allow a precompiled header."""
-    programs = " ".join(os.path.basename(os.path.realpath(word)) for word in job.workspace.host)
+    programs = " ".join(os.path.basename(os.path.realpath(word)) for word in job.host)
     forces_a_header = any(path.option in having(Trait.HEADER) for path in flag_paths.paths_in(job.command.compiler))
     return not (job.command.is_cuda or forces_a_header or any(name in programs for name in _WRAPPERS))
 
@@ -109,7 +109,7 @@ class PrecompiledHeader:
         with contextlib.suppress(OSError):
             publish.withdraw(self._cache, self.folder)
 
-    def make(self, run: Callable[[Words], tuple[Result, int]]) -> bool:
+    def make(self, run: Callable[[Words], tuple[CommandResult, int]]) -> bool:
         """Precompile the opening if that is exact, it is long, and there is room. Return whether it is whole now."""
         if (length := len(self._opening)) < _SHORTEST_OPENING or exactness.leaves_a_pragma_in_force(self._opening):
             return False
@@ -129,7 +129,7 @@ class PrecompiledHeader:
                 self.discard()
         return False
 
-    def _precompile(self, run: Callable[[Words], tuple[Result, int]], limit: int) -> None:
+    def _precompile(self, run: Callable[[Words], tuple[CommandResult, int]], limit: int) -> None:
         """Raise OSError if that fails. The compiler notes the paths of what it reads, so the text goes there first."""
         job, header = self._job, str(self.folder / _HEADER)
         assert self._unit.opening

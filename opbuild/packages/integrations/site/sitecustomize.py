@@ -32,7 +32,7 @@ def _ours(module: str) -> "Any":
     return importlib.import_module("opbuild." + module)
 
 
-def _is_in_a_setup_script() -> bool:
+def is_in_a_setup_script() -> bool:
     """Return whether a setup.py is running, by itself or within a build backend."""
     frame: Any = sys._getframe()
     while frame:
@@ -44,7 +44,7 @@ def _is_in_a_setup_script() -> bool:
 
 
 def _around_deepspeed(module: "Any", execute: "Any") -> None:
-    if _is_in_a_setup_script() and os.path.abspath(module.__file__).startswith(os.getcwd() + "/deepspeed/"):
+    if is_in_a_setup_script() and os.path.abspath(module.__file__).startswith(os.getcwd() + "/deepspeed/"):
         execute(module)  # DeepSpeed itself is being built
         return
     if not _has_opbuild():
@@ -57,8 +57,8 @@ def _around_deepspeed(module: "Any", execute: "Any") -> None:
 
 def _after_torch(module: "Any", execute: "Any") -> None:
     execute(module)
-    if _is_in_a_setup_script() and _has_opbuild():
-        _ours("packages.setup_py.script").prepare()
+    if is_in_a_setup_script() and _has_opbuild():
+        _ours("packages.setup_py.patches").prepared_build()
 
 
 def _after_cpp_extension(module: "Any", execute: "Any") -> None:
@@ -73,8 +73,8 @@ class _LastFinder:
     """Finds the modules that old setup scripts take for granted, once no other finder has."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
-        if name in ("pkg_resources", "wheel") and _is_in_a_setup_script() and _has_opbuild():
-            return _ours("packages.setup_py.script").fetch_module(name)
+        if name in ("pkg_resources", "wheel") and is_in_a_setup_script() and _has_opbuild():
+            return _ours("packages.fetching").module_for_a_script(name)
         return None
 
 

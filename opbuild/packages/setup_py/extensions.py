@@ -14,13 +14,14 @@ from setuptools.errors import CompileError, LinkError
 from opbuild.base import settings
 from opbuild.base.diagnostics import diagnose
 from opbuild.base.system import scratch
-from opbuild.cache.objects.command import Checkout
+from opbuild.cache.objects.workspace import CheckoutUse
 from opbuild.errors import OpBuildError
-from opbuild.packages import channel, project
-from opbuild.packages.setup_py import capture
-from opbuild.packages.setup_py.capture import Step
-from opbuild.packages.setup_py.steps import Steps
+from opbuild.packages import project
+from opbuild.packages.build import PackageBuild
+from opbuild.packages.setup_py.steps import Step, Steps
 
+# Given setuptools' compiler, it sends the commands of each `compile` to one function, and each link to another.
+Catcher = Callable[[Any, Callable[[list[Step]], None], Callable[[Step], None]], contextlib.AbstractContextManager[None]]
 _NOT_THE_PACKAGES = ("opbuild", "setuptools", "distutils", "Cython")
 
 
@@ -40,11 +41,11 @@ def _label(command: Any) -> str:
     return project.canonical_name(command.distribution.get_name())
 
 
-def _checkout(command: Any) -> Checkout:
-    if project.is_temporary(project.current().root):
-        return Checkout.TEMPORARY
+def _checkout_use(build: PackageBuild, command: Any) -> CheckoutUse:
+    if project.is_temporary(build.root):
+        return CheckoutUse.TEMPORARY
     is_installed_elsewhere = {"bdist_wheel", "install"}.intersection(getattr(command.distribution, "commands", ()))
-    return Checkout.KEPT if is_installed_elsewhere else Checkout.IN_USE
+    return CheckoutUse.KEPT if is_installed_elsewhere else CheckoutUse.IN_USE
 
 
 def why_left_to_torch(command: Any) -> str:
@@ -56,34 +57,20 @@ def why_left_to_torch(command: Any) -> str:
     return "it has SYCL sources" if has_sycl else ""
 
 
-def note_library_in_place(command: Any, built: str, path: str) -> None:
-    """Note a library that an editable install is about to put into the checkout. A refusal gives back the old one."""
-    own, path = project.current(), os.path.abspath(path)
-    own.libraries_in_place[path] = os.path.relpath(built, command.build_lib)
-    if channel.current().request.destination and os.path.isfile(path):
-        channel.current().keep_until_installed(path)
+def note_library_in_place(build: PackageBuild, command: Any, built: str, path: str) -> None:
+    """Note a library that an editable install is about to put into the checkout. A refusal restores the old library."""
+    path = os.path.abspath(path)
+    build.libraries_in_place[path] = os.path.relpath(built, command.build_lib)
+    if build.request.destination and os.path.isfile(path):
+        build.channel.keep_until_installed(path)
 
 
-class Build:
-    """One run of `build_extensions`."""
+class ExtensionBuilder:
+    """Builds the extensions of one run of `build_extensions`."""
 
-    def __init__(self, command: Any, steps: Steps) -> None:
-        self._command, self._steps, self._has_started = command, steps, False
-
-    @contextlib.contextmanager
-    def _compiles_going_to(self, take: Callable[[list[Step]], None]) -> Iterator[None]:
-        """Give `take` the commands of each call of `compile`, which then returns as if they had run."""
-        compiler, write_and_run = self._command.compiler, self._command.compiler.compile
-
-        def compile(*arguments: Any, **named: Any) -> Any:
-            steps: list[Step] = []
-            with capture.handed_to(steps.append, compiler):
-                objects = write_and_run(*arguments, **named)
-            take(steps)
-            return objects
-
-        with capture.replaced(compiler, "compile", compile):
-            yield
+    def __init__(self, build: PackageBuild, command: Any, steps: Steps, catch: Catcher) -> None:
+        self._build, self._command, self._steps, self._catch = build, command, steps, catch
+        self._has_started = False
 
     def _compile_all_ahead(self, build_one: Callable[[Any], None]) -> None:
         """Rehearse each extension up to its link, to learn the commands of all, and compile those together."""
@@ -95,9 +82,9 @@ class Build:
 
         for extension in self._command.extensions:
             # Any other exception comes again in the real run, where the script expects it.
-            with self._compiles_going_to(note), contextlib.suppress(Exception):
+            with self._catch(self._command.compiler, note, lambda link: note([])), contextlib.suppress(Exception):
                 build_one(copy.deepcopy(extension))
-        self._steps.compile_ahead(found)
+        self._steps.compile_all(found, is_ahead=True)
 
     def _acts_between_extensions(self) -> bool:
         """Return whether the package has its own `build_extension`, which may change flags or generate sources."""
@@ -107,7 +94,7 @@ class Build:
         modules = (getattr(method, "__globals__", {}).get("__name__", "") for method in methods)
         return any(module.partition(".")[0] not in _NOT_THE_PACKAGES for module in modules)
 
-    def extension(self, extension: Any, build_one: Callable[[Any], None]) -> None:
+    def build(self, extension: Any, build_one: Callable[[Any], None]) -> None:
         """Build one extension with setuptools' `build_one`."""
         command, failure_type = self._command, OpBuildError if self._command.use_ninja else CompileFailed
 
@@ -122,23 +109,18 @@ class Build:
             is_first, self._has_started = not self._has_started, True
             if is_first and len(command.extensions) > 1 and not self._acts_between_extensions():
                 self._compile_all_ahead(build_one)
-            with (
-                capture.handed_to(link, command.compiler),
-                self._compiles_going_to(self._steps.run),
-            ):
+            with self._catch(command.compiler, self._steps.run, link):
                 build_one(extension)
         except (OpBuildError, OSError) as failure:
-            summary = f"cannot build {_label(command)}"
-            error = (
-                failure if isinstance(failure, OpBuildError) else diagnose.from_os_error(failure, ".").error(summary)
-            )
-            channel.current().fail(error)
-            raise failure_type(error.summary) from None
+            if not isinstance(failure, OpBuildError):
+                failure = diagnose.from_os_error(failure, ".").error(f"cannot build {_label(command)}")
+            self._build.channel.fail(failure)
+            raise failure_type(failure.summary) from None
 
 
 @contextlib.contextmanager
-def started(command: Any) -> Iterator[Build]:
-    ours, label = channel.current(), _label(command)
+def started(build: PackageBuild, command: Any, catch: Catcher) -> Iterator[ExtensionBuilder]:
+    label = _label(command)
     # Without ninja, setuptools would keep a library whose headers or flags have changed.
     command.force = command.compiler.force = True
     command.parallel = None  # its threads would share one compiler object
@@ -148,13 +130,11 @@ def started(command: Any) -> Iterator[Build]:
             if settings.no_compile():
                 fix = "run this command with `OPBUILD_NO_COMPILE=0`"
                 raise OpBuildError(f"{label} must be compiled, and OPBUILD_NO_COMPILE is set", fix=fix)
-            steps = Steps(
-                label, project.current().root, _checkout(command), stack.enter_context(scratch.private_folder())
-            )
+            steps = Steps(build, label, _checkout_use(build, command), stack.enter_context(scratch.private_folder()))
         except OpBuildError as error:
-            ours.fail(error)
+            build.channel.fail(error)
             raise OpBuildError(error.summary) from None
         try:
-            yield Build(command, steps)
+            yield ExtensionBuilder(build, command, steps, catch)
         finally:
-            ours.built(steps.tally)
+            build.channel.built(steps.tally)

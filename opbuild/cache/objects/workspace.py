@@ -1,0 +1,125 @@
+"""Describes the place in which compile commands run: their toolchain, their folders and their cache."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opbuild.cache.deps import lists
+from opbuild.cache.deps.inputs import Words
+from opbuild.cache.deps.preprocessor import Preprocessor
+from opbuild.cache.deps.recorder import Owners
+from opbuild.cache.objects.command import Command, Written
+from opbuild.cache.store.layout import Store
+from opbuild.toolchain.chosen import Identity, Toolchain
+
+
+class CheckoutUse(enum.Enum):
+    """What becomes of the folder that holds the sources. It decides which of its paths an object must have right."""
+
+    IN_USE = "the result runs from there, and its sources get edited and debugged"
+    KEPT = "the result is installed elsewhere, but could still open a file beside __FILE__"
+    TEMPORARY = "it is removed after the build"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """All that the core must know besides the commands. It is pickled for the process that serves them."""
+
+    folder: Path  # private to this build
+    label: str  # for messages, and for the name of the cache's folder
+    toolchain: Toolchain
+    cache: Store
+    torch_folders: Sequence[str] = ()  # the folders of torch and of Python, as the commands spell them
+    runs_in: Path | None = None  # the commands' working directory, if it is not `folder`
+    checkout: Path | None = None  # If this is set, objects also serve in other checkouts and other environments.
+    checkout_use: CheckoutUse = CheckoutUse.IN_USE
+    links: Mapping[str, str] = field(default_factory=dict)  # plain names for folders whose paths a tool cannot take
+    stand_ins: Mapping[str, Path] = field(default_factory=dict)  # files in `folder` that only include a source
+    lasting_outputs: Mapping[str, str] = field(default_factory=dict)  # where objects go whose flags leave files
+    commands: Sequence[Command] = ()  # those that are known in advance. They tell what is worth precompiling.
+    lighter_headers: Path | None = None  # torch's folder, if lighter sets may stand in for its headers
+    precompiles: bool = False  # whether to precompile each C++ source's preamble even if that will not pay
+
+    @property
+    def cwd(self) -> Path:
+        return self.runs_in or self.folder
+
+    @functools.cached_property
+    def owners(self) -> Owners:
+        """Return the folders whose files are not the build's own."""
+        pythons = [each for each in self.torch_folders if os.path.exists(f"{each}/Python.h")]
+        torchs = [each for each in self.torch_folders if each not in pythons]
+        kit = self.toolchain.toolkit
+        # A toolkit may lie in /usr/local, where the user's own headers lie too.
+        of_toolkit = [each for each in kit.folders if each != "/usr/local/include"] if kit else []
+        of_wheels = (f"{wheel}/{part}" for wheel in self.toolchain.wheels for part in ("include", "lib"))
+        torchs += [each for each in of_wheels if os.path.realpath(each) not in of_toolkit]
+        return Owners(versioned=(str(self.folder), str(self.cache.headers), *torchs), stamped=(*pythons, *of_toolkit))
+
+    @functools.cached_property
+    def movable_folders(self) -> Sequence[str]:
+        """Return the folders whose paths are left out of an object's key: the checkout, then the environment's."""
+        if not self.checkout:
+            return ()
+        packages = str(self.toolchain.torch.folder.parent) if self.toolchain.torch else ""
+        kit = self.toolchain.toolkit
+        of_environment = [
+            packages,
+            sysconfig.get_path("include"),
+            f"{sys.prefix}/include" if sys.prefix != sys.base_prefix else "",
+            kit.home if kit and kit.origin == "pip" else "",
+        ]
+        return str(self.checkout), *of_environment, *(each and os.path.realpath(each) for each in of_environment)
+
+    @functools.cached_property
+    def _identify(self) -> Callable[[Words], Identity]:
+        return functools.cache(self.toolchain.identify)
+
+    def identity_of(self, command: Command) -> Identity:
+        """Return what the command's programs are. They are asked once for each set of flags that could change that."""
+        program = self.toolchain.compiler_in(command.compiler)
+        located = (str(self.cwd / word) if "/" in word and word[0] != "-" else word for word in program)
+        return self._identify((*located, *self.toolchain.flags_for_identity(command.compiler[len(program) :])))
+
+    def host_of(self, command: Command) -> Words:
+        """Return the C++ compiler that goes with this command, without its flags."""
+        if command.is_cuda:
+            return self.toolchain.cxx or ("c++",)
+        return self.toolchain.compiler_in(command.compiler)
+
+    def command_for(self, written: Written) -> Command | None:
+        """Return the compile, or None if the core cannot track it, as with C++ that nvcc compiles."""
+        if self.toolchain.is_nvcc(written.compiler) != written.input.endswith(".cu"):
+            return None
+        name, given = written.input, Path(self.real_path(written.input))
+        if given.parent == self.folder:  # a link there stands for a source whose path ninja cannot take
+            name = os.readlink(given) if given.is_symlink() else given.name
+        return Command(written.compiler, name, written.output, self.stand_ins.get(name) or Path(self.real_path(name)))
+
+    def real_path(self, path: str) -> str:
+        """Return the path by which other processes know a file or a folder that a command names."""
+        first, slash, rest = (path := re.sub(r"^(?:\./+)+(?=.)", "", path)).partition("/")
+        return self.links[first] + slash + rest if first in self.links else os.path.join(self.cwd, path)
+
+    def with_real_paths(self, output: str) -> str:
+        """Return a tool's output, with each link replaced by the folder that it stands for."""
+        links = self.links
+        return re.sub(r"(?<![\w/.])(?:\./)?(\w+)/", lambda at: f"{links[at[1]]}/" if at[1] in links else at[0], output)
+
+    def take_depfile(self, depfile: str) -> list[str]:
+        """Remove a depfile and return the real paths in it. Return nothing if the compiler has written none."""
+        path = self.cwd / depfile
+        text = os.fsdecode(path.read_bytes()) if path.exists() else ""
+        path.unlink(missing_ok=True)
+        return list(map(self.real_path, lists.listed_in_depfile(text)))
+
+    def preprocessor(self, command: Command) -> Preprocessor:
+        return Preprocessor(self.label, self.host_of(command), command.compiler, command.input, self.folder, self.cwd)

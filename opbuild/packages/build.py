@@ -1,0 +1,64 @@
+"""Holds all that one process knows about the package that it builds, and undoes that build's changes at its end."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opbuild.base import settings
+from opbuild.packages import channel, project
+
+if TYPE_CHECKING:
+    from opbuild.errors import OpBuildError
+    from opbuild.toolchain.chosen import Toolchain
+
+
+class PackageBuild:
+    """The build of the project in the working directory. Each patch and each variable that it sets is on `stack`."""
+
+    def __init__(self) -> None:
+        self.root, self.channel = Path.cwd(), channel.of_this_process()
+        self.request = self.channel.request
+        self.users_arch_list = settings.text("TORCH_CUDA_ARCH_LIST")  # before the script can change it
+        self.is_prepared = False  # for its setup.py
+        self.cuda: Toolchain | OpBuildError | None = None  # the choice or the refusal, once a choice has been tried
+        self.has_asked_for_cuda = False
+        self.cpu_features: set[str] = set()  # all that its compiles were allowed to use
+        self.libraries_in_place: dict[str, str] = {}  # as in the stamp
+        self.downloaded_wheels: list[Path] = []  # by its script
+        self.stack = contextlib.ExitStack()
+        self.stack.callback(_restore_variables, settings.environment())
+
+    @functools.cached_property
+    def label(self) -> str:
+        """Return the package's name, as far as that is known before its setup.py has run."""
+        metadata = self.root / "PKG-INFO"
+        name = re.search(r"(?m)^Name: (\S+)", metadata.read_text(errors="replace")) if metadata.is_file() else None
+        of_folder = re.sub(r"_[0-9a-f]{32}$|[^\w.-]", "", self.root.name) or "package"
+        return project.canonical_name(name[1] if name else of_folder)
+
+    @functools.cached_property
+    def has_cuda_sources(self) -> bool:
+        return any(path.suffix == ".cu" for path in project.files_in_checkout(self.root))
+
+
+def _restore_variables(variables: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(variables)
+
+
+@functools.cache
+def of_this_process() -> PackageBuild:
+    """Return this process's build, and begin it on the first call. Only entry points call this; they pass it down."""
+    build = PackageBuild()
+    atexit.register(build.stack.close)
+    return build
+
+
+def has_begun() -> bool:
+    return bool(of_this_process.cache_info().currsize)

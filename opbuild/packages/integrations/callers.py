@@ -1,0 +1,8 @@
+"""Tells a setup script's questions about GPUs from torch's own."""
+
+import sys
+
+
+def is_asked_by_torch() -> bool:
+    """Return whether the function that calls this one was itself called by a module of torch."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith("torch.")

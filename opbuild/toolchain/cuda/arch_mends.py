@@ -1,0 +1,68 @@
+"""Mends the GPU architectures of an nvcc command, with pure functions that run-time builds and packages share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from opbuild.base.targets import gpu
+from opbuild.base.targets.gpu import CudaArch, Fit, Gpus, Version
+from opbuild.toolchain.compiler import Words
+from opbuild.toolchain.cuda.nvrtc import Nvrtc
+from opbuild.toolchain.cuda.toolkit import Toolkit
+
+CudaCompiler = Toolkit | Nvrtc
+SUFFIX_SINCE = {"": (11, 0), "a": (12, 0), "f": (12, 9)}  # the first CUDA for each suffix of an architecture
+
+
+def builds(compiler: CudaCompiler, arch: CudaArch) -> bool:
+    return arch.capability in compiler.capabilities and compiler.version >= SUFFIX_SINCE[arch.suffix]
+
+
+def buildable(compiler: CudaCompiler, arch_options: Iterable[Words]) -> list[Words]:
+    """Leave out each option such as -gencode that names an architecture which this compiler cannot build."""
+    return [option for option in arch_options if all(builds(compiler, arch) for arch in gpu.named_in(option))]
+
+
+def for_uncovered(compiler: CudaCompiler, images: Sequence[CudaArch], gpus: Gpus) -> dict[Version, CudaArch | None]:
+    """Return what to add for each GPU that cannot run `images`: the closest cubin, or else PTX, or else None."""
+    version = compiler.version
+    candidates = [CudaArch(each, ptx=ptx) for ptx in (False, True) for each in reversed(compiler.capabilities)]
+    return {
+        device: next((arch for arch in candidates if gpu.fit([arch], version, device, None) is not Fit.NONE), None)
+        for device in gpu.within_reach(gpus, version).capabilities
+        if gpu.fit(images, version, device, gpus.driver) is Fit.NONE
+    }
+
+
+class Architectures(NamedTuple):
+    """The architectures of one nvcc command after its mend."""
+
+    kept: list[Words]  # of the command's own options
+    added: list[CudaArch]
+
+
+def for_named_gpus(
+    compiler: CudaCompiler, own: Mapping[Words, Sequence[CudaArch]], named: Sequence[CudaArch]
+) -> Architectures:
+    """Keep only the options that are closest to a named GPU, and add the named GPUs that those do not serve.
+
+    `own` gives the code that each option builds. An option for several architectures, such as -arch=all, is dropped.
+    """
+
+    def has_a_cubin(images: Iterable[CudaArch], arch: CudaArch) -> bool:
+        return gpu.fit(images, compiler.version, arch.capability, None) < Fit.PTX
+
+    narrow = {option: images for option, images in own.items() if len({each.capability for each in images}) == 1}
+    closest = []
+    for arch in named:
+        runs = {option: images[0].capability for option, images in narrow.items() if has_a_cubin(images, arch)}
+        closest += [option for option, capability in runs.items() if capability == max(runs.values())]
+    with_ptx = {arch.number for arch in named if arch.ptx}
+    kept = [option for option, images in narrow.items() if option in closest or images[0].number in with_ptx]
+    built = gpu.merged(image for option in kept for image in own[option])
+
+    def is_served(arch: CudaArch) -> bool:
+        return gpu.merged((*built, arch)) == built if arch.suffix or arch.ptx else has_a_cubin(built, arch)
+
+    return Architectures(kept, [arch for arch in named if not is_served(arch)])

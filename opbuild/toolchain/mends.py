@@ -1,0 +1,41 @@
+"""Mends compile and link commands that would fail as written. Each mend is a pure function from words to words.
+
+Run-time builds and packages share these mends, and those of architectures in `cuda/arch_mends.py`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from opbuild.toolchain.compiler import Words
+
+_STANDARD = re.compile(r"(?:^|(?<=std=))(c|gnu)\+\+([0-9][0-9a-z])\b")
+_YEARS = {"98": 0, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26}
+_LIBRARY_FLAG = re.compile(r"(?<![^,])-l(\w+)(?![^,])")  # a whole word, or an item of a -Wl list
+
+
+def with_standard(words: Sequence[str], oldest: int) -> tuple[Words, dict[str, str]]:
+    """Raise each C++ standard before the year `oldest` to that year. Also return each old name with its new name."""
+    raised: dict[str, str] = {}
+
+    def new_enough(standard: re.Match[str]) -> str:
+        dialect, year = standard.groups()
+        if _YEARS.get(year, int(year) if year.isdigit() else oldest) >= oldest:
+            return standard[0]
+        return raised.setdefault(standard[0], f"{dialect}++{oldest}")
+
+    def mended(before: str, word: str) -> str:
+        names_a_standard = before in ("-std", "--std") or re.match(r"(?!-D).*-std=", word)
+        return _STANDARD.sub(new_enough, word) if names_a_standard else word
+
+    return tuple(map(mended, ("", *words), words)), raised
+
+
+def with_libraries(words: Iterable[str], paths: Mapping[str, str]) -> Words:
+    """Replace each -lNAME by the path that `paths` gives. NVIDIA's wheels have libNAME.so.13, which -l would miss."""
+    return tuple(_LIBRARY_FLAG.sub(lambda flag: paths.get(flag[1], flag[0]), word) for word in words)
+
+
+def as_system_folders(folders: Iterable[str]) -> Words:
+    return tuple(word for folder in folders for word in ("-isystem", folder))
