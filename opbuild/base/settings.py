@@ -75,15 +75,6 @@ def _switch(name: str) -> bool:
     return value in _TRUE
 
 
-def _count(name: str) -> int | None:
-    value = text(name)
-    if not value:
-        return None
-    if not re.fullmatch(r"\+?[0-9]{1,9}", value) or not 1 <= int(value) <= MOST_THREADS:
-        raise _refuse(name, f"a whole number from 1 to {MOST_THREADS}")
-    return int(value)
-
-
 def refuse_misspelt_names() -> None:
     """Other OPBUILD_ names pass: module systems set the likes of OPBUILD_ROOT."""
     for name in os.environ:
@@ -178,7 +169,11 @@ def pin_recording() -> None:
 
 
 def num_threads() -> int | None:
-    return _count("OPBUILD_NUM_THREADS")
+    if not (value := text("OPBUILD_NUM_THREADS")):
+        return None
+    if not re.fullmatch(r"\+?[0-9]{1,9}", value) or not 1 <= int(value) <= MOST_THREADS:
+        raise _refuse("OPBUILD_NUM_THREADS", f"a whole number from 1 to {MOST_THREADS}")
+    return int(value)
 
 
 def max_jobs() -> int | None:

@@ -9,7 +9,6 @@ import re
 import signal
 from collections.abc import Callable, Sequence
 
-from opbuild.base.diagnostics import old_sources
 from opbuild.base.diagnostics.problems import Kind, Problem
 from opbuild.errors import shorten
 
@@ -44,12 +43,31 @@ _OBSTACLES = (
     (r"Segmentation fault|SIGSEGV|code=139", Kind.STACK_LIMIT),
 )
 
+# What torch has removed, as a compiler's error shows it, and what takes its place.
+_REMOVED = {
+    r"\bTHC(?:UNN)?/\w+\.(?:h|hpp|cuh)\b": "include <ATen/cuda/CUDAContext.h> in its place",
+    r"\bTH(?:NN)?/\w+\.h(?:pp)?\b": "include <ATen/ATen.h> in its place",
+    r"DeprecatedTypeProperties\b.*\b(?:c10|at)::ScalarType": "dispatch on x.scalar_type() in the place of x.type()",
+    r"\bAT_CHECK\b": "write TORCH_CHECK in the place of AT_CHECK",
+    r"\bTHCudaCheck\b": "write C10_CUDA_CHECK, from <c10/cuda/CUDAException.h>, in the place of THCudaCheck",
+    r"\bTHCCeilDiv\b": "write at::ceil_div, from <ATen/ceil_div.h>, in the place of THCCeilDiv",
+    r"\bTHCuda(?:Malloc|Free)\b": "use c10::cuda::CUDACachingAllocator::raw_alloc and raw_delete",
+    r"\bTHCState\w*\b": "take THCState out, and get the stream from at::cuda::getCurrentCUDAStream()",
+    r"(?:jit\b.*\bRegisterOperators|RegisterOperators\b.*\bjit)\b": "register the operators with TORCH_LIBRARY",
+}
+_IS_UNKNOWN = r"(?=.*(?:not name a|not (?:been )?declared|not a member|no (?:member|type)|unknown type|unde[cf]))"
+_STANDARD_HEADERS = {
+    r"u?int(?:_fast|_least)?(?:8|16|32|64|ptr)_t|U?INT(?:8|16|32|64)_M(?:AX|IN)": "cstdint",
+    r"(?:FLT|L?DBL)_(?:MAX|MIN|EPSILON)": "cfloat",
+}
+
 # The first match wins, and its group is the subject.
 _DIAGNOSTICS = (
     (r"Python\.h'?:? (?:No such file|file not found)", Kind.PYTHON_HEADERS),
     (r"\bomp\.h'?:? (?:No such file|file not found)|cannot find -lg?omp\b", Kind.OPENMP),
     (r"libaio\.h'?:? (?:No such file|file not found)|cannot find -laio\b", Kind.LIBAIO),
-    *old_sources.DIAGNOSTICS,
+    *((rf"error:.*?({pattern})", Kind.REMOVED_FROM_TORCH) for pattern in _REMOVED),
+    *((rf"error:{_IS_UNKNOWN}[^;]*?['\"‘]({pattern})['\"’]", Kind.STANDARD_HEADER) for pattern in _STANDARD_HEADERS),  # noqa: RUF001
     (r"arm_sve\.h'?:? (?:No such file|file not found)", Kind.OLD_COMPILER),
     (
         r"cannot execute .cc1plus.*No such file|cannot find -lstdc\+\+|cannot find (?:S?crt\w+\.o|-lc\b)",
@@ -143,18 +161,16 @@ def _is_in_own_file(diagnostic: str, is_own: Callable[[str], bool]) -> bool:
     return not os.path.isabs(path) or is_own(path)
 
 
-def _own_line(output: str, cause: Problem, is_own: Callable[[str], bool]) -> list[Problem]:
-    """Return the nearest line of the op's own that led to the cause, if that lies in somebody else's header."""
-    lines = [line[:_LONGEST_LINE].rstrip() for line in output.splitlines()]
-    at = next((number for number, line in enumerate(lines) if shorten(line) == cause.text), None)
-    if at is None or not (place := _PLACE.search(lines[at])) or is_own(place["path"]):
+def _reached_from(lines: Sequence[str], at: int, is_own: Callable[[str], bool]) -> list[str]:
+    """Return the line in the op's own files that led to the error `lines[at]`, if that error is in a foreign header."""
+    if not (place := _PLACE.search(lines[at])) or is_own(place["path"]):
         return []
     # gcc prints the way to an error before it, and clang and nvcc after it.
     after = itertools.takewhile(lambda line: not re.search(_WITH_PLACE, line), lines[at + 1 :])
     for line in (*filter(_INSTANTIATION.search, after), *reversed(lines[:at])):
         place = _PLACE_IN_NVCCS_WORDS.search(line) or _PLACE.search(line)
         if place and is_own(place["path"]):
-            return [Problem(cause.kind, shorten(f"reached from {place['path']}:{place['line']}"))]
+            return [f"reached from {place['path']}:{place['line']}"]
     return []
 
 
@@ -174,10 +190,10 @@ def findings(output: str, cause: Problem, is_own: Callable[[str], bool]) -> list
             errors.setdefault(place[0], number)
     found = [] if any(shorten(lines[number]) == cause.text for number in errors.values()) else [cause]
     for number in list(errors.values())[:_MOST_ERRORS]:
-        found.append(error := Problem(cause.kind, shorten(lines[number])))
+        found.append(Problem(cause.kind, shorten(lines[number])))
         if code := _quoted_code(lines[number + 1 : number + 3]):
             found.append(Problem(cause.kind, shorten(f"    {code}", 160)))
-        found += _own_line(output, error, is_own)
+        found += [Problem(cause.kind, shorten(text)) for text in _reached_from(lines, number, is_own)]
     return found
 
 
@@ -194,6 +210,15 @@ def demangled(symbol: str) -> str:
     return os.fsdecode(text) if text else symbol
 
 
+def _refined(problem: Problem, output: str) -> Problem:
+    """Return the problem with the subject that its advice needs. `output` is all that the tool printed."""
+    table = {Kind.REMOVED_FROM_TORCH: _REMOVED, Kind.STANDARD_HEADER: _STANDARD_HEADERS}.get(problem.kind)
+    if table:
+        return problem._replace(subject=next(text for key, text in table.items() if re.search(key, problem.subject)))
+    is_kernel_template = problem.kind is Kind.SYMBOL and re.match(r"void .*<.*>\(", problem.subject)
+    return problem._replace(kind=Kind.HIDDEN_KERNEL) if is_kernel_template and "hidden symbol" in output else problem
+
+
 def from_output(output: str, place: object, *, otherwise: str = "") -> Problem:
     """Return the cause in what a failed tool printed while it worked in the folder `place`.
 
@@ -206,7 +231,7 @@ def from_output(output: str, place: object, *, otherwise: str = "") -> Problem:
     cause = stated or otherwise or next(reversed(candidates or lines), "")
     for pattern, kind in _DIAGNOSTICS:
         if match := re.search(pattern, cause):
-            return old_sources.explained(Problem(kind, shorten(cause), match[1] if match.groups() else ""), output)
+            return _refined(Problem(kind, shorten(cause), match[1] if match.groups() else ""), output)
     if re.search(_WITH_PLACE, cause):
         # It may quote any name from the source, so only a system error at its very end counts.
         for code, kind in _ERRNOS.items():

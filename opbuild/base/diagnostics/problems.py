@@ -161,22 +161,17 @@ class Kind(enum.Enum):
     @property
     def is_lasting(self) -> bool:
         """Return whether the same tools would surely give the same answer tomorrow."""
-        return self in _LASTING
-
-
-_LASTING = frozenset(
-    {
-        Kind.NO_PROGRAM,
-        Kind.CPU_LACKS,
-        Kind.FORCED_FLAGS,
-        Kind.OLD_COMPILER,
-        Kind.OLD_ASSEMBLER,
-        Kind.HOST_COMPILER,
-        Kind.UNSUITED_TOOLKIT,
-        Kind.UNKNOWN_ARCH,
-        Kind.UNKNOWN_OWN_ARCH,
-    }
-)
+        return self in (
+            Kind.NO_PROGRAM,
+            Kind.CPU_LACKS,
+            Kind.FORCED_FLAGS,
+            Kind.OLD_COMPILER,
+            Kind.OLD_ASSEMBLER,
+            Kind.HOST_COMPILER,
+            Kind.UNSUITED_TOOLKIT,
+            Kind.UNKNOWN_ARCH,
+            Kind.UNKNOWN_OWN_ARCH,
+        )
 
 
 class Problem(NamedTuple):

@@ -80,21 +80,17 @@ def libraries_needed_by(path: Path) -> tuple[str, ...]:
         return _needed(library)
 
 
-def _imports(library: Any) -> Imports:
-    of_symbols = library.get_section_by_name(".gnu.version")
-    unversioned, weak = set(), set()
-    for number, symbol in enumerate(library.get_section_by_name(".dynsym").iter_symbols()):
-        if symbol.name and symbol["st_shndx"] == "SHN_UNDEF":
-            if not (of_symbols and isinstance(of_symbols.get_symbol(number)["ndx"], int)):
-                unversioned.add(symbol.name)
-            if symbol["st_info"]["bind"] == "STB_WEAK":
-                weak.add(symbol.name)
-    return Imports(_needed(library), _versions(library), frozenset(unversioned), frozenset(weak))
-
-
 def imports_of(path: Path) -> Imports:
     with _opened(path) as library:
-        return _imports(library)
+        of_symbols = library.get_section_by_name(".gnu.version")
+        unversioned, weak = set(), set()
+        for number, symbol in enumerate(library.get_section_by_name(".dynsym").iter_symbols()):
+            if symbol.name and symbol["st_shndx"] == "SHN_UNDEF":
+                if not (of_symbols and isinstance(of_symbols.get_symbol(number)["ndx"], int)):
+                    unversioned.add(symbol.name)
+                if symbol["st_info"]["bind"] == "STB_WEAK":
+                    weak.add(symbol.name)
+        return Imports(_needed(library), _versions(library), frozenset(unversioned), frozenset(weak))
 
 
 def dynamic_names(path: Path) -> str:
@@ -127,7 +123,7 @@ def facts_of(path: Path) -> LibraryFacts:
         blocks = {" ".join(found) for pattern in _BLOCKS for found in re.findall(pattern, all_names)}
         return LibraryFacts(
             modules=tuple(sorted(re.findall(r"PyInit_(\w+)\0", exported_names))),
-            stands_alone=_stands_alone(_imports(library)),
+            stands_alone=_stands_alone(imports_of(path)),
             registers=bool(re.search(_REGISTERS, exported_names)),
             blocks=tuple(sorted(blocks)),
             has_c_functions=any(map(_is_c_function, library.get_section_by_name(".dynsym").iter_symbols())),

@@ -15,7 +15,7 @@ from pathlib import Path
 from opbuild.base import settings
 from opbuild.base.diagnostics import diagnose
 from opbuild.base.diagnostics.problems import Kind, Problem
-from opbuild.errors import OpBuildError, logger
+from opbuild.errors import logger
 
 _PREFIX = "opbuild-build-"
 _USUAL = ("/tmp", "/var/tmp", "/dev/shm")
@@ -118,8 +118,7 @@ def _new_folder(last_resorts: Sequence[Path]) -> Path:
         shutil.rmtree(folder, ignore_errors=True)
         problems.append(problem)
         logger.info("not building in %s", problem)
-    found = [problem.text for problem in problems]
-    raise OpBuildError("there is no temporary folder to build in", problems[0].needed, found, problems[0].fix)
+    raise problems[0].error("there is no temporary folder to build in", found=problems)
 
 
 @contextlib.contextmanager

@@ -29,11 +29,8 @@ class CpuTarget(NamedTuple):
     @property
     def is_native(self) -> bool:
         """Whether its flags mean other things on other CPUs."""
-        return any(flag.lower().endswith(("=native", "-xhost")) or "=native+" in flag for flag in self._all_flags)
-
-    @property
-    def _all_flags(self) -> tuple[str, ...]:
-        return (*self.flags, *self.nvcc_flags)
+        flags = (*self.flags, *self.nvcc_flags)
+        return any(flag.lower().endswith(("=native", "-xhost")) or "=native+" in flag for flag in flags)
 
 
 def _x86(name: str, features: tuple[str, ...], macro: str, instruction: str) -> CpuTarget:

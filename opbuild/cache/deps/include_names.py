@@ -19,6 +19,7 @@ _INCLUDES = ("include", "include_next", "import", "embed")
 _NAME = re.compile(r'"(?P<quoted>[^"\n]+)"|<(?P<angled>[^<>\n]+)>')
 _PLAIN_MENTION = re.compile(rf"include(?:_next)?[ \t(]*(?:{_NAME.pattern})")
 _TEST_OF_A_MACRO = re.compile(rf'has_(?:include|embed)\w*{_GAP}\({_GAP}[^"<\s/]', re.IGNORECASE)
+_STAND_IN_FOR_A_TEST = re.compile(r"__has_(?:include|include_next|embed)\b")  # headers define these for old compilers
 _FOR_THE_ASSEMBLER = re.compile(r"\.incbin|\.include(?:\\t|[ \t])*\\?\"", re.IGNORECASE)
 _ASSEMBLER_INPUT = re.compile(r'\.(?:incbin|include)\s*"([^"\n]+)"', re.IGNORECASE)
 _OWN_PATH = ("__FILE__", "__BASE_FILE__", "__builtin_FILE", "source_location")
@@ -103,17 +104,11 @@ def in_source(text: str) -> IncludeNames:
             found.needs_preprocessor |= bool(_TEST_OF_A_MACRO.search(rest))
             for name in _NAME.finditer(rest) if "has_" in rest.lower() else ():
                 found.add(name, is_tested=True)
-        elif directive == "define" and not re.match(
-            r"__has_(?:include|include_next|embed)\b", rest
-        ):  # for old compilers
+        elif directive == "define" and not _STAND_IN_FOR_A_TEST.match(rest):
             found.needs_preprocessor |= "__has_include" in rest or "__has_embed" in rest
     found.add_precompiled_headers()
     found.add_assembler_inputs(text)
     return found
-
-
-def in_header(path: str) -> IncludeNames:
-    return IncludeNames() if path.endswith(PRECOMPILED) else in_source(text_of(path))
 
 
 def in_supplied(path: str) -> set[str]:

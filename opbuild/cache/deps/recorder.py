@@ -12,7 +12,7 @@ from opbuild.cache.deps import freshness, include_names
 from opbuild.cache.deps.folders import HEADER, Folder, is_of_the_system
 from opbuild.cache.deps.freshness import FolderContents, FolderSnapshot, Record
 from opbuild.cache.deps.include_names import IncludeNames
-from opbuild.cache.deps.scanner import Identity, Scanner, is_shared_library
+from opbuild.cache.deps.scanner import PRECOMPILED, Identity, Scanner, is_shared_library
 
 
 @dataclass
@@ -73,8 +73,8 @@ def is_under(folders: Iterable[str]) -> Callable[[str], bool]:
 
 @functools.lru_cache(maxsize=4096)
 def _names_in_header(path: str, version: object) -> IncludeNames:
-    """Read each header once for all the sources of a build."""
-    return include_names.in_header(path)
+    """Return the names that a header includes. `version` is only part of the cache key, so that an edit is seen."""
+    return IncludeNames() if path.endswith(PRECOMPILED) else include_names.in_source(include_names.text_of(path))
 
 
 class Files:

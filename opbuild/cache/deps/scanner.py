@@ -34,15 +34,19 @@ def listing_of(folder: str) -> frozenset[str] | None:
         return None
 
 
+def library_name_digest(path: str) -> str:
+    """Return a digest of a shared library's name and major version. An op that links to it holds nothing more."""
+    full_name = os.path.basename(os.path.realpath(path))
+    return digest.for_value(re.sub(r"(\.so\.[0-9]+)[.0-9]*$", r"\1", full_name))
+
+
 def _digest_of(path: str) -> str:
     if os.path.isdir(path):  # gcc takes any precompiled header in a folder x.h.gch
         return digest.for_value([digest.for_file(f"{path}/{name}") for name in sorted(os.listdir(path))])
     if is_shared_library(path):
         with open(path, "rb") as file:
-            is_a_linker_script = file.read(4) != b"\x7fELF"
-        if not is_a_linker_script:  # the op holds only the library's name and its major version
-            full_name = os.path.basename(os.path.realpath(path))
-            return digest.for_value(re.sub(r"(\.so\.[0-9]+)[.0-9]*$", r"\1", full_name))
+            if file.read(4) == b"\x7fELF":  # otherwise the file is a linker script
+                return library_name_digest(path)
     return digest.for_file(path)
 
 

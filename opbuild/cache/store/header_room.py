@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 
 from opbuild.cache.store import prune, publish
@@ -30,12 +29,7 @@ def _remove_until(store: Store, most: float, *, least_age: float) -> bool:
     size = sum(item.size for item in headers)
     if least_age and size - sum(item.size for item in removable) > most:
         return False
-    for item in removable:
-        if size > most:
-            with contextlib.suppress(OSError):  # it may be a colleague's
-                prune.remove(item)
-                size -= item.size
-    return size <= most
+    return prune.remove_until(removable, size, most) <= most
 
 
 def make_room(store: Store, limit: int, size: int, *, is_written: bool = False) -> bool:

@@ -110,34 +110,22 @@ class Entry(NamedTuple):
     def library(self) -> Path:
         return self.folder / f"{self.manifest.op}.so"
 
-    def _damage(self) -> str:
-        if self.library.stat().st_size != self.manifest.library_size:
-            return "its library has the wrong size"
-        is_same = digest.for_file(self.library) == self.manifest.library_sha256
-        return "" if is_same else "its library does not match its checksum"
-
     def verify(self) -> None:
+        """Raise Unreadable unless the library is the file that the manifest describes."""
         try:
-            damage = self._damage()
+            if self.library.stat().st_size != self.manifest.library_size:
+                damage = "its library has the wrong size"
+            elif digest.for_file(self.library) != self.manifest.library_sha256:
+                damage = "its library does not match its checksum"
+            else:
+                return
         except OSError as error:
             raise Unreadable(f"its library cannot be read: {error.strerror}") from None
-        if damage and not self._was_only_repaired():
-            raise Unreadable(damage)
-
-    def _was_only_repaired(self) -> bool:
-        """Return whether only the code's surroundings differ.
-
-        The tools that finish a wheel strip its libraries, and point them at copies of those that they need.
-        """
+        # Tools such as auditwheel strip a wheel's libraries and rename their dependencies, but leave the code alone.
         with contextlib.suppress(OSError):
-            return self.origin is Origin.WHEEL and elf.code_digest(self.library) == self.manifest.code_sha256
-        return False
-
-    @property
-    def published(self) -> float:
-        with contextlib.suppress(OSError):
-            return (self.folder / manifest.FILE_NAME).stat().st_mtime
-        return 0.0
+            if self.origin is Origin.WHEEL and elf.code_digest(self.library) == self.manifest.code_sha256:
+                return
+        raise Unreadable(damage)
 
 
 def read_entry(folder: Path, origin: Origin) -> Entry:

@@ -8,7 +8,7 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,33 +58,25 @@ def _is_inside(store: Store, path: Path) -> bool:
     return True
 
 
-def _statuses(path: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield the status of the path and of all that it holds, as far as that is still there."""
-    waiting = [str(path)]
-    for each in waiting:  # it grows on the way
-        with contextlib.suppress(OSError):
-            yield each, (status := os.lstat(each))
-            if stat.S_ISDIR(status.st_mode):
+def _measure(path: Path) -> tuple[int, float]:
+    """Return the bytes that a file or a tree takes on the disk, and the seconds since it was last used."""
+    size, last_use, waiting = 0, 0.0, [str(path)]
+    for each in waiting:  # the loop appends to this list
+        with contextlib.suppress(OSError):  # another process may be pruning
+            status = os.lstat(each)
+            is_folder = stat.S_ISDIR(status.st_mode)
+            # Some file systems report a new file's blocks only after a delay, so its length counts too.
+            size += max(status.st_blocks * 512, 0 if is_folder else status.st_size)
+            # A load reads the library and writes nothing, so the access time is the only sign of use.
+            last_read = status.st_atime if each.endswith((".so", ".o", ".cpp", ".cu")) else 0
+            last_use = max(last_use, status.st_mtime, last_read)
+            if is_folder:
                 waiting += (f"{each}/{name}" for name in os.listdir(each))
-
-
-def _bytes_taken(status: os.stat_result) -> int:
-    """Return a file's size on the disk. Some file systems count a new file's blocks only later."""
-    return max(status.st_blocks * 512, 0 if stat.S_ISDIR(status.st_mode) else status.st_size)
+    return size, max(0.0, time.time() - last_use)
 
 
 def size_on_disk(path: Path) -> int:
-    return sum(_bytes_taken(status) for _, status in _statuses(path))
-
-
-def _measure(path: Path) -> tuple[int, float]:
-    """Return the size and the age."""
-    size, newest = 0, 0.0
-    for file, status in _statuses(path):
-        size += _bytes_taken(status)
-        # A load reads the library and writes nothing, so its access time is the only sign of use.
-        newest = max(newest, status.st_mtime, status.st_atime if file.endswith((".so", ".o", ".cpp", ".cu")) else 0)
-    return size, max(0.0, time.time() - newest)
+    return _measure(path)[0]
 
 
 def _entry(store: Store, folder: Path) -> Item:
@@ -164,3 +156,13 @@ def remove(item: Item) -> None:
             with contextlib.suppress(OSError):
                 if HEX_NAME.fullmatch(item.path.parent.name):
                     item.path.parent.rmdir()
+
+
+def remove_until(items: Iterable[Item], size: int, limit: float) -> int:
+    """Remove items, in order, until the total `size` has dropped to `limit`. Return the size that is left."""
+    for item in items:
+        if size > limit:
+            with contextlib.suppress(OSError):  # the item may belong to another user
+                remove(item)
+                size -= item.size
+    return size

@@ -99,6 +99,6 @@ def make_newest(entry: Entry) -> None:
 
     Only a time changes, never the entry's contents.
     """
-    records = entry.folder.parent.glob(f"*/{manifest.FILE_NAME}")
-    if any(record.stat().st_mtime >= entry.published for record in records if record.parent != entry.folder):
-        os.utime(entry.folder / manifest.FILE_NAME)
+    own, records = entry.folder / manifest.FILE_NAME, entry.folder.parent.glob(f"*/{manifest.FILE_NAME}")
+    if any(record.stat().st_mtime >= own.stat().st_mtime for record in records if record != own):
+        os.utime(own)

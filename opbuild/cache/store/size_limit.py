@@ -9,7 +9,6 @@ from pathlib import Path
 from opbuild.base.system import records
 from opbuild.cache.store import prune
 from opbuild.cache.store.layout import Store
-from opbuild.cache.store.prune import Item
 from opbuild.errors import logger
 
 _LIFE_OF_A_LOG = 86400  # seconds; an error may just have named it
@@ -30,25 +29,14 @@ def _may_be_too_large(store: Store, limit: int) -> bool:
     return True
 
 
-def _removable(items: list[Item]) -> list[Item]:
+def _removable(store: Store) -> list[prune.Item]:
     """Return the items that may be removed, in the order in which they go.
 
     No entry is among them. A load writes nothing, and one through a read-only mount leaves no sign of use at all.
     """
-    oldest_first = sorted(items, key=lambda item: -item.age)
+    oldest_first = sorted(prune.leftovers(store), key=lambda item: -item.age)
     made_again = [item for kind in ("staging", "header", "object") for item in oldest_first if item.kind == kind]
     return made_again + [item for item in oldest_first if item.kind == "note" and item.age > _LIFE_OF_A_LOG]
-
-
-def _trim(store: Store, size: int, limit: int) -> int:
-    """Remove items until the cache fits, and return the size that is left."""
-    for item in _removable(list(prune.leftovers(store))):
-        if size <= limit:
-            break
-        with contextlib.suppress(OSError):  # it may be a colleague's
-            prune.remove(item)
-            size -= item.size
-    return size
 
 
 def enforce(store: Store, limit: int) -> None:
@@ -59,7 +47,7 @@ def enforce(store: Store, limit: int) -> None:
     try:
         (store.home / _ADDED).unlink(missing_ok=True)
         if (size := prune.size_on_disk(store.home)) > limit:
-            size = _trim(store, size, limit)
+            size = prune.remove_until(_removable(store), size, limit)
     except OSError as error:
         logger.info("%s cannot be trimmed: %s", store.root, error)
         return

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import ctypes
-import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -32,8 +30,9 @@ def _facts(entry: Entry) -> elf.LibraryFacts:
     return entry.manifest.library_facts or elf.facts_of(entry.library)  # an earlier release did not keep them
 
 
-def _link(entry: Entry, spec: OpSpec, facts: elf.LibraryFacts) -> ctypes.CDLL:
-    name = entry.manifest.op
+def link(entry: Entry, spec: OpSpec, facts: elf.LibraryFacts | None = None) -> ctypes.CDLL:
+    """Open the library and resolve every symbol, without running a module's initialiser."""
+    name, facts = entry.manifest.op, facts or _facts(entry)
     lacks_module = name not in facts.modules and spec.result is not Result.LIBRARY
     # Before it is opened, since its operators could not be registered again once the sources are mended.
     if lacks_module and facts.registers and not facts.modules and spec.result is Result.MODULE:
@@ -43,29 +42,17 @@ def _link(entry: Entry, spec: OpSpec, facts: elf.LibraryFacts) -> ctypes.CDLL:
     if spec.uses_torch and not facts.stands_alone:
         import torch  # noqa: F401
 
-    library = _open_and_register(entry, facts) if facts.registers else open_library(entry.library)
-    if lacks_module and not facts.registers:
+    if facts.registers:
+        from opbuild.jit.loading import registration
+
+        return registration.open_unless_it_clashes(entry, facts)
+    library = open_library(entry.library)
+    if lacks_module:
         if spec.result is Result.MODULE:
             raise NothingToLoad("the library defines no Python module")
         if not facts.has_c_functions:
             raise NothingToLoad("the library defines no Python module and registers no operator, and has no C function")
     return library
-
-
-def _open_and_register(entry: Entry, facts: elf.LibraryFacts) -> ctypes.CDLL:
-    from opbuild.jit.loading import registration
-
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL(str(entry.library), os.RTLD_NOLOAD)  # it is open already
-    registration.refuse_a_second_time(entry, facts)
-    library = open_library(entry.library)
-    registration.note_opened(entry.manifest.op, facts)
-    return library
-
-
-def link(entry: Entry, spec: OpSpec) -> ctypes.CDLL:
-    """Open the library and resolve every symbol, without running a module's initialiser."""
-    return _link(entry, spec, _facts(entry))
 
 
 def _import(name: str, path: Path) -> ModuleType:
@@ -98,7 +85,7 @@ def _import(name: str, path: Path) -> ModuleType:
 def open_entry(entry: Entry, spec: OpSpec) -> Any:
     """Return the ctypes library, the module or the namespace of operators, as `spec.result` asks."""
     name, facts = entry.manifest.op, _facts(entry)
-    library = _link(entry, spec, facts)
+    library = link(entry, spec, facts)
     if spec.result is Result.LIBRARY:
         return library
     if name in facts.modules:

@@ -62,5 +62,5 @@ def objection(manifest: Manifest, sources: Sources, situation: Situation) -> Pro
     for kind, differences in questions.items():
         for doubt, text in differences:
             if not situation.accepts(doubt):
-                return Problem(kind, text, manifest.op)
+                return Problem(kind, text)
     return None

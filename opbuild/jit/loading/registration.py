@@ -202,8 +202,10 @@ def _registrations(entry: Entry, facts: LibraryFacts) -> tuple[str, ...]:
         return found_in(child, entry.manifest.op, entry.library, all_of_torch=False) or ()
 
 
-def refuse_a_second_time(entry: Entry, facts: LibraryFacts) -> None:
-    """Call this just before a library that registers anything is first opened."""
+def open_unless_it_clashes(entry: Entry, facts: LibraryFacts) -> ctypes.CDLL:
+    """Open a library that registers with torch. Raise instead if that would clash with an earlier registration."""
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(str(entry.library), os.RTLD_NOLOAD)  # succeeds only if the library is already open
     op = entry.manifest.op
     if repeated := _blocks_by_op.get(op, set()).intersection(facts.blocks):
         raise _refusal(op, f"an earlier version has run {min(repeated)}, and torch cannot undo that")
@@ -214,7 +216,6 @@ def refuse_a_second_time(entry: Entry, facts: LibraryFacts) -> None:
         needed = f"a kernel for {_schema_of(kernel.partition('(')[0])}"
         fix = "make the C++ function and the schema agree"
         raise OpBuildError(f"{op} cannot be loaded into this process", needed, f"one for {kernel}", fix)
-
-
-def note_opened(op: str, facts: LibraryFacts) -> None:
+    library = open_library(entry.library)
     _blocks_by_op.setdefault(op, set()).update(facts.blocks)
+    return library

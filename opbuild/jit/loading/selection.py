@@ -94,22 +94,21 @@ def _why_lowered(manifest: Manifest, required: LoadRequirements) -> str:
 
 def rejection(manifest: Manifest, required: LoadRequirements, situation: Situation) -> Problem | None:
     """Return why the entry may not be opened, or None."""
-    op = required.op
-    if manifest.op != op:
-        return Problem(Kind.DAMAGED, f"it is {manifest.op}", op)
+    if manifest.op != required.op:
+        return Problem(Kind.DAMAGED, f"it is {manifest.op}")
     if reason := why_not_here(manifest, required.cpu, required.gpus):
-        return Problem(Kind.OTHER_MACHINE, reason, op)
+        return Problem(Kind.OTHER_MACHINE, reason)
     if manifest.cpu_target not in required.sources:
-        return Problem(Kind.OTHER_TARGET, f"{' or '.join(required.sources)} is asked for", op)
+        return Problem(Kind.OTHER_TARGET, f"{' or '.join(required.sources)} is asked for")
     if required.torch and (reason := manifest.runs_on.why_not(required.torch)):
-        return Problem(Kind.OTHER_ABI, reason, op)
+        return Problem(Kind.OTHER_ABI, reason)
     if gpu.merged((*manifest.cuda_archs, *required.archs)) != manifest.cuda_archs:
-        return Problem(Kind.OTHER_TARGET, f"TORCH_CUDA_ARCH_LIST asks for {gpu.label(required.archs)}", op)
+        return Problem(Kind.OTHER_TARGET, f"TORCH_CUDA_ARCH_LIST asks for {gpu.label(required.archs)}")
     if reason := _why_lowered(manifest, required):
-        return Problem(Kind.OTHER_MACHINE, reason, op)
+        return Problem(Kind.OTHER_MACHINE, reason)
     if manifest.cuda_archs and manifest.cuda_compiler not in required.cuda_compilers:
         text = f"{manifest.cuda_compiler} built it, and OPBUILD_CUDA_COMPILER asks for {required.cuda_compilers[0]}"
-        return Problem(Kind.OTHER_TARGET, text, op)
+        return Problem(Kind.OTHER_TARGET, text)
     return policy.objection(manifest, required.sources[manifest.cpu_target], situation)
 
 

@@ -87,7 +87,6 @@ def to_json(spec: OpSpec) -> Op:
 def inputs_in(op: Op, level: CpuTarget) -> BuildInputs:
     fields = op | op.get("levels", {}).get(level.name, {})
     inputs = BuildInputs(**{name: _from_json(fields[name], _TYPES[name]) for name in RECORDED_FIELDS if name in fields})
-    cuda_home = (
-        inputs.cuda_home if Path(inputs.cuda_home).is_dir() else ""
-    )  # the job chose among its machine's toolkits
+    # The recorded toolkit lay on the job's machine. If this machine lacks that folder, the usual search applies.
+    cuda_home = inputs.cuda_home if Path(inputs.cuda_home).is_dir() else ""
     return inputs._replace(cuda_home=cuda_home, oldest_standard=torch_build.probe().cxx_standard)

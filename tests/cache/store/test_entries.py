@@ -11,8 +11,9 @@ from opbuild.base.targets import gpu
 from opbuild.cache.doubts import Difference, Doubt
 from opbuild.cache.store import layout, manifest, places, prune, publish
 from opbuild.cache.store.layout import Origin, Store
-from opbuild.jit.loading import lookup, requirements, selection
+from opbuild.jit.loading import selection
 from opbuild.jit.loading.policy import Situation
+from opbuild.jit.loading.search import Search
 from opbuild.toolchain import torch_build
 from tests import support, tiny
 from tests.support import BEST, LOAD, load, python
@@ -44,9 +45,10 @@ DAMAGE = {
 def test_damage_is_noticed_before_opening(fill, cache, reason):
     [library] = fill(BEST)
     DAMAGE[reason](library, library.with_name("manifest.json"))
-    stores, required = [Store(cache, Origin.CACHE)], requirements.for_this_process(tiny.spec())
-    assert not list(lookup.usable(stores, required, Situation.CAN_BUILD))
-    assert reason in lookup.rejections(stores, required, Situation.CAN_BUILD)[0].text
+    search = Search(tiny.spec())
+    assert not search.open_best(Situation.CAN_BUILD)
+    assert not search.unopenable
+    assert reason in search.reasons(Situation.CAN_BUILD)[0]
 
 
 def test_a_damaged_entry_is_replaced(fill, cache):

@@ -8,7 +8,7 @@ import pytest
 from opbuild import cpp_extension
 from opbuild.cache.store import manifest
 from opbuild.errors import OpBuildError
-from opbuild.jit.loading import loader, lookup
+from opbuild.jit.loading import loader, search
 from tests import support
 
 
@@ -34,7 +34,7 @@ def test_a_load_tries_the_newest_versions_first_and_builds_again_what_is_beyond_
     libraries = [version(number) for number in range(4)]
     read, real_read = [], manifest.read
     monkeypatch.setattr(manifest, "read", lambda folder: read.append(folder) or real_read(folder))
-    monkeypatch.setattr(lookup, "MOST_TRIED", 3)
+    monkeypatch.setattr(search, "MOST_TRIED", 3)
     capfd.readouterr()
     assert (version(3), len(read)) == (libraries[3], 1)
     assert (version(1), len(read)) == (libraries[1], 4)

@@ -6,7 +6,8 @@ Such an entry holds digests that only this code gives, so what it computes must 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from opbuild.base.system import digest
@@ -15,7 +16,13 @@ from opbuild.cache.deps.freshness import FolderSnapshot, Record
 from opbuild.cache.deps.inputs import BuildInputs
 from opbuild.cache.doubts import Difference, Doubt
 from opbuild.cache.store.abi import AbiRequirements, VersionConstraint
-from opbuild.cache.store.released import first, flags, second
+from opbuild.cache.store.released import first, second
+from opbuild.toolchain.flags import flag_words, resolving
+
+_HOST_FEATURE = (
+    r"-Xcompiler=-m(?:(?:avx|amx|apx|s?sse[34]|fma|bmi|sha|xsave|v?pclmul).*"
+    r"|f16c|lzcnt|movbe|popcnt|cx16|v?aes|gfni|adx|xop|tbm)"
+)
 
 
 class EarlierEntry(NamedTuple):
@@ -47,14 +54,14 @@ class EarlierEntry(NamedTuple):
 
     def differences(self, inputs: BuildInputs, contents: Mapping[str, object]) -> Iterator[Difference]:
         """Yield the doubts about an entry of the first two formats. `contents` is as in `Sources`."""
-        inputs = flags.as_they_were(inputs)
+        inputs = _with_earlier_flag_rules(inputs)
         # Those releases ignored an edit of torch's own flags.
         if self.source_digest != self._digest_today(inputs, contents) or inputs.torch_flags_removed:
             yield Difference(Doubt.OTHER_SOURCES, "it was built from other sources or flags")
         folders = second.SearchFolders(inputs)
-        for dependency in map(second.Dependency.from_json, self.files_read or ()):
+        for kind, name, copies in self.files_read or ():
             for doubt, may_be_absent in ((Doubt.MISSING_BUILD_FILES, False), (Doubt.OTHER_SOURCES, True)):
-                if change := folders.why_changed(dependency, may_be_absent=may_be_absent):
+                if change := folders.why_changed(kind, name, copies, may_be_absent=may_be_absent):
                     yield Difference(doubt, f"it was built from other sources: {change}")
         text = "an earlier release built it, and recorded too little to be sure of its sources"
         yield Difference(Doubt.EARLIER_RELEASE, text)
@@ -62,7 +69,7 @@ class EarlierEntry(NamedTuple):
     def _digest_today(self, inputs: BuildInputs, contents: Mapping[str, object]) -> str | None:
         if self.files_read is not None:
             each_tools_flags = (inputs.cxx_flags, inputs.nvcc_flags, inputs.link_flags)
-            return digest.for_value({**contents, "flags": list(map(flags.without_folders, each_tools_flags))})
+            return digest.for_value({**contents, "flags": list(map(second.without_folders, each_tools_flags))})
         try:
             return first.digest_with_headers(inputs)
         except OSError:  # the first format needs files that later formats allow to be absent
@@ -81,3 +88,34 @@ def _with_each_linked_file_once(record: Record) -> Record:
         files = {name: contents for name, contents in snapshot.files.items() if name not in siblings}
         holdings.append(snapshot._replace(files=files))
     return record._replace(holdings=tuple(holdings))
+
+
+def _with_response_files_unread(inputs: BuildInputs) -> BuildInputs:
+    folder = inputs.build_directory
+    for_cxx, for_nvcc, for_link = (
+        flag_words.starting_at(folder, words) if folder else words for words in inputs.flags_as_given
+    )
+    cxx, link = resolving.resolve_cxx("", for_cxx).flags, resolving.resolve_link("", for_link)
+    link += tuple(flag for flag in cxx if flag.startswith("-fopenmp") and flag not in link)
+    return inputs._replace(cxx_flags=cxx, nvcc_flags=resolving.resolve_nvcc("", for_nvcc).flags, link_flags=link)
+
+
+def _with_earlier_flag_rules(inputs: BuildInputs) -> BuildInputs:
+    """Each -I went to the include folders, and nvcc's host compiler lost the flags that turn a feature on."""
+    inputs = _with_response_files_unread(inputs) if inputs.flags_as_given else inputs
+    folders = list(inputs.include_paths)
+
+    def is_too_old(flag: str) -> bool:
+        year = re.fullmatch(r"-std=(?:c|gnu)\+\+([0-2][0-9])", flag)
+        return bool(year and int(year[1]) < inputs.oldest_standard)
+
+    def kept(flags: Iterable[str]) -> Iterator[str]:
+        words = iter(flags)
+        for word in words:
+            if word == "-I":
+                folders.append(Path(next(words)))
+            elif not (re.fullmatch(_HOST_FEATURE, word) or is_too_old(word)):
+                yield word
+
+    cxx_flags, nvcc_flags = tuple(kept(inputs.cxx_flags)), tuple(kept(inputs.nvcc_flags))
+    return inputs._replace(cxx_flags=cxx_flags, nvcc_flags=nvcc_flags, include_paths=tuple(dict.fromkeys(folders)))

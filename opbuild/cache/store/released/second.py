@@ -5,55 +5,80 @@ Where several folders hold headers of one name, it can miss a change.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from pathlib import Path
 
 from opbuild.base import settings
 from opbuild.base.system import digest
 from opbuild.cache.deps.folders import HEADER, LIBRARY
 from opbuild.cache.deps.inputs import BuildInputs
-from opbuild.cache.deps.scanner import is_shared_library
-from opbuild.cache.store.released import flags
+from opbuild.cache.deps.scanner import is_shared_library, library_name_digest
 
 _DIGEST_LENGTH, _MARK_LENGTH = 32, 12
+_HEADER_OPTIONS = ("-iquote", "-isystem", "-idirafter")  # in the order of the search, where -I comes second
+_PATH_FOLLOWS = ("-I", "-L", "-include", *_HEADER_OPTIONS)
+_PATH_ATTACHED = r"(-iquote|-idirafter|-include|-L|-Wl,-L,?|)(/[^,]*)"
+_LINKED_FILES = (".a", ".o")
 
 
-class Copy(NamedTuple):
-    """One file of the name that a build looked for."""
-
-    digest: str
-    folder: str  # the marks of the op's own search folder that held it; empty if the folder came from the environment
-
-
-class Dependency(NamedTuple):
-    """One name that a build looked for, and what it found."""
-
-    kind: str  # HEADER or LIBRARY, which have separate search folders
-    name: str  # relative to a search folder; absolute if it lay in none
-    # In the order of the search, up to the one that was read. Empty if the op's own folders had no such file.
-    copies: tuple[Copy, ...] = ()
-
-    @classmethod
-    def from_json(cls, value: Any) -> Dependency:
-        kind, name, copies = value
-        return cls(kind, name, tuple(Copy(*each) for each in copies))
+def _paths_in(flags: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each flag as (option, path) if it names a search folder or an input by its path, and else as (flag, "")."""
+    words = iter(flags)
+    for word in words:
+        if word in _PATH_FOLLOWS:
+            yield word, next(words, "")
+        elif "/" in word and (attached := re.fullmatch(_PATH_ATTACHED, word)):
+            option, path = attached.groups()
+            yield "-L" if "-L" in option else option, path
+        else:
+            yield word, ""
 
 
-class Found(NamedTuple):
-    """A file that a search finds today."""
+def without_folders(flags: Iterable[str]) -> list[str]:
+    """What is left of the flags when the op is moved: the paths of files that are checked by content go.
 
-    path: str
-    digest: str
+    Any other path stays, such as a shared library's, which the op may hold on to.
+    """
+    kept = []
+    for option, path in _paths_in(flags):
+        is_checked = option == "-include" or path.endswith(_LINKED_FILES)
+        if option == "-iquote":  # unlike the other folders, it serves only some of the #includes
+            kept.append(option)
+        elif option not in ("-L", *_HEADER_OPTIONS):
+            kept.append(option + (os.path.basename(path) if is_checked else path))
+    return kept
+
+
+def _header_folders(flags: Iterable[str], include_dirs: Iterable[Path]) -> list[str]:
+    """The folders that the compiler searches, in its order, after those of the headers that -include names."""
+    found = list(_paths_in(flags))
+
+    def given_to(wanted: str) -> list[str]:
+        return [path for option, path in found if option == wanted]
+
+    forced = [os.path.dirname(path) for path in given_to("-include") if os.path.isabs(path)]
+    folders = [*forced, *given_to("-iquote"), *map(str, include_dirs), *given_to("-isystem"), *given_to("-idirafter")]
+    return list(map(os.path.normpath, folders))
+
+
+def _library_folders(flags: Iterable[str]) -> list[str]:
+    """The folders of the files that are linked by their paths, and then those that the linker searches."""
+    found = list(_paths_in(flags))
+    of_files = [os.path.dirname(path) for option, path in found if not option and path.endswith(_LINKED_FILES)]
+    searched = [path for option, path in found if option == "-L"]
+    return list(map(os.path.normpath, [*of_files, *searched]))
 
 
 def _digest_of(path: str) -> str:
-    if not is_shared_library(path):
-        return digest.for_file(path)
-    # Of a shared library, the op holds only the name and the major version.
-    full_name = os.path.basename(os.path.realpath(path))
-    return digest.for_value(re.sub(r"(\.so\.[0-9]+)[.0-9]*$", r"\1", full_name))
+    """Return the file's digest, or "" if the file is missing or unreadable."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):
+            return (library_name_digest(path) if is_shared_library(path) else digest.for_file(path))[:_DIGEST_LENGTH]
+    return ""
 
 
 class SearchFolders:
@@ -61,34 +86,23 @@ class SearchFolders:
 
     def __init__(self, inputs: BuildInputs) -> None:
         self._beside_sources = [str(source.parent) for source in inputs.sources]
-        in_flags = flags.header_folders((*inputs.cxx_flags, *inputs.nvcc_flags), inputs.include_paths)
+        in_flags = _header_folders((*inputs.cxx_flags, *inputs.nvcc_flags), inputs.include_paths)
         # By kind: the op's own folders, and those followed by the ones that depend on the machine or the environment.
-        self.own = {HEADER: [*self._beside_sources, *in_flags], LIBRARY: flags.library_folders(inputs.link_flags)}
+        self.own = {HEADER: [*self._beside_sources, *in_flags], LIBRARY: _library_folders(inputs.link_flags)}
         site_headers = [*inputs.site_include_dirs, *settings.search_folders("CPATH", "CPLUS_INCLUDE_PATH")]
         site_libraries = [*inputs.site_library_dirs, *settings.search_folders("LIBRARY_PATH")]
         self.all = {
             HEADER: [*self.own[HEADER], *site_headers, "/usr/local/include"],
             LIBRARY: [*self.own[LIBRARY], *site_libraries, "/usr/local/lib"],
         }
-        self._digests: dict[str, str | None] = {}
+        self._digest_of = functools.cache(_digest_of)
 
-    def digest_of(self, path: str) -> str | None:
-        """None if there is no such file, or it cannot be read."""
-        if path not in self._digests:
-            try:
-                self._digests[path] = _digest_of(path)[:_DIGEST_LENGTH] if os.path.isfile(path) else None
-            except OSError:
-                self._digests[path] = None
-        return self._digests[path]
-
-    def search(self, folders: Iterable[str], name: str) -> Iterator[Found]:
-        """Each file of this name, in the order of the folders."""
+    def _search(self, folders: Iterable[str], name: str) -> Iterator[str]:
+        """Yield the path of each readable file of this name, in the order of the folders."""
         paths = [name] if os.path.isabs(name) else [f"{folder}/{name}" for folder in folders]
-        for path in dict.fromkeys(paths):
-            if file_digest := self.digest_of(path):
-                yield Found(path, file_digest)
+        return filter(self._digest_of, dict.fromkeys(paths))
 
-    def marks_of(self, folder: str) -> list[str]:
+    def _marks_of(self, folder: str) -> list[str]:
         """Digests by which one of the op's own folders is known again.
 
         That of its relative path survives a move of the project, and that of its absolute path a move of the sources
@@ -98,31 +112,31 @@ class SearchFolders:
         paths = [relative] if folder in self._beside_sources else [folder, relative]
         return [digest.for_value(path)[:_MARK_LENGTH] for path in paths]
 
-    def _has_no_folder_here(self, dependency: Dependency, copy: Copy) -> bool:
-        """Whether this machine lacks the very folder that held the file. One that the op no longer names is an edit."""
-        if os.path.isabs(dependency.name):
-            return not os.path.isdir(os.path.dirname(dependency.name))
-        if not copy.folder:
+    def _has_no_folder_here(self, kind: str, name: str, marks: str) -> bool:
+        """Return whether the file's folder is merely absent here. A folder removed from the op's flags is an edit."""
+        if os.path.isabs(name):
+            return not os.path.isdir(os.path.dirname(name))
+        if not marks:
             return True
-        missing = [folder for folder in self.own[dependency.kind] if not os.path.isdir(folder)]
-        return any(mark in copy.folder for folder in missing for mark in self.marks_of(folder))
+        missing = [folder for folder in self.own[kind] if not os.path.isdir(folder)]
+        return any(mark in marks for folder in missing for mark in self._marks_of(folder))
 
-    def why_changed(self, dependency: Dependency, *, may_be_absent: bool) -> str:
-        """Empty if a build would find the same today, as far as this machine can tell.
+    def why_changed(self, kind: str, name: str, copies: list[list[str]], *, may_be_absent: bool) -> str:
+        """Return how a search for `name` would end differently today, or "". The arguments are a row of `files_read`.
 
-        A file that is needed only to build may be missing here. That is no change if its folder is missing too, or
-        came from the environment. With `may_be_absent`, it is no change in any case.
+        `copies` has a digest and the folder's marks for each file of that name, in search order, up to the file that
+        was read. The marks are empty for a folder from the environment. A missing copy is no change if its folder is
+        missing too or came from the environment, or if `may_be_absent` is set.
         """
-        kind, name, copies = dependency
-        if not copies:
-            appeared = next(self.search(self.own[kind], name), None)
-            return f"{appeared.path} is new" if appeared else ""
-        today = self.search(self.all[kind], name)
-        unmatched: Found | None = None  # the file that now stands where the latest copy did
-        for copy in copies:
+        if not copies:  # the op's own folders had no such file
+            appeared = next(self._search(self.own[kind], name), None)
+            return f"{appeared} is new" if appeared else ""
+        today = self._search(self.all[kind], name)
+        unmatched = None  # today's next file, as long as no recorded copy has matched it
+        for recorded_digest, marks in copies:
             unmatched = unmatched or next(today, None)
-            if unmatched and unmatched.digest == copy.digest:
+            if unmatched and self._digest_of(unmatched) == recorded_digest:
                 unmatched = None
-            elif not (may_be_absent or self._has_no_folder_here(dependency, copy)):
-                return f"{unmatched.path} has changed" if unmatched else f"{name} is no longer found where it was"
-        return f"{unmatched.path} has changed" if unmatched else ""
+            elif not (may_be_absent or self._has_no_folder_here(kind, name, marks)):
+                return f"{unmatched} has changed" if unmatched else f"{name} is no longer found where it was"
+        return f"{unmatched} has changed" if unmatched else ""
