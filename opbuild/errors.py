@@ -1,4 +1,4 @@
-"""Defines the exceptions, and the way that opbuild speaks to a user."""
+"""Defines the exceptions, the logger, and the function that tells a user about a wait."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ _MOST_FINDINGS = 15
 
 
 class OpBuildError(RuntimeError):
-    """A probe, build or load failed. The text says what was needed, what was found and what to do.
+    """A failure of a probe, a build or a load. The text says what was needed, what was found and what to do.
 
     The parts are also attributes: `summary`, `needed`, `found` (a tuple of lines), `fix`, and `log`, which is the path
-    of the build's whole output. Any but the first may be empty.
+    of the build's whole output. Every part except `summary` may be empty.
     """
 
     def __init__(
@@ -41,30 +41,31 @@ class OpBuildError(RuntimeError):
 
 
 class Unsupported(OpBuildError):
-    """opbuild cannot build this as torch or DeepSpeed would, though they may be able to."""
+    """An op that opbuild cannot build, though torch or DeepSpeed may be able to build it."""
 
 
 class MissingFile(OpBuildError, FileNotFoundError):
-    """A source or a folder does not exist.
+    """A source or a folder that does not exist.
 
-    This and the next few are also of the type that torch raises, which packages catch to fall back to Python.
+    This class and the next three also inherit from the built-in exception that torch raises in the same case. Packages
+    catch that exception to fall back to pure Python.
     """
 
 
 class NoToolkit(OpBuildError, OSError):
-    """No CUDA compiler suits."""
+    """The lack of a suitable CUDA compiler."""
 
 
 class NotImportable(OpBuildError, ImportError):
-    """A Python module was built, and cannot be imported."""
+    """A Python module that was built but cannot be imported."""
 
 
 class NotOpenable(OpBuildError, OSError):
-    """A library was built, and cannot be opened."""
+    """A library that was built but cannot be opened."""
 
 
 class SourcesChanged(OpBuildError):
-    """An input changed during a build, which is therefore worth trying again."""
+    """A change of an input during a build. The build is worth trying again."""
 
     @classmethod
     def during_build(cls, op: str, *paths: str) -> SourcesChanged:
@@ -73,7 +74,7 @@ class SourcesChanged(OpBuildError):
 
 
 def announce(text: str) -> None:
-    """Say in one line why the program stands still. One write, so the lines of many ranks stay whole."""
+    """Tell the user on stderr why the program is pausing. A single write keeps the lines of many ranks apart."""
     with contextlib.suppress(OSError, ValueError, AttributeError):  # a daemon may have no stderr
         sys.stderr.write(f"opbuild: {text}\n")
         sys.stderr.flush()

@@ -1,4 +1,4 @@
-"""The only reader of the environment. Each value is read when needed, so a bad CUDA one cannot stop a CPU op."""
+"""Reads and sets environment variables. Each is read on demand, so a bad CUDA setting cannot stop a CPU op."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ BORROWED = (
     "MAX_JOBS",
     "OMP_NUM_THREADS",
 )
-# Compilers read these themselves, so they belong to the build key.
+# Compilers read these variables directly, so their values belong in the build key.
 _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX", "LD_RUN_PATH")
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 MOST_STORES = 64
@@ -45,7 +45,7 @@ _first_directory: list[str] = []
 
 
 def text(name: str) -> str:
-    """The value without outer spaces, or the quotes that an env file leaves on it. Empty means unset."""
+    """Return a variable's value, without outer spaces or the quotes that an env file leaves. Return "" if unset."""
     value = os.environ.get(name, "").strip()
     if len(value) > 1 and value[0] in "'\"" and value[-1] == value[0] and value[0] not in value[1:-1]:
         return value[1:-1].strip()
@@ -76,7 +76,7 @@ def _switch(name: str) -> bool:
 
 
 def refuse_misspelt_names() -> None:
-    """Other OPBUILD_ names pass: module systems set the likes of OPBUILD_ROOT."""
+    """Raise if a variable looks like a typo of a setting. Allow other names: module systems set OPBUILD_ROOT."""
     for name in os.environ:
         if name.upper().startswith(("OPBUILD", "OP_BUILD")) and name not in OWN:
             import difflib
@@ -103,7 +103,7 @@ def cpu_target(machine: str) -> cpu.CpuTarget | None:
 
 
 def cuda_archs() -> tuple[gpu.CudaArch, ...]:
-    """The architectures that TORCH_CUDA_ARCH_LIST names. CMake's words, which containers set, name none."""
+    """Return the architectures in TORCH_CUDA_ARCH_LIST, or () for a CMake keyword such as "native" or "all"."""
     value = text("TORCH_CUDA_ARCH_LIST")
     if value.lower() in ("native", "auto") or wants_every_cuda_arch():
         return ()
@@ -115,7 +115,7 @@ def wants_every_cuda_arch() -> bool:
 
 
 def cuda_compiler() -> str:
-    """The compiler that is forced, nvcc or nvrtc. Empty if opbuild may choose."""
+    """Return the CUDA compiler that the user forces, "nvcc" or "nvrtc", or "" if opbuild may choose."""
     value = text("OPBUILD_CUDA_COMPILER").lower()
     if value not in ("", "nvcc", "nvrtc"):
         raise _refuse("OPBUILD_CUDA_COMPILER", "nvcc or nvrtc")
@@ -127,7 +127,7 @@ def no_compile() -> bool:
 
 
 def quantity(what: str, given: str, units: dict[str, int], examples: str) -> int:
-    """The value of a setting or an option that is a number and one of these units."""
+    """Parse a number followed by a unit, and return the number times the unit's factor in `units`."""
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([a-z]*)", given.strip().lower())
     if not match or match[2] not in units:
         needed = f"a number and a unit, such as {examples}"
@@ -136,7 +136,7 @@ def quantity(what: str, given: str, units: dict[str, int], examples: str) -> int
 
 
 def size(what: str, given: str) -> int:
-    """In bytes."""
+    """Parse a size such as 500M or 2GiB into bytes. `what` names the setting or the option in an error."""
     units = {"": 1, "b": 1}
     for power, prefix in enumerate("kmgt", 1):
         units |= {prefix: 1000**power, f"{prefix}b": 1000**power, f"{prefix}ib": 1024**power}
@@ -144,7 +144,7 @@ def size(what: str, given: str) -> int:
 
 
 def cache_max_size() -> int:
-    """0 for no limit."""
+    """Return the cache's size limit in bytes, or 0 for no limit."""
     return size("OPBUILD_CACHE_MAX_SIZE", text("OPBUILD_CACHE_MAX_SIZE") or "5G")
 
 
@@ -157,13 +157,13 @@ def recording() -> Path | None:
 
 
 def first_directory() -> str:
-    """Return the working directory as it was when a job that records imported opbuild."""
+    """Return the working directory at the time of `pin_recording`, or else the current working directory."""
     return _first_directory[0] if _first_directory else os.getcwd()
 
 
 def pin_recording() -> None:
-    """Keep OPBUILD_RECORD to one file, for this process and its children, wherever they go from here."""
-    with contextlib.suppress(OSError, OpBuildError):  # the working directory is gone, which a load will say
+    """Make OPBUILD_RECORD absolute, so that this process and its children write to one file even after a chdir."""
+    with contextlib.suppress(OSError, OpBuildError):  # a later load reports a deleted working directory
         _first_directory.append(os.getcwd())
         export(OPBUILD_RECORD=str(recording() or ""))
 
@@ -177,7 +177,7 @@ def num_threads() -> int | None:
 
 
 def max_jobs() -> int | None:
-    """Return the ceiling on compiles at once. As for torch, 0 means that there is none."""
+    """Return the limit on parallel compiles, or None. As in torch, MAX_JOBS=0 means no limit."""
     if not re.fullmatch(r"(?:\+?[0-9]{1,9})?", text("MAX_JOBS")):
         raise _refuse("MAX_JOBS", "a whole number, or 0 for no ceiling")
     return int(text("MAX_JOBS") or 0) or None
@@ -194,7 +194,7 @@ def lock_timeout() -> float:
 
 
 def words(name: str) -> tuple[str, ...]:
-    """A command or a list of flags, split as a shell would split it, with nothing expanded."""
+    """Split a variable into words as a shell would, but expand nothing. Keep the path of an existing file whole."""
     import shlex
 
     if "/" in text(name) and (whole := path(name)) and os.path.isfile(whole):
@@ -214,9 +214,9 @@ def compiler_search_paths() -> dict[str, str]:
 
 
 def search_folders(*names: str) -> list[str]:
-    """The folders in variables such as CPATH. Builds run in another folder, so each is made absolute.
+    """Return the folders in variables such as CPATH, made absolute because builds run in another folder.
 
-    No `..` is taken out: after a symlink it leads to the parent of the link's target.
+    A `..` is kept, because after a symlink it leads to the parent of the link's target.
     """
     values = (os.environ[name] for name in names if os.environ.get(name))
     folders = (os.path.expanduser(folder) for value in values for folder in value.split(os.pathsep))
@@ -224,7 +224,7 @@ def search_folders(*names: str) -> list[str]:
 
 
 def child_environment() -> dict[str, str]:
-    """For compilers: English messages, and no nvcc flags but those that the plan has taken over."""
+    """Return the environment for compilers: English messages, and no variables that the plan turns into flags."""
     taken_over = ("CC", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "TORCH_CUDA_ARCH_LIST", "LANGUAGE")
     kept = {name: value for name, value in os.environ.items() if name not in taken_over}
     for name in ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH"):
@@ -240,18 +240,18 @@ def environment() -> dict[str, str]:
 
 
 def export(**variables: str) -> None:
-    """Set variables for this process and all that it starts."""
+    """Set variables for this process and its future children."""
     os.environ.update(variables)
 
 
 def extend(name: str, folders: Iterable[str | Path], *, first: bool = False) -> None:
-    """Add folders to a variable such as PATH, as `export` would."""
+    """Append folders to a variable such as PATH, or with `first` prepend them, in this process's environment."""
     parts = [os.pathsep.join(map(str, folders)), os.environ.get(name, "")]
     os.environ[name] = os.pathsep.join(filter(None, parts if first else reversed(parts)))
 
 
 def snapshot() -> tuple[str | None, ...]:
-    """Changes whenever a load might choose differently."""
+    """Return the values of all the settings that can change which entry a load chooses."""
     return tuple(map(os.environ.get, OWN + BORROWED))
 
 
@@ -261,7 +261,7 @@ def openmp_binds_threads() -> bool:
 
 
 def wheel_ops(ours: tuple[str, ...]) -> tuple[str, ...] | None:
-    """The ops that a wheel must hold, or None for all of ours that this machine can build."""
+    """Return the ops to prebuild into a wheel, or None for every op in `ours` that this machine can build."""
     value = text("OPBUILD_PREBUILD").lower()
     if value in _TRUE:
         return None
@@ -278,7 +278,7 @@ def wheel_ops(ours: tuple[str, ...]) -> tuple[str, ...] | None:
 
 
 def deepspeeds_switches(ours: tuple[str, ...]) -> list[str]:
-    """The DS_BUILD_ variables that ask for one of its other ops. OPBUILD_PREBUILD overrides them."""
+    """Return the DS_BUILD_ variables that ask for ops not in `ours`, or [] if OPBUILD_PREBUILD overrides them."""
     known = ("DS_BUILD_OPS", "DS_BUILD_STRING", *(f"DS_BUILD_{op.upper()}" for op in ours))
     names = [name for name in os.environ if name.startswith("DS_BUILD_") and name not in known]
     return [] if text("OPBUILD_PREBUILD") else sorted(name for name in names if text(name).lower() in _TRUE)

@@ -17,7 +17,7 @@ class Doubt(enum.Enum):
 
 
 class Difference(NamedTuple):
-    """One doubt, with the words that tell a user what was found."""
+    """One doubt, with the text that tells a user what was found."""
 
     doubt: Doubt
     text: str

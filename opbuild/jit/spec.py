@@ -1,4 +1,4 @@
-"""Describes an op as plain data. Each front end makes one for itself, and a recording stores it."""
+"""Describes an op as plain data. Each front end makes such a spec, and a recording stores the spec."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from opbuild.cache.store.sources import Sources
 
 
 class Result(enum.Enum):
-    """What opening an op's library gives."""
+    """The kind of object that loading an op returns."""
 
     LIBRARY = "a ctypes library, whatever it holds"
     MODULE = "the Python module that it defines"
@@ -23,35 +23,35 @@ class Result(enum.Enum):
 
 
 class OpSpec(NamedTuple):
-    """All that a load or a build needs to know about one op. The defaults are those of a user's op."""
+    """The description of one op, with all that a load or a build needs to know. The defaults suit a user's op."""
 
     name: str
-    kind: str  # its front end: "opbuild", "deepspeed", "builder", "load" or "load_inline"
-    inputs: BuildInputs  # for the best portable level here
-    levels: Mapping[str, BuildInputs] = {}  # by the name of each portable level, if they differ
-    texts: Mapping[str, Sequence[str]] = {}  # the lines of each source that was given as a string, by its file's name
+    kind: str  # the front end that made the spec: "opbuild", "deepspeed", "builder", "load" or "load_inline"
+    inputs: BuildInputs  # the inputs for the best portable CPU level that this machine runs
+    levels: Mapping[str, BuildInputs] = {}  # the inputs for each portable level by name, if the levels differ
+    texts: Mapping[str, Sequence[str]] = {}  # maps a file name to its lines, for each source given as a string
     result: Result = Result.WHATEVER_IT_HOLDS
-    tuned: bool = False  # its flags say something about the CPU, so one of the portable levels can be chosen for it
-    asked_target: CpuTarget | None = None  # what its own flags make; None if it leaves the choice of a level to us
-    uses_torch: bool = True  # it is built with torch's and Python's headers, flags and libraries
-    opens_others_first: bool = False  # its builder's `load` may first open a library whose symbols this one needs
-    terms: Terms = Terms()  # how advice names what its user can change
+    tuned: bool = False  # the op has CPU-specific flags, so it is built for the best CPU level, not for the baseline
+    asked_target: CpuTarget | None = None  # the target that the op's flags ask for; None lets opbuild choose
+    uses_torch: bool = True  # the op is built with the headers, flags and libraries of torch and Python
+    opens_others_first: bool = False  # the builder's `load` may first open a library whose symbols the op needs
+    terms: Terms = Terms()  # the phrases for advice in error messages
     package_store: Path | None = None  # the folder `prebuilt` in the package that the op belongs to
-    recorded_as: Mapping[str, str] = {}  # what a recording holds in the place of all this, if a name is enough
+    recorded_as: Mapping[str, str] = {}  # if set, a recording stores just this mapping, not the whole spec
 
     cuda: bool = False
     oldest_gpu: Version = (0, 0)
     refused_gpus: tuple[str, ...] = ()  # such as "8.6"
-    own_gpus_replace_the_list: bool = False  # if it has `gpu_flags`, TORCH_CUDA_ARCH_LIST adds nothing to them
-    may_need_exact_gpu: bool = True  # it may use instructions that only an architecture such as 9.0a gives
-    static_cuda_runtime: bool = False  # or else it shares the libcudart that torch has loaded
-    instead_of_cuda: str = ""  # advice for a user whose torch cannot build it
+    own_gpus_replace_the_list: bool = False  # if the op has `gpu_flags`, TORCH_CUDA_ARCH_LIST is ignored
+    may_need_exact_gpu: bool = True  # the op may use instructions that only a suffixed architecture, like 9.0a, has
+    static_cuda_runtime: bool = False  # if False, the op shares the libcudart that torch has loaded
+    instead_of_cuda: str = ""  # what to use instead, for a user whose torch cannot build CUDA ops
 
-    exact_math: bool = False  # its results must not change with the compiler, so fast-math is refused
-    # "module:function", which checks a new library's results in a child process. It gets the open library, its GPU
-    # architectures and the version of CUDA that built it, and returns any Problem.
+    exact_math: bool = False  # the op's results must not depend on the compiler, so fast-math is refused
+    # The "module:function" that checks a new library's results in a child process. The function gets the open library,
+    # its GPU architectures and the CUDA version that built it, and returns a Problem or None.
     verify: str = ""
-    serves_any_toolchain: bool = False  # for an op whose check shows that every toolchain gives the same results
+    serves_any_toolchain: bool = False  # accept an entry from any toolchain, because `verify` has checked its results
 
     def inputs_for(self, target: CpuTarget) -> BuildInputs:
         """Return the inputs for this target, with a note on each of the op's flags that a portable level overrules."""
@@ -70,10 +70,10 @@ class OpSpec(NamedTuple):
 
 
 class OpRequest(NamedTuple):
-    """A spec, with what its caller wants done if it must be built."""
+    """A spec, with the caller's options for the case that the op must be built."""
 
     spec: OpSpec
-    check_buildable: Callable[[], None] = lambda: None  # raises if the op's builder says that it cannot be
-    own_load: Callable[[], object] | None = None  # the builder's `load`, if it opens others first
+    check_buildable: Callable[[], None] = lambda: None  # raises if the op's builder says that it cannot build here
+    own_load: Callable[[], object] | None = None  # the builder's `load`, if `spec.opens_others_first`
     verbose: bool = False  # show the commands and the warnings
-    precompiles: bool = False  # torch's headers, whether or not that will pay
+    precompiles: bool = False  # precompile the preamble of torch's headers, even if that may not save time

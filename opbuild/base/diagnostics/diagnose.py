@@ -26,13 +26,13 @@ _ERRNOS = {
     errno.ENOTDIR: Kind.BAD_PATH,
     errno.EFBIG: Kind.FILE_SIZE_LIMIT,
     errno.EAGAIN: Kind.PROCESS_LIMIT,
-    errno.ENFILE: Kind.SYSTEM_FILE_LIMIT,  # before EMFILE, whose text is the start of this one's
+    errno.ENFILE: Kind.SYSTEM_FILE_LIMIT,  # listed before EMFILE, whose message is a prefix of ENFILE's
     errno.EMFILE: Kind.OPEN_FILE_LIMIT,
     errno.ENOMEM: Kind.MEMORY,
     errno.E2BIG: Kind.ARGUMENT_LIMIT,
 }
 
-# What the system did to a tool, in the words of the C library, of shells, of ninja and of Python.
+# Messages which show that the system stopped a tool, as the C library, shells, ninja and Python word them.
 _OBSTACLES = (
     *((re.escape(os.strerror(code)), kind) for code, kind in _ERRNOS.items()),
     (r"File size limit exceeded|SIGXFSZ|code=153", Kind.FILE_SIZE_LIMIT),
@@ -43,8 +43,8 @@ _OBSTACLES = (
     (r"Segmentation fault|SIGSEGV|code=139", Kind.STACK_LIMIT),
 )
 
-# What torch has removed, as a compiler's error shows it, and what takes its place.
-_REMOVED = {
+# Each key matches a compiler's error about an API that torch has removed. The value says what to write instead.
+_REMOVED_FROM_TORCH = {
     r"\bTHC(?:UNN)?/\w+\.(?:h|hpp|cuh)\b": "include <ATen/cuda/CUDAContext.h> in its place",
     r"\bTH(?:NN)?/\w+\.h(?:pp)?\b": "include <ATen/ATen.h> in its place",
     r"DeprecatedTypeProperties\b.*\b(?:c10|at)::ScalarType": "dispatch on x.scalar_type() in the place of x.type()",
@@ -61,12 +61,12 @@ _STANDARD_HEADERS = {
     r"(?:FLT|L?DBL)_(?:MAX|MIN|EPSILON)": "cfloat",
 }
 
-# The first match wins, and its group is the subject.
+# The first pattern that matches wins. Its group, if it has any, becomes the problem's subject.
 _DIAGNOSTICS = (
     (r"Python\.h'?:? (?:No such file|file not found)", Kind.PYTHON_HEADERS),
     (r"\bomp\.h'?:? (?:No such file|file not found)|cannot find -lg?omp\b", Kind.OPENMP),
     (r"libaio\.h'?:? (?:No such file|file not found)|cannot find -laio\b", Kind.LIBAIO),
-    *((rf"error:.*?({pattern})", Kind.REMOVED_FROM_TORCH) for pattern in _REMOVED),
+    *((rf"error:.*?({pattern})", Kind.REMOVED_FROM_TORCH) for pattern in _REMOVED_FROM_TORCH),
     *((rf"error:{_IS_UNKNOWN}[^;]*?['\"‘]({pattern})['\"’]", Kind.STANDARD_HEADER) for pattern in _STANDARD_HEADERS),  # noqa: RUF001
     (r"arm_sve\.h'?:? (?:No such file|file not found)", Kind.OLD_COMPILER),
     (
@@ -100,15 +100,15 @@ _DIAGNOSTICS = (
     (r"(?<!\S)(\S+): cannot open shared object file: No such file", Kind.SHARED_LIBRARY),
 )
 
-# How a line that states a cause looks, surest first: a diagnostic with its place in a source; one from a part of the
-# toolchain; anything else that speaks of an error.
+# Patterns for the line that states a failure's cause, most reliable first: an error with a file and a line number, an
+# error from a program of the toolchain, and any other line that mentions an error.
 _WITH_PLACE = r"^[^:]+(?::[0-9]+){1,2}: (?:fatal error|[Ee]rror):|^[^(]+\([0-9]+\): (?:catastrophic )?error"
 _FROM_A_TOOL = (
     r"undefined reference|^(?:\S*[/-])?(?:ld|lld|as|cc1plus|[cg]\+\+|gcc|clang(?:\+\+)?|nvcc|ptxas|cicc)(?:[.-]\w+)?"
     r"[ :].*(?:error|fatal|cannot)"
 )
 _FROM_ANYTHING = r"(?i)(?<![-/\w])(?:\w*error\b(?![\w.]*\.\w)|fatal|undefined |cannot |no space|killed|quota|not found)"
-# Commands that ninja repeats, source lines that a compiler quotes, and remarks that stop nothing.
+# Lines that never state the cause: commands that ninja echoes, code that a compiler quotes, warnings and notes.
 _NO_CAUSE = re.compile(
     r"^(?:[ \[]|ninja: build stopped|FAILED:|bin/launch-|collect2: error|In file included|ERROR: ld\.so:)"
     r"|(?i:\b(?:warning|note) ?[:#])"
@@ -117,41 +117,38 @@ _PLACE = re.compile(r"^(?:In file included from | +from )?(?P<path>/[^:]*?)[:(](
 _PLACE_IN_NVCCS_WORDS = re.compile(r"at line (?P<line>[0-9]+) of (?P<path>/.*)$")
 _INSTANTIATION = re.compile(r"note: (?:in|while) |instantiation of|required from")
 _MOST_ERRORS = 5
-_LONGEST_LINE = 1000  # a template's error can fill megabytes, and its cause stands at the start
+_LONGEST_LINE = 1000  # characters; a template error can fill megabytes, and the cause is at its start
 
 
-def _limit_is_below(name: str, most: float) -> bool:
+def _rlimit_is_below(name: str, most: float) -> bool:
     import resource
 
     soft = resource.getrlimit(getattr(resource, name))[0]
     return soft != resource.RLIM_INFINITY and soft < most
 
 
-def _given_the_limits(kind: Kind, text: str) -> Kind:
-    """Return the kind that this process's limits suggest.
-
-    Several limits show themselves only as a kill, a crash or a failed allocation.
-    """
+def _refined_by_rlimits(kind: Kind, text: str) -> Kind:
+    """Blame a kill, a crash or a failed allocation on a resource limit, if this process has a low limit that fits."""
     is_kill = bool(re.search("Killed|SIGKILL|code=137", text))
-    if is_kill and _limit_is_below("RLIMIT_CPU", 600):
+    if is_kill and _rlimit_is_below("RLIMIT_CPU", 600):
         return Kind.CPU_TIME_LIMIT
-    if kind is Kind.STACK_LIMIT and _limit_is_below("RLIMIT_STACK", 8 << 20):
+    if kind is Kind.STACK_LIMIT and _rlimit_is_below("RLIMIT_STACK", 8 << 20):
         return kind
     may_lack_memory = kind in (Kind.MEMORY, Kind.NOEXEC, Kind.STACK_LIMIT) and not is_kill
-    if may_lack_memory and any(_limit_is_below(name, 64 << 30) for name in ("RLIMIT_AS", "RLIMIT_DATA")):
+    if may_lack_memory and any(_rlimit_is_below(name, 64 << 30) for name in ("RLIMIT_AS", "RLIMIT_DATA")):
         return Kind.ADDRESS_LIMIT
     return Kind.UNEXPLAINED if kind is Kind.STACK_LIMIT else kind
 
 
 def from_os_error(error: OSError, place: object) -> Problem:
-    """Return the cause of an error that was met while working in the folder `place`."""
+    """Return the problem behind an OSError that was raised while working in the folder `place`."""
     kind = _ERRNOS.get(error.errno or 0, Kind.BAD_PATH if error.errno == errno.ENOENT else Kind.UNEXPLAINED)
     text = f"{error.filename or place}: {error.strerror or error}"
-    return Problem(_given_the_limits(kind, text), text, str(place))
+    return Problem(_refined_by_rlimits(kind, text), text, str(place))
 
 
 def ending(status: int) -> str:
-    """Return how a process ended, from its status as Python or as a shell gives it."""
+    """Describe how a process ended. `status` may give a signal as -N, as Python does, or as 128 + N, as shells do."""
     number = -status if status < 0 else status - 128
     return f"was killed by {signal.Signals(number).name}" if 0 < number < 32 else f"exited with status {status}"
 
@@ -165,7 +162,7 @@ def _reached_from(lines: Sequence[str], at: int, is_own: Callable[[str], bool]) 
     """Return the line in the op's own files that led to the error `lines[at]`, if that error is in a foreign header."""
     if not (place := _PLACE.search(lines[at])) or is_own(place["path"]):
         return []
-    # gcc prints the way to an error before it, and clang and nvcc after it.
+    # gcc prints the chain of includes and instantiations before an error. clang and nvcc print instantiations after.
     after = itertools.takewhile(lambda line: not re.search(_WITH_PLACE, line), lines[at + 1 :])
     for line in (*filter(_INSTANTIATION.search, after), *reversed(lines[:at])):
         place = _PLACE_IN_NVCCS_WORDS.search(line) or _PLACE.search(line)
@@ -175,16 +172,16 @@ def _reached_from(lines: Sequence[str], at: int, is_own: Callable[[str], bool]) 
 
 
 def _quoted_code(lines: Sequence[str]) -> str:
-    """Return the line of code with which a compiler follows a diagnostic."""
+    """Return the source line that a compiler quotes in `lines`, which are the two lines after an error."""
     code = re.match(r" *[0-9]+ \| (.*)", lines[0]) if lines else None
-    has_caret = len(lines) > 1 and re.fullmatch(r"[ ~]*\^[ ~]*", lines[1])  # clang's and nvcc's have no number
+    has_caret = len(lines) > 1 and re.fullmatch(r"[ ~]*\^[ ~]*", lines[1])  # clang and nvcc print no line number
     return (code[1] if code else lines[0] if has_caret else "").strip()
 
 
 def findings(output: str, cause: Problem, is_own: Callable[[str], bool]) -> list[Problem]:
     """Return the cause and the next few errors in the sources, each followed by its line of code."""
     lines = [line[:_LONGEST_LINE].rstrip() for line in output.splitlines()]
-    errors: dict[str, int] = {}  # the number of the first line for each place
+    errors: dict[str, int] = {}  # maps each source location to the index of its first error in `lines`
     for number, line in enumerate(lines):
         if (place := re.search(_WITH_PLACE, line)) and (not errors or _is_in_own_file(line, is_own)):
             errors.setdefault(place[0], number)
@@ -198,7 +195,7 @@ def findings(output: str, cause: Problem, is_own: Callable[[str], bool]) -> list
 
 
 def demangled(symbol: str) -> str:
-    """Demangle a symbol with the C++ library's own function. A symbol of C stays as it is."""
+    """Demangle a C++ symbol by calling libstdc++. Return a C symbol unchanged."""
     import ctypes
 
     try:
@@ -210,9 +207,9 @@ def demangled(symbol: str) -> str:
     return os.fsdecode(text) if text else symbol
 
 
-def _refined(problem: Problem, output: str) -> Problem:
-    """Return the problem with the subject that its advice needs. `output` is all that the tool printed."""
-    table = {Kind.REMOVED_FROM_TORCH: _REMOVED, Kind.STANDARD_HEADER: _STANDARD_HEADERS}.get(problem.kind)
+def _with_precise_advice(problem: Problem, output: str) -> Problem:
+    """Fill in the replacement or the header for an outdated source, or recognise a kernel that CUDA 13 hides."""
+    table = {Kind.REMOVED_FROM_TORCH: _REMOVED_FROM_TORCH, Kind.STANDARD_HEADER: _STANDARD_HEADERS}.get(problem.kind)
     if table:
         return problem._replace(subject=next(text for key, text in table.items() if re.search(key, problem.subject)))
     is_kernel_template = problem.kind is Kind.SYMBOL and re.match(r"void .*<.*>\(", problem.subject)
@@ -220,9 +217,9 @@ def _refined(problem: Problem, output: str) -> Problem:
 
 
 def from_output(output: str, place: object, *, otherwise: str = "") -> Problem:
-    """Return the cause in what a failed tool printed while it worked in the folder `place`.
+    """Find the cause in the output of a tool that failed while working in the folder `place`.
 
-    `otherwise` is what to report if it printed no cause: how it ended, for example.
+    If the output states no cause, report `otherwise`, which usually says how the tool ended.
     """
     lines = [line[:_LONGEST_LINE].rstrip() for line in output.splitlines() if line.strip()]
     candidates = [line for line in lines if not _NO_CAUSE.search(line)]
@@ -231,16 +228,16 @@ def from_output(output: str, place: object, *, otherwise: str = "") -> Problem:
     cause = stated or otherwise or next(reversed(candidates or lines), "")
     for pattern, kind in _DIAGNOSTICS:
         if match := re.search(pattern, cause):
-            return _refined(Problem(kind, shorten(cause), match[1] if match.groups() else ""), output)
+            return _with_precise_advice(Problem(kind, shorten(cause), match[1] if match.groups() else ""), output)
     if re.search(_WITH_PLACE, cause):
-        # It may quote any name from the source, so only a system error at its very end counts.
+        # A compiler's error may quote any text from the source, so a system error counts only at the line's end.
         for code, kind in _ERRNOS.items():
             if cause.endswith(f": {os.strerror(code)}"):
                 return Problem(kind, shorten(cause), str(place))
         return Problem(Kind.UNEXPLAINED, shorten(cause))
-    # A tool that the system stopped may have said nothing itself. Its shell or ninja then tells.
+    # A tool that the system stopped may have printed nothing. Then its shell or ninja reports the cause.
     for text in (cause, *candidates, otherwise, *(line for line in lines if line.startswith("FAILED:"))):
         for pattern, kind in _OBSTACLES:
-            if re.search(pattern, text) and (kind := _given_the_limits(kind, text)) is not Kind.UNEXPLAINED:
+            if re.search(pattern, text) and (kind := _refined_by_rlimits(kind, text)) is not Kind.UNEXPLAINED:
                 return Problem(kind, shorten(text), str(place))
     return Problem(Kind.UNEXPLAINED, shorten(cause))

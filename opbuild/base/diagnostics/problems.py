@@ -1,4 +1,4 @@
-"""Rejections and failures as values. A problem's kind decides the advice, and whether it is worth remembering."""
+"""Represents rejections and failures as values. A problem's kind decides the advice that the user gets."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from opbuild.errors import OpBuildError, shorten
 
 
 class Terms(NamedTuple):
-    """How advice names things for the user of one interface. The defaults suit one who cannot edit the op."""
+    """The phrases that advice uses for the users of one front end. The defaults suit a user who cannot edit the op."""
 
     prebuild: str = "run this program once with `OPBUILD_NO_COMPILE=0`"
     add_source: str = "tell the op's authors, with this message"
@@ -27,13 +27,13 @@ class Terms(NamedTuple):
 
 
 class Kind(enum.Enum):
-    """Why a stored entry was passed over, a tool was not chosen, or a build failed.
+    """A reason why a stored entry was rejected, a tool was not chosen, or a build failed.
 
-    Each value is what was needed and the fix. In both, {} stands for the problem's subject, and {name} for that field
-    of `Terms`.
+    Each value is a pair of texts: what was needed, and the fix. In both texts, {} stands for the problem's subject. In
+    the fix, {name} stands for the field of `Terms` with that name.
     """
 
-    # A stored entry does not serve.
+    # A stored entry was rejected.
     OTHER_MACHINE = "an entry that this machine can run", "{prebuild} on this kind of machine"
     OTHER_TARGET = "an entry for what the settings ask", "{prebuild} with these settings"
     OTHER_SOURCES = "an entry from these sources and flags", "{prebuild}, as after any upgrade or edit"
@@ -42,7 +42,7 @@ class Kind(enum.Enum):
     DAMAGED = "a whole entry", "copy the store again, or {prebuild}"
     NO_ENTRY = "an entry", "{prebuild} where there is a compiler"
 
-    # The tools cannot do it, and will not until they change.
+    # The installed tools cannot build the op.
     NO_PROGRAM = "the program {}", "install it, or correct the setting that names it"
     NO_PYTHON = (
         "the program {}, to run a build in",
@@ -74,7 +74,7 @@ class Kind(enum.Enum):
         "take that entry out of TORCH_CUDA_ARCH_LIST or --cuda-arch, or set CUDA_HOME to a toolkit that builds it",
     )
 
-    # The op lacks something.
+    # The op's sources, its flags or its dependencies are at fault.
     PYTHON_HEADERS = "Python's headers", "install them (apt install python3-dev)"
     OPENMP = (
         "OpenMP for this compiler",
@@ -134,7 +134,7 @@ class Kind(enum.Enum):
         "build without a compiler wrapper that adds maths flags; `opbuild cache clear` removes a stored entry",
     )
 
-    # The system was in the way, which says nothing about the tools.
+    # The operating system stopped the build. That says nothing about what the tools can build.
     DISK_FULL = "room in {}", "free some space there, or set TMPDIR or OPBUILD_CACHE_DIR to another disk"
     QUOTA = "room within your disk quota for {}", "remove files of yours, or set TMPDIR or OPBUILD_CACHE_DIR elsewhere"
     READ_ONLY = "a writable file system at {}", "set TMPDIR or OPBUILD_CACHE_DIR to one"
@@ -160,7 +160,7 @@ class Kind(enum.Enum):
 
     @property
     def is_lasting(self) -> bool:
-        """Return whether the same tools would surely give the same answer tomorrow."""
+        """Return whether the failure is sure to recur until the tools change."""
         return self in (
             Kind.NO_PROGRAM,
             Kind.CPU_LACKS,
@@ -175,7 +175,7 @@ class Kind(enum.Enum):
 
 
 class Problem(NamedTuple):
-    """One reason against something. `text` is what was found, and `subject` the thing that the advice names."""
+    """One reason for a rejection or a failure. `text` says what was found. `subject` fills the {} in the advice."""
 
     kind: Kind
     text: str
@@ -198,7 +198,7 @@ class Problem(NamedTuple):
         return shorten(template.format(self.subject, **phrases))
 
     def about(self, what: object) -> Problem:
-        """Return the same problem, with its text saying whose it is."""
+        """Return a copy whose text starts with `what`, the name of the thing that has the problem."""
         return self._replace(text=f"{what}: {self.text}")
 
     def error(
@@ -210,6 +210,6 @@ class Problem(NamedTuple):
         terms: Terms = Terms(),
         raised_as: type[OpBuildError] = OpBuildError,
     ) -> OpBuildError:
-        """Return an error with this problem's advice. It lists `found`, or else this problem alone."""
+        """Return an exception with this problem's advice. It lists the problems in `found`, or else this problem."""
         texts = [problem.text for problem in found or [self]]
         return raised_as(summary, self.needed, texts, self.fix_in(terms), log)

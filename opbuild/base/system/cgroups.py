@@ -1,4 +1,4 @@
-"""Reads the limits that control groups, of version 1 or 2, put on this process's CPUs and memory."""
+"""Reads the limits that control groups (cgroup v1 or v2) put on this process's CPUs and memory."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from opbuild.base.system import kernel_files
 
 
 def _folders(controller: str) -> Iterator[str]:
-    """Yield the folder of this process's group, and then of each group above it."""
+    """Yield the folder of this process's cgroup, and then the folder of each ancestor."""
     for line in kernel_files.read("/proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
-            continue  # version 1 has a tree for each controller
+            continue  # cgroup v1 has a separate tree for each controller
         parts = group.rstrip("/").split("/")
         for depth in range(len(parts), 0, -1):
             yield f"/sys/fs/cgroup/{controllers}{'/'.join(parts[:depth])}"
@@ -34,24 +34,24 @@ def quota() -> int | None:
 
 
 def job_cpus() -> frozenset[int]:
-    """Return the CPUs of the nearest cpuset that holds all the job's ranks. Empty if none can be read."""
+    """Return the CPUs of the nearest cpuset that holds all the job's ranks, or an empty set if none is readable."""
     for folder in _folders("cpuset"):
         if "/step_" in folder and "/task_" in folder:
             continue  # Slurm's group for a single task
-        for name in ("cpuset.cpus.effective", "cpuset.effective_cpus"):  # of version 2 and of version 1
+        for name in ("cpuset.cpus.effective", "cpuset.effective_cpus"):  # the names in cgroup v2 and v1
             if cpus := kernel_files.cpu_list(kernel_files.read(f"{folder}/{name}")):
                 return cpus
     return frozenset()
 
 
-def _room_in(folder: str) -> int | None:
+def _free_memory_in(folder: str) -> int | None:
     def read(*names: str) -> list[int]:
         texts = (kernel_files.read(f"{folder}/memory.{name}").strip() for name in names)
         return [int(text) for text in texts if text.isdigit()]
 
     limits, used = read("max", "high", "limit_in_bytes"), read("current", "usage_in_bytes")
     counts = dict(re.findall(r"(\w+) ([0-9]+)", kernel_files.read(f"{folder}/memory.stat")))
-    if inherited := counts.get("hierarchical_memory_limit"):  # in version 1, of a group above that may be out of sight
+    if inherited := counts.get("hierarchical_memory_limit"):  # cgroup v1: a hidden ancestor's limit
         limits.append(int(inherited))
     if not limits:
         return None
@@ -60,7 +60,7 @@ def _room_in(folder: str) -> int | None:
 
 
 def free_memory() -> float:
-    """Return the bytes that can still be used, on the machine and in every group. Cached files count as free."""
+    """Return the free bytes under the tightest limit, the machine's or a cgroup's. The page cache counts as free."""
     of_machine = re.findall(r"MemAvailable: *([0-9]+) kB", kernel_files.read("/proc/meminfo"))
-    rooms = [*(int(kilobytes) << 10 for kilobytes in of_machine), *map(_room_in, _folders("memory"))]
-    return min((room for room in rooms if room is not None), default=math.inf)
+    amounts = [*(int(kilobytes) << 10 for kilobytes in of_machine), *map(_free_memory_in, _folders("memory"))]
+    return min((amount for amount in amounts if amount is not None), default=math.inf)

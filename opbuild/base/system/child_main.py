@@ -1,4 +1,4 @@
-"""Runs as a `children.Python`: reads calls from its input, and writes each result to a pipe."""
+"""Runs in the child of a `children.Python`: reads calls from stdin, and writes each result to a pipe."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from typing import BinaryIO
 
 from opbuild.errors import OpBuildError
 
-ANSWERS = 3  # the file descriptor of that pipe
-LENGTH_BYTES = 8  # each result is a pickle, after its length
+ANSWERS = 3  # the file descriptor of the pipe for results
+LENGTH_BYTES = 8  # each result is sent as its length, in this many bytes, followed by its pickle
 
 
 def _end_as_an_orphan(own_folder: str) -> None:
     import shutil
 
     os.killpg(0, signal.SIGTERM)
-    for _ in range(50):  # the compilers may write a little more before they end
+    for _ in range(50):  # retry, because the compilers may still write files while they exit
         shutil.rmtree(own_folder, ignore_errors=True)
         if not os.path.exists(own_folder):
             break
@@ -29,7 +29,7 @@ def _end_as_an_orphan(own_folder: str) -> None:
 
 
 def _watch(parent: int, own_folder: str) -> None:
-    """Clean up once the parent has died. The end of the input would not tell, as its forks may hold that pipe open."""
+    """Poll until the parent dies, then clean up. EOF on stdin is no signal: the parent's forks may hold that pipe."""
     while os.getppid() == parent:
         time.sleep(0.1)
     _end_as_an_orphan(own_folder)
@@ -52,11 +52,11 @@ def _answer_calls(calls: BinaryIO, answers: BinaryIO) -> None:
 def serve(parent: int, own_folder: str) -> None:
     if own_folder:
         os.chdir(own_folder)
-    signal.signal(signal.SIGTERM, lambda *_: None)  # this process outlives its own children, to clean up after them
+    signal.signal(signal.SIGTERM, lambda *_: None)  # survive our own killpg, to clean up after the children
     threading.Thread(target=_watch, args=(parent, own_folder), daemon=True).start()
     os.set_inheritable(ANSWERS, False)
     with open(os.dup(0), "rb") as calls, open(ANSWERS, "wb") as answers, open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)  # or code that reads its input would take the next call
+        os.dup2(nothing.fileno(), 0)  # otherwise a function that reads stdin would consume the next call
         try:
             _answer_calls(calls, answers)
         except (EOFError, BrokenPipeError):

@@ -1,10 +1,10 @@
-"""Starts every child process, and reads its answer: `run` for a tool, and `Python` for a function of ours.
+"""Starts every child process and reads its answer: `run` runs a tool, and `Python` calls a function of opbuild's.
 
-It must work in any program that loads an op, which rules out `subprocess`:
+This module must work in any program that loads an op, which rules out `subprocess`:
 
-- If another thread forks, the new process may hold our pipes open for hours. So nothing here waits for a pipe's end.
-- eventlet and gevent replace parts of `os` and `select`. So this calls `posix` itself, and polls.
-- A program may ignore SIGCHLD or reap all children. So a child reports its own result, on a pipe for that alone.
+- If another thread forks, the new process may hold our pipes open for hours. So nothing here waits for EOF.
+- eventlet and gevent replace parts of `os` and `select`. So this module calls `posix` directly, and polls.
+- A program may ignore SIGCHLD or reap all children. So a child reports its own result, on a dedicated pipe.
 - In an embedded Python, `sys.executable` is the embedding program or nothing. So the Python of `sys.prefix` is used.
 """
 
@@ -31,14 +31,15 @@ from opbuild.base.system import child_main, host
 from opbuild.base.system.child_main import ANSWERS, LENGTH_BYTES
 from opbuild.errors import OpBuildError
 
-TIMEOUT = 120  # seconds; a first start from a cold network file system is slow
+TIMEOUT = 120  # seconds; a tool's first start from a network file system is slow
 
 _LATE_OUTPUT = 1  # seconds that a wrapper's background job, such as tee, has to print after the wrapper has ended
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.01
-# Python ignores the first two. With the third ignored, ninja would see every compiler succeed.
+# Signals that a child gets back at their defaults. Python ignores SIGPIPE and SIGXFSZ. If ninja inherited an ignored
+# SIGCHLD, it would see every compiler succeed.
 _USUAL_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD, signal.SIGTERM)
-_TERMINAL_SIGNALS = (signal.SIGTTIN, signal.SIGTTOU)  # blocked, or a tool that prompts would be stopped for good
-# Its arguments are the working directory, the text for the tool's input, and the tool's command.
+_TERMINAL_SIGNALS = (signal.SIGTTIN, signal.SIGTTOU)  # blocked, or a tool that prompts would be suspended forever
+# This script's arguments are the working directory, the text for the tool's stdin, and the tool's command.
 _TOOL_SHELL = f"""
 [ -z "$1" ] || cd "$1" || exit
 input=$2
@@ -49,18 +50,18 @@ echo $? >&{ANSWERS}
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-Watcher = Callable[[bytes], None]  # gets a child's new output, which is often none, many times a second
+Watcher = Callable[[bytes], None]  # called many times a second with a child's new output, which may be empty
 
 
 class Answer(NamedTuple):
-    """All that a tool printed, and why it failed if it did."""
+    """The output of a tool, and the problem if the tool failed."""
 
     output: str
     problem: Problem | None = None
 
 
 class ChildFailed(Exception):
-    """A child could not be started, crashed, or gave no answer in time."""
+    """A child process that could not be started, crashed, or gave no answer in time."""
 
     def __init__(self, problem: Problem, output: str = "") -> None:
         super().__init__(problem.text)
@@ -68,13 +69,14 @@ class ChildFailed(Exception):
 
 
 def _pipe(ours: contextlib.ExitStack, theirs: contextlib.ExitStack, our_mode: str) -> tuple[io.FileIO, int]:
-    """Return our end of a new pipe, which never blocks, and the child's. Each is closed with its own stack."""
+    """Make a pipe, and return our non-blocking end and the child's end. `ours` and `theirs` close those two ends."""
     reader, writer = posix.pipe()
     our_end, their_end = (reader, writer) if our_mode == "r" else (writer, reader)
     file = ours.enter_context(io.FileIO(our_end, our_mode))
     posix.set_blocking(our_end, False)
     try:
-        # A daemon may have closed its standard streams, and their numbers are about to be given out again.
+        # In a daemon without standard streams, this end may be numbered 0 to 3. The child's dup2 calls would overwrite
+        # it.
         moved = fcntl.fcntl(their_end, fcntl.F_DUPFD_CLOEXEC, ANSWERS + 1)
     finally:
         posix.close(their_end)
@@ -83,10 +85,7 @@ def _pipe(ours: contextlib.ExitStack, theirs: contextlib.ExitStack, our_mode: st
 
 
 def _inheritable_descriptors() -> Iterator[int]:
-    """Yield the descriptors that native code has left open across exec.
-
-    A compiler cache's server would hold them for good.
-    """
+    """Yield the descriptors that native code left inheritable. A compiler cache's server would hold them forever."""
     with contextlib.suppress(OSError):
         for descriptor in map(int, os.listdir("/proc/self/fd")):
             with contextlib.suppress(OSError):
@@ -98,11 +97,11 @@ class _Process:
     """A child in a process group of its own, with pipes for its input, its output and its answers."""
 
     def __init__(self, command: Sequence[str], variables: Mapping[str, str], place: object) -> None:
-        """Start the command. `place` is the folder that it works in, for messages."""
+        """Start the command. `place` is the child's working folder, and is used only in messages."""
         self.place = place
         self.unsent, self.output, self.answers = bytearray(), bytearray(), bytearray()
         self.watcher: Watcher = lambda _: None
-        self._ending = ""  # how it ended, once it has
+        self._ending = ""  # describes how the child ended; empty while the child runs
         self._is_output_closed = False
         try:
             self._spawn(command, variables)
@@ -112,7 +111,7 @@ class _Process:
     @host.forks_postponed()
     def _spawn(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            # This process holds the child's end of the input too, so a write after its death cannot raise SIGPIPE.
+            # Keep the child's end of its stdin open here too, so that a write to a dead child cannot raise SIGPIPE.
             self._input_pipe, their_input = _pipe(ours, ours, "w")
             self._output_pipe, their_output = _pipe(ours, theirs, "r")
             self._answer_pipe, their_answers = _pipe(ours, theirs, "r")
@@ -120,7 +119,7 @@ class _Process:
             actions: list[Any] = [(os.POSIX_SPAWN_DUP2, end, number) for number, end in numbers.items()]
             actions += [(os.POSIX_SPAWN_CLOSE, descriptor) for descriptor in _inheritable_descriptors()]
             options: dict[str, Any] = {"setpgroup": 0, "setsigdef": _USUAL_SIGNALS, "setsigmask": _TERMINAL_SIGNALS}
-            named = {name: value for name, value in variables.items() if name}  # posix_spawn refuses any other
+            named = {name: value for name, value in variables.items() if name}  # posix_spawn refuses an empty name
             self.pid = posix.posix_spawn(command[0], list(command), named, file_actions=actions, **options)
             self._pipes = ours.pop_all()
 
@@ -133,12 +132,12 @@ class _Process:
             try:
                 pid, status = posix.waitpid(self.pid, os.WNOHANG)
                 self._ending = diagnose.ending(os.waitstatus_to_exitcode(status)) if pid else ""
-            except ChildProcessError:  # the program has reaped it
+            except ChildProcessError:  # the program that loads the op has already reaped the child
                 self._ending = "ended"
         return bool(self._ending)
 
     def _exchange(self) -> bool:
-        """Move what can be moved without waiting, and say whether anything came."""
+        """Send pending input and read new output without blocking. Return whether the child sent anything."""
         if self.unsent:
             del self.unsent[: self._input_pipe.write(self.unsent) or 0]
         answered = self._answer_pipe.read() or b""
@@ -175,7 +174,7 @@ class _Process:
         self._pipes.close()
 
     def stop(self) -> None:
-        """End it and all that it started. ninja gets time to end its launchers, which have groups of their own."""
+        """End the child and its descendants. Give ninja time to end its launchers, which have their own groups."""
         self.watcher = lambda _: None
         with self._pipes:
             with contextlib.suppress(OSError):
@@ -210,7 +209,7 @@ def run(
             return Answer(shell.text, shell.no_answer(timeout).problem)
     finally:
         if shell.answers:
-            shell.close()  # a server that the tool has started may stay
+            shell.close()  # leave running any server that the tool started, such as sccache's
         else:
             shell.stop()
     status = int(shell.answers)
@@ -219,11 +218,11 @@ def run(
 
 
 class Measured(NamedTuple):
-    """What came of a tool's run."""
+    """The output, the exit status and the peak memory of a tool."""
 
     output: str
     status: int
-    peak: int  # bytes of memory, of the largest of its processes
+    peak: int  # bytes of memory that the tool's largest process used
 
 
 def run_measured(command: Sequence[str], cwd: Path, stdout_to: str = "") -> Measured:
@@ -240,7 +239,7 @@ def run_measured(command: Sequence[str], cwd: Path, stdout_to: str = "") -> Meas
 
 
 def in_a_fork(function: Callable[[], str]) -> tuple[str, int]:
-    """Return the function's text from a fork, and the fork's status. Only a process of our own may call this."""
+    """Call `function` in a fork, and return its text and the exit status. Use this only in opbuild's own processes."""
     reader, writer = os.pipe()
     if not (pid := os.fork()):
         try:
@@ -267,7 +266,7 @@ def python_program() -> str:
 
 
 def _python_command(*, with_site: bool, own_folder: Path | None) -> list[str]:
-    """Return the command for a Python that finds what this one finds."""
+    """Return the command for a child Python with this process's options and `sys.path`."""
     options = {
         "-I": sys.flags.isolated,
         "-E": sys.flags.ignore_environment,
@@ -276,9 +275,9 @@ def _python_command(*, with_site: bool, own_folder: Path | None) -> list[str]:
         "-B": sys.dont_write_bytecode,
     }
     folders = []
-    # An editable opbuild is not on sys.path, and a child without `site` lacks the finder that knows it.
+    # Add opbuild's parent folder: an editable install is not on sys.path, and without `site` its finder is missing.
     for entry in [*sys.path, str(Path(__file__).parents[3])]:
-        with contextlib.suppress(FileNotFoundError):  # a relative entry, and the working directory is gone
+        with contextlib.suppress(FileNotFoundError):  # raised for a relative entry if the working directory is gone
             folders.append(os.path.abspath(entry))
     main = child_main.__name__
     serve = f"{main}.serve({os.getpid()}, {str(own_folder or '')!a})"
@@ -287,7 +286,7 @@ def _python_command(*, with_site: bool, own_folder: Path | None) -> list[str]:
 
 
 class Python:
-    """A fresh Python that calls functions for this process. It ends with the `with` block, or with this process.
+    """A child Python that calls functions for this process. It ends with the `with` block, or with this process.
 
     Functions, arguments and results travel as pickles. An OpBuildError in the child is raised here. Any other
     failure, and a failure to start, raises ChildFailed.
@@ -303,7 +302,8 @@ class Python:
     ) -> None:
         """Start the child.
 
-        Without `site` it starts sooner. It works in `own_folder`, and removes that if this process is killed.
+        Without `site` the child starts sooner. The child works in `own_folder`, and removes that folder if this process
+        is killed.
         """
         command = _python_command(with_site=with_site, own_folder=own_folder)
         self._process = _Process(command, variables, place=own_folder or variables.get("TMPDIR", "/tmp"))
@@ -317,7 +317,7 @@ class Python:
 
     @property
     def output(self) -> str:
-        """Return all that it has printed so far."""
+        """Return all that the child has printed so far."""
         return self._process.text
 
     def watch(self, watcher: Watcher) -> None:

@@ -1,4 +1,4 @@
-"""Gives SHA-256 digests of values and of files. Stores hold them, so they must never change."""
+"""Computes SHA-256 digests of values and files. Stores hold these digests, so the results must never change."""
 
 from __future__ import annotations
 

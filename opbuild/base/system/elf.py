@@ -1,4 +1,4 @@
-"""Reads from a built library what a load must know before it opens it. The manifest keeps the answers."""
+"""Reads facts from an ELF library without loading it: its modules, dependencies, symbols and sections."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# What a library imports from torch in order to register anything, through any of torch's interfaces.
+# A library that registers operators or classes with torch imports at least one of these symbols.
 _REGISTERS = r"_ZN5torch7LibraryC|aoti_torch_library_init|_ZN3c1017RegisterOperators|_ZN5torch6detail10class_base"
-# The function behind each block: the macro and the namespace. IMPL adds its dispatch key, and two a number.
+# Each TORCH_LIBRARY block defines a function whose name holds the macro and the namespace. TORCH_LIBRARY_IMPL appends
+# its dispatch key. TORCH_LIBRARY_IMPL and TORCH_LIBRARY_FRAGMENT also append a number.
 _BLOCKS = (
     r"(TORCH_LIBRARY)_init_(\w+?)(?:RN5torch|\0)",
     r"(TORCH_LIBRARY_(?:FRAGMENT|IMPL))_init_(\w+?)(?:_[0-9]+)?(?:RN5torch|\0)",
@@ -22,32 +23,32 @@ _LANGUAGE_RUNTIME = r"(?:lib(?:c|m|dl|rt|pthread|gcc_s|stdc\+\+)|ld-linux[\w-]*)
 
 
 class LibraryFacts(NamedTuple):
-    """What one library defines and needs."""
+    """The facts that a load must know before it opens a library. The manifest stores them."""
 
-    modules: tuple[str, ...] = ()  # the Python modules that it defines
-    stands_alone: bool = False  # it needs nothing but Python and the runtimes of C and C++
-    registers: bool = False  # opening it registers operators or classes with torch
-    blocks: tuple[str, ...] = ()  # such as "TORCH_LIBRARY my_ops"; a stripped library names none
-    has_c_functions: bool = False  # for ctypes
+    modules: tuple[str, ...] = ()  # the Python modules that the library defines
+    stands_alone: bool = False  # the library needs only Python and the C and C++ runtimes
+    registers: bool = False  # opening the library registers operators or classes with torch
+    blocks: tuple[str, ...] = ()  # such as "TORCH_LIBRARY my_ops"; empty for a stripped library
+    has_c_functions: bool = False  # the library exports functions that ctypes can call
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> LibraryFacts:
-        facts = cls(**{name: fields[name] for name in cls._fields if name in fields})  # a later release may add some
+        facts = cls(**{name: fields[name] for name in cls._fields if name in fields})  # skip a later release's fields
         return facts._replace(modules=tuple(facts.modules), blocks=tuple(facts.blocks))
 
 
 class Imports(NamedTuple):
-    """What one library takes from others."""
+    """The libraries and the symbols that one library depends on."""
 
     libraries: tuple[str, ...]
-    versions: dict[str, list[str]]  # of the symbols, such as GLIBC_2.17, by library
-    unversioned: frozenset[str]  # the other symbols; the linker gives a version to each of the system's libraries
-    weak: frozenset[str]  # those that may be missing
+    versions: dict[str, list[str]]  # the symbol versions needed from each library, such as GLIBC_2.17
+    unversioned: frozenset[str]  # imported symbols without a version; symbols of system libraries always have a version
+    weak: frozenset[str]  # imported symbols that are allowed to be missing
 
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    from elftools.common.exceptions import ELFError  # these are slow to import, and a warm load has the manifest
+    from elftools.common.exceptions import ELFError  # imported late: elftools is slow, and a warm load skips it
     from elftools.elf.elffile import ELFFile
 
     with path.open("rb") as file:
@@ -61,7 +62,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _names_in(library: Any, table: str) -> str:
-    """Return a whole table of symbol names, which is far quicker to search than the symbols are to go through."""
+    """Return a string table as one text. Searching that text is far quicker than iterating over the symbols."""
     section = library.get_section_by_name(table)
     return str(section.data().decode(errors="replace")) if section else ""
 
@@ -94,14 +95,14 @@ def imports_of(path: Path) -> Imports:
 
 
 def dynamic_names(path: Path) -> str:
-    """Return the names of all that it defines or needs, each ended by a zero. Empty for a linker script."""
+    """Return the names that a library exports or imports, each ended by a NUL. Return "" if the file is not ELF."""
     with contextlib.suppress(OSError), _opened(path) as library:
         return _names_in(library, ".dynstr")
     return ""
 
 
 def section_of(path: Path, name: str) -> slice:
-    """Return where in the file a section lies. The slice is empty if there is no such section."""
+    """Return the range of bytes that a section takes in the file, or an empty slice if there is no such section."""
     with _opened(path) as library:
         section = library.get_section_by_name(name)
         return slice(section["sh_offset"], section["sh_offset"] + section["sh_size"]) if section else slice(0, 0)
@@ -131,16 +132,14 @@ def facts_of(path: Path) -> LibraryFacts:
 
 
 def glibc_needed(path: Path) -> tuple[int, ...]:
-    """Return the newest version of glibc that the library takes a symbol from. Empty if it takes none."""
+    """Return the newest glibc version that the library takes a symbol from, or () if it takes no glibc symbol."""
     with _opened(path) as library:
         names = " ".join(name for names in _versions(library).values() for name in names)
     return max(((int(a), int(b)) for a, b in re.findall(r"GLIBC_([0-9]+)\.([0-9]+)", names)), default=())
 
 
 def code_digest(path: Path) -> str:
-    """Return a digest of its code and data, which stays the same when it is stripped or its needed libraries are
-    renamed.
-    """
+    """Return a digest of a library's code and data. Stripping or renaming its dependencies does not change this."""
     digest, is_loaded = hashlib.sha256(), 2  # SHF_ALLOC
     with _opened(path) as library:
         for section in sorted(library.iter_sections(), key=lambda section: str(section.name)):

@@ -1,9 +1,9 @@
-"""Checks that this system is supported, and lets a load get along with the program's forks.
+"""Checks that this system is supported, and makes it safe for a program to fork while another thread loads an op.
 
 A forked child has only the thread that forked. If another thread was importing a module just then, the child could
-never import that module. So a fork waits until each thread that is loading an op has ended or gone to sleep.
+never import that module. So a fork waits until each thread that is loading an op has finished or gone to sleep.
 
-If that wait spans the first import of filelock, its own fork handler prints one ignored exception. That does no harm.
+If filelock is first imported during that wait, filelock's fork handler prints one ignored exception, which is harmless.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 
 from opbuild.errors import OpBuildError
 
-_LONGEST_POSTPONEMENT = 20  # seconds, in case the loading thread is itself waiting for the one that forks
+_LONGEST_POSTPONEMENT = 20  # seconds; bounded, because the loading thread may be waiting for the forking thread
 
 _busy_threads: set[int] = set()
 _forking = threading.RLock()  # held from just before a fork until just after it
@@ -31,7 +31,7 @@ def require_supported() -> None:
 
 def after_fork(action: Callable[[], object]) -> None:
     """Run `action` in each forked child."""
-    if hasattr(os, "register_at_fork"):  # opbuild must still import where there is no fork, to give its message
+    if hasattr(os, "register_at_fork"):  # absent on Windows, where `require_supported` must still get to report
         os.register_at_fork(after_in_child=action)
 
 
@@ -42,7 +42,7 @@ def _become_busy() -> None:
 
 @contextlib.contextmanager
 def forks_postponed() -> Iterator[None]:
-    """Keep other threads from forking, except where this one allows it. It also serves as a decorator."""
+    """Make forks in other threads wait until this block ends or enters `forks_allowed`. Also works as a decorator."""
     thread = threading.get_ident()
     if thread in _busy_threads:
         yield
@@ -56,7 +56,7 @@ def forks_postponed() -> Iterator[None]:
 
 @contextlib.contextmanager
 def forks_allowed() -> Iterator[None]:
-    """Let other threads fork for a while, within `forks_postponed`. Nothing may be imported meanwhile."""
+    """Let other threads fork during this block, inside `forks_postponed`. The block must not import anything."""
     was_busy = threading.get_ident() in _busy_threads
     _busy_threads.discard(threading.get_ident())
     try:
@@ -67,7 +67,7 @@ def forks_allowed() -> Iterator[None]:
 
 
 def sleep(seconds: float) -> None:
-    """Wait, in the one way that a load may. Other threads may fork meanwhile, and green threads get their turn."""
+    """Sleep, and let other threads fork or green threads run meanwhile. A load must use this for every wait."""
     with forks_allowed():
         time.sleep(seconds)
 
@@ -75,20 +75,20 @@ def sleep(seconds: float) -> None:
 def _wait_for_busy_threads() -> None:
     thread = threading.get_ident()
     was_busy = thread in _busy_threads
-    _busy_threads.discard(thread)  # or two loads that both fork would wait for each other
+    _busy_threads.discard(thread)  # otherwise two loading threads that both fork would wait for each other
     deadline = time.monotonic() + _LONGEST_POSTPONEMENT
     try:
         _forking.acquire()
         while _busy_threads and time.monotonic() < deadline:
             time.sleep(0.001)
-    except KeyboardInterrupt:  # Python ignores what a fork handler raises, so it is raised again just afterwards
+    except KeyboardInterrupt:  # Python drops an exception from a fork handler, so repeat the interrupt later
         threading.Timer(0.1, _thread.interrupt_main).start()
     if was_busy:
         _busy_threads.add(thread)
 
 
 def _end_fork_in_parent() -> None:
-    with contextlib.suppress(RuntimeError):  # it was interrupted, or this module was imported in the meantime
+    with contextlib.suppress(RuntimeError):  # not held if the wait was interrupted, or never ran for this fork
         _forking.release()
 
 

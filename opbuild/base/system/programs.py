@@ -1,4 +1,4 @@
-"""Finds programs without running any. A warm load comes here, so it imports little."""
+"""Finds programs without running them. A warm load imports this module, so its imports must stay few."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ def locate(word: str) -> str | None:
 
 
 def located(words: tuple[str, ...]) -> tuple[str, ...] | None:
-    """Return the command with an absolute path for each program, as builds run elsewhere. None if it is missing."""
+    """Return the command with absolute program paths, as builds run elsewhere, or None if its program is missing."""
     if not words or not (program := locate(words[0])):
         return None
     return (program, *((locate(word) or word) if "/" in word else word for word in words[1:]))
 
 
 def cxx() -> tuple[str, ...] | None:
-    """Return the command of the C++ compiler that CXX names, or else of the usual one."""
+    """Return the command that CXX names, or else the first of USUAL_COMPILERS on PATH. Return None if not found."""
     if chosen := settings.words("CXX"):
         return located(chosen)
     return next((command for name in USUAL_COMPILERS if (command := located((name,)))), None)

@@ -1,4 +1,4 @@
-"""Reads and writes small JSON records. They only save work, so one that cannot be written or read is let go."""
+"""Reads and writes small JSON records. Records only save work, so `read` and `write` ignore failures."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ LARGEST = 16 << 20  # bytes; an op that includes all of a large template library
 
 
 def read_small(path: Path) -> bytes:
-    """Return a record's bytes. A pipe or a huge file in its place raises OSError at once."""
+    """Return a file's bytes. Raise OSError, without blocking, if the path is a pipe or a huge file."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         status = os.fstat(descriptor)
@@ -37,7 +37,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def write(path: Path, record: dict[str, Any]) -> None:
-    """Replace the record at once."""
+    """Replace the record atomically."""
     temporary = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
     try:
         path.parent.mkdir(exist_ok=True)
@@ -50,5 +50,5 @@ def write(path: Path, record: dict[str, Any]) -> None:
 
 
 def known_fields(kind: type[_Row], values: Sequence[Any]) -> _Row:
-    """Return a named tuple from its stored values, less any that a later release has added at the end."""
+    """Build a named tuple from stored values, and drop any values that a later release has appended."""
     return kind(*values[: len(kind._fields)])

@@ -1,4 +1,4 @@
-"""Finds a temporary folder that every tool can work in, and names folders so that abandoned ones can be told."""
+"""Makes temporary folders that every build tool can work in, and recognises the folders of dead processes."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ _UNIQUE_NAME = re.compile(rf"(?:{_PREFIX})?([0-9a-f]{{8}})-([0-9]{{1,9}})-[0-9a-
 _LONGEST_BUILD = 24 * 3600
 _AMPLE_ROOM = 256 << 20  # bytes; a source that includes torch's headers can leave 100 MB of assembly
 
-_lasting_folders: dict[int, Path] = {}  # by pid, so that a forked child leaves its parent's alone
+_lasting_folders: dict[int, Path] = {}  # keyed by pid, so that a forked child never removes its parent's folder
 
 
-def _process_space() -> str:
-    """Return a value that is equal in two processes only if each can see whether the other's pid is alive."""
+def _pid_namespace_id() -> str:
+    """Return an id for this boot and pid namespace. Processes with equal ids can see each other's pids."""
     try:
         boot, namespace = Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")
     except OSError:
@@ -36,18 +36,15 @@ def _process_space() -> str:
 
 
 def unique_name() -> str:
-    return f"{_process_space()}-{os.getpid()}-{os.urandom(4).hex()}"
+    return f"{_pid_namespace_id()}-{os.getpid()}-{os.urandom(4).hex()}"
 
 
 def is_abandoned(folder: Path) -> bool:
-    """Return whether a folder's owner has gone.
-
-    Locks may do nothing, so this goes by the owner's pid on its own host, and by age from elsewhere.
-    """
+    """Return whether the folder's creator has died: by its pid if that is visible here, or else by the folder's age."""
     if not (match := _UNIQUE_NAME.fullmatch(folder.name)):
         return False
     try:
-        if match[1] != _process_space():
+        if match[1] != _pid_namespace_id():
             return time.time() - folder.lstat().st_mtime > _LONGEST_BUILD
         os.kill(int(match[2]), 0)
     except ProcessLookupError:
@@ -57,7 +54,7 @@ def is_abandoned(folder: Path) -> bool:
     return False
 
 
-def _room(parent: Path) -> int:
+def _free_bytes(parent: Path) -> int:
     try:
         return shutil.disk_usage(parent).free
     except OSError:
@@ -65,27 +62,24 @@ def _room(parent: Path) -> int:
 
 
 def _parents(last_resorts: Sequence[Path | None]) -> list[Path]:
-    """Return the folders to work in: those with ample room first, and then the roomiest."""
+    """Return the candidate parent folders: first all with ample free space, in order, then the rest by free space."""
     named = [settings.path("TMPDIR"), *map(Path, _USUAL), *last_resorts]
     parents = dict.fromkeys(Path(os.path.realpath(parent)) for parent in named if parent)
-    return sorted(parents, key=lambda parent: -min(_room(parent), _AMPLE_ROOM))
+    return sorted(parents, key=lambda parent: -min(_free_bytes(parent), _AMPLE_ROOM))
 
 
 def _has_plain_name(parent: Path) -> bool:
-    """Return whether every tool can take this path.
-
-    Ninja, the shell and nvcc each give `$`, `:`, quotes or spaces a meaning.
-    """
+    """Return whether the path is free of characters that ninja, the shell or nvcc treat specially, such as `$`."""
     return bool(re.fullmatch(r"[\w./+@%-]+", str(parent)))
 
 
 def for_tools() -> Path | None:
-    """Return what TMPDIR should be for a compiler. It outlasts the build, as a launcher's server may."""
+    """Return the TMPDIR for compilers. The folder outlasts the build, because a compiler cache's server may too."""
     return next((p for p in _parents(()) if _has_plain_name(p) and os.access(p, os.W_OK | os.X_OK)), None)
 
 
 def _try_to_make(folder: Path) -> Problem | None:
-    """Make the folder, or return why it will not do. A build needs symlinks and small scripts of its own."""
+    """Make the folder, and check that it allows symlinks and running scripts. Return the problem, or None."""
     if not _has_plain_name(folder):
         return Problem(Kind.BAD_PATH, f"{folder.parent}: build tools cannot take its characters", "a plain TMPDIR")
     try:
@@ -123,7 +117,7 @@ def _new_folder(last_resorts: Sequence[Path]) -> Path:
 
 @contextlib.contextmanager
 def private_folder(*last_resorts: Path) -> Iterator[Path]:
-    """Give a new folder with a plain, ordinary path. It is never reused: a killed build's compilers may still write."""
+    """Yield a new folder, and remove it later. No name is reused, as a killed build's compilers may still write."""
     folder = _new_folder(last_resorts)
     try:
         yield folder

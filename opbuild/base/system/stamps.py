@@ -1,4 +1,4 @@
-"""Stamps files by their paths, and tells whether they have changed. It is for programs and the system's headers."""
+"""Takes stamps (fingerprints) of programs and system headers, and tells later whether those files have changed."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any
 
 from opbuild.base.system import digest
 
-# By path: nothing for a file that was absent, or else its contents and the time at which it last changed in any way.
-# While that time stays, the file need not be read. Nodes with equal files but other times still agree.
+# Maps each path to [] if the file was absent, or else to [a digest or summary of its contents, its ctime].
+# A file with the same ctime need not be read. A file with another ctime, as on another node, is compared by contents.
 Stamps = Mapping[str, Sequence[Any]]
 _LARGEST_READ = 1 << 20  # bytes
-_HEADERS = (".h", ".hpp", ".cuh")  # These are read whatever their size, as pip gives each copy a time of its own.
+_HEADERS = (".h", ".hpp", ".cuh")  # always hashed, however large, because pip gives each copy a new mtime
 
 
 def status_of(path: str) -> os.stat_result | None:
@@ -27,7 +27,7 @@ def _contents(path: str, status: os.stat_result) -> str:
     is_worth_reading = status.st_size <= _LARGEST_READ or path.endswith(_HEADERS)
     if is_worth_reading and os.path.isfile(path) and os.access(path, os.R_OK):
         return digest.for_file(path)[:16]
-    return f"{status.st_size} bytes of {int(status.st_mtime)}"  # packages keep this time, and images its seconds
+    return f"{status.st_size} bytes of {int(status.st_mtime)}"  # container images round the mtime to seconds
 
 
 def take(paths: Iterable[str]) -> Stamps:
@@ -40,7 +40,7 @@ def without_times(stamps: Stamps) -> Stamps:
 
 
 def first_change(stamps: Stamps, *, may_be_absent: bool = False) -> str:
-    """Return what has changed, or nothing."""
+    """Describe the first file that differs from its stamp, or return "". `may_be_absent` allows deleted files."""
     for path, stamp in stamps.items():
         status = status_of(path)
         if not status:
@@ -59,7 +59,7 @@ def _digest_while_unchanged(path: str, inode: int, last_change: int) -> str:
 
 
 def contents_digest(paths: Iterable[str]) -> str:
-    """Return one digest of what these files hold, wherever they lie. A build reads each file once for this."""
+    """Return one digest of these files' contents, regardless of their paths. Unchanged files are hashed only once."""
     statuses = ((path, status_of(path)) for path in paths)
     digests = (_digest_while_unchanged(path, each.st_ino, each.st_ctime_ns) for path, each in statuses if each)
     return digest.for_value(sorted(digests))

@@ -1,4 +1,4 @@
-"""Asks a compiler or another tool a question, and writes the scripts that stand for a command."""
+"""Runs compilers and other tools in a controlled environment, and writes wrapper scripts for commands."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from opbuild.base.system.children import Answer
 from opbuild.errors import OpBuildError
 
 _FOR_COMPILER_CACHES = {
-    # One that skips the preprocessor misses a header that has come to hide another.
+    # Turn off the direct mode of ccache and sccache: it misses a new header that shadows an old header.
     "CCACHE_NODIRECT": "1",
     "CCACHE_NODEPEND": "1",
     "SCCACHE_DIRECT": "false",
-    "CCACHE_BASEDIR": "",  # or it rewrites the paths in the compiler's list
+    "CCACHE_BASEDIR": "",  # otherwise ccache rewrites the paths in the compiler's depfile
 }
 
 
 def environment() -> dict[str, str]:
-    """Return the variables for compilers, and for the processes that run them."""
+    """Return the environment for compilers, and for the processes that run compilers."""
     temporary = scratch.for_tools()
     return settings.child_environment() | _FOR_COMPILER_CACHES | ({"TMPDIR": str(temporary)} if temporary else {})
 
@@ -37,7 +37,7 @@ def ask(command: Sequence[str], *, stdin: str = "", cwd: Path | None = None, tim
 
 
 def ninja() -> str:
-    """Return ninja, and prefer the package's own: it is not on PATH when a venv has not been activated."""
+    """Return ninja's path. Prefer the ninja package's program, which is not on PATH unless the venv is activated."""
     with contextlib.suppress(ImportError):
         import ninja
 
@@ -49,8 +49,8 @@ def ninja() -> str:
 
 
 def python_for_a_trial(variables: Mapping[str, str] | None = None) -> children.Python:
-    """Start a Python in which to open a new library. It may have to import torch, so it gets ten minutes."""
-    # A sanitizer's runtime would otherwise refuse to start in a Python that was not linked to it.
+    """Start a child Python for test-loading a new library. Importing torch can be slow, so calls get ten minutes."""
+    # Without these options, a library built with ASan refuses to load into a Python that was built without ASan.
     for_sanitizers = {"ASAN_OPTIONS": "verify_asan_link_order=0:detect_leaks=0"}
     return children.Python({**for_sanitizers, **(variables or settings.environment())}, timeout=600)
 
@@ -69,7 +69,7 @@ def file_identity(command: Sequence[str]) -> list[object]:
 
 
 def script_for(command: Sequence[str]) -> str:
-    """Return shell text that makes one program of a command of several words."""
+    """Return a shell script that runs `command` with the script's arguments appended."""
     return f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'
 
 

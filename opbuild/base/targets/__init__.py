@@ -1,1 +1,1 @@
-"""What can be built for: CPU targets and GPU architectures, as data."""
+"""Describes, as data, the CPU targets and GPU architectures that an op can be built for."""

@@ -1,4 +1,4 @@
-"""CPU targets: a table of portable levels, and the target that an op's own flags make."""
+"""Defines the CPU targets: a table of portable levels, and the target that an op's own flags ask for."""
 
 from __future__ import annotations
 
@@ -14,21 +14,21 @@ class CpuTarget(NamedTuple):
 
     name: str
     machine: str
-    # In the compiler's spelling: -m<feature> turns it on and __<FEATURE>__ says that it is on.
+    # Spelt as compilers spell them: -m<feature> turns a feature on, and the macro __<FEATURE>__ shows that it is on.
     features: frozenset[str]
     flags: tuple[str, ...]
     simd_macro: str
-    # For compilers that know the instructions but not the name: gcc before 11, clang before 12.
+    # Fallback flags for compilers that know the instructions but not the level's name: gcc before 11, clang before 12.
     spelled_out: tuple[str, ...] = ()
-    # Compiled once, to catch a missing header or an assembler that is older than the compiler.
+    # Source code that is compiled once, to detect a missing header or an assembler that is older than the compiler.
     trial: str = "int f() { return 0; }"
-    # It is no row of the table. Its flags are the op's own, and the compiler will say which further features they mean.
+    # True for a target made from the op's own flags, not taken from TABLE. Only the compiler knows its features.
     is_as_asked: bool = False
-    nvcc_flags: tuple[str, ...] = ()  # of such a target, for nvcc's host compiler
+    nvcc_flags: tuple[str, ...] = ()  # the op's own CPU flags for nvcc's host compiler, if `is_as_asked`
 
     @property
     def is_native(self) -> bool:
-        """Whether its flags mean other things on other CPUs."""
+        """Return whether the flags depend on the CPU that compiles, as -march=native does."""
         flags = (*self.flags, *self.nvcc_flags)
         return any(flag.lower().endswith(("=native", "-xhost")) or "=native+" in flag for flag in flags)
 
@@ -43,7 +43,7 @@ _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16", "sahf")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
-# Best first. Each machine's last row needs nothing.
+# Best first. The last row for each machine is its baseline, which needs no optional feature.
 TABLE = (
     _x86("x86-64-v4", _V4, "__AVX512__", "vpermw %zmm0, %zmm0, %zmm0"),
     _x86("x86-64-v3", _V3, "__AVX256__", "vpermd %ymm0, %ymm0, %ymm0"),
@@ -81,7 +81,7 @@ _ALIASES = {
 
 
 def generic(machine: str) -> CpuTarget:
-    """Portable code. On a known machine it takes the baseline's flags, as a compiler's default may be higher."""
+    """Return the target for scalar code. It uses the baseline's flags, because a compiler's default may be higher."""
     rows = [target for target in TABLE if target.machine == machine]
     base = rows[-1] if rows else CpuTarget("", machine, frozenset(), (), "")
     return base._replace(name="generic", simd_macro="__SCALAR__")
@@ -92,9 +92,9 @@ def levels_for(machine: str) -> tuple[CpuTarget, ...]:
 
 
 def as_asked(machine: str, flags: tuple[str, ...], nvcc_flags: tuple[str, ...], features: tuple[str, ...]) -> CpuTarget:
-    """The target of an op with these -march and similar flags, and with -m flags for these features.
+    """Return the target for an op's own flags: -march and similar `flags`, and -m flags that turn on `features`.
 
-    Its name is that of a folder in a store, and differs for any two lists of the former.
+    The target's name becomes a folder in a store, so different `flags` or `nvcc_flags` give different names.
     """
     every = (*nvcc_flags, *flags)
     named = [flag.partition("=")[2] for flag in every if flag.startswith(("-march=", "-mcpu="))]
@@ -122,7 +122,7 @@ def parse(text: str, machine: str, source: str) -> CpuTarget:
 
 
 def why_not_runnable(machine: str, features: frozenset[str], on_machine: str, on_features: frozenset[str]) -> str:
-    """Empty if code for `machine` with `features` runs on the other."""
+    """Return why code for `machine` and `features` cannot run on a CPU with `on_machine` and `on_features`, or ""."""
     if machine != on_machine:
         return f"it is for {machine}, and this machine is {on_machine}"
     missing = features - on_features

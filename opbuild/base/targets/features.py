@@ -1,14 +1,14 @@
-"""The CPU features that opbuild can probe for: where the hardware reports each, and which macro a compiler defines.
+"""Lists the CPU features that opbuild can probe for, and the bit by which the hardware reports each feature.
 
-Features that only an operating system uses, or that a CPU without them runs as no-ops, are left out. Hypervisors hide
-those at will: sgx, pconfig, wbnoinvd, xsaves, hle, pku, shstk, mwaitx, rdpru, prfchw, cldemote and the like.
+A feature is left out if only an operating system uses it, or if its instructions are no-ops on CPUs that lack it.
+Hypervisors often hide such features: sgx, pconfig, wbnoinvd, xsaves, hle, pku, shstk, mwaitx, rdpru, prfchw, cldemote.
 """
 
 from __future__ import annotations
 
 EAX, EBX, ECX, EDX = range(4)
 
-# The bit of each feature, by CPUID's leaf, subleaf and register. -m<feature> turns it on.
+# Maps a CPUID leaf, subleaf and register to the bit of each feature. The names are spelt as in -m<feature>.
 X86: dict[tuple[int, int, int], dict[str, int]] = {
     (1, 0, ECX): {
         **{"sse3": 0, "pclmul": 1, "ssse3": 9, "fma": 12, "cx16": 13, "sse4.1": 19, "sse4.2": 20, "movbe": 22},
@@ -38,7 +38,7 @@ X86: dict[tuple[int, int, int], dict[str, int]] = {
     (0x80000001, 0, EDX): {"3dnow": 31},
     (0x80000008, 0, EBX): {"clzero": 0},
 }
-# The bits of XCR0 that the OS must have set for the features that start so.
+# Maps a mask of XCR0 to prefixes of feature names. Those features work only if the OS has set every bit of the mask.
 X86_STATE = {
     0x06: ("avx", "fma", "f16c", "xop", "vaes", "vpclmulqdq", "sha512", "sm3", "sm4"),
     0xE6: ("avx512",),
@@ -46,8 +46,8 @@ X86_STATE = {
     0x80000: ("apx",),
 }
 
-HWCAP, HWCAP2 = 16, 26  # of the auxiliary vector
-# For each macro __ARM_FEATURE_<name>: the feature, and where Linux reports it.
+HWCAP, HWCAP2 = 16, 26  # AT_HWCAP and AT_HWCAP2, the keys for getauxval
+# Maps the <name> of each macro __ARM_FEATURE_<name> to the feature, and to the word and bit where Linux reports it.
 ARM: dict[str, tuple[str, int, int]] = {
     "AES": ("aes", HWCAP, 3),
     "CRYPTO": ("aes", HWCAP, 3),

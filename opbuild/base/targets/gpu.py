@@ -1,4 +1,4 @@
-"""GPU architectures: their one parser, their renderings for nvcc and NVRTC, and the rule for where they run."""
+"""Parses GPU architectures, turns them into flags for nvcc and NVRTC, and decides which GPUs can run them."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ Version = tuple[int, int]
 
 LONGEST_LIST = 1024
 _ONLY_PTX = "ptx:"
-# Jetson parts take only cubins made for them.
+# Jetson (Tegra) GPUs run only cubins that were built for exactly their capability.
 _TEGRA = frozenset({(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)})
-# From this version of CUDA on, these of them also take the cubins of other GPUs of their major version.
+# From CUDA 13.2 on, the Jetson GPUs in _UNIFIED also run cubins built for other GPUs of their major version.
 _JETSON_UNIFIED, _UNIFIED = (13, 2), frozenset({(7, 2), (8, 7)})
 # The oldest GPU that each major version of CUDA builds for.
 _OLDEST = {11: (3, 5), 12: (5, 0), 13: (7, 5)}
@@ -44,7 +44,7 @@ class CudaArch(NamedTuple):
     capability: Version
     suffix: str = ""
     ptx: bool = False
-    cubin: bool = True  # only an op's own flags can leave it out
+    cubin: bool = True  # False for PTX alone, which only an op's own flags can ask for
 
     def __str__(self) -> str:
         if not self.cubin:
@@ -61,7 +61,7 @@ class Gpus(NamedTuple):
 
     devices: tuple[tuple[str, Version], ...] = ()
     driver: Version | None = None
-    problem: str = ""  # why there are none
+    problem: str = ""  # why no device is visible
 
     def __str__(self) -> str:
         kinds = dict.fromkeys(f"{name} (sm_{CudaArch(capability).number})" for name, capability in self.devices)
@@ -73,7 +73,7 @@ class Gpus(NamedTuple):
 
 
 class Fit(enum.IntEnum):
-    """How a binary runs on a device, best first."""
+    """The way in which a binary runs on a device, best first."""
 
     EXACT = 0
     COMPATIBLE = 1
@@ -92,7 +92,7 @@ def label(archs: Iterable[CudaArch]) -> str:
 
 
 def merged(archs: Iterable[CudaArch]) -> tuple[CudaArch, ...]:
-    """In numeric order, each once."""
+    """Return the architectures sorted, with duplicates combined into one that has both their cubin and their PTX."""
     found: dict[str, CudaArch] = {}
     for arch in archs:
         known = found.get(arch.number, arch)
@@ -101,13 +101,13 @@ def merged(archs: Iterable[CudaArch]) -> tuple[CudaArch, ...]:
 
 
 def named_in(flags: Iterable[str]) -> tuple[CudaArch, ...]:
-    """Every architecture that nvcc's flags mention, as real or as virtual."""
+    """Return every architecture, real or virtual, that these nvcc flags mention."""
     found = re.findall(r"(?:sm|compute|lto)_([0-9]{1,2})([0-9])([af]?)", " ".join(flags))
     return merged(CudaArch((int(major), int(minor)), suffix) for major, minor, suffix in found)
 
 
 def from_manifest(text: str) -> tuple[CudaArch, ...]:
-    """Reads what `str` gives, between spaces."""
+    """Parse a manifest's `cuda_archs`, which is the `str` of each architecture, separated by spaces."""
     archs: list[CudaArch] = []
     for word in text.split():
         found = parse_list(word.removeprefix(_ONLY_PTX), "cuda_archs")
@@ -144,12 +144,12 @@ def gencode(archs: Iterable[CudaArch]) -> tuple[str, ...]:
 
 
 def nvrtc_option(arch: CudaArch) -> str:
-    """NVRTC builds one architecture at a time, and gives its PTX beside its cubin."""
+    """Return NVRTC's option for one architecture. One NVRTC compile gives both the cubin and the PTX."""
     return f"--gpu-architecture=sm_{arch.number}"
 
 
 def fit(archs: Iterable[CudaArch], toolkit: Version, device: Version, driver: Version | None) -> Fit:
-    """The runs-on rule, for planning a build and for choosing a stored one alike."""
+    """Return how code for `archs`, built by CUDA version `toolkit`, runs on `device` with this driver."""
     if driver and driver[0] < toolkit[0]:
         return Fit.NONE
     best = Fit.NONE
@@ -167,12 +167,12 @@ def fit(archs: Iterable[CudaArch], toolkit: Version, device: Version, driver: Ve
 
 
 def special_to(archs: Iterable[CudaArch], device: Version) -> tuple[CudaArch, ...]:
-    """Those with the suffix a or f that run on the device. Plain code for it lacks their instructions."""
+    """Return the architectures with the suffix a or f that run on `device`. Plain code lacks their instructions."""
     return tuple(arch for arch in archs if arch.suffix and fit([arch], (0, 0), device, None) is not Fit.NONE)
 
 
 def best_image(archs: Iterable[CudaArch], toolkit: Version, device: Version, driver: Version | None) -> str | None:
-    """The code that `device` should run, by nvcc's name for it: sm_90 is a cubin, and compute_90 is PTX."""
+    """Name the code that `device` should run, such as sm_90 (a cubin) or compute_90 (PTX), or return None."""
     newest_first = sorted(archs, reverse=True)
     best = min(newest_first, key=lambda arch: fit([arch], toolkit, device, driver))
     how = fit([best], toolkit, device, driver)
@@ -180,25 +180,25 @@ def best_image(archs: Iterable[CudaArch], toolkit: Version, device: Version, dri
 
 
 def named(archs: Iterable[CudaArch]) -> Gpus:
-    """Return one GPU for each capability of a list, oldest first, with no driver."""
+    """Return an imaginary GPU for each capability in `archs`, oldest first, with no driver."""
     capabilities = sorted({arch.capability for arch in archs})
     return Gpus(tuple((f"a GPU of capability {dotted(capability)}", capability) for capability in capabilities))
 
 
-def only_those(gpus: Gpus, is_usable: Callable[[Version], bool]) -> Gpus:
-    """Leaves out the likes of a display card, so that it cannot keep an op from the GPUs beside it."""
+def only_usable(gpus: Gpus, is_usable: Callable[[Version], bool]) -> Gpus:
+    """Drop unusable GPUs, such as an old display card, so they cannot block the others. Keep all if none is usable."""
     usable = tuple(device for device in gpus.devices if is_usable(device[1]))
     return gpus._replace(devices=usable) if usable else gpus
 
 
 def within_reach(gpus: Gpus, toolkit: Version) -> Gpus:
-    """The GPUs that code from this version of CUDA must cover."""
+    """Return the GPUs that a build with this CUDA version must cover, leaving out GPUs that are too old for it."""
     oldest = _OLDEST.get(min(toolkit[0], max(_OLDEST)), (0, 0))
-    return only_those(gpus, lambda device: device >= oldest)
+    return only_usable(gpus, lambda device: device >= oldest)
 
 
 def why_not_runnable(archs: tuple[CudaArch, ...], toolkit: Version, gpus: Gpus) -> str:
-    """Empty if every visible GPU within the toolkit's reach can run `archs` as built by it."""
+    """Return why some visible GPU cannot run `archs` as built by `toolkit`, or "". Only GPUs `within_reach` count."""
     for device in within_reach(gpus, toolkit).capabilities:
         if fit(archs, toolkit, device, gpus.driver) is not Fit.NONE:
             continue

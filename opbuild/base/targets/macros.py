@@ -1,4 +1,4 @@
-"""Reads from a compiler's predefined macros what its output would really contain."""
+"""Reads from a compiler's predefined macros which CPU features and maths options its output would really use."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ _X86 = {f"__{re.sub(r'[.-]', '_', name).upper()}__": name for name in known.OF_X
     **{"__GCC_HAVE_SYNC_COMPARE_AND_SWAP_16": "cx16", "__LAHF_SAHF__": "sahf", "__APX_F__": "apxf"},
     **{"__3dNOW__": "3dnow", "__AMXTILE__": "amx-tile", "__AMXINT8__": "amx-int8", "__AMXBF16__": "amx-bf16"},
 }
-# A newer compiler's features, which have no row in the table. Arm's other macros say nothing about the hardware.
+# Macros of features that are too new for features.py. The other __ARM_FEATURE_ macros say nothing about the hardware.
 _NEWER = re.compile(r"__((?:AVX|AMX|APX)\w+)__|__ARM_FEATURE_((?:SVE2|SME|FP8|SSVE|MOPS|CSSC|LS64|LUT|FAMINMAX)\w*)")
-# Those that a compiler may use unasked. AES, RDRAND and the like appear only where the source names them.
+# Features that a compiler may use for ordinary code. Others, such as AES, appear only where the source asks for them.
 _USED_UNASKED = re.compile(
     r"avx.*|s?sse.*|bmi2?|f16c|fma4?|lzcnt|movbe|popcnt|xsave|xop|tbm|gfni|apxf|cx16|sahf"
     r"|sve2?|lse|dotprod|rdma|bf16|i8mm|rcpc|mops|cssc|fixed-length.*"
 )
-_UNANNOUNCED = frozenset({"sahf", "movbe"})  # old compilers have no macro for these
+_UNANNOUNCED = frozenset({"sahf", "movbe"})  # old compilers define no macro for these features
 _FAST_MATH = ("__FAST_MATH__", "__ASSOCIATIVE_MATH__", "__RECIPROCAL_MATH__", "__NO_SIGNED_ZEROS__")
 
 
 def parse(output: str) -> dict[str, str]:
-    """The output of `-dM -E`, among whatever a wrapper prints."""
+    """Return the macros in the output of `-dM -E`, and skip any other lines that a wrapper prints."""
     return {m[1]: m[2].strip() for m in re.finditer(r"^#define (\w+)(?: |$)(.*)$", output, re.MULTILINE)}
 
 
@@ -36,7 +36,7 @@ def machine_of(macros: Macros) -> str:
 
 
 def features_of(macros: Macros) -> frozenset[str]:
-    """All that code from a compiler with these macros may need of a CPU."""
+    """Return every CPU feature that code from a compiler with these macros may need."""
     table = {f"__ARM_FEATURE_{macro}": row[0] for macro, row in known.ARM.items()}
     table = {"x86_64": _X86, "aarch64": table}.get(machine_of(macros), {})
     found = set()
@@ -51,20 +51,20 @@ def features_of(macros: Macros) -> frozenset[str]:
 
 
 def why_not_honoured(target: CpuTarget, macros: Macros, *, exact_math: bool, may_exceed: bool = False) -> str:
-    """Empty if a compiler with these macros builds `target`: exactly, or with `may_exceed` at least."""
+    """Return why a compiler with these macros does not build `target`, or "". `may_exceed` allows extra features."""
     machine, features = machine_of(macros), features_of(macros)
     if machine != (target.machine if target.machine in _MACHINES.values() else ""):
         return f"builds for {machine or 'another machine'}, not {target.machine}"
     if missing := target.features - features - _UNANNOUNCED:
-        return f"leaves out {_some(missing)} despite {target.flags[0]}"
+        return f"leaves out {_first_few(missing)} despite {target.flags[0]}"
     extra = frozenset(filter(_USED_UNASKED.fullmatch, features - target.features))
     if extra and not may_exceed:
-        return f"forces {_some(extra)}, beyond {target.name}"
+        return f"forces {_first_few(extra)}, beyond {target.name}"
     if exact_math and (any(m in macros for m in _FAST_MATH) or macros.get("__FINITE_MATH_ONLY__", "0") != "0"):
         return "forces fast-math, which changes results"
     return ""
 
 
-def _some(features: frozenset[str]) -> str:
+def _first_few(features: frozenset[str]) -> str:
     names = sorted(features)
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

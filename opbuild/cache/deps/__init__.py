@@ -1,1 +1,1 @@
-"""Records what a command read, and tells whether that has changed."""
+"""Records which files a command read, and tells whether those files have changed."""

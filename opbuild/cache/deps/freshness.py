@@ -1,9 +1,9 @@
-"""Defines the record of what a build looked for, and checks that all of it is still the same. It runs no tool.
+"""Defines the record of what a build looked for, and checks without any tool that a build would find the same today.
 
-The check does not know the order in which a tool searches. The record has every name that the build looked for, and
-what stood under it in every folder where the tool might have looked. If all of that is the same, and the folders play
-the same parts in the same order, the tool would find the same files. Folders go by their parts and not by their paths,
-so a tree can be moved.
+The check does not know the order in which a tool searches. Instead, the record lists every name that the build looked
+for, and the file of that name in every folder where the tool might have looked. If those files are unchanged, and the
+folders have the same roles in the same order, the tool would find the same files. Folders are matched by role and not
+by path, so a project can be moved.
 """
 
 from __future__ import annotations
@@ -18,25 +18,25 @@ from opbuild.cache.doubts import Difference, Doubt
 
 
 class FolderSnapshot(NamedTuple):
-    """What one folder held of the names. One that held none has no part in a record."""
+    """The files that one folder held under the names that a build looked for. An empty snapshot is never stored."""
 
     role: str
-    other_roles: str  # those of the same folder, however spelt. A compiler drops a folder that is named twice.
+    other_roles: str  # the folder's other roles, which matter because a compiler drops a folder that is named twice
     place: int | None
-    mark: str  # only of a folder of the machine's
-    files: dict[str, str]  # the digest of each, or "" where only its presence counts
+    mark: str  # `Folder.mark` if `place` is None, or else empty
+    files: dict[str, str]  # maps each name to the file's digest, or to "" if only the file's presence matters
 
 
 class Record(NamedTuple):
-    """One kind of search of one build. The names of the fields are part of the store's format."""
+    """The header search or the library search of one build. The order of the fields is part of the store's format."""
 
     kind: str  # HEADER or LIBRARY
-    names: tuple[str, ...]  # looked for in the search folders
-    beside: tuple[str, ...]  # looked for in the folders of the sources, and of the files that flags name
-    own: tuple[str, ...]  # those that concern the op's own files, and not the system's or torch's
-    optional: tuple[str, ...]  # those of its own without which a build would still succeed
-    more_folders: tuple[Folder, ...]  # that only the tools knew of
-    supplied: tuple[int | str, ...]  # the places and marks of the folders that are torch's or the toolkit's
+    names: tuple[str, ...]  # the names looked for in the search folders
+    beside: tuple[str, ...]  # the names looked for next to the sources, and next to the files that flags name
+    own: tuple[str, ...]  # the names that led to the op's own files (not the system's or torch's), or were tested for
+    optional: tuple[str, ...]  # the own names that a build can do without: only tested for, or shadowing a system file
+    more_folders: tuple[Folder, ...]  # folders that the op's inputs do not name, found out during the build
+    supplied: tuple[int | str, ...]  # the `place` and `mark` of each folder of torch, CUDA or the system
     holdings: tuple[FolderSnapshot, ...]
 
     @classmethod
@@ -48,7 +48,7 @@ class Record(NamedTuple):
 
 
 class FolderContents(NamedTuple):
-    """What one folder holds today."""
+    """The names, among those that a build looked for, under which one folder holds a file today."""
 
     folder: Folder
     other_roles: str
@@ -56,7 +56,7 @@ class FolderContents(NamedTuple):
 
 
 def _arrangement(scanner: Scanner, folders: Sequence[Folder]) -> str:
-    """Return a digest of the role of every search folder, empty ones included, and of which are absent or the same."""
+    """Return a digest of the search folders' layout: each folder's role, and which folders are absent or identical."""
     numbers: dict[Identity | None, int] = {None: 0}
     searched = ((each.role, scanner.identity(each.path)) for each in folders if each.is_searched)
     return digest.for_value([(role, numbers.setdefault(identity, len(numbers))) for role, identity in searched])[:12]
@@ -69,9 +69,10 @@ def _linked_files(folders: Iterable[Folder]) -> set[str]:
 def names_in_each(
     scanner: Scanner, folders: Sequence[Folder], names: Iterable[str], beside: Iterable[str]
 ) -> Iterator[tuple[Folder, list[str]]]:
-    """Yield each folder that holds any of the names, with those names.
+    """Yield each folder that holds any of the names, with the names that it holds.
 
-    A linked file counts only in the part that names it. Or else n objects in one folder would make n lists of n.
+    A linked file is listed only under the role that names it. Otherwise n object files in one folder would give n lists
+    of n names.
     """
     beside = set(beside)
     searched, near = scanner.grouped(names), scanner.grouped(beside)
@@ -85,17 +86,18 @@ def names_in_each(
             yield folder, held
 
 
-def look(
+def contents_of(
     scanner: Scanner, folders: Sequence[Folder], names: Iterable[str], beside: Iterable[str]
 ) -> list[FolderContents]:
-    """Return each folder that holds any of the names, once for each part that it plays."""
+    """Return the contents of each folder that holds any of the names, once for each of the folder's roles."""
     found: dict[tuple[str, Identity | None], tuple[Folder, list[str]]] = {}
     roles: dict[Identity | None, set[str]] = {}
     for folder, held in names_in_each(scanner, folders, names, beside):
         identity = scanner.identity(folder.path)
         found.setdefault((folder.role, identity), (folder, held))
         roles.setdefault(identity, set()).update([folder.role] if folder.is_searched else [])
-    # gcc drops the last -iquote folder if it is also the first of the others. So then even an empty folder counts.
+    # gcc drops the last -iquote folder if the next search folder is the same. In that case even an empty folder between
+    # the two changes the search, so the whole layout is recorded.
     for of_folder in roles.values():
         if len(of_folder) > 1 and any("-iquote" in role for role in of_folder):
             of_folder.add(_arrangement(scanner, folders))
@@ -106,7 +108,7 @@ def look(
 
 
 class _Check:
-    """Compares one record with what the folders hold today, and overlooks the `known` kinds of difference."""
+    """A comparison of one record with today's folders. It overlooks the differences that the `known` doubts cover."""
 
     def __init__(self, record: Record, folders: Sequence[Folder], scanner: Scanner, known: Collection[Doubt]) -> None:
         self._record, self._scanner = record, scanner
@@ -116,7 +118,7 @@ class _Check:
         self._own, self._optional = frozenset(record.own), frozenset(record.optional)
         of_machine = (snapshot.files for snapshot in record.holdings if snapshot.place is None)
         self._read_from_machine = {name for files in of_machine for name, contents in files.items() if contents}
-        everything = map(self._what_counts, look(scanner, self._folders, record.names, record.beside))
+        everything = map(self._relevant_part, contents_of(scanner, self._folders, record.names, record.beside))
         self._today = [held for held in everything if held.names]
         self._present = {name for held in self._today for name in held.names}
 
@@ -125,15 +127,15 @@ class _Check:
             return True
         return name in self._own and (not self._allows_missing_files or name in self._read_from_machine)
 
-    def _what_counts(self, held: FolderContents) -> FolderContents:
+    def _relevant_part(self, held: FolderContents) -> FolderContents:
         folder, supplied = held.folder, self._record.supplied
         has_supplied_place = self._allows_other_folders and folder.place in supplied
         is_supplied = bool(supplied) and (has_supplied_place or folder.mark in supplied)
         names = [name for name in held.names if name in self._own] if is_supplied else held.names
         return held._replace(names=[name for name in names if self._counts(name, folder.place)])
 
-    def _is_only_for_building(self, name: str) -> bool:
-        """Return whether the file has gone and nothing could take its place, so that no other program can be built."""
+    def _is_gone_without_replacement(self, name: str) -> bool:
+        """Return whether the file is gone and no other file could replace it, so a build would fail and not differ."""
         parts = name.split("/")
         endings = {"/".join(parts[start:]) for start in range(len(parts))}
         return endings.isdisjoint(self._present) and endings.isdisjoint(self._optional)
@@ -141,13 +143,13 @@ class _Check:
     def _expected(self, snapshot: FolderSnapshot) -> dict[str, str]:
         files = {name: contents for name, contents in snapshot.files.items() if self._counts(name, snapshot.place)}
         if self._allows_missing_files:
-            return {name: contents for name, contents in files.items() if not self._is_only_for_building(name)}
+            return {name: contents for name, contents in files.items() if not self._is_gone_without_replacement(name)}
         return files
 
     def _has_no_folder_here(self, snapshot: FolderSnapshot) -> bool:
-        """Return True if the folder is merely absent here.
+        """Return whether the snapshot's folder is merely absent on this machine.
 
-        A folder removed from the op's flags counts as a change; one removed from CPATH does not.
+        A folder that was removed from the op's flags counts as a change. A folder that was removed from CPATH does not.
         """
         same_role = [folder for folder in self._folders if folder.role == snapshot.role]
         if snapshot.place is None:
@@ -188,7 +190,8 @@ class _Check:
 def differences(record: Record, folders: Sequence[Folder], scanner: Scanner) -> Iterator[Difference]:
     """Yield nothing if a build would find the same files today. Otherwise yield the doubts, the mildest first.
 
-    Each further doubt is what remains when the milder ones are overlooked, and is only sought if the caller goes on.
+    Each later doubt is the difference that remains when the milder doubts are overlooked. It is computed only if the
+    caller keeps iterating.
     """
     known: list[Doubt] = []
     for doubt in (Doubt.OTHER_FOLDERS, Doubt.MISSING_BUILD_FILES, Doubt.OTHER_SOURCES):

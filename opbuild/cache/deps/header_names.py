@@ -1,4 +1,4 @@
-"""Tells the headers of torch and of Python by their paths."""
+"""Recognises the headers of torch and of Python by their paths."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ import sysconfig
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-FRONTEND = "torch/csrc/api/include/"  # a second search folder, inside the first
+FRONTEND = "torch/csrc/api/include/"  # torch's second include folder, relative to torch/include
 
 
 class HeaderNames:
-    """Gives the name under which a header of either is included, and nothing for any other file."""
+    """A map from the path of a torch or Python header to its name in an #include. Any other path maps to ""."""
 
     def __init__(self, torch_folder: Path, listed: Iterable[str] = ()) -> None:
         include = torch_folder / "include"
-        # conda's torch has only links there, to folders that the op may reach directly.
+        # In conda's torch, `include` holds only symlinks, and an op may reach their targets by other paths.
         parts = list(include.iterdir()) if include.is_dir() else []
         self._of_torch = {f"{os.path.realpath(part)}/": f"{part.name}/" for part in parts}
         self._of_torch[f"{os.path.realpath(include)}/"] = ""

@@ -1,6 +1,7 @@
-"""Finds in a file's text the names of other files. Every one counts, whatever #if surrounds it.
+"""Finds the names of the files that a source, a linker script or a thin archive refers to, ignoring any #if.
 
-A tool's list has only the files that it opened. This adds the names that found nothing, or a file that was open before.
+A tool's depfile lists only the files that the tool opened. The text also shows the names that found no file, and the
+names that led to a file that had been included before.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from opbuild.cache.deps.scanner import PRECOMPILED
 
 _COMMENT = r"/\*(?:[^*]|\*(?!/))*\*/"
 _GAP = rf"(?:[ \t]|{_COMMENT})*"
-# It only looks ahead at the rest of the line, which may be mistaken for longer than it is.
+# The rest of the line is matched in a lookahead, so that a match that runs too far cannot swallow the next directive.
 _DIRECTIVE = re.compile(rf"(?:^|\*/|\ufeff)[ \t]*(?:#|%:)(?={_GAP}(\w+){_GAP}((?:{_COMMENT}|.)*))", re.MULTILINE)
 _INCLUDES = ("include", "include_next", "import", "embed")
 _NAME = re.compile(r'"(?P<quoted>[^"\n]+)"|<(?P<angled>[^<>\n]+)>')
@@ -33,16 +34,16 @@ _MEMBER_HEADER, _SIZE_FIELD = 60, slice(48, 58)
 
 @dataclass
 class IncludeNames:
-    """The names in one file."""
+    """The names of other files that one file refers to, and the traits of its text that matter for caching."""
 
-    searched: set[str] = field(default_factory=set)  # looked for in the search folders
-    beside: set[str] = field(default_factory=set)  # looked for in the file's own folder
-    tested: set[str] = field(default_factory=set)  # those of which it only asks whether they exist
-    unlisted: set[str] = field(default_factory=set)  # those that a tool reads without listing them
+    searched: set[str] = field(default_factory=set)  # names looked for in the search folders
+    beside: set[str] = field(default_factory=set)  # names looked for in the file's own folder
+    tested: set[str] = field(default_factory=set)  # names that __has_include tests for
+    unlisted: set[str] = field(default_factory=set)  # names of files that a tool reads but leaves out of its depfile
     conditions: set[str] = field(default_factory=set)  # the text of each #if and #elif
-    needs_preprocessor: bool = False  # macros may give it further names
-    names_itself: bool = False  # it may put its own path into the program
-    reads_the_clock: bool = False  # it may put the time of the compile into the program
+    needs_preprocessor: bool = False  # macros may produce further names, which only the preprocessor can tell
+    names_itself: bool = False  # the file may put its own path into the program, as __FILE__ does
+    reads_the_clock: bool = False  # the file may put the time of the compile into the program, as __DATE__ does
 
     def _names(self) -> tuple[set[str], ...]:
         return self.searched, self.beside, self.tested, self.unlisted
@@ -68,10 +69,7 @@ class IncludeNames:
             self.tested.add(text)
 
     def add_precompiled_headers(self) -> None:
-        """Add the name of each header's precompiled form.
-
-        A compiler takes x.h.gch in place of x.h, and then lists neither.
-        """
+        """Add x.h.gch for each header x.h. A compiler may read the .gch file instead, and then lists neither file."""
         for names in (self.searched, self.beside):
             precompiled = {name + PRECOMPILED[0] for name in names - self.tested}
             names |= precompiled
@@ -112,23 +110,21 @@ def in_source(text: str) -> IncludeNames:
 
 
 def in_supplied(path: str) -> set[str]:
-    """Return the names that a file includes, by a look that is quick enough for the thousands of headers of the system
-    and of torch.
-    """
+    """Return the names that a header includes, by a rough scan that is quick enough for torch's and system headers."""
     return {name["quoted"] or name["angled"] for name in _PLAIN_MENTION.finditer(text_of(path))}
 
 
 def in_library(path: str) -> IncludeNames:
-    """Return the files that a linker script INCLUDEs, or the members of a thin archive. Not every linker lists them.
+    """Return the files that a linker script INCLUDEs, or the members of a thin archive. Some linkers omit both.
 
-    Each member starts with ./ so that it is not taken for a linked file of the same name.
+    Each member's name starts with ./ so that the member is not mistaken for a linked file of the same name.
     """
     with open(path, "rb") as file:
         if (start := file.read(len(_THIN_ARCHIVE))) != _THIN_ARCHIVE:
             text = "" if start.startswith(_BINARIES) else os.fsdecode(start + file.read(_LONGEST_SCRIPT))
             names = {quoted or plain for quoted, plain in _SCRIPT_INCLUDE.findall(text)}
             return IncludeNames(searched=names, unlisted=set(names))
-        # The table of names, called //, comes first or after the table of symbols.
+        # The archive's table of member names, called //, comes first or right after the symbol table.
         while (header := file.read(_MEMBER_HEADER)).startswith(b"/"):
             size = int(header[_SIZE_FIELD])
             table = file.read(size + size % 2)

@@ -9,7 +9,7 @@ Words = tuple[str, ...]
 
 
 class NvrtcInputs(NamedTuple):
-    """How a CUDA op is built with no nvcc: NVRTC compiles the device code, and C++ launches it."""
+    """The inputs for building a CUDA op without nvcc: NVRTC compiles the device code, and C++ sources launch it."""
 
     device_source: Path
     flags: Words
@@ -22,7 +22,7 @@ class NvrtcInputs(NamedTuple):
 
 
 class BuildInputs(NamedTuple):
-    """An op's sources and flags. Those that choose a CPU or GPUs stand apart, as the plan decides about them.
+    """An op's sources and flags. Flags that choose a CPU or GPUs have their own fields, as the plan may overrule them.
 
     A recording stores the fields before `notes`, under these names.
     """
@@ -32,23 +32,23 @@ class BuildInputs(NamedTuple):
     cxx_flags: Words = ()
     nvcc_flags: Words = ()
     link_flags: Words = ()
-    cpu_flags: Words = ()  # -march and its like, less those that cpu_arch() and simd_width() gave
-    nvcc_cpu_flags: Words = ()  # the same for nvcc's host compiler
-    follows: Words = ()  # which of cpu_arch() and simd_width() a builder put into its flags
+    cpu_flags: Words = ()  # -march and similar flags, except the flags that cpu_arch() and simd_width() returned
+    nvcc_cpu_flags: Words = ()  # -march and similar flags for nvcc's host compiler
+    follows: Words = ()  # which of the methods cpu_arch and simd_width the builder used in its flags
     has_simd_macro: bool = False
-    gpu_flags: tuple[Words, ...] = ()  # each is one -gencode, or an -arch with any -code
+    gpu_flags: tuple[Words, ...] = ()  # each item is one -gencode option, or an -arch option with its -code
     nvcc_host: Words = ()  # the compiler that -ccbin names
-    torch_flags_removed: Words = ()  # from cpp_extension.COMMON_NVCC_FLAGS, by the program
-    cuda_home: str = ""  # what the program has set cpp_extension.CUDA_HOME to
+    torch_flags_removed: Words = ()  # flags that the program removed from cpp_extension.COMMON_NVCC_FLAGS
+    cuda_home: str = ""  # the value that the program assigned to cpp_extension.CUDA_HOME
 
-    notes: Words = ()  # flags that were overruled, and why
-    oldest_standard: int = 0  # of C++, for torch's headers. A -std flag for an older one is left out of the build.
+    notes: Words = ()  # messages for the user about flags that were overruled, and why
+    oldest_standard: int = 0  # the oldest C++ standard that torch's headers allow. An older -std flag is dropped.
     nvrtc: NvrtcInputs | None = None
-    build_directory: str = ""  # the caller's, for the files that some flags leave
-    # These are searched last. They come from this site's variables, so they are no part of what the op is.
+    build_directory: str = ""  # the caller's folder for extra outputs, such as those of -save-temps
+    # Folders from this machine's environment variables. They are searched last, and are not part of the op's identity.
     site_include_dirs: Words = ()
     site_library_dirs: Words = ()
-    flags_as_given: tuple[Words, ...] = ()  # for C++, nvcc and the link. Kept only if they name a response file.
+    flags_as_given: tuple[Words, ...] = ()  # the raw C++, nvcc and link flags; set only if they name a response file
 
     @property
     def all_sources(self) -> tuple[Path, ...]:

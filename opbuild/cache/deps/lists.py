@@ -1,4 +1,4 @@
-"""Reads the lists of files that compilers and linkers write."""
+"""Parses the lists of input files that compilers and linkers write: depfiles and linker traces."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-# Before a blank, each backslash of the name is doubled and one more is added.
+# In a depfile, a blank in a name is escaped with a backslash, and any backslashes just before the blank are doubled.
 _ESCAPE = re.compile(r"(?P<doubled>(?:\\\\)*)\\(?P<blank>[ \t])|\\(?P<sign>[#:])|\$\$")
 
 
@@ -29,7 +29,7 @@ def listed_by_linker(text: str, folder: Path) -> Iterator[str]:
     """Yield the files in the trace of GNU ld, gold, lld or mold, which has run in `folder`."""
     for line in text.split("\n"):
         line = line.removeprefix("trace: ")
-        # A file stands alone, or as "-lf (FILE)", "(FILE)member" or "FILE(member)".
+        # A line is a bare path, or has the form "-lf (FILE)", "(FILE)member" or "FILE(member)".
         for path in (line, *re.findall(r"^(?:-l\S+ )?\((.*)\)", line), line.rpartition("(")[0]):
             if path and os.path.isfile(os.path.join(folder, path)):
                 yield path

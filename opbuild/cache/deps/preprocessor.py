@@ -1,4 +1,4 @@
-"""Asks a unit's preprocessor where it searches, and which names of files the unit's macros give."""
+"""Asks the preprocessor which folders it searches for a source, and which file names the source's macros produce."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SEARCH_LIST = re.compile(r'#include "\.\.\." search starts here:\n(.*)\nEnd of 
 _NOT_SEARCHED = re.compile(r'^ignoring nonexistent directory "(.*)"$', re.MULTILINE)
 _DEFINITION = re.compile(r"^#(define|undef) (\w+)(.*)$", re.MULTILINE)
 _INCLUDE = re.compile(r"^#(?:include|include_next|import) .*$", re.MULTILINE)
-# clang shows each -include flag there as a directive. Those are known from the flags, and by less than a full path.
+# clang prints each -include flag as an #include under <built-in>. Skip those lines: the flags already name the files.
 _BUILT_IN_TEXT = re.compile(r'^# [0-9]+ "<built-in>".*\n(?:(?!# [0-9]).*\n)*', re.MULTILINE)
 _STRING = r'"((?:\\.|[^"\\\n])*)"'
 _TESTS = ("__has_include", "__has_include_next", "__has_embed")
@@ -32,24 +32,25 @@ _STAND_IN, _BIT, _END = "OPBUILD_TESTED", "OPBUILD_BIT", "OPBUILD_END"
 
 
 class Preprocessor:
-    """That of one compile, which runs in `cwd`. nvcc has a pass for the host and one for each architecture."""
+    """The preprocessor of one compile, which runs in `cwd`. nvcc has a host pass and a pass for each architecture."""
 
     def __init__(self, label: str, host: Words, compiler: Words, source: str, folder: Path, cwd: Path) -> None:
         """Prepare to ask about one source.
 
-        `host` is the C++ compiler alone, and `compiler` the compile's own with all its flags. `folder` is private.
+        `host` is the bare C++ compiler. `compiler` is the compile's command with all its flags. `folder` is a private
+        folder for scratch files.
         """
-        self._op, self._host, self._compiler, self._input, self._cwd = label, host, compiler, source, cwd
-        self._scratch = f"{folder}/scratch/{os.urandom(4).hex()}"  # the start of its files' names
+        self._label, self._host, self._compiler, self._input, self._cwd = label, host, compiler, source, cwd
+        self._scratch = f"{folder}/scratch/{os.urandom(4).hex()}"  # the prefix of this object's scratch files
         (folder / "scratch").mkdir(exist_ok=True)
 
     @functools.cached_property
     def passes(self) -> list[Words]:
-        """Return the command of each, less the files that it reads and writes. That for the host comes last."""
+        """Return the command of each preprocessing pass, without its input and output files. The host pass is last."""
         if not self._input.endswith(".cu"):
             return [(*self._compiler, "-E")]
         nvcc = self._compiler[place_of_nvcc(self._compiler) :]
-        one_thread = options.without(Trait.THREADS, nvcc)  # or nvcc 12.0 fails
+        one_thread = options.without(Trait.THREADS, nvcc)  # nvcc 12.0 fails on --dryrun with --threads
         steps = self._ask([*one_thread, "--dryrun", "-c", self._input])
         lines = map(shlex.split, re.findall(r"^#\$ (.* -E .*)$", steps, re.MULTILINE))
         passes = [words[: words.index(self._input)] for words in lines if self._input in words]
@@ -70,18 +71,18 @@ class Preprocessor:
             output.unlink()
 
     def _cannot_tell(self, needed: str) -> Unsupported:
-        return Unsupported(f"cannot tell what {self._op} was built from", needed, fix="set CXX to gcc or clang")
+        return Unsupported(f"cannot tell what {self._label} was built from", needed, fix="set CXX to gcc or clang")
 
     def _ask(self, command: Iterable[str]) -> str:
         answer = tools.ask(list(command), cwd=self._cwd, timeout=_TIMEOUT)
         if answer.problem:
-            raise answer.problem.error(f"cannot tell what {self._op} was built from")
+            raise answer.problem.error(f"cannot tell what {self._label} was built from")
         return answer.output
 
     def search_folders(self) -> list[str]:
-        """Return all the folders that it searches, and those that it would if they existed."""
+        """Return the folders that the preprocessor searches, including the folders that it skips as nonexistent."""
         empty = self._write(f"empty{Path(self._input).suffix}", "")
-        # The list comes before any header is read, so a failure after it does no harm.
+        # The compiler prints the folders before it reads any header, so a later failure does no harm.
         answers = [tools.ask([*words, "-v", empty, "-o", os.devnull], cwd=self._cwd) for words in self.passes[-1:]]
         output = "".join(answer.output for answer in answers)
         if not (listed := _SEARCH_LIST.search(output)):
@@ -89,7 +90,7 @@ class Preprocessor:
         return [line[1:] for line in listed[1].split("\n") if line.startswith(" ")] + _NOT_SEARCHED.findall(output)
 
     def value_and_words(self, macro: str, is_wanted: Callable[[str], object]) -> tuple[int | None, set[str]]:
-        """Return the number that a macro has at the end of the unit, and the words that come from the wanted files."""
+        """Return a macro's final value, or None if undefined, and the words in the files that `is_wanted` accepts."""
         tests = [f"#if ({macro} + 0) >> {bit} & 1\n{_BIT} {bit}\n#endif" for bit in range(64)]
         text = "\n".join([f"#ifdef {macro}", _END, *tests, "#endif", ""])
         question = self._write(f"question{Path(self._input).suffix}", text)
@@ -100,29 +101,28 @@ class Preprocessor:
         return value if _END in answer else None, set(re.findall(r"\w+", " ".join(wanted)))
 
     def _tested_names(self, text: str, conditions: Iterable[str]) -> set[str]:
-        """Return the names that the conditions test for.
+        """Return the file names that these #if conditions pass to __has_include, after macro expansion.
 
-        No option shows what __has_include was given. So the preprocessor expands each condition again, as text.
-
-        It does that after every change of a macro that can reach such a condition, which covers each state in which the
-        condition can have been read.
+        No compiler option shows those names. So this replays the macro definitions in `text`, and has the preprocessor
+        expand each condition as ordinary text. A condition is expanded again after every change of a macro that it can
+        reach, which covers every state in which the real compile can have evaluated it.
         """
         definitions = _DEFINITION.findall(text)
         uses: dict[str, set[str]] = {}
         for _, name, body in definitions:
             uses.setdefault(name, set()).update(re.findall(r"\w+|##", body))
-        reach = {condition: _reached(condition, uses) for condition in conditions}
+        reach = {condition: _words_reached_from(condition, uses) for condition in conditions}
         testing = [condition for condition, names in reach.items() if not names.isdisjoint(_TESTS)]
         relevant = set[str]().union(*(reach[condition] for condition in testing))
         lines = []
         for directive, name, body in definitions:
             if name not in _TESTS:
                 lines.append(f"#{directive} {name}{body}")
-                if name in relevant or "##" in relevant:  # pasting can make any name
+                if name in relevant or "##" in relevant:  # token pasting can produce any macro's name
                     lines += testing
         replay = re.sub(rf"\b(?:{'|'.join(_TESTS)})\b", _STAND_IN, "\n".join([*lines, *testing, _END, ""]))
         source = self._write("replay.cc", replay)
-        # It fails at states in which a macro is not yet what the condition expects, and goes on.
+        # The replay has errors wherever a macro is not yet defined as a condition expects. The preprocessor must go on.
         command = [*self._host, *(["-ferror-limit=0"] if "__clang__" in uses else []), "-E", "-P", source]
         without_errors = ["/bin/sh", "-c", '"$@" 2>/dev/null', "sh", *command]
         output = tools.ask(without_errors, cwd=self._cwd, timeout=_TIMEOUT).output
@@ -132,7 +132,7 @@ class Preprocessor:
         return names | {name.replace(" ", "") for name in names}
 
     def names_from_macros(self, conditions: Iterable[str]) -> IncludeNames:
-        """Return the names of files that macros give. `conditions` are those of the op's own files."""
+        """Return the file names that macros produce. `conditions` are the #if conditions in the op's own files."""
         found = IncludeNames()
         for words in self.passes:
             text = self._output_of([*words, "-dD", "-dI", "-w", self._input])
@@ -144,11 +144,11 @@ class Preprocessor:
         return found
 
 
-def _reached(condition: str, uses: dict[str, set[str]]) -> set[str]:
-    """Return every word that expanding the condition can meet."""
+def _words_reached_from(condition: str, uses: dict[str, set[str]]) -> set[str]:
+    """Return every word that can appear while the condition is expanded. `uses` maps a macro to its body's words."""
     reached = set(re.findall(r"\w+", condition))
     queue = list(reached)
-    for word in queue:  # it grows on the way
+    for word in queue:  # the loop appends to this list
         new = uses.get(word, set()) - reached
         reached |= new
         queue += new
@@ -156,7 +156,7 @@ def _reached(condition: str, uses: dict[str, set[str]]) -> set[str]:
 
 
 def _assembly_in(text: str) -> str:
-    """Return the text, with adjacent string literals joined and their quotes unescaped."""
+    """Return the code plus its string literals, joined and unescaped, so that an .incbin in asm() can be found."""
     code = re.sub(r"^#.*$", "", text, flags=re.MULTILINE)
     strings = ("".join(re.findall(_STRING, run[0])) for run in re.finditer(rf"(?:{_STRING}\s*)+", code))
     return "\n".join([code, *strings]).replace('\\"', '"').replace("\\t", " ")

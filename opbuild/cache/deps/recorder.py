@@ -1,4 +1,4 @@
-"""Makes the record of one kind of search, from the files that a tool read and the names that those mention."""
+"""Makes the record of a header or library search, from the files that a tool read and the names in those files."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ from opbuild.cache.deps.scanner import PRECOMPILED, Identity, Scanner, is_shared
 
 @dataclass
 class Dependencies:
-    """What the tools have said of a search."""
+    """The facts that the tools and the sources' text gave about one search."""
 
-    listed: set[str] = field(default_factory=set)  # the files that they read
-    folders: list[str] = field(default_factory=list)  # those that they search
+    listed: set[str] = field(default_factory=set)  # the files that the tools read
+    folders: list[str] = field(default_factory=list)  # the folders that the tools search
     from_flags: IncludeNames = field(default_factory=IncludeNames)
-    from_macros: IncludeNames = field(default_factory=IncludeNames)  # any of the op's files may have looked for these
-    in_others: set[str] = field(default_factory=set)  # the names in the listed files that are not the op's own
-    tested: set[str] = field(default_factory=set)  # the names of which the op's files ask whether they exist
-    holds_paths: bool = False  # the op's files use __FILE__ or its like, so the result may hold their paths
-    shortcuts: set[str] = field(default_factory=set)  # with these, the tools read less than is listed
-    holds_the_time: bool = False  # the op's files use __DATE__ or its like. Such an object is never stored.
+    from_macros: IncludeNames = field(default_factory=IncludeNames)  # may come from any of the op's own files
+    in_others: set[str] = field(default_factory=set)  # the names that system and torch headers include
+    tested: set[str] = field(default_factory=set)  # the names that the op's files test with __has_include
+    holds_paths: bool = False  # the op's files use __FILE__ or similar, so the output may hold their paths
+    shortcuts: set[str] = field(default_factory=set)  # the shortcuts taken, such as a precompiled header
+    holds_the_time: bool = False  # the op's files use __DATE__ or similar. Such an object is never stored.
 
     def update(self, other: Dependencies) -> None:
         self.listed |= other.listed
@@ -53,15 +53,15 @@ class Dependencies:
 
 
 class Owners(NamedTuple):
-    """The folders whose files are not the op's own, besides the system's."""
+    """The folders, besides the system's, whose files do not count as the op's own."""
 
-    versioned: tuple[str, ...] = ()  # torch's and opbuild's own. A load trusts their version, and a build reads them.
-    # CUDA's, and Python's, into which pip puts the headers of packages. Their files are stamped as the system's are.
+    versioned: tuple[str, ...] = ()  # torch's and opbuild's. A load checks only their version; a build hashes files.
+    # CUDA's folders, and Python's, where pip puts packages' headers. Their files are stamped like system files.
     stamped: tuple[str, ...] = ()
 
 
 def is_under(folders: Iterable[str]) -> Callable[[str], bool]:
-    """Return a test of whether a folder lies in one of these, by either spelling."""
+    """Return a function that tells whether a folder lies inside any of `folders`, as written or by real path."""
     starts = tuple(f"{path}/" for folder in folders for path in (folder, os.path.realpath(folder)))
 
     @functools.cache
@@ -72,13 +72,13 @@ def is_under(folders: Iterable[str]) -> Callable[[str], bool]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in_header(path: str, version: object) -> IncludeNames:
-    """Return the names that a header includes. `version` is only part of the cache key, so that an edit is seen."""
+def _names_in_header(path: str, file_digest: object) -> IncludeNames:
+    """Return the names that a header includes. `file_digest` is only part of the cache key, so that an edit is seen."""
     return IncludeNames() if path.endswith(PRECOMPILED) else include_names.in_source(include_names.text_of(path))
 
 
 class Files:
-    """One build's view of its files: whose each is, and what it mentions."""
+    """One build's view of its files: who owns each file, and which names the file refers to."""
 
     def __init__(self, scanner: Scanner, owners: Owners, named_by_op: Iterable[str]) -> None:
         self.scanner = scanner
@@ -91,8 +91,8 @@ class Files:
     def is_versioned(self, path: str) -> bool:
         return self._is_versioned(os.path.dirname(path))
 
-    def is_systems(self, path: str) -> bool:
-        """Return whether the file is the system's, the compiler's, Python's or the toolkit's."""
+    def is_system_file(self, path: str) -> bool:
+        """Return whether the file belongs to the system, the compiler, Python or the CUDA toolkit."""
         return not (self.is_versioned(path) or self.is_own(path))
 
     def is_own(self, path: str) -> bool:
@@ -106,22 +106,22 @@ class Files:
 
 
 class Recorder:
-    """Follows names from file to file until no new one turns up.
+    """The builder of one `Record`. It follows names from file to file until no new name turns up.
 
-    With `all_are_read`, every file that is found counts as read. That is for where no tool has said which are.
+    With `all_are_read`, every file that is found counts as read. Use that when no tool has listed the files it read.
     """
 
     def __init__(self, kind: str, folders: Sequence[Folder], files: Files, *, all_are_read: bool) -> None:
         self._kind, self._files, self._scanner, self._all_are_read = kind, files, files.scanner, all_are_read
         self._known_folders, self._more_folders = folders, list[Folder]()
-        self._found = IncludeNames()  # relative to the folders; but `tested` and `unlisted` hold only last parts
+        self._found = IncludeNames()  # paths relative to a folder, but base names in `tested` and `unlisted`
         self._from_macros = IncludeNames()
         self._listed: set[str] = set()
         self._read: set[Identity | None] = set()
         self._followed: set[object] = set()
         self._reached: set[Identity | None] = set()
         self._supplied_folders: list[str] = []
-        self._tried: dict[bool, set[str]] = {False: set(), True: set()}  # by whether the folders are searched
+        self._tried: dict[bool, set[str]] = {False: set(), True: set()}  # the names tried, by `is_searched`
 
     @property
     def _folders(self) -> list[Folder]:
@@ -137,13 +137,14 @@ class Recorder:
         if self._files.is_own(path):
             self._add_folder("absolute", folder, is_searched=False)
             self._found.beside.add(name)
-            # The path may come from __FILE__, and then a copy of the tree has a file of its own.
+            # The path may come from __FILE__. A copy of the project would then read its own file, so add the relative
+            # name.
             for each in self._known_folders:
                 if path.startswith(f"{each.path}/") and not each.is_searched and self._kind == HEADER:
                     self._found.beside.add(path.removeprefix(f"{each.path}/"))
 
     def _add(self, found: IncludeNames, start: str, *, in_search_folder: bool) -> None:
-        """Take the names in a file that lies in the subfolder `start`."""
+        """Add the names that one file refers to. The file lies in the subfolder `start` of a `Folder`."""
         beside = {os.path.join(start, name) for name in found.beside}
         for name in found.searched | found.beside:
             if os.path.isabs(name):
@@ -166,7 +167,8 @@ class Recorder:
         path = f"{folder.path}/{name}"
         if not self._is_read(path):
             return
-        # A file has endless names if headers include each other through `..`. Those that a tool used all count.
+        # Headers that include each other through `..` give a file endless names. So follow each file once, but also
+        # under every path that a tool listed.
         place = (folder.path, folder.is_searched, self._scanner.identity(os.path.dirname(path)))
         visit = (*place, self._scanner.identity(path))
         if visit in self._followed and path not in self._listed:
@@ -195,7 +197,7 @@ class Recorder:
                 self._add_folder("compiler", path, is_searched=True)
 
     def _take_supplied_files(self, paths: Collection[str], mentioned: Iterable[str]) -> None:
-        """Take the names of these files and of what they include, as a header in the op's folders can hide any."""
+        """Add the names of system and torch headers and of their includes: the op's folders could shadow them."""
         self._found.searched |= {name for name in mentioned if not name.startswith("/")}
         self._found.searched |= _names_under(self._supplied_folders, paths)
 
@@ -210,7 +212,7 @@ class Recorder:
         self._add(dependencies.from_flags, "", in_search_folder=False)
         self._found.beside.update(map(os.path.basename, sources))
         self._follow()
-        # What is left was asked for by a macro of the system's, by a linker script, or by a wrapper's flag.
+        # A listed file that no name has led to was requested by a system macro, a linker script or a wrapper's flag.
         for path in own:
             if self._scanner.identity(path) not in self._reached:
                 searched = [folder.path for folder in self._folders if folder.is_searched]
@@ -230,15 +232,17 @@ class Recorder:
 
     def record(self) -> Record:
         found = self._found
-        everything = freshness.look(self._scanner, self._folders, found.searched, found.beside)
+        everything = freshness.contents_of(self._scanner, self._folders, found.searched, found.beside)
         digests = list(map(self._digests, everything))
         tested = {name for name in found.searched | found.beside if os.path.basename(name) in found.tested}
         own = set(tested)
         for held, files in zip(everything, digests, strict=True):
-            is_ops = held.folder.place is not None
-            own |= {name for name, digest in files.items() if digest and (is_ops or not is_shared_library(name))}
+            is_named_by_op = held.folder.place is not None
+            own |= {
+                name for name, digest in files.items() if digest and (is_named_by_op or not is_shared_library(name))
+            }
         grouped = self._scanner.grouped(own)
-        hiding = {name for folder in self._supplied_folders for name in self._scanner.held_by(folder, grouped)}
+        shadowing = {name for folder in self._supplied_folders for name in self._scanner.held_by(folder, grouped)}
 
         holdings, supplied = [], list[int | str]()
         for (folder, other_roles, _), files in zip(everything, digests, strict=True):
@@ -253,7 +257,7 @@ class Recorder:
             names=tuple(sorted(found.searched)),
             beside=tuple(sorted(found.beside)),
             own=tuple(sorted(own)),
-            optional=tuple(sorted(tested | hiding)),
+            optional=tuple(sorted(tested | shadowing)),
             more_folders=tuple(self._more_folders),
             supplied=tuple(supplied),
             holdings=tuple(holdings),

@@ -1,4 +1,4 @@
-"""Looks at folders and files, each once, for a load's check and for a build's record alike."""
+"""Reads folders and files, and caches the results. Both recording a build and checking a record use it."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from opbuild.base.system import digest
 from opbuild.base.system.stamps import status_of
 
-Identity = tuple[int, int | str]  # equal for two paths of one file
-Names = dict[str, list[str]]  # relative paths, as `Scanner.grouped` gives them
+Identity = tuple[int, int | str]  # device and inode; equal for two paths of one file
+Names = dict[str, list[str]]  # relative paths, grouped by their first component as `Scanner.grouped` does
 PRECOMPILED = (".gch", ".pch")
 
 _DIGEST_LENGTH = 32
@@ -22,10 +22,7 @@ def is_shared_library(path: str) -> bool:
 
 
 def listing_of(folder: str) -> frozenset[str] | None:
-    """Return a folder's names in lower case, as a file system may ignore that.
-
-    None for a folder that can be entered but not listed.
-    """
+    """Return a folder's names in lower case, as a file system may ignore case. Return None if it cannot be listed."""
     try:
         return frozenset([".", "..", *map(str.lower, os.listdir(folder))])
     except (FileNotFoundError, NotADirectoryError):
@@ -41,7 +38,7 @@ def library_name_digest(path: str) -> str:
 
 
 def _digest_of(path: str) -> str:
-    if os.path.isdir(path):  # gcc takes any precompiled header in a folder x.h.gch
+    if os.path.isdir(path):  # x.h.gch may be a folder, from which gcc takes any precompiled header that fits
         return digest.for_value([digest.for_file(f"{path}/{name}") for name in sorted(os.listdir(path))])
     if is_shared_library(path):
         with open(path, "rb") as file:
@@ -51,12 +48,12 @@ def _digest_of(path: str) -> str:
 
 
 class Scanner:
-    """One view of the file system. It keeps what it first saw."""
+    """A cached view of the file system. It returns what it first saw, even if a file changes later."""
 
     def __init__(self) -> None:
         self.statuses: dict[str, os.stat_result | None] = {}
         self.listings: dict[str, frozenset[str] | None] = {}
-        self.first_parts: set[str] = set()  # of every name that has been looked for
+        self.first_parts: set[str] = set()  # the first component of every name that has been looked for
         self.digests: dict[str, str | None] = {}
 
     def status(self, path: str) -> os.stat_result | None:
@@ -78,7 +75,7 @@ class Scanner:
         return status is not None and (not stat.S_ISDIR(status.st_mode) or path.endswith(PRECOMPILED))
 
     def grouped(self, names: Iterable[str]) -> Names:
-        """Return the names by their first parts, so that one listing of a folder rules out nearly all."""
+        """Group the names by their first path component, so that one listing of a folder rules out most names."""
         groups: Names = {}
         for name in names:
             groups.setdefault(name.partition("/")[0].lower(), []).append(name)
@@ -86,7 +83,7 @@ class Scanner:
         return groups
 
     def held_by(self, folder: str, names: Names) -> list[str]:
-        """Return those of the names under which the folder has a file."""
+        """Return the names that exist as files in the folder."""
         listing = self.listing(folder)
         if listing is None:
             first_parts = list(names)

@@ -1,4 +1,4 @@
-"""Records what one compile or one build has read, and notices what changes while it runs."""
+"""Records which files one compile or one build has read, and notices files that change while the tools run."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ from opbuild.toolchain.flags.options import Trait
 
 
 def _signature(status: os.stat_result | None) -> object:
-    """Return a value that differs after any write, even of the same bytes: a compiler may have seen half of them."""
+    """Return a value that changes on any write, even of equal bytes: a compiler may have read a half-written file."""
     if not status or stat.S_ISDIR(status.st_mode):
         return status and status.st_ino
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _links_on_the_way(paths: Iterable[str]) -> dict[str, object]:
-    """Return the signature of each symlink that these paths lead through. One may be switched away and back."""
+def _symlinks_along(paths: Iterable[str]) -> dict[str, object]:
+    """Return the signature of each symlink along these paths, to detect a link that is switched away and back."""
     links: dict[str, object] = {}
     waiting, seen = list(paths), set[str]()
-    for path in waiting:  # it grows on the way
+    for path in waiting:  # the loop appends to this list
         if path not in seen:
             seen.add(path)
             waiting.append(os.path.dirname(path))
@@ -43,7 +43,7 @@ def _links_on_the_way(paths: Iterable[str]) -> dict[str, object]:
 
 
 def named_in(flags: Sequence[str]) -> Dependencies:
-    """Return the files that these flags name. No tool lists them all."""
+    """Return the files that these flags name. No tool's list includes all such files."""
     names = IncludeNames(searched=set(flag_paths.other_files_in(flags)))
     names.unlisted |= names.searched
     for path in flag_paths.paths_in(flags):
@@ -56,7 +56,7 @@ def named_in(flags: Sequence[str]) -> Dependencies:
 
 
 class Tracker:
-    """Watches the files of these inputs. Make it, and call `look_ahead`, before the tools start."""
+    """A watcher of one op's files. Create it and call `look_ahead` before the tools start."""
 
     def __init__(self, inputs: BuildInputs, owners: Owners) -> None:
         self._inputs, self._scanner, self._started = inputs, scanner.Scanner(), time.time()
@@ -71,31 +71,31 @@ class Tracker:
         return recorder
 
     def look_ahead(self, kind: str, from_flags: Dependencies) -> None:
-        """Look at every file that the sources' text and the flags can reach."""
+        """Note the state of every file that the sources and the flags can reach, for `changes` to compare with."""
         self._follow(kind, from_flags, all_are_read=True)
         self._seen_before = frozenset(self._scanner.statuses)
-        self._links = _links_on_the_way(path for path, status in self._scanner.statuses.items() if status)
+        self._links = _symlinks_along(path for path, status in self._scanner.statuses.items() if status)
 
     def record(self, kind: str, dependencies: Dependencies, *, all_are_read: bool = False) -> Record:
         return self._follow(kind, dependencies, all_are_read=all_are_read).record()
 
     def system_stamps(self, dependencies: Dependencies) -> stamps.Stamps:
-        """Stamp the system's files that were read, and the places where it could come to have a tested header."""
+        """Stamp the system files that were read, and the system paths that __has_include tests may have tried."""
         read = (path for path in dependencies.listed if not scanner.is_shared_library(path))
         tested = (f"{folder}/{name}" for folder in dependencies.folders for name in dependencies.tested)
-        paths = list(filter(self.files.is_systems, (*read, *tested)))
+        paths = list(filter(self.files.is_system_file, (*read, *tested)))
         for path in paths:
-            self._scanner.status(path)  # so that `changes` watches it too
+            self._scanner.status(path)  # makes `changes` watch this path too
         return stamps.take(paths)
 
     def _is_newer_than_the_start(self, path: str) -> bool:
-        """Judge a file that only the tools' lists have led to. A clock that is ahead proves nothing."""
+        """Return whether a file that `look_ahead` missed has changed since the start. A future ctime is clock skew."""
         times = (status.st_ctime for status in (stamps.status_of(path), os.lstat(path)) if status)
         return any(self._started <= changed <= time.time() for changed in times)
 
     def changes(self) -> list[str]:
         """Return the files that have been written, have appeared or have gone since the start."""
-        links_now = _links_on_the_way(self._links)
+        links_now = _symlinks_along(self._links)
         changed = [link for link, signature in self._links.items() if links_now.get(link) != signature]
         for path, status in self._scanner.statuses.items():
             if _signature(stamps.status_of(path)) != _signature(status):

@@ -1,4 +1,4 @@
-"""Describes which versions of torch and of Python an entry serves, and why no others."""
+"""Describes which versions of torch, Python and CUDA an entry works with, and what restricts it to those versions."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 
 
 class VersionConstraint(NamedTuple):
-    """What an entry needs of one of them. The default is nothing. The names of the fields are part of the format."""
+    """The versions of torch, Python or CUDA that an entry accepts: by default, all. The field order is stored."""
 
-    exactly: str = ""  # the one version that serves
-    oldest: tuple[int, ...] = ()  # or else the first of all those that do
-    because: str = ""  # a header that the build read, or a symbol or a library that the entry needs
+    exactly: str = ""  # the only accepted version, if set
+    oldest: tuple[int, ...] = ()  # otherwise, the oldest accepted version
+    because: str = ""  # the cause: a header that the build read, or a symbol or a library that the entry needs
 
     def allows(self, name: str, version: tuple[int, ...]) -> bool:
         return name == self.exactly if self.exactly else version >= self.oldest
@@ -30,13 +30,13 @@ class VersionConstraint(NamedTuple):
 
 
 def limited_api_version() -> tuple[int, ...]:
-    """Return this Python's version, or nothing if it has no stable ABI."""
+    """Return this Python's version, or () if this Python has no stable ABI."""
     has_one = sys.implementation.name == "cpython" and not sysconfig.get_config_var("Py_GIL_DISABLED")
     return tuple(sys.version_info[:2]) if has_one else ()
 
 
 class AbiRequirements(NamedTuple):
-    """All that an entry needs of the software around it."""
+    """An entry's constraints on torch, Python and CUDA."""
 
     torch: VersionConstraint = VersionConstraint()
     python: VersionConstraint = VersionConstraint()
@@ -44,11 +44,11 @@ class AbiRequirements(NamedTuple):
 
     @classmethod
     def from_json(cls, value: Any) -> AbiRequirements:
-        rows = value[: len(cls._fields)]  # a later release may add rows, and values to each
+        rows = value[: len(cls._fields)]  # ignore rows, and values in a row, that a later release has added
         return cls(*(VersionConstraint(exactly, tuple(oldest), because) for exactly, oldest, because, *_ in rows))
 
     def why_not(self, torch: TorchBuild) -> str:
-        """Return why the entry does not serve this torch in this Python, or nothing."""
+        """Return why the entry cannot be used with this torch and this Python, or ""."""
         if not self.torch.allows(torch.identity, torch.numbers):
             return f"it is for {self.torch.text('torch')}, and this is torch {torch.identity}"
         if not self.python.allows(torch.python, limited_api_version()):

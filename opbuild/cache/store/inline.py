@@ -1,4 +1,4 @@
-"""Keeps in a cache the sources that were given as strings."""
+"""Writes sources that were given as strings to files in the cache."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _as_file(op: str, name: str, lines: Sequence[str]) -> Path:
         with publish.staging(store) as staging:
             (staging / name).write_bytes(text)
             path.parent.mkdir(parents=True, exist_ok=True)
-            if not path.is_file() or path.read_bytes() != text:  # another rank may be compiling it by now
+            if not path.is_file() or path.read_bytes() != text:  # leave an equal file: another rank may be compiling it
                 (staging / name).rename(path)
     except OSError as error:
         raise diagnose.from_os_error(error, store.root).error(f"cannot write the sources of {op}") from None
@@ -33,5 +33,5 @@ def _as_file(op: str, name: str, lines: Sequence[str]) -> Path:
 
 
 def write(op: str, texts: Mapping[str, Sequence[str]]) -> list[Path]:
-    """Return a file for each text. It lies under a digest, so that ranks share it and a later load writes nothing."""
+    """Return a file for each text. The path holds the text's digest, so ranks share it and a reload writes nothing."""
     return [_as_file(op, Path(name).name, lines) for name, lines in texts.items()]

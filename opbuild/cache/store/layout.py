@@ -1,4 +1,4 @@
-"""Knows where things lie in a store, and reads them. Nothing here writes or locks."""
+"""Defines the folder layout of a store, and reads its entries. Nothing here writes or locks."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from opbuild.cache.store.manifest import Manifest, Unreadable
 HOME = f"opbuild-v{manifest.FORMAT}"
 SHORT = 16  # hex digits of a digest in a folder's name
 HEX_NAME = re.compile(f"[0-9a-f]{{{SHORT}}}")
-MOST_TRIED = 100  # versions in one bucket, where an older one can be built again
+MOST_TRIED = 100  # only a bucket's newest versions are tried, if an older version can be built again
 
 
 def children(folder: Path) -> list[Path]:
-    """Return what a folder holds, or nothing if it is missing or cannot be read: another process may be pruning it."""
+    """Return a folder's children, or [] if the folder cannot be read: another process may be pruning it."""
     try:
         return [folder / name for name in sorted(os.listdir(folder))]
     except OSError:
@@ -30,7 +30,11 @@ def children(folder: Path) -> list[Path]:
 
 
 def newest_first(bucket: Path, dated_by: str = "", most: int | None = None) -> list[Path]:
-    """Return at most so many of a bucket's folders, by the time of this file in each. Those that lack it come last."""
+    """Return at most `most` of a bucket's folders, newest first.
+
+    A folder is dated by its file `dated_by`, or by its own time if no file is named. Folders without that file come
+    last.
+    """
 
     def time_of(name: str) -> float:
         status = status_of(f"{bucket}/{name}/{dated_by}")
@@ -44,24 +48,21 @@ def newest_first(bucket: Path, dated_by: str = "", most: int | None = None) -> l
 
 
 class Origin(enum.Enum):
-    """Where an entry comes from. Users see the values."""
+    """The kind of place that an entry comes from. Users see the values."""
 
     WHEEL = "wheel"  # the store inside a package
-    PREBUILT = "prebuilt"  # a store in OPBUILD_PATH, or one that is being made for it
+    PREBUILT = "prebuilt"  # a store in OPBUILD_PATH, or a store that `opbuild prebuild --output` is filling
     CACHE = "cache"
-    BUILT = "built"  # this process has just built it
+    BUILT = "built"  # this process has just built the entry
 
     @property
     def is_shipped(self) -> bool:
-        """Return whether the store travels to other machines.
-
-        It then holds entries alone: no locks, logs or objects.
-        """
+        """Return whether the store is made for other machines. Such a store holds no locks, logs or objects."""
         return self in (Origin.WHEEL, Origin.PREBUILT)
 
 
 class Store(NamedTuple):
-    """A folder of entries: the package's own, one in OPBUILD_PATH, or a cache."""
+    """A folder of entries: a store inside a package, a store in OPBUILD_PATH, or a cache."""
 
     root: Path
     origin: Origin
@@ -72,23 +73,20 @@ class Store(NamedTuple):
 
     @property
     def headers(self) -> Path:
-        """Return the folder of the precompiled headers, and of the notes that decide which to make."""
+        """Return the folder of the precompiled headers, and of the notes that decide which headers to precompile."""
         return self.home / "headers"
 
     @property
     def size_note(self) -> Path:
-        """Return the file that says what the cache took when it was last measured."""
+        """Return the file that records the cache's size at its last measurement."""
         return self.home / "size.json"
 
     def bucket(self, op: str, cpu_target: str, source_digest: str) -> Path:
-        """Return the folder of the entries from these sources.
-
-        A lookup computes this path, so its cost does not grow with the store.
-        """
+        """Return the bucket: the folder of all entries with this source digest. A load finds it without a scan."""
         return self.root.joinpath(HOME, "ops", op, cpu_target, source_digest[:SHORT])
 
     def folders(self, op: str | None = None) -> Iterator[Path]:
-        """Yield the folder of every entry, whatever its state."""
+        """Yield the folder of every entry, or of every entry of `op`, including damaged entries."""
         for op_folder in [self.home / "ops" / op] if op else children(self.home / "ops"):
             for target in children(op_folder):
                 for bucket in children(target):

@@ -1,8 +1,8 @@
-"""Takes turns at building. The lock only saves work, so every way that it can fail ends in building anyway.
+"""Lets one process at a time run a build. The lock only saves work, so if locking fails, the build runs anyway.
 
-The holder rewrites a note twice a second for as long as its build is working. Waiters watch that note, by their own
-clocks. When it stands still for OPBUILD_LOCK_TIMEOUT, they all move on to the next lock of a series, where one of
-them becomes the builder and the others wait for that one.
+The lock's holder rewrites a heartbeat file twice a second while its build makes progress. Waiters watch that file, and
+time it by their own clocks. If the file stays unchanged for OPBUILD_LOCK_TIMEOUT, all waiters move on to the next lock
+file in a numbered series. The waiter that gets the new lock builds, and the others wait again.
 """
 
 from __future__ import annotations
@@ -24,23 +24,23 @@ from opbuild.cache.store.layout import Store
 from opbuild.errors import NotImportable, NoToolkit, NotOpenable, OpBuildError, announce, logger
 
 _HEARTBEAT = 0.5  # seconds
-_SHORTEST_TIMEOUT = 6 * _HEARTBEAT  # so that a late beat is not taken for none
-# Any other error tells its caller to try something else.
+_SHORTEST_TIMEOUT = 6 * _HEARTBEAT  # so that a late heartbeat is not mistaken for a dead holder
+# The errors that are passed on to waiters. The other subclasses make their caller retry or fall back.
 _SHARED = {kind.__name__: kind for kind in (OpBuildError, NoToolkit, NotImportable, NotOpenable)}
 
 
 class SharedFailure:
-    """Passes a failure to those who waited for it, so that many ranks do not each repeat a failing build."""
+    """A build's failure, passed on to the processes that waited, so that many ranks do not each repeat the build."""
 
     def __init__(self, store: Store, name: str, places: Sequence[str]) -> None:
-        """Make this before the wait: only a failure that is newer counts. `places` are the build's folders."""
+        """Create this before waiting, as only a later failure counts. `places` are the build's search folders."""
         self._places = places
         self._path = store.home / "locks" / f"{name}.failed"
         self._earlier = records.read(self._path)
 
     @contextlib.contextmanager
     def raised_or_shared(self) -> Iterator[None]:
-        """Raise the failure that this process waited for, if there was one. Else share that of the block."""
+        """Raise the failure of the build that this process waited for, if any. Otherwise share the block's failure."""
         note = records.read(self._path)
         if note != self._earlier and note.get("settings") == self._settings():
             with contextlib.suppress(TypeError, KeyError):
@@ -54,10 +54,7 @@ class SharedFailure:
             raise
 
     def _settings(self) -> list[str]:
-        """Return what a waiter must share to be given the failure.
-
-        A waiter with another compiler, toolkit or checkout may well succeed.
-        """
+        """Return what a waiter must match to inherit the failure. Another compiler or checkout may well succeed."""
         variables = map(settings.text, ("CXX", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST", "PATH"))
         return [socket.gethostname(), *variables, *self._places]
 
@@ -71,7 +68,7 @@ def _acquired(lock: filelock.BaseFileLock, seconds: float) -> bool:
 
 
 def _wait(lock: filelock.BaseFileLock, heartbeat: Path, op: str, timeout: float) -> bool:
-    """Return True once the lock is ours, and False if its holder has stopped working."""
+    """Return True once the lock is acquired, or False if the lock's holder has stopped making progress."""
     if _acquired(lock, min(timeout, 0.1)):
         return True
     note, last_sign = records.read(heartbeat), time.monotonic()
@@ -90,7 +87,7 @@ def _acquire(base: Path, op: str, timeout: float) -> filelock.BaseFileLock | Non
     try:
         for takeovers in itertools.count():
             path = Path(f"{base}-{takeovers}.lock" if takeovers else f"{base}.lock")
-            # A soft lock that a dead holder leaves on another host would never clear.
+            # Never fall back to a soft lock: if its holder died on another host, nothing would release it.
             lock = filelock.FileLock(path, fallback_to_soft=False, preserve_lock_file=True)
             if _wait(lock, path.with_suffix(".holder"), op, timeout):
                 return lock
@@ -109,7 +106,7 @@ def _beating(heartbeat: Path, is_working: Callable[[], bool]) -> Iterator[None]:
                 records.write(heartbeat, {"holder": holder, "beat": time.time()})
 
     records.write(heartbeat, {"holder": holder, "beat": time.time()})
-    with contextlib.suppress(RuntimeError):  # at the limit on processes, which the build is about to report
+    with contextlib.suppress(RuntimeError):  # the process limit was hit, which the build will report
         threading.Thread(target=beat, name="opbuild-heartbeat", daemon=True).start()
     try:
         yield
@@ -123,10 +120,10 @@ def take_turn(
 ) -> Iterator[None]:
     """Wait until no other process is working on the build called `name`, and keep others waiting meanwhile.
 
-    A minor lock, of which there are many, is taken over sooner and leaves no file.
+    `is_minor` is for the many locks on single objects. Such a lock has a short timeout, and its files are removed.
     """
     timeout = min(settings.lock_timeout(), _SHORTEST_TIMEOUT) if is_minor else settings.lock_timeout()
-    # Once a fork has begun, filelock waits for its end. So the fork must not be waiting for this thread.
+    # filelock blocks while another thread forks. If that fork also waited for this thread, both would hang.
     with host.forks_allowed():
         lock = _acquire(store.home / "locks" / name, op, timeout)
     if not lock:
@@ -142,4 +139,4 @@ def take_turn(
                 os.unlink(path)
         with host.forks_allowed(), contextlib.suppress(OSError):
             lock.release()
-            del lock  # its finaliser is filelock's code too
+            del lock  # filelock's finaliser can also block on a fork, so run it inside `forks_allowed`

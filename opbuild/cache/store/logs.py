@@ -11,7 +11,7 @@ from opbuild.cache.store.layout import Store
 
 
 def keep(store: Store, op: str, text: str) -> str:
-    """Write a log and return its path, or nothing. On a full disk it may still fit in the temporary folder."""
+    """Write a log into the store, or else into the temporary folder. Return its path, or "" if both writes fail."""
     name = f"{op}-{os.urandom(8).hex()}.log"
     for find_folder in (lambda: store.home / "logs", tempfile.gettempdir):
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Reads and writes the record beside each library: what it was built from, and what it requires of a process."""
+"""Reads and writes manifest.json, which says what a library was built from and what it requires of a process."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ PRECOMPILED_HEADER, LIGHTER_HEADERS = "precompiled header", "lighter headers"  #
 
 
 class Unreadable(ValueError):
-    """A manifest or its library is damaged."""
+    """An entry whose manifest or library is damaged."""
 
 
 class Foreign(Unreadable):
-    """A manifest has a format that this release does not know. Its entry must be left alone."""
+    """An entry whose manifest has a format that this release does not know. Such an entry must be left alone."""
 
 
 class Manifest(NamedTuple):
@@ -44,24 +44,24 @@ class Manifest(NamedTuple):
     cuda_archs: tuple[gpu.CudaArch, ...]
     cuda_version: gpu.Version
     glibc: tuple[int, ...]
-    abi: str  # the torch and the Python that built it, if it was built with their headers
+    abi: str  # the versions of torch and Python whose headers the build used; empty if it used none
     library_sha256: str
     library_size: int
     built_with: dict[str, Any]  # the inputs of `key`, so that a person can see why two keys differ
-    # Entries of earlier releases may lack the rest.
-    looked_for: tuple[Record, ...] | None = None  # all that the build looked for, and what it found
-    files_read: Sequence[Any] | None = None  # what the second release kept in place of that
+    # Entries of earlier releases may lack the fields below.
+    looked_for: tuple[Record, ...] | None = None  # the names that the build looked for, and the files that it found
+    files_read: Sequence[Any] | None = None  # the second release's forerunner of `looked_for`
     library_facts: LibraryFacts | None = None
-    # What opening the library registers with torch. Also None if the machine that built it could not open it.
+    # What opening the library registers with torch. Also None if the building machine could not open the library.
     registrations: tuple[str, ...] | None = None
-    ties: AbiRequirements | None = None  # which others it serves
-    code_sha256: str | None = None  # by which a wheel's library is known after auditwheel has changed it
-    provenance: Provenance | None = None  # also None if the op serves whatever toolchain built it
-    shortcuts: tuple[str, ...] | None = None  # those that any of its compiles took
+    ties: AbiRequirements | None = None  # the versions of torch, Python and CUDA that the entry works with
+    code_sha256: str | None = None  # identifies a wheel's library even after auditwheel has edited the file
+    provenance: Provenance | None = None  # also None if the op accepts an entry from any toolchain
+    shortcuts: tuple[str, ...] | None = None  # the shortcuts that any of the entry's compiles took
 
     @property
     def earlier(self) -> EarlierEntry | None:
-        """Return the reader for an entry of an earlier format, or None for an entry of today's."""
+        """Return the reader for an entry of an earlier format, or None if the entry has today's format."""
         if self.shortcuts is not None:
             return None
         from opbuild.cache.store.released import EarlierEntry
@@ -95,7 +95,7 @@ def dumps(manifest: Manifest) -> str:
     return text
 
 
-# How each field that JSON cannot hold as it is comes back.
+# Converters from JSON, for the fields whose types JSON lacks.
 _READERS: dict[str, Callable[[Any], Any]] = {
     "cpu_features": frozenset,
     "cuda_archs": gpu.from_manifest,
@@ -111,7 +111,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 
 def loads(data: bytes) -> Manifest:
-    """Read a manifest. One whose checksum holds is as opbuild wrote it, and a later release's fields are ignored."""
+    """Parse a manifest. A valid checksum vouches for the fields' types. Fields from a later release are ignored."""
     try:
         fields = dict(json.loads(data))
         if (version := fields.get("format")) != FORMAT and type(version) is int:

@@ -1,4 +1,4 @@
-"""Finds which stores there are, and which of them can be trusted with code."""
+"""Finds the stores to read and to write, and refuses a default cache that other users could put code into."""
 
 from __future__ import annotations
 
@@ -12,14 +12,11 @@ from opbuild.errors import OpBuildError, logger
 
 WHEEL = Store(Path(__file__).parents[2] / "prebuilt", Origin.WHEEL)
 
-_own_temporary: list[Path] = []  # this process's last resort, once made
+_own_temporary: list[Path] = []  # a temporary cache for this process alone, made only if no other cache is writable
 
 
-def _private_group(gid: int) -> bool:
-    """Return whether this group is the user's alone.
-
-    Many systems give each user a group of their own, and a umask that lets that group write.
-    """
+def _is_private_group(gid: int) -> bool:
+    """Return whether the user is this group's only member. Many systems make such a group, and let it write."""
     import grp
     import pwd
 
@@ -31,31 +28,28 @@ def _private_group(gid: int) -> bool:
 
 
 def why_unsafe(base: Path, root: Path) -> str:
-    """Return how another user could change what lies in `root`, or nothing.
-
-    Like sshd, this looks from `base` down only.
-    """
+    """Return how another user could change the files in `root`, or "". Like sshd, check only from `base` down."""
     chain = [root / HOME, root, *root.parents]
     for folder in reversed(chain[: chain.index(base) + 1]):
         try:
             link, status = folder.lstat(), folder.stat()
         except OSError:
-            return ""  # what is missing holds no code
+            return ""  # a missing folder holds no code
         if folder != base and not {link.st_uid, status.st_uid} <= {0, os.geteuid()}:
             return f"{folder} belongs to another user"
         open_to_others = status.st_mode & stat.S_IWOTH or (
-            status.st_mode & stat.S_IWGRP and not _private_group(status.st_gid)
+            status.st_mode & stat.S_IWGRP and not _is_private_group(status.st_gid)
         )
-        # In a sticky folder, others can add names but not replace ours.
+        # In a sticky folder such as /tmp, other users can add files but cannot replace our files.
         if open_to_others and not (status.st_mode & stat.S_ISVTX and folder in root.parents):
             return f"other users can write to {folder}"
         if status.st_uid == os.geteuid() and not status.st_mode & 0o077:
-            return ""  # nobody else gets further than this
+            return ""  # no other user can enter this folder, so everything below it is safe
     return ""
 
 
 def _candidates() -> list[tuple[Path, Path | None]]:
-    """Return each cache folder with the base of its safety check. A folder that the user names is their choice."""
+    """Return each cache folder with its `base` for `why_unsafe`. None skips the check, as for a user's own choice."""
     found: list[tuple[Path, Path | None]] = []
     home = Path(os.path.expanduser("~"))
     if chosen := settings.chosen_cache():
@@ -69,7 +63,7 @@ def _candidates() -> list[tuple[Path, Path | None]]:
 
 
 def caches() -> tuple[list[Store], list[str]]:
-    """Return the cache folders that may be read, in order, and why any other may not."""
+    """Return the caches that are safe to read, in order, and the reason for refusing each other cache."""
     stores, refusals = [], []
     for root, base in _candidates():
         if base and (reason := why_unsafe(base, root)):
@@ -80,7 +74,7 @@ def caches() -> tuple[list[Store], list[str]]:
 
 
 def readable(package_store: Path | None = None) -> list[Store]:
-    """Return the stores to look in, in order. `package_store` is that of the package that a user's op belongs to."""
+    """Return the stores to search, in order. `package_store` replaces opbuild's own store for another package's op."""
     return [
         Store(package_store, Origin.WHEEL) if package_store else WHEEL,
         *(Store(root, Origin.PREBUILT) for root in settings.read_only_stores()),
@@ -95,7 +89,7 @@ def why_not_a_store(store: Store) -> str:
 
 
 def problems() -> list[str]:
-    """Return what is wrong with the stores that the settings name, and with the caches."""
+    """Return a message for each folder in OPBUILD_PATH that is not a store, and for each unsafe cache."""
     named = (Store(root, Origin.PREBUILT) for root in settings.read_only_stores())
     absent = [(store.root, reason) for store in named if (reason := why_not_a_store(store))]
     return [*(f"OPBUILD_PATH names {root}, which is not a store: {reason}" for root, reason in absent), *caches()[1]]
@@ -113,7 +107,7 @@ def prepare(store: Store) -> None:
 
 def _prepared(root: Path, base: Path | None) -> Store:
     if base:
-        # Checked again once it exists, as another user may have made it in between.
+        # Check before and after making the folder, because another user may create it in between.
         for folder in () if why_unsafe(base, root) else (base, root.parent, root):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if reason := why_unsafe(base, root):
@@ -123,7 +117,7 @@ def _prepared(root: Path, base: Path | None) -> Store:
 
 
 def writable() -> Store:
-    """Return the first cache that can be written. If none can, a temporary one for this process alone."""
+    """Return the first writable cache. If there is none, make a temporary cache for this process alone."""
     import tempfile
 
     candidates = _candidates()

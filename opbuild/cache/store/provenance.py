@@ -1,6 +1,6 @@
-"""Records with which toolchain and in which folders an entry was built, and tells whether that still holds.
+"""Records the toolchain and the folders with which an entry was built, and compares them with today's.
 
-Only a cache on a machine that can compile asks. No tool runs.
+The comparison runs no tool. It is made only for an entry in a cache, on a machine that can compile.
 """
 
 from __future__ import annotations
@@ -17,16 +17,16 @@ from opbuild.toolchain.flags.options import Trait
 
 
 class Provenance(NamedTuple):
-    """What else than its own files decided an entry's code. The order of the fields is part of the store's format."""
+    """Everything besides the op's files that decided an entry's code. The field order is part of the store's format."""
 
-    selection: Mapping[str, str]  # as `selection_for` gives it
-    files: stamps.Stamps  # the programs, the system's headers and archives, and any files that the build left
+    selection: Mapping[str, str]  # the result of `selection_for` at the time of the build
+    files: stamps.Stamps  # the tools, the system's headers and archives, and any extra outputs of the build
     place: str = ""  # a digest of the op's folders, if the library holds their paths
-    untracked: str = ""  # why no record could show that the entry is current
+    untracked: str = ""  # if set, the reason why no record can prove that the entry is current
 
     @property
     def timeless(self) -> Provenance:
-        """Return it as it is on every node that has the same files."""
+        """Return a copy without the files' times, which is equal on all nodes that have the same files."""
         return self._replace(files=stamps.without_times(self.files))
 
     def differences(self, selection: Mapping[str, str], inputs: BuildInputs) -> Iterator[Difference]:
@@ -44,18 +44,19 @@ class Provenance(NamedTuple):
 
 
 def selection_for(inputs: BuildInputs, *, cuda: bool) -> dict[str, str]:
-    """Return a digest of each thing that decides today which tools and system folders a build takes, by its name."""
-    from opbuild.toolchain import identity  # a load of our own kernels does not need it
+    """Return a digest, by name, of each setting that decides which tools and system folders a build would use."""
+    from opbuild.toolchain import identity  # imported late, as loading opbuild's own kernels does not need it
 
     found = identity.selection(inputs.link_flags, cuda=cuda, cuda_home=inputs.cuda_home, nvcc_host=inputs.nvcc_host)
-    # No record says what the system's folders hold, so those that variables name count by their paths.
+    # A record omits the contents of system folders. So if a variable such as CPATH names a system folder, its path
+    # counts.
     every = (folder for kind in folders.KINDS for folder in folders.for_search(kind, inputs) if folder.place is None)
     found["search path"] = [folder[:2] for folder in every if folders.is_of_the_system(f"{folder.path}/x")]
     return {name: digest.for_value(value)[:12] for name, value in found.items() if value}
 
 
 def place_of(inputs: BuildInputs) -> str:
-    """Return a digest of the folders in which the op's files may lie, and of where its flags leave any."""
+    """Return a digest of the op's header folders, and of its build directory if its flags write files there."""
     paths = [folder.path for folder in folders.for_search(folders.HEADER, inputs)]
     leaves_files = options.any_has(Trait.LEAVES_FILES, inputs.all_flags)
     return digest.for_value([paths, inputs.build_directory if leaves_files else ""])[:16]

@@ -1,4 +1,4 @@
-"""Lists and prunes a cache. Only what has the exact shape of something that opbuild wrote is ever removed."""
+"""Lists and prunes a cache. A file or folder is removed only if its name and contents show that opbuild wrote it."""
 
 from __future__ import annotations
 
@@ -19,29 +19,29 @@ from opbuild.cache.store.manifest import Foreign, Manifest, Unreadable
 
 _DEBRIS = ("damaged", "staging")
 _NOTES = {"logs": r"\w+-[0-9a-f]{16}\.log", "limits": r"\w+-[0-9a-f]{16}\.json", "locks": r"\w+-[0-9a-f]{16}\.failed"}
-# What later builds can reuse, as the kind, the pattern of its folders, and the files that each may hold.
+# Folders that later builds can reuse: the item's kind, a glob for the folders, and the files allowed in each folder.
 _REUSABLE = (
     ("object", "objects/*/*/*", {"unit.o", "read.json"}),
     ("source", "inline/*/*", {"main.cpp", "cuda.cu"}),
-    ("files", "files/*/*", None),  # whatever an op's flags leave
+    ("files", "files/*/*", None),  # extra outputs of an op's flags, which may have any names
 )
 
 
 @dataclass(frozen=True)
 class Item:
-    """One thing in a cache that can be listed, and unless it is foreign, removed."""
+    """One file or folder in a cache. Every item can be listed, and every item that is not "foreign" can be removed."""
 
     store: Store
     path: Path
     kind: str  # "entry", "damaged", "foreign", "staging" (abandoned), "note", "object", "header", "source" or "files"
-    size: int  # on the disk
-    age: float  # seconds since it was written or, where the file system records that, last read
+    size: int  # bytes on the disk
+    age: float  # seconds since the last write, or since the last read if the file system records reads
     manifest: Manifest | None = None
     problem: str = ""
 
     @property
     def op(self) -> str | None:
-        """Return the op that it belongs to, as its place says."""
+        """Return the name of the op that the item belongs to, taken from the item's path, or None."""
         area, *rest = self.path.relative_to(self.store.root).parts[1:] or ("",)
         if area in _NOTES:
             return rest[0].rpartition("-")[0]
@@ -49,7 +49,7 @@ class Item:
 
 
 def _is_inside(store: Store, path: Path) -> bool:
-    """Return False if a symlink leads from the store to somewhere else."""
+    """Return whether the path really lies inside the store, with no symlink on the way."""
     inner, home = str(path), str(store.home)
     while len(inner) > len(home):
         if os.path.islink(inner):
@@ -87,7 +87,7 @@ def _entry(store: Store, folder: Path) -> Item:
         return Item(store, folder, "foreign", size, age, problem="it holds files that opbuild did not write")
     try:
         record = manifest.read(folder)
-        # The checksum is left to the loader: reading the library here would make it look used.
+        # Only a load verifies the checksum: reading the library here would make the entry look recently used.
         if not library.is_file() or os.path.getsize(library) != record.library_size:
             raise Unreadable("its library is missing or has the wrong size")
     except (Unreadable, OSError) as error:
@@ -111,7 +111,7 @@ def headers(store: Store) -> Iterator[Item]:
 
 
 def leftovers(store: Store) -> Iterator[Item]:
-    """Lock files are not among them: unlinking one would let two processes hold it."""
+    """Yield every item that is not an entry. Skip lock files: unlinking a lock would let two processes hold it."""
     for folder in children(store.home / "staging"):
         if scratch.is_abandoned(folder) and _is_inside(store, folder) and folder.is_dir():
             yield Item(store, folder, "staging", *_measure(folder))
@@ -128,7 +128,7 @@ def leftovers(store: Store) -> Iterator[Item]:
 
 
 def to_prune(items: Sequence[Item], older_than: float | None, max_size: int | None) -> list[Item]:
-    """Choose what to remove: debris, what is too old, and then the least recently used until the rest fit."""
+    """Choose the items to remove: debris, items that are too old, and the least recently used beyond `max_size`."""
     chosen = [item for item in items if item.kind in _DEBRIS]
     kept = 0
     for item in sorted((item for item in items if item.kind not in (*_DEBRIS, "foreign")), key=lambda item: item.age):
@@ -142,7 +142,7 @@ def to_prune(items: Sequence[Item], older_than: float | None, max_size: int | No
 
 def remove(item: Item) -> None:
     """Remove an item, and its bucket if that is left empty. Raise OSError if the item stays."""
-    with contextlib.suppress(FileNotFoundError):  # another process was quicker
+    with contextlib.suppress(FileNotFoundError):  # another process has removed the item first
         item.store.size_note.unlink(missing_ok=True)
         if item.kind == "staging":
             shutil.rmtree(item.path, ignore_errors=True)  # an orphaned compiler may still be writing
@@ -152,7 +152,7 @@ def remove(item: Item) -> None:
             item.path.unlink()
         else:
             publish.withdraw(item.store, item.path)
-            item.path.with_suffix(".prebuilt").unlink(missing_ok=True)  # earlier releases marked some entries so
+            item.path.with_suffix(".prebuilt").unlink(missing_ok=True)  # a marker file that earlier releases wrote
             with contextlib.suppress(OSError):
                 if HEX_NAME.fullmatch(item.path.parent.name):
                     item.path.parent.rmdir()

@@ -1,6 +1,6 @@
-"""Stages an entry in a private folder, and publishes it by one rename. Correctness rests on this alone.
+"""Stages an entry in a private folder, and publishes it by one rename. Correctness rests on that rename, not on locks.
 
-It asks nothing of the file system but folders, files and rename.
+The file system need only support folders, files and rename.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def staging(store: Store) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def staged(store: Store, library: Path, record: Manifest) -> Iterator[Entry]:
-    """Give a whole entry inside the store, where no lookup sees it yet."""
+    """Yield a complete entry in the store's staging folder, where no search can see it yet."""
     with staging(store) as folder:
         entry = Entry(folder / "entry", store.origin, record)
         entry.folder.mkdir()
@@ -44,20 +44,20 @@ def staged(store: Store, library: Path, record: Manifest) -> Iterator[Entry]:
 
 
 def withdraw(store: Store, folder: Path) -> None:
-    """Remove an entry by one rename, so that nobody sees half of it."""
+    """Remove an entry by one rename, so that no process sees a half-removed entry."""
     with staging(store) as trash:
         folder.rename(trash / "withdrawn")
 
 
 def _identity(record: Manifest) -> Manifest:
-    """Return what two equal builds share. Their bytes may differ: with -g they hold the name of the build folder."""
+    """Return the manifest without the fields in which equal builds may differ, as -g embeds the build's path."""
     provenance = record.provenance and record.provenance.timeless
     code = record.code_sha256 if provenance and provenance.untracked else None
     return record._replace(library_sha256="", library_size=0, code_sha256=code, provenance=provenance)
 
 
 def publish(store: Store, built: Entry, unopenable: Collection[Path] = ()) -> Entry:
-    """Move a staged entry into the store. Return it, or an equal one that was there first and is not `unopenable`."""
+    """Move a staged entry into the store and return it, or return an equal stored entry that is not `unopenable`."""
     record = _identity(built.manifest)
     bucket = store.bucket(record.op, record.cpu_target, record.source_digest)
     name = digest.for_value([record.key, record.looked_for, record.provenance, record.code_sha256])[:SHORT]
@@ -69,7 +69,7 @@ def publish(store: Store, built: Entry, unopenable: Collection[Path] = ()) -> En
             return built._replace(folder=folder)
         except (FileNotFoundError, FileExistsError) as error:
             if not error.filename2:
-                continue  # a prune took the empty bucket
+                continue  # a concurrent prune removed the empty bucket
             if not built.folder.exists():
                 raise
         except OSError as error:
@@ -79,26 +79,23 @@ def publish(store: Store, built: Entry, unopenable: Collection[Path] = ()) -> En
             winner = read_entry(folder, store.origin)
             winner.verify()
             if _identity(winner.manifest) == record and folder not in unopenable:
-                with contextlib.suppress(OSError):  # it may be a colleague's
+                with contextlib.suppress(OSError):  # the entry may belong to another user
                     make_newest(winner)
                 return winner
         except Foreign:
             pass
         except Unreadable:
-            # An NFS client may not see the winner's files yet. That is no damage, so the entry stays.
+            # An NFS client may see the winner's folder as empty for a while. So withdraw only a folder that has files.
             with contextlib.suppress(OSError):
                 if not folder.is_dir() or os.listdir(folder):
                     withdraw(store, folder)
                     continue
-        name = digest.for_value(name)[:SHORT]  # the name is taken for good: use the next in a fixed series
+        name = digest.for_value(name)[:SHORT]  # this name stays taken, so try the next in a fixed series
     raise OSError(errno.EEXIST, "no name is free", str(bucket))
 
 
 def make_newest(entry: Entry) -> None:
-    """Make this the entry that a load takes among equally good ones.
-
-    Only a time changes, never the entry's contents.
-    """
+    """Touch the entry's manifest, so that a load prefers this entry to equally good entries."""
     own, records = entry.folder / manifest.FILE_NAME, entry.folder.parent.glob(f"*/{manifest.FILE_NAME}")
     if any(record.stat().st_mtime >= own.stat().st_mtime for record in records if record != own):
         os.utime(own)

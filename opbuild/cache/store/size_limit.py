@@ -1,4 +1,4 @@
-"""Keeps a cache within OPBUILD_CACHE_MAX_SIZE, as far as that can harm no process on any node."""
+"""Trims a cache to OPBUILD_CACHE_MAX_SIZE, but removes nothing that a process on any node may depend on."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from opbuild.cache.store import prune
 from opbuild.cache.store.layout import Store
 from opbuild.errors import logger
 
-_LIFE_OF_A_LOG = 86400  # seconds; an error may just have named it
+_LIFE_OF_A_LOG = 86400  # seconds; newer logs are kept, because an error message may have just pointed to them
 _ADDED = "size.added"
-_UNIT = 1 << 16  # bytes of the cache for each byte of that file, to which many can append at once
+_UNIT = 1 << 16  # each byte of the _ADDED file stands for this much growth. Appending needs no lock.
 
 
 def note_growth(store: Store, path: Path) -> None:
-    """Call this for each large thing that is added to a cache."""
+    """Add the size of a new file or folder to the cache's running estimate. Call this for each large addition."""
     with contextlib.suppress(OSError), open(store.home / _ADDED, "ab") as added:
         added.write(b"." * (prune.size_on_disk(path) // _UNIT + 1))
 
@@ -30,9 +30,10 @@ def _may_be_too_large(store: Store, limit: int) -> bool:
 
 
 def _removable(store: Store) -> list[prune.Item]:
-    """Return the items that may be removed, in the order in which they go.
+    """Return the items that may be removed, in the order of removal.
 
-    No entry is among them. A load writes nothing, and one through a read-only mount leaves no sign of use at all.
+    Entries are never removed here, because an entry in use may look unused: a load through a read-only mount does not
+    even update the access time.
     """
     oldest_first = sorted(prune.leftovers(store), key=lambda item: -item.age)
     made_again = [item for kind in ("staging", "header", "object") for item in oldest_first if item.kind == kind]
@@ -40,7 +41,7 @@ def _removable(store: Store) -> list[prune.Item]:
 
 
 def enforce(store: Store, limit: int) -> None:
-    """Call this after a build. It never fails."""
+    """Trim the cache if it may have outgrown `limit`. Call this after a build. A failure is only logged."""
     if not limit or not _may_be_too_large(store, limit):
         return
     last = records.read(store.size_note)

@@ -25,7 +25,7 @@ def _contents(op: str, inputs: BuildInputs, *, cuda: bool) -> dict[str, object]:
     parts: dict[str, object] = {"simd": inputs.has_simd_macro, "cuda": cuda}
     try:
         parts["sources"] = _names_and_digests(inputs.sources)
-        if inputs.nvrtc:  # one digest for both compilers, so that a load finds what either has built
+        if inputs.nvrtc:  # nvcc and NVRTC builds share one digest, so that a load finds the entries of both
             parts["nvrtc"] = [_names_and_digests(inputs.nvrtc.sources), inputs.nvrtc.flags, inputs.nvrtc.link_flags]
     except OSError as error:
         kind = MissingFile if isinstance(error, FileNotFoundError) else OpBuildError
@@ -35,19 +35,19 @@ def _contents(op: str, inputs: BuildInputs, *, cuda: bool) -> dict[str, object]:
 
 
 class Sources:
-    """An op's files for one CPU target, as one load sees them."""
+    """An op's source files and flags for one CPU target, as they are during one load."""
 
     def __init__(self, op: str, inputs: BuildInputs, *, cuda: bool, serves_any_toolchain: bool) -> None:
         self.inputs, self._cuda, self.serves_any_toolchain = inputs, cuda, serves_any_toolchain
         self._contents, self._scanner = _contents(op, inputs, cuda=cuda), Scanner()
         flags = list(map(flag_paths.without_folders, (inputs.cxx_flags, inputs.nvcc_flags, inputs.link_flags)))
         others = {"flags": flags, "gpu_flags": inputs.gpu_flags, "torch_flags_removed": inputs.torch_flags_removed}
-        # Stored entries are found by this. It holds no folder's path, and that of an unchanged op must never change.
+        # Stored entries are found by this digest, so its formula must never change. It depends on no folder's path.
         self.digest = digest.for_value(self._contents | others)
 
     @functools.cached_property
     def selection(self) -> Mapping[str, str]:
-        """Return what decides today which toolchain would build the op."""
+        """Return digests of the settings that decide which toolchain would build the op today."""
         return provenance.selection_for(self.inputs, cuda=self._cuda)
 
     def differences(self, manifest: Manifest) -> Iterator[Difference]:

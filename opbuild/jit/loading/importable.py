@@ -1,4 +1,4 @@
-"""Lets a loaded module be imported by its name, as some callers do, without hiding anything else of that name."""
+"""Lets `import name` find a loaded op's module, as some callers expect, without shadowing any other module."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _offered: dict[str, ModuleType] = {}
 
 
 class _LastFinder:
-    """A finder and loader for the end of `sys.meta_path`."""
+    """A finder and loader for the ops' modules. It stands last in `sys.meta_path`, so any other module wins."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         loader: Any = self
@@ -29,8 +29,8 @@ class _LastFinder:
 _finder = _LastFinder()
 
 
-def _would_import_no_program(name: str, module: ModuleType) -> bool:
-    """Return whether an import would give a link to the op, or a folder without Python files such as its sources."""
+def _shadows_no_other_module(name: str, module: ModuleType) -> bool:
+    """Return whether `import name` would find only a link to this op, or a folder with no Python files in it."""
     spec = importlib.machinery.PathFinder.find_spec(name)
     if not spec:
         return False
@@ -44,6 +44,6 @@ def offer(name: str, module: ModuleType) -> None:
     earlier, _offered[name] = _offered.get(name), module
     if _finder not in sys.meta_path:
         sys.meta_path.append(_finder)
-    is_ours = sys.modules[name] is earlier if name in sys.modules else _would_import_no_program(name, module)
+    is_ours = sys.modules[name] is earlier if name in sys.modules else _shadows_no_other_module(name, module)
     if is_ours:
         sys.modules[name] = module

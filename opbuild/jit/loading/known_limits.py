@@ -1,4 +1,4 @@
-"""Remembers that these tools cannot build the best entry, so that they are not asked again on every load."""
+"""Remembers that the installed tools cannot build the ideal entry, so that later loads do not probe the tools again."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _cuda_compilers(required: LoadRequirements) -> list[str]:
 
 
 def _path(store: Store, required: LoadRequirements, command: compiler.Words) -> Path:
-    """Return the path of the note for today's tools. Another compiler, or an edited one, looks under another name."""
+    """Return the path of the note about today's tools. Replacing or editing a compiler changes the path."""
     used, archs = list(command), ""
     if required.gpus:
         used += [*_cuda_compilers(required), *(host[0] for host in compiler.alternatives())]
@@ -34,10 +34,7 @@ def _path(store: Store, required: LoadRequirements, command: compiler.Words) -> 
 def record(
     store: Store, required: LoadRequirements, rank: Rank, rejections: Sequence[Problem], reasons: Sequence[str]
 ) -> None:
-    """Note that these tools build no better than `rank`.
-
-    A tool that was killed, starved or failed in an unknown way has shown nothing about what it can build.
-    """
+    """Note that today's tools can build nothing better than `rank`, but only if every rejection is sure to recur."""
     if (command := programs.cxx()) and all(problem.kind.is_lasting for problem in rejections):
         parts = compiler.parts(command)
         limit = {"rank": rank, "reasons": reasons, "parts": parts, "parts_identity": tools.file_identity(parts)}
@@ -45,14 +42,14 @@ def record(
 
 
 def why_nothing_can_be_built(required: LoadRequirements) -> str:
-    """Return which tool for a build this machine lacks, or nothing. No tool runs."""
+    """Return which build tool this machine lacks, or "". This runs no tool."""
     if not programs.cxx():
         return "there is no compiler"
     return "there is no CUDA toolkit" if required.gpus and not _cuda_compilers(required) else ""
 
 
 def why_no_better(stores: Sequence[Store], required: LoadRequirements, rank: Rank) -> str:
-    """Return why no entry better than `rank` can be built, or nothing if one might be. No tool runs."""
+    """Return why no entry better than `rank` can be built, or "" if a build might do better. This runs no tool."""
     command, lack = programs.cxx(), why_nothing_can_be_built(required)
     if lack or not command:
         return lack
@@ -62,5 +59,5 @@ def why_no_better(stores: Sequence[Store], required: LoadRequirements, rank: Ran
             if rank <= Rank(*limit["rank"]) and tools.file_identity(limit["parts"]) == limit["parts_identity"]:
                 return "; ".join(limit["reasons"]) or "the tools build nothing better"
         except (LookupError, TypeError, ValueError):
-            continue  # no record, a damaged one, or one from a release that did not record the parts
+            continue  # the note is missing or damaged, or comes from a release that did not store "parts"
     return ""

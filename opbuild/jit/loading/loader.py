@@ -1,4 +1,4 @@
-"""Loads an op, and holds the tables of what this process has loaded."""
+"""Loads an op, and remembers the ops that this process has loaded."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from opbuild.jit.loading.search import Search
 from opbuild.jit.spec import OpRequest, OpSpec, Result
 
 _by_settings: dict[tuple[str, tuple[str | None, ...]], LoadedOp] = {}
-# By library, the latest last. A library cannot be closed again.
+# Every open version of each op, by library path, with the most recently used last. Libraries are never closed.
 _versions: dict[tuple[str, Result], dict[Path, LoadedOp]] = {}
-_LATEST_TRIED = 4  # any other is found through its store
+_LATEST_TRIED = 4  # only this many open versions are checked directly; older versions are found through their store
 _MOST_ATTEMPTS = 8
 _thread_locks: dict[str, threading.RLock] = {}
-host.after_fork(_thread_locks.clear)  # a thread that holds one does not exist in the child
+host.after_fork(_thread_locks.clear)  # the threads that held these locks do not exist in a forked child
 
 
 @contextlib.contextmanager
 def _thread_lock(op: str) -> Iterator[None]:
-    """Make threads that ask for one op take turns, so that they get one load."""
+    """Let only one thread at a time load this op, so that all threads get the same result."""
     lock = _thread_locks.setdefault(op, threading.RLock())
     with host.forks_postponed():
         while not lock.acquire(blocking=False):
@@ -40,7 +40,7 @@ def _thread_lock(op: str) -> Iterator[None]:
 
 
 def retry_if_sources_change(spec: OpSpec, attempt: Callable[[], LoadedOp]) -> LoadedOp:
-    """Call `attempt` again if its inputs change under it, as they do when each rank writes the same file."""
+    """Call `attempt`, and retry if the sources change meanwhile, as they do when every rank writes the same file."""
     for _ in range(_MOST_ATTEMPTS - 1):
         try:
             return attempt()
@@ -48,7 +48,7 @@ def retry_if_sources_change(spec: OpSpec, attempt: Callable[[], LoadedOp]) -> Lo
             if isinstance(error, MissingFile) and not spec.texts:
                 raise
             announce(f"{': '.join((error.summary, *error.found[:1]))}, so it starts again")
-            from opbuild.cache.store import inline  # a warm load does not need it
+            from opbuild.cache.store import inline  # imported late, to keep a warm load fast
 
             inline.write(spec.name, spec.texts)  # `cache clear` may have removed inline sources
     return attempt()
@@ -62,7 +62,7 @@ def _note_in_any_recording(spec: OpSpec) -> None:
 
 
 def load_once(spec: OpSpec) -> LoadedOp:
-    """Load an op whose sources are not edited while a program runs. Only other settings make it look again."""
+    """Load an op whose sources never change while a program runs. Search again only if the settings have changed."""
     key = (spec.name, settings.snapshot())
     if key not in _by_settings:
         with _thread_lock(spec.name):
@@ -74,13 +74,13 @@ def load_once(spec: OpSpec) -> LoadedOp:
 
 
 def load_op(request: OpRequest) -> LoadedOp:
-    """Load an op as its sources and flags are now, and let its module be imported by its name."""
+    """Load an op from its current sources and flags, and make its module importable by name."""
     spec = request.spec
     with _thread_lock(spec.name):
-        op = retry_if_sources_change(spec, lambda: _current(request))
+        op = retry_if_sources_change(spec, lambda: _current_version(request))
     _note_in_any_recording(spec)
     if isinstance(op.handle, ModuleType) and vars(op.handle).get("__file__") == str(op.info.path):
-        from opbuild.jit.loading import importable  # a load of our own kernels does not need it
+        from opbuild.jit.loading import importable  # imported late, as opbuild's own kernels do not need it
 
         importable.offer(spec.name, op.handle)
     if request.verbose:
@@ -88,8 +88,8 @@ def load_op(request: OpRequest) -> LoadedOp:
     return op
 
 
-def _current(request: OpRequest) -> LoadedOp:
-    """Return an open version of the op if nothing that it read has changed, or else find or build one."""
+def _current_version(request: OpRequest) -> LoadedOp:
+    """Return an open version of the op if its inputs are unchanged, or else find or build the current version."""
     versions = _versions.setdefault((request.spec.name, request.spec.result), {})
     search = Search(request.spec, versions)
     latest = itertools.islice(reversed(versions.values()), _LATEST_TRIED)
@@ -113,6 +113,6 @@ def _find_or_build(search: Search, request: OpRequest) -> LoadedOp:
         if settings.text("CXX") and not (request.spec.serves_any_toolchain or op.origin.is_shipped):
             logger.warning("opbuild: %s is from another toolchain than CXX asks for, as %s", request.spec.name, lack)
         return op
-    from opbuild.jit.building import on_a_miss  # only now the code that locks, builds and writes
+    from opbuild.jit.building import on_a_miss  # imported late: this code locks, builds and writes
 
     return on_a_miss.build_or_fall_back(search, request)

@@ -1,4 +1,4 @@
-"""Describes a loaded op: what users see of it, and what opbuild keeps."""
+"""Describes a loaded op, both as users see it and as opbuild keeps it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from opbuild.cache.store.layout import Entry, Origin
 
 @dataclass(frozen=True)
 class OpInfo:
-    """Which library an op runs on."""
+    """The target, the origin and the path of an op's library."""
 
     target: str  # "x86-64-v4", or for a CUDA op "sm_80,sm_90+PTX"
     origin: str  # "wheel", "prebuilt", "cache" or "built"
@@ -20,17 +20,17 @@ class OpInfo:
 
 @dataclass(frozen=True)
 class Op:
-    """An open library, as `opbuild.load` returns it. `info` says what it was built for and where it lies."""
+    """An open library, as `opbuild.load` returns it. `info` gives its target, origin and path."""
 
     info: OpInfo
 
 
 class LoadedOp:
-    """An entry that this process has found or built, with the ctypes library or the module that opening it gave."""
+    """An entry that this process has found or built, and the handle (module, ctypes library or namespace) to it."""
 
     def __init__(self, entry: Entry, handle: Any = None, *, built: bool = False) -> None:
         self.manifest = entry.manifest
-        self.handle = handle  # None if it was only built
+        self.handle = handle  # None if the entry was built but not opened
         self.origin = Origin.BUILT if built else entry.origin
         self.info = OpInfo(entry.manifest.target, self.origin.value, entry.library)
         self.public = Op(self.info)

@@ -15,26 +15,26 @@ from opbuild.cache.store.layout import Entry
 from opbuild.jit.spec import OpSpec, Result
 from opbuild.toolchain.cuda.libraries import open_library
 
-_versions: collections.Counter[str] = collections.Counter()  # how many modules of each name have been opened
+_times_imported: collections.Counter[str] = collections.Counter()  # by module name
 
 
 class NothingToLoad(ImportError):
-    """The library does not define what was asked for."""
+    """A library that does not define the module, the operators or the functions that the caller asked for."""
 
 
 class OnlyOperators(NothingToLoad):
-    """A module was asked for, and the library only registers operators."""
+    """A library that only registers operators, though the caller asked for a Python module."""
 
 
 def _facts(entry: Entry) -> elf.LibraryFacts:
-    return entry.manifest.library_facts or elf.facts_of(entry.library)  # an earlier release did not keep them
+    return entry.manifest.library_facts or elf.facts_of(entry.library)  # earlier releases stored no facts
 
 
 def link(entry: Entry, spec: OpSpec, facts: elf.LibraryFacts | None = None) -> ctypes.CDLL:
     """Open the library and resolve every symbol, without running a module's initialiser."""
     name, facts = entry.manifest.op, facts or _facts(entry)
     lacks_module = name not in facts.modules and spec.result is not Result.LIBRARY
-    # Before it is opened, since its operators could not be registered again once the sources are mended.
+    # Raise before opening the library. Once its operators are registered, a corrected build could not register them.
     if lacks_module and facts.registers and not facts.modules and spec.result is Result.MODULE:
         raise OnlyOperators("the library registers operators, and defines no Python module")
     if lacks_module and facts.modules:
@@ -58,9 +58,9 @@ def link(entry: Entry, spec: OpSpec, facts: elf.LibraryFacts | None = None) -> c
 def _import(name: str, path: Path) -> ModuleType:
     import importlib.util
 
-    # pybind11 remembers a module by its full name, so each later version gets a prefix. Python looks only at the rest.
-    version = _versions[name]
-    _versions[name] += 1
+    # pybind11 caches modules by full name, so each later version gets a prefix. Python finds PyInit_ by the last part.
+    version = _times_imported[name]
+    _times_imported[name] += 1
     spec = importlib.util.spec_from_file_location(f"version{version}.{name}" if version else name, path)
     if not spec or not spec.loader:
         raise ImportError(f"Python has no loader for {path}")
@@ -74,11 +74,11 @@ def _import(name: str, path: Path) -> ModuleType:
         problem = Problem(Kind.REGISTERED, str(error), name)
         raise problem.error(f"this version of {name} cannot be loaded into this process") from None
     finally:
-        sys.modules.pop(spec.name, None)  # Python puts an old-style module there, in the place of any other
+        sys.modules.pop(spec.name, None)  # importing a single-phase extension module overwrites this key
         if known:
             sys.modules[spec.name] = known
     if version:
-        module.__name__ = f"{name}_v{version}"  # as torch names it
+        module.__name__ = f"{name}_v{version}"  # the name that torch's `load` gives to a later version
     return module
 
 
@@ -98,6 +98,6 @@ def open_entry(entry: Entry, spec: OpSpec) -> Any:
 
 
 def note_move(handle: Any, library: Path) -> None:
-    """Tell a module where its library lies, as a new one is opened before it is published."""
+    """Update a module's path to the published library. A new library is opened before it is moved into the store."""
     if isinstance(handle, ModuleType) and (spec := vars(handle).get("__spec__")):
         handle.__file__ = spec.origin = spec.loader.path = str(library)

@@ -14,7 +14,7 @@ from opbuild.cache.store.sources import Sources
 
 
 class Situation(enum.Enum):
-    """What a load could do if it refused an entry."""
+    """The circumstances of a load. The fewer ways there are to replace an entry, the more doubts are accepted."""
 
     CAN_BUILD = "the entry lies in a cache, and this machine can build it again"
     BUILD_FAILED = "the entry lies in a cache, and the compilers have just failed to build it again"
@@ -44,7 +44,7 @@ def _toolchain_differences(manifest: Manifest, sources: Sources, situation: Situ
     if LIGHTER_HEADERS in (manifest.shortcuts or ()) and not situation.accepts(Doubt.LIGHTER_HEADERS):
         text = "it was built with lighter headers, and OPBUILD_FAST_BUILD is not set"
         yield from () if settings.fast_build() else [Difference(Doubt.LIGHTER_HEADERS, text)]
-    # Looking at the toolchain takes most of a warm load's time, so it is skipped where any toolchain will do.
+    # Checking the toolchain takes most of a warm load's time, so skip the check if any toolchain is accepted.
     if sources.serves_any_toolchain or situation.accepts(Doubt.OTHER_TOOLCHAIN):
         return
     if manifest.provenance:

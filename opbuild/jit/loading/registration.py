@@ -1,8 +1,8 @@
-"""Refuses a library that would register with torch what this process has already. Opening it would abort Python.
+"""Refuses to open a library that would repeat a registration with torch, because torch would abort the process.
 
-What a library registers is found out once, by opening it in a fresh process, and its manifest keeps the list. Each
-item is text such as "operator my_ops::add.out", "namespace my_ops", "class my_ops.Queue" or "fallback Lazy". A
-kernel for an operator that is defined elsewhere is "kernel my_ops::add(Tensor _0) -> Tensor _0".
+A library's registrations are found once, by opening the library in a fresh process, and are kept in its manifest. Each
+registration is a text such as "operator my_ops::add.out", "namespace my_ops", "class my_ops.Queue" or "fallback Lazy".
+A kernel for an operator that is defined elsewhere is "kernel my_ops::add(Tensor _0) -> Tensor _0".
 """
 
 from __future__ import annotations
@@ -25,15 +25,15 @@ from opbuild.toolchain.cuda.libraries import open_library
 if TYPE_CHECKING:
     from opbuild.base.system import children
 
-# How torch aborts over a fault of the library's own. Any other abort may only mean that a fresh process lacks
-# something, such as another library's classes.
+# Matches torch's abort messages that prove the library itself is at fault. Any other abort may only mean that the fresh
+# process lacks something, such as another library's classes.
 _OWN_FAULT = r"what\(\): +(.*(?:multiple times|Only a single|already registered|doesn't match|Mismatch in kernel).*)"
 
-_blocks_by_op: dict[str, set[str]] = {}  # of the libraries that are open
+_blocks_by_op: dict[str, set[str]] = {}  # the TORCH_LIBRARY blocks of the libraries that this process has opened
 
 
 def _is_claimed(namespace: str) -> bool:
-    """Return whether a TORCH_LIBRARY block for this namespace would be the second."""
+    """Return whether a TORCH_LIBRARY block has already defined this namespace."""
     import torch
 
     try:
@@ -44,7 +44,7 @@ def _is_claimed(namespace: str) -> bool:
 
 
 def _schema_of(operator: str) -> Any:
-    """Return the operator's schema, or None: torch also lists operators that so far have only kernels."""
+    """Return the operator's schema, or None if the operator has kernels but has not been defined yet."""
     import torch
 
     name, _, overload = operator.partition(".")
@@ -68,7 +68,7 @@ def contradicts_its_schema(kernel: str) -> bool:
         return [[each.type for each in part] for part in (schema.arguments, schema.returns)]
 
     defined = _schema_of(kernel.partition("(")[0])
-    with contextlib.suppress(RuntimeError):  # a type that only the library knows
+    with contextlib.suppress(RuntimeError):  # the kernel uses a type that the unopened library defines
         return defined is not None and types_in(defined) != types_in(torch._C.parse_schema(kernel))
     return False
 
@@ -80,14 +80,14 @@ def _listed_by_torch() -> set[str]:
     for method in torch._C._jit_get_custom_class_schemas():  # type: ignore[attr-defined]
         listed.update(f"class {name}" for name in re.findall(r"torch\.classes\.(\w+\.\w+)", str(method)))
     for name, key in torch._C.DispatchKey.__members__.items():
-        with contextlib.suppress(RuntimeError):  # a key that stands for several
+        with contextlib.suppress(RuntimeError):  # torch raises for an alias key, which stands for several dispatch keys
             if torch._C._dispatch_has_backend_fallback(key):
                 listed.add(f"fallback {name}")
     return listed
 
 
-def _existing(registrations: Iterable[str]) -> list[str]:
-    """Return those of the registrations that this process has."""
+def _already_registered(registrations: Iterable[str]) -> list[str]:
+    """Return the registrations, among the given ones, that already exist in this process."""
     listed, existing = _listed_by_torch(), []
     for item in registrations:
         kind, _, name = item.partition(" ")
@@ -108,43 +108,40 @@ def _namespaces_of(registrations: Iterable[str]) -> set[str]:
     return {operator.partition("::")[0] for operator in _of_kind("operator", registrations)}
 
 
-def _claimed_by(facts: LibraryFacts) -> list[str]:
+def _namespaces_claimed_by(facts: LibraryFacts) -> list[str]:
     blocks = (block.split() for block in facts.blocks)
     return [f"namespace {name}" for macro, name in blocks if macro == "TORCH_LIBRARY"]
 
 
-def _open_what_it_needs(library: Path) -> None:
-    """Open the libraries that this one needs.
-
-    They may register things too, and may be open already where it is loaded.
-    """
+def _open_dependencies(library: Path) -> None:
+    """Open the library's dependencies first, so that their registrations are not counted as the library's own."""
     from opbuild.base.system import tools
 
     listing = tools.ask(["ldd", str(library)]).output
     for name, path in re.findall(r"(?m)^\s+(?:(\S+) => )?(/.*) \(0x[0-9a-f]+\)$", listing):
         try:
-            ctypes.CDLL(name or path, os.RTLD_NOLOAD)  # torch may have brought its own
+            ctypes.CDLL(name or path, os.RTLD_NOLOAD)  # torch may have loaded its own copy already
         except OSError:
             with contextlib.suppress(OSError):
                 ctypes.CDLL(path)
 
 
 def _import_the_dispatcher() -> None:
-    """Import torch's native module alone, which takes a fifth of the time that all of torch takes."""
+    """Import only torch._C, which takes a fifth of the time of `import torch`."""
     from opbuild.toolchain import torch_build, torch_stub
 
-    with contextlib.suppress(OSError):  # or torch itself must find the libraries that it needs
+    with contextlib.suppress(OSError):  # on failure, the import below falls back to importing all of torch
         ctypes.CDLL(str(torch_build.probe().folder / "lib/libtorch_global_deps.so"), os.RTLD_GLOBAL)
         torch_stub.install()
     importlib.import_module("torch._C")
 
 
 def _open_and_list(library: Path, *, all_of_torch: bool) -> tuple[str, ...] | None:
-    """Return what the library registers, or None if it does not open. It runs in a fresh process."""
+    """Open the library and return its registrations, or None if it does not open. Call this in a fresh process."""
     if all_of_torch:
         importlib.import_module("torch")
     _import_the_dispatcher()
-    _open_what_it_needs(library)
+    _open_dependencies(library)
     before = _listed_by_torch()
     try:
         open_library(library)
@@ -152,7 +149,7 @@ def _open_and_list(library: Path, *, all_of_torch: bool) -> tuple[str, ...] | No
         return None
     new = _listed_by_torch() - before
     new_namespaces = _namespaces_of(new) - _namespaces_of(before)
-    found = _existing([*new, *(f"namespace {name}" for name in new_namespaces)])
+    found = _already_registered([*new, *(f"namespace {name}" for name in new_namespaces)])
     for operator in _of_kind("operator", new):
         if _schema_of(operator) is None:
             found += [f"kernel {kernel}" for kernel in kernels_of(operator)]
@@ -160,9 +157,9 @@ def _open_and_list(library: Path, *, all_of_torch: bool) -> tuple[str, ...] | No
 
 
 def found_in(child: children.Python, op: str, library: Path, *, all_of_torch: bool) -> tuple[str, ...] | None:
-    """Return what the library registers as this fresh process opens it. None if that cannot be told.
+    """Open the library in the fresh process `child`, and return its registrations, or None if that fails.
 
-    Without `all_of_torch`, the process is of no use afterwards.
+    Without `all_of_torch`, the child imports a stub in place of torch, and cannot be used for anything else afterwards.
     """
     from opbuild.base.system import children
 
@@ -178,10 +175,11 @@ def _refusal(op: str, found: str) -> OpBuildError:
     return Problem(Kind.REGISTERED, found, op).error(f"this version of {op} cannot be loaded into this process")
 
 
-def _may_meet_others(facts: LibraryFacts) -> bool:
-    """Return whether a block adds to a namespace that has operators, or to all ("_").
+def _may_clash(facts: LibraryFacts) -> bool:
+    """Return whether a block adds to a namespace that already has operators, or to every namespace ("_").
 
-    An IMPL's name ends in its key.
+    The name of a TORCH_LIBRARY_IMPL block is its namespace followed by its dispatch key. A stripped library shows no
+    blocks, so it may always clash.
     """
     in_use = _namespaces_of(_listed_by_torch())
     starts = tuple(f"{namespace}_" for namespace in ("_", *in_use))
@@ -194,7 +192,7 @@ def _may_meet_others(facts: LibraryFacts) -> bool:
 def _registrations(entry: Entry, facts: LibraryFacts) -> tuple[str, ...]:
     if entry.manifest.registrations is not None:
         return entry.manifest.registrations
-    if not _may_meet_others(facts):
+    if not _may_clash(facts):
         return ()
     from opbuild.base.system import tools
 
@@ -210,7 +208,7 @@ def open_unless_it_clashes(entry: Entry, facts: LibraryFacts) -> ctypes.CDLL:
     if repeated := _blocks_by_op.get(op, set()).intersection(facts.blocks):
         raise _refusal(op, f"an earlier version has run {min(repeated)}, and torch cannot undo that")
     registrations = _registrations(entry, facts)
-    if existing := _existing([*_claimed_by(facts), *registrations]):
+    if existing := _already_registered([*_namespaces_claimed_by(facts), *registrations]):
         raise _refusal(op, f"the {existing[0]} is registered already")
     for kernel in filter(contradicts_its_schema, _of_kind("kernel", registrations)):
         needed = f"a kernel for {_schema_of(kernel.partition('(')[0])}"

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
 
 def targets_for(spec: OpSpec) -> tuple[tuple[cpu.CpuTarget, ...], tuple[str, ...]]:
-    """Return the CPU targets that may be built for this machine, best first, and why no better one may."""
+    """Return the CPU targets to build for, best first, and the reason why each better target was excluded."""
     here, asked = cpu_probe.probe(), spec.asked_target
-    if not spec.tuned:  # the baseline comes in where a compiler's default is beyond this CPU
+    if not spec.tuned:  # the baseline is the fallback if the compiler's default target is beyond this CPU
         return (*([asked] if asked else []), cpu.levels_for(here.machine)[-1]), ()
     pinned = settings.cpu_target(here.machine)
     levels, reasons = selection.runnable_targets(here, pinned)
@@ -35,7 +35,7 @@ def best_level() -> cpu.CpuTarget:
 
 
 def portable_targets(spec: OpSpec) -> tuple[cpu.CpuTarget, ...]:
-    """Return the targets that together serve every CPU that the op's flags allow."""
+    """Return the targets to prebuild so that the op runs on every CPU that its flags allow."""
     levels, asked = cpu.levels_for(cpu_probe.probe().machine), spec.asked_target
     if not spec.tuned:
         return levels[-1:]
@@ -43,10 +43,7 @@ def portable_targets(spec: OpSpec) -> tuple[cpu.CpuTarget, ...]:
 
 
 def _acceptable_targets(spec: OpSpec) -> tuple[cpu.CpuTarget, ...]:
-    """Return the targets whose entries may serve.
-
-    A level that was built in place of the op's own flags serves too, where nothing better can be built.
-    """
+    """Return the targets whose entries may be loaded. The portable levels are fallbacks for an op's own target."""
     targets, reasons = targets_for(spec)
     for reason in reasons:
         logger.info("%s: %s", spec.name, reason)
@@ -63,9 +60,9 @@ def own_archs(spec: OpSpec) -> tuple[gpu.CudaArch, ...]:
 
 
 def beside_own_gpus(spec: OpSpec, listed: tuple[gpu.CudaArch, ...]) -> tuple[gpu.CudaArch, ...]:
-    """Return the entries of a list that are built beside the op's own.
+    """Return the `listed` architectures to build in addition to the architectures in the op's own flags.
 
-    A plain 9.0 beside 9.0a could be run in its place.
+    A plain 9.0 is dropped if the op asks for 9.0a, because the driver could run the plain code instead.
     """
     if spec.own_gpus_replace_the_list and spec.inputs.gpu_flags:
         return ()
@@ -82,14 +79,14 @@ def torch_for(spec: OpSpec) -> TorchBuild | None:
 
 
 def cuda_compilers_for(spec: OpSpec) -> tuple[str, ...]:
-    """Return the CUDA compilers that may build the op. OPBUILD_CUDA_COMPILER concerns only an op that has a choice."""
+    """Return the CUDA compilers that may build the op. OPBUILD_CUDA_COMPILER applies only if the op supports NVRTC."""
     if not (spec.cuda and spec.inputs.nvrtc):
         return ("nvcc",)
     return (forced,) if (forced := settings.cuda_compiler()) else ("nvcc", "nvrtc")
 
 
 def archs_required(spec: OpSpec, gpus: gpu.Gpus, listed: tuple[gpu.CudaArch, ...]) -> tuple[gpu.CudaArch, ...]:
-    """Return the entries of TORCH_CUDA_ARCH_LIST that an entry must have, beyond code that runs on each GPU."""
+    """Return the `listed` architectures that an entry must contain, besides some code that runs on each visible GPU."""
     usable = [arch for arch in listed if spec.runs_on(arch.capability)]
     if not gpus.devices:
         return tuple(usable)
@@ -100,7 +97,7 @@ def archs_required(spec: OpSpec, gpus: gpu.Gpus, listed: tuple[gpu.CudaArch, ...
 def visible_gpus(spec: OpSpec) -> gpu.Gpus:
     from opbuild.toolchain.cuda import gpu as gpu_probe
 
-    return gpu.only_those(gpu_probe.probe(), spec.runs_on)
+    return gpu.only_usable(gpu_probe.probe(), spec.runs_on)
 
 
 def listed_archs(gpus: gpu.Gpus) -> tuple[gpu.CudaArch, ...]:
@@ -108,7 +105,7 @@ def listed_archs(gpus: gpu.Gpus) -> tuple[gpu.CudaArch, ...]:
         return settings.cuda_archs()
     except OpBuildError:
         if gpus.devices:
-            return ()  # the GPUs say what is needed. A build, which would use the list, still refuses it.
+            return ()  # a load can go by the visible GPUs instead. A build needs the list, and raises this error.
         raise
 
 

@@ -1,4 +1,4 @@
-"""Decides whether this process may run a stored entry, and how good a fit that is."""
+"""Decides whether this process may run a stored entry, and ranks how well the entry fits."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Rank(NamedTuple):
-    """How far an entry is from the best that this machine could run. Lower is better."""
+    """The distance of an entry from the best entry that this machine could run. Lower is better."""
 
     cpu_targets_above: int = 0
     is_native_to_another_cpu: bool = False
@@ -34,21 +34,21 @@ IDEAL = Rank()
 
 
 class LoadRequirements(NamedTuple):
-    """What one process requires of an entry for one op."""
+    """The conditions that an entry of one op must meet in this process."""
 
     op: str
     cpu: Cpu
-    targets: tuple[CpuTarget, ...]  # acceptable, best first
+    targets: tuple[CpuTarget, ...]  # the acceptable targets, best first
     sources: Mapping[str, Sources]  # by target name
     torch: TorchBuild | None = None  # None if the op is built without torch's and Python's headers
     gpus: gpu.Gpus | None = None
-    archs: tuple[gpu.CudaArch, ...] = ()  # must be present, beyond what the GPUs need
-    cuda_compilers: tuple[str, ...] = ("nvcc",)  # those that may have built it
-    own_archs: tuple[gpu.CudaArch, ...] = ()  # that the op's own flags name
+    archs: tuple[gpu.CudaArch, ...] = ()  # architectures that the entry must contain, beyond what the GPUs need
+    cuda_compilers: tuple[str, ...] = ("nvcc",)  # the entry must have been built by one of these compilers
+    own_archs: tuple[gpu.CudaArch, ...] = ()  # the architectures that the op's own flags name
 
     @property
     def identity(self) -> str:
-        """Return a name that is the same in all processes that would build the same thing."""
+        """Return a digest that is equal in all processes that would build the same entry."""
         gpus = (self.gpus.capabilities, self.gpus.driver, self.cuda_compilers) if self.gpus else None
         digests = {target: sources.digest for target, sources in self.sources.items()}
         cpu = self.cpu.model if self.targets[0].is_native else ""
@@ -57,7 +57,7 @@ class LoadRequirements(NamedTuple):
 
 
 def runnable_targets(cpu: Cpu, pinned: CpuTarget | None = None) -> tuple[tuple[CpuTarget, ...], tuple[str, ...]]:
-    """Return the targets to consider, best first, and the reason for leaving out each better one."""
+    """Return the targets that this CPU runs, best first, and the reason why each better target was excluded."""
 
     def why_not(target: CpuTarget) -> str:
         return cpu_targets.why_not_runnable(target.machine, target.features, cpu.machine, cpu.features)
@@ -73,7 +73,7 @@ def runnable_targets(cpu: Cpu, pinned: CpuTarget | None = None) -> tuple[tuple[C
 
 
 def why_not_here(manifest: Manifest, cpu: Cpu, gpus: gpu.Gpus | None) -> str:
-    """Return why this machine cannot run the entry, or nothing, whatever its sources."""
+    """Return why this machine's CPU, glibc or GPUs cannot run the entry, or "". The sources are not checked."""
     if reason := cpu.why_not_runnable(manifest.machine, manifest.cpu_features, manifest.built_with.get("cpu")):
         return reason
     if manifest.glibc > cpu.glibc:
@@ -83,8 +83,8 @@ def why_not_here(manifest: Manifest, cpu: Cpu, gpus: gpu.Gpus | None) -> str:
     return ""
 
 
-def _why_lowered(manifest: Manifest, required: LoadRequirements) -> str:
-    """Return a reason if a GPU here would get plain code, where the op's flags ask for code special to it."""
+def _why_special_code_is_missing(manifest: Manifest, required: LoadRequirements) -> str:
+    """Return a reason if the op's flags ask for code such as sm_90a, and the entry has only plain code for that GPU."""
     for device in required.gpus.capabilities if required.gpus else ():
         wanted = gpu.special_to(required.own_archs, device)
         if wanted and not gpu.special_to(manifest.cuda_archs, device):
@@ -104,7 +104,7 @@ def rejection(manifest: Manifest, required: LoadRequirements, situation: Situati
         return Problem(Kind.OTHER_ABI, reason)
     if gpu.merged((*manifest.cuda_archs, *required.archs)) != manifest.cuda_archs:
         return Problem(Kind.OTHER_TARGET, f"TORCH_CUDA_ARCH_LIST asks for {gpu.label(required.archs)}")
-    if reason := _why_lowered(manifest, required):
+    if reason := _why_special_code_is_missing(manifest, required):
         return Problem(Kind.OTHER_MACHINE, reason)
     if manifest.cuda_archs and manifest.cuda_compiler not in required.cuda_compilers:
         text = f"{manifest.cuda_compiler} built it, and OPBUILD_CUDA_COMPILER asks for {required.cuda_compilers[0]}"
@@ -122,7 +122,7 @@ def rank(
     on_each_gpu = gpu.fits(archs, toolkit, required.gpus)
     place = [target.name for target in required.targets].index(cpu_target)
     is_native_to_another_cpu = required.targets[place].is_native and (cpu_model or "") != required.cpu.model
-    on_ptx = 0 if required.own_archs else on_each_gpu.count(gpu.Fit.PTX)  # the op's own flags may ask for just that
+    on_ptx = 0 if required.own_archs else on_each_gpu.count(gpu.Fit.PTX)  # an op's own flags may ask for PTX on purpose
     return Rank(place, is_native_to_another_cpu, on_each_gpu.count(gpu.Fit.NONE), on_ptx)
 
 
@@ -132,7 +132,7 @@ def rank_of(manifest: Manifest, required: LoadRequirements) -> Rank:
 
 
 def preference(manifest: Manifest, required: LoadRequirements) -> tuple[Rank, int]:
-    """Return a key for sorting, in which lower is better. An exact cubin breaks a tie, but is not worth a build."""
+    """Return a sort key in which lower is better. An exact cubin breaks a tie, but never causes a new build."""
     inexact = gpu.fits(manifest.cuda_archs, manifest.cuda_version, required.gpus).count(gpu.Fit.COMPATIBLE)
     return rank_of(manifest, required), inexact
 

@@ -1,1 +1,1 @@
-"""Keeps the file in which a job notes the ops that it loads."""
+"""Keeps the recording: the file in which a job notes the ops that it loads."""

@@ -1,4 +1,4 @@
-"""Reads a recording, and adds to one. It is a stored format: docs/formats.md describes it."""
+"""Reads a recording file, and adds ops to it. docs/formats.md describes the format, which must stay readable."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ FORMAT = 1
 _FORMAT_KEY = "opbuild_recording"
 _LARGEST = 64 << 20  # bytes
 
-_noted: dict[Path, dict[str, Op]] = {}  # by this process, in each file; by the text that each had before its symbols
+_noted: dict[Path, dict[str, Op]] = {}  # the ops that this process has noted, by file and by their JSON with real paths
 
 
 def _parse(path: Path, data: bytes) -> list[Op]:
@@ -49,22 +49,23 @@ def _parse(path: Path, data: bytes) -> list[Op]:
     return ops
 
 
-def _with_paths(value: Any, change: Callable[..., str], *, keeps_spelling: bool = False) -> Any:
-    """Return the value, with `change` applied to each string but those of inline sources.
+def _map_strings(value: Any, change: Callable[..., str], *, keeps_spelling: bool = False) -> Any:
+    """Return the JSON value with `change` applied to every string, except the texts of inline sources.
 
-    It is told which flags count by their very text, as a macro's value does, and not by the files that they name.
+    `change` gets `keeps_spelling=True` for a flag whose exact text matters, such as a macro's value. For other strings,
+    only the file that a path leads to matters.
     """
     if isinstance(value, dict):
-        return {key: item if key == "texts" else _with_paths(item, change) for key, item in value.items()}
+        return {key: item if key == "texts" else _map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list):
         is_flags = any(isinstance(item, str) and item.startswith("-") for item in value)
         by_text = flag_paths.without_folders(tuple(value)) if is_flags else []
-        return [_with_paths(item, change, keeps_spelling=item in by_text) for item in value]
+        return [_map_strings(item, change, keeps_spelling=item in by_text) for item in value]
     return change(value, keeps_spelling=keeps_spelling) if isinstance(value, str) else value
 
 
 def read(path: Path) -> list[Op]:
-    """Return the recording's ops, with the symbols still in their paths."""
+    """Return the recording's ops, with symbols such as ${here} still in their paths."""
     try:
         with path.open("rb") as file:
             ops = _parse(path, file.read(_LARGEST + 1))
@@ -77,30 +78,30 @@ def read(path: Path) -> list[Op]:
 
 
 def with_real_paths(op: Op, path: Path) -> Op:
-    resolved: Op = _with_paths(op, lambda text, **_: places.read(text, path.resolve().parent))
+    resolved: Op = _map_strings(op, lambda text, **_: places.read(text, path.resolve().parent))
     return resolved
 
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[bytes]:
-    """Give the file's contents. The lock is on the file itself, so that none is left in a user's checkout."""
+    """Lock the file and yield its contents. Locking the file itself leaves no lock file in the user's checkout."""
     while True:
         with open(path, "a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
-                if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # or the last holder has replaced it
+                if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # retry if the file was replaced
                     file.seek(0)
                     yield file.read(_LARGEST + 1)
                     return
             finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # a child that was forked meanwhile keeps the file open
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing would not unlock if a forked child has the file open
 
 
 def _replace(path: Path, ops: list[Op]) -> None:
-    """Replace the file at once, with the ops in an order that does not depend on which process came first."""
+    """Replace the file atomically. The ops are sorted, so the result does not depend on which process came first."""
     in_order = sorted(ops, key=lambda op: (op["name"], json.dumps(op, sort_keys=True)))
     text = json.dumps({_FORMAT_KEY: FORMAT, "ops": in_order}, indent=1)
-    temporary = path.with_name(f".{path.name}.{os.uname().nodename}")  # some file systems lock within one node only
+    temporary = path.with_name(f".{path.name}.{os.uname().nodename}")  # per node, as a lock may not span nodes
     temporary.write_text(f"{text}\n")
     with contextlib.suppress(OSError):  # some file systems have no modes
         temporary.chmod(path.stat().st_mode)
@@ -108,15 +109,15 @@ def _replace(path: Path, ops: list[Op]) -> None:
 
 
 def note(path: Path, op: Op) -> None:
-    """Add the op, and again any earlier one of this process that has been lost where locks do not work."""
+    """Add the op to the recording. Also restore this process's earlier ops, which get lost where locks fail."""
     noted, key = _noted.setdefault(path, {}), json.dumps(op)
     if key in noted:
         return
     real = Path(os.path.realpath(path))
     try:
-        if real.exists() and not real.is_file():  # the rename would put a file in its place
+        if real.exists() and not real.is_file():  # such as /dev/null, which the rename would replace
             raise OSError(0, "it is not a regular file")
-        written = _with_paths(json.loads(key), places.Writer(real.parent))
+        written = _map_strings(json.loads(key), places.SymbolWriter(real.parent))
         with _locked(real) as data:
             ops = _parse(path, data)
             every = {json.dumps(each, sort_keys=True): each for each in (*ops, *noted.values(), written)}

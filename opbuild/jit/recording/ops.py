@@ -23,7 +23,7 @@ _TYPES = typing.get_type_hints(BuildInputs)
 
 
 def _shape_of(kind: Any) -> object:
-    """Return how JSON holds a value of this type: a list of one shape stands for any list of such items."""
+    """Return the shape of this type in JSON, for `_has_shape`. The shape [x] means a list of items of the shape x."""
     return [_shape_of(typing.get_args(kind)[0])] if typing.get_args(kind) else str if kind is Path else kind
 
 
@@ -48,7 +48,7 @@ def _has_shape(value: Any, shape: Any) -> bool:
 
 
 def why_invalid(op: Any) -> str:
-    """Return what is wrong with an op that was read from a file, which people may edit."""
+    """Return what is wrong with an op from a recording, or "". People may have edited the file by hand."""
     if not (isinstance(op, dict) and op.get("kind") in _KINDS and re.fullmatch(r"\w+", str(op.get("name", "")))):
         return f"an op has no valid name or kind: {shorten(json.dumps(op), 80)}"
     wrong = [field for field, value in op.items() if not _has_shape(value, _SHAPES.get(field))]
@@ -56,7 +56,7 @@ def why_invalid(op: Any) -> str:
 
 
 def to_json(spec: OpSpec) -> Op:
-    """Return the op as a recording has it. That is the same on every CPU of one family."""
+    """Return the op's JSON for a recording. The result is the same on all CPUs of one architecture."""
     if spec.recorded_as:
         return dict(spec.recorded_as)
 

@@ -1,6 +1,6 @@
-"""Writes the paths in a recording so that they stay right in another checkout or environment, and reads them back.
+"""Replaces folders in a recording's paths with symbols such as ${here}, and expands the symbols again.
 
-docs/formats.md lists the symbols.
+The symbols keep a recording valid in another checkout or environment. docs/formats.md lists them.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _SYMBOL = re.compile(r"\$\$|\$\{(?P<name>[^}@]*)(?:@(?P<spelling>[^}]*))?\}(?P<u
 
 
 def _project_around(folder: Path) -> Path:
-    """Return the tree that is moved or checked out together with a recording in this folder."""
+    """Return the root of the project that is moved or checked out together with a recording in this folder."""
     for candidate in (folder, *folder.parents):
         if (candidate / ".git").exists():
             return candidate
@@ -29,7 +29,7 @@ def _project_around(folder: Path) -> Path:
 
 
 def _folders_named(name: str) -> list[str]:
-    """Return the folders of this name on the path. The working directory's, which differs by command, comes last."""
+    """Return the folders of this name on `sys.path`. A match in the working directory, which varies, comes last."""
     entries = sorted(map(os.path.abspath, sys.path), key=lambda entry: entry == os.getcwd())
     folders = filter(os.path.isdir, (os.path.join(entry, name) for entry in entries))
     return list({os.path.realpath(folder): folder for folder in reversed(list(folders))}.values())[::-1]
@@ -49,8 +49,8 @@ def _folder_of_package(name: str) -> str:
     return next(iter(spec.submodule_search_locations))
 
 
-class Writer:
-    """Serves a recording in `folder`, which is a real path. The deepest folder that has a symbol wins."""
+class SymbolWriter:
+    """A function that puts symbols into texts, for a recording in the real path `folder`. The deepest folder wins."""
 
     def __init__(self, folder: Path) -> None:
         self._project = project = _project_around(folder)
@@ -61,16 +61,20 @@ class Writer:
             self._by_real_path.pop(common, None)
         installed = [entry for entry in sys.path if str(entry).endswith("-packages")]
         searched = map(os.path.realpath, (*installed, *settings.search_folders("PYTHONPATH")))
-        self._holders = {
+        self._package_parents = {
             each for each in searched if each.endswith("-packages") or not Path(each).is_relative_to(project)
         }
 
     def _symbol_for(self, path: str) -> tuple[str, str] | None:
-        """Return the name of the folder's symbol, and how the folder is spelt when that is read."""
+        """Return the name of the folder's symbol and the path that the symbol expands to, or None."""
         if known := self._by_real_path.get(real := os.path.realpath(path)):
             return known
         parent, name = os.path.split(path)
-        if os.path.realpath(parent) in self._holders and name.isidentifier() and not self._project.is_relative_to(real):
+        if (
+            os.path.realpath(parent) in self._package_parents
+            and name.isidentifier()
+            and not self._project.is_relative_to(real)
+        ):
             folders = _folders_named(name)
             is_found = folders and (len(folders) == 1 or os.path.exists(f"{folders[0]}/__init__.py"))
             if is_found and os.path.realpath(folders[0]) == real:
@@ -78,7 +82,7 @@ class Writer:
         return None
 
     def _written_start(self, text: str, *, keeps_spelling: bool) -> tuple[str, int]:
-        """Return the symbol for the deepest folder with which the text starts, and that folder's length."""
+        """Return the symbol for the deepest folder that starts the text, and the length of that folder's path."""
         for end in reversed([found.start() for found in _PATH_END.finditer(text, 1)]):
             if "\0" not in text and (symbol := self._symbol_for(path := text[:end])):
                 name, usual = symbol
@@ -89,7 +93,7 @@ class Writer:
         return "", 0
 
     def __call__(self, text: str, *, keeps_spelling: bool) -> str:
-        """Return the text with symbols. With `keeps_spelling`, a path through a link is read back as it stands."""
+        """Return the text with symbols. With `keeps_spelling`, a path through a symlink will be read back unchanged."""
         written, done = "", 0
         for start in (found.end() for found in _PATH_START.finditer(text)):
             if start >= done:
@@ -99,14 +103,14 @@ class Writer:
 
 
 def read(text: str, folder: Path) -> str:
-    """Return the text, with each symbol replaced by what it means for a recording in `folder`."""
+    """Return the text with each symbol expanded, for a recording in `folder`."""
     known = {"here": str(folder), "prefix": sys.prefix, "home": os.path.expanduser("~")}
 
     def meaning(symbol: re.Match[str]) -> str:
         name, spelling = symbol["name"], symbol["spelling"]
         if name is None:
             return "$"
-        if not name:  # it only keeps a path's own .. from being taken for a part of the symbol before it
+        if not name:  # ${} is a separator, which keeps a path's own /.. apart from the symbol before it
             return symbol["up"]
         if name not in known and not name.startswith("package:"):
             needed = "${here}, ${package:NAME}, ${prefix} or ${home}"

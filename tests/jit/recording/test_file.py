@@ -112,7 +112,7 @@ def test_any_cut_or_changed_byte_gives_ops_or_our_error(tmp_path):
 
 def test_any_text_comes_back_as_it_was_and_paths_follow_the_recording(tmp_path):
     here, there, chance = tmp_path / "a $b", tmp_path / "elsewhere", random.Random(0)
-    write = functools.partial(places.Writer(here), keeps_spelling=True)
+    write = functools.partial(places.SymbolWriter(here), keeps_spelling=True)
     pieces = [
         str(here),
         f"{here}x",

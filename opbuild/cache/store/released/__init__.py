@@ -1,6 +1,6 @@
-"""Reads the entries of the first three formats. `Manifest.earlier` is the only way in.
+"""Reads the entries of the first three formats. `Manifest.earlier` is the only caller.
 
-Such an entry holds digests that only this code gives, so what it computes must never change.
+Those entries hold digests that only this package can reproduce, so its results must never change.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _HOST_FEATURE = (
 
 
 class EarlierEntry(NamedTuple):
-    """The fields of a manifest that mean something else than today, or that today's manifests lack."""
+    """The fields of an earlier format's manifest that today's manifests lack, or use with another meaning."""
 
     source_digest: str
     abi: str
@@ -36,12 +36,13 @@ class EarlierEntry(NamedTuple):
 
     @property
     def runs_on(self) -> AbiRequirements:
-        """Return what the entry needs. Without `ties`, it serves only the torch and the Python that built it."""
+        """Return the entry's ABI requirements. Without `ties`, only the torch and the Python that built it will do."""
         if not self.ties:
             torch, _, python = self.abi.removeprefix("torch ").rpartition(", ")
             exactly = (VersionConstraint(each, because="an earlier release's build") for each in (torch, python))
             return AbiRequirements(*exactly) if self.abi else AbiRequirements()
-        # The third format can claim an older Python than Py_RETURN_NONE allows from 3.12 on.
+        # With the headers of Python 3.12 or later, Py_RETURN_NONE needs 3.12. The third format may claim an older
+        # Python.
         built_by, python_needs = re.search(r"cpython-3([0-9]+)", self.abi), self.ties.python
         if python_needs.oldest and built_by and int(built_by[1]) >= 12:
             return self.ties._replace(python=python_needs._replace(oldest=max(python_needs.oldest, (3, 12))))
@@ -49,13 +50,13 @@ class EarlierEntry(NamedTuple):
 
     @property
     def records(self) -> list[Record]:
-        """Return the third format's records as today's check expects them."""
+        """Return the third format's records, converted for today's freshness check."""
         return list(map(_with_each_linked_file_once, self.looked_for or ()))
 
     def differences(self, inputs: BuildInputs, contents: Mapping[str, object]) -> Iterator[Difference]:
-        """Yield the doubts about an entry of the first two formats. `contents` is as in `Sources`."""
+        """Yield the doubts about an entry of the first two formats. `contents` is `Sources._contents`."""
         inputs = _with_earlier_flag_rules(inputs)
-        # Those releases ignored an edit of torch's own flags.
+        # The first two releases ignored a program's edits of torch's nvcc flags, so their entries lack those edits.
         if self.source_digest != self._digest_today(inputs, contents) or inputs.torch_flags_removed:
             yield Difference(Doubt.OTHER_SOURCES, "it was built from other sources or flags")
         folders = second.SearchFolders(inputs)
@@ -72,7 +73,7 @@ class EarlierEntry(NamedTuple):
             return digest.for_value({**contents, "flags": list(map(second.without_folders, each_tools_flags))})
         try:
             return first.digest_with_headers(inputs)
-        except OSError:  # the first format needs files that later formats allow to be absent
+        except OSError:  # the first format's digest reads files that may be missing here
             return None
 
 
@@ -81,7 +82,7 @@ def _linked_file_of(snapshot: FolderSnapshot) -> str:
 
 
 def _with_each_linked_file_once(record: Record) -> Record:
-    """Keep a linked file only in the snapshot that names it. The third format lists it in those of its siblings too."""
+    """Keep a linked file only in the snapshot whose role names it. The third format repeats it for its neighbours."""
     linked, holdings = set(map(_linked_file_of, record.holdings)), []
     for snapshot in record.holdings:
         siblings = linked - {own} if (own := _linked_file_of(snapshot)) else set()
@@ -90,7 +91,7 @@ def _with_each_linked_file_once(record: Record) -> Record:
     return record._replace(holdings=tuple(holdings))
 
 
-def _with_response_files_unread(inputs: BuildInputs) -> BuildInputs:
+def _without_expanding_response_files(inputs: BuildInputs) -> BuildInputs:
     folder = inputs.build_directory
     for_cxx, for_nvcc, for_link = (
         flag_words.starting_at(folder, words) if folder else words for words in inputs.flags_as_given
@@ -101,8 +102,12 @@ def _with_response_files_unread(inputs: BuildInputs) -> BuildInputs:
 
 
 def _with_earlier_flag_rules(inputs: BuildInputs) -> BuildInputs:
-    """Each -I went to the include folders, and nvcc's host compiler lost the flags that turn a feature on."""
-    inputs = _with_response_files_unread(inputs) if inputs.flags_as_given else inputs
+    """Return the inputs as the first two releases saw them.
+
+    Those releases moved each -I folder to `include_paths`. They dropped a -std that was too old for torch, and the -m
+    feature flags for nvcc's host compiler.
+    """
+    inputs = _without_expanding_response_files(inputs) if inputs.flags_as_given else inputs
     folders = list(inputs.include_paths)
 
     def is_too_old(flag: str) -> bool:

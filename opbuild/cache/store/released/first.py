@@ -1,4 +1,4 @@
-"""The source digest of the first release, which followed each #include in the text of the sources."""
+"""Computes the source digest of the first release, which followed each #include in the text of the sources."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from opbuild.base.system import digest
 from opbuild.cache.deps.inputs import BuildInputs
 
-# Its groups are a name in quotes, a name in angle brackets, and the start of a macro.
+# The groups are a name in quotes, a name in angle brackets, and the first letter of a macro.
 _INCLUDE = re.compile(rb'#[ \t]*include(?:_next)?[ \t]*(?:/\*.*?\*/[ \t]*)?(?:"([^"\n]+)"|<([^>\n]+)>|([A-Z_\\]))')
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".ipp", ".tpp", ".def")
 
@@ -24,11 +24,11 @@ def _all_headers(folders: list[str]) -> Iterator[str]:
 
 
 def _reached_from(roots: list[str], folders: list[str]) -> Iterator[tuple[str, bytes]]:
-    """The path and the text of each root and of each file that they include, every file once."""
+    """Yield the path and the text of each root, and of each file that a root includes at any depth, once each."""
     queue, queued_or_absent = list(roots), set(roots)
     identities_read = set()
     has_met_a_macro = False
-    for path in queue:  # it grows on the way
+    for path in queue:  # the loop appends to this list
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
             identity = (status.st_dev, status.st_ino or path)
@@ -44,7 +44,7 @@ def _reached_from(roots: list[str], folders: list[str]) -> Iterator[tuple[str, b
                 name = os.fsdecode(quoted or angled)
                 candidates += [os.path.join(folder, name) for folder in (beside_and_folders if quoted else folders)]
             elif not has_met_a_macro:
-                has_met_a_macro = True  # only a preprocessor could name this file, so every header in reach counts
+                has_met_a_macro = True  # a macro names the file, so count every header in the folders
                 candidates += _all_headers(beside_and_folders)
         for header in candidates:
             if header not in queued_or_absent and os.path.isfile(header):
@@ -53,7 +53,7 @@ def _reached_from(roots: list[str], folders: list[str]) -> Iterator[tuple[str, b
 
 
 def digest_with_headers(inputs: BuildInputs) -> str:
-    """The source digest of an entry whose manifest has no `files_read`. Raises OSError if a file cannot be read."""
+    """Return the source digest for a manifest without `files_read`. Raise OSError if a file cannot be read."""
     pairs = list(itertools.pairwise((*inputs.cxx_flags, *inputs.nvcc_flags)))
     searched = [path for flag, path in pairs if flag in ("-isystem", "-iquote", "-idirafter")]
     forced = [path for flag, path in pairs if flag == "-include"]

@@ -1,6 +1,6 @@
-"""The second release's check of `files_read`, which looks each name up in one flat list of folders.
+"""Checks the second release's `files_read`, by looking each name up in one flat list of folders.
 
-Where several folders hold headers of one name, it can miss a change.
+If several folders hold headers of the same name, this check can miss a change.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _LINKED_FILES = (".a", ".o")
 
 
 def _paths_in(flags: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Each flag as (option, path) if it names a search folder or an input by its path, and else as (flag, "")."""
+    """Yield (option, path) for each flag that names a search folder or an input file, and (flag, "") for the rest."""
     words = iter(flags)
     for word in words:
         if word in _PATH_FOLLOWS:
@@ -39,14 +39,15 @@ def _paths_in(flags: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 
 def without_folders(flags: Iterable[str]) -> list[str]:
-    """What is left of the flags when the op is moved: the paths of files that are checked by content go.
+    """Return the flags without the paths that change when the op is moved.
 
-    Any other path stays, such as a shared library's, which the op may hold on to.
+    Search folders are dropped, and a file that is checked by content keeps only its base name. Any other path stays,
+    such as a shared library's, because the built op may contain that path.
     """
     kept = []
     for option, path in _paths_in(flags):
         is_checked = option == "-include" or path.endswith(_LINKED_FILES)
-        if option == "-iquote":  # unlike the other folders, it serves only some of the #includes
+        if option == "-iquote":  # keep the option: unlike the others, -iquote applies only to #include "x.h"
             kept.append(option)
         elif option not in ("-L", *_HEADER_OPTIONS):
             kept.append(option + (os.path.basename(path) if is_checked else path))
@@ -54,7 +55,7 @@ def without_folders(flags: Iterable[str]) -> list[str]:
 
 
 def _header_folders(flags: Iterable[str], include_dirs: Iterable[Path]) -> list[str]:
-    """The folders that the compiler searches, in its order, after those of the headers that -include names."""
+    """Return the folders of the -include files, and then the compiler's search folders in search order."""
     found = list(_paths_in(flags))
 
     def given_to(wanted: str) -> list[str]:
@@ -66,7 +67,7 @@ def _header_folders(flags: Iterable[str], include_dirs: Iterable[Path]) -> list[
 
 
 def _library_folders(flags: Iterable[str]) -> list[str]:
-    """The folders of the files that are linked by their paths, and then those that the linker searches."""
+    """Return the folders of the files that are linked by path, and then the linker's search folders."""
     found = list(_paths_in(flags))
     of_files = [os.path.dirname(path) for option, path in found if not option and path.endswith(_LINKED_FILES)]
     searched = [path for option, path in found if option == "-L"]
@@ -82,12 +83,12 @@ def _digest_of(path: str) -> str:
 
 
 class SearchFolders:
-    """Where a build of these inputs looks for files today. It remembers each file that it has read."""
+    """The folders in which a build of these inputs would look for files today. File digests are cached."""
 
     def __init__(self, inputs: BuildInputs) -> None:
         self._beside_sources = [str(source.parent) for source in inputs.sources]
         in_flags = _header_folders((*inputs.cxx_flags, *inputs.nvcc_flags), inputs.include_paths)
-        # By kind: the op's own folders, and those followed by the ones that depend on the machine or the environment.
+        # `own` has the op's own folders for each kind of search. `all` appends the machine's and the environment's.
         self.own = {HEADER: [*self._beside_sources, *in_flags], LIBRARY: _library_folders(inputs.link_flags)}
         site_headers = [*inputs.site_include_dirs, *settings.search_folders("CPATH", "CPLUS_INCLUDE_PATH")]
         site_libraries = [*inputs.site_library_dirs, *settings.search_folders("LIBRARY_PATH")]
@@ -103,10 +104,10 @@ class SearchFolders:
         return filter(self._digest_of, dict.fromkeys(paths))
 
     def _marks_of(self, folder: str) -> list[str]:
-        """Digests by which one of the op's own folders is known again.
+        """Return the marks of one of the op's own folders: short digests by which a stored row recognises the folder.
 
-        That of its relative path survives a move of the project, and that of its absolute path a move of the sources
-        alone. A source's own folder needs only the first, which keeps the builds of two checkouts equal.
+        The relative path's mark survives a move of the whole project. The absolute path's mark survives a move of the
+        sources alone. A source's folder gets only the relative mark, so that two checkouts give equal builds.
         """
         relative = os.path.relpath(folder, self._beside_sources[0])
         paths = [relative] if folder in self._beside_sources else [folder, relative]
