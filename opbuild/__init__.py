@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from opbuild.optim.fused_adam import FusedAdam
     from opbuild.optim.kernels.loading import load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Adam",
     "AdamW",

@@ -10,6 +10,16 @@ from tests import support
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Keep a third of the selected `long` tests, if .ci/run has chosen one."""
+    if third := os.environ.get("THIRD_OF_LONG_TESTS"):
+        long = sorted((item for item in items if item.get_closest_marker("long")), key=lambda item: item.nodeid)
+        left_out = [item for number, item in enumerate(long) if number % 3 != int(third)]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
+
+
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
     """One folder for all workers of a run."""
