@@ -1,4 +1,4 @@
-"""Prebuilds ops into wheels: `shipping` for your package's, and the rest as the build backend of opbuild's own."""
+"""Prebuilds ops into wheels. `shipping` is for your package; the rest is the build backend of opbuild itself."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from setuptools import Distribution, build_meta
 from setuptools.build_meta import *  # noqa: F403
@@ -22,6 +22,11 @@ from opbuild.cache.store import layout, places
 from opbuild.errors import OpBuildError, announce
 from opbuild.optim.kernels.definitions import BUILT_IN
 
+if TYPE_CHECKING:
+    from opbuild.prebuild.wheel_tags import Contents
+
+_BUILT_IN_NAMES = tuple(BUILT_IN)
+# torch brings NVRTC, so no CUDA toolkit is listed.
 _BUILD_TOOLS = [
     "torch>=2.7",
     "auditwheel>=6",
@@ -37,14 +42,14 @@ _BUILD_TOOLS = [
 def _wants_ops() -> bool:
     try:
         settings.refuse_misspelt_names()
-        return settings.wheel_ops(tuple(BUILT_IN)) != () or bool(settings.deepspeeds_switches(tuple(BUILT_IN)))
+        return settings.wheel_ops(_BUILT_IN_NAMES) != () or bool(settings.deepspeeds_switches(_BUILT_IN_NAMES))
     except OpBuildError as error:
         sys.exit(str(error))
 
 
 def _extra_requirements() -> list[str]:
-    """torch brings NVRTC, so no toolkit is among them. DeepSpeed's ops are built only with the user's own tools."""
-    return _BUILD_TOOLS if _wants_ops() and settings.wheel_ops(tuple(BUILT_IN)) != () else []
+    """Return the build tools, if ops are to be prebuilt. A DS_BUILD_ switch for a non-Adam op does not add them."""
+    return _BUILD_TOOLS if _wants_ops() and settings.wheel_ops(_BUILT_IN_NAMES) != () else []
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:  # type: ignore[no-redef]
@@ -56,30 +61,30 @@ def get_requires_for_build_editable(config_settings: Any = None) -> list[str]:  
 
 
 class _Distribution(Distribution):
-    """Makes a wheel with prebuilt ops one for a platform."""
+    """The distribution of opbuild itself, which is platform-specific only if ops are to be prebuilt."""
 
     def has_ext_modules(self) -> bool:  # type: ignore[override]
         return _wants_ops()
 
     def may_require_torch(self) -> bool:
-        """Return whether any of DeepSpeed's ops is asked for. Ours serve every torch."""
-        ours = tuple(BUILT_IN)
-        return bool(set(settings.wheel_ops(ours) or ()) - set(ours) or settings.deepspeeds_switches(ours))
+        """Return whether a DeepSpeed op is requested. The built-in ops work with every torch version."""
+        listed = set(settings.wheel_ops(_BUILT_IN_NAMES) or ())
+        return bool(listed - set(BUILT_IN) or settings.deepspeeds_switches(_BUILT_IN_NAMES))
 
 
 class _BuildPy(build_py):
-    """Also builds the ops, into the package's own store."""
+    """The build_py command of opbuild itself, which also prebuilds ops into the package's store."""
 
     def run(self) -> None:
         root = places.WHEEL.root if self.editable_mode else Path(self.build_lib, "opbuild", places.WHEEL.root.name)
         # setuptools reuses its build folder, and would ship whatever an earlier build left there.
         shutil.rmtree(root if self.editable_mode else root.parent, ignore_errors=True)
         super().run()
-        switches = settings.deepspeeds_switches(tuple(BUILT_IN))
-        if switches and not find_spec("deepspeed"):  # they may be meant for its own install
+        switches = settings.deepspeeds_switches(_BUILT_IN_NAMES)
+        if switches and not find_spec("deepspeed"):  # the switches may have been set for installing DeepSpeed itself
             announce(f"the wheel leaves out {', '.join(switches)}: that needs DeepSpeed and --no-build-isolation")
             switches = []
-        if settings.wheel_ops(tuple(BUILT_IN)) == () and not switches:
+        if settings.wheel_ops(_BUILT_IN_NAMES) == () and not switches:
             return
         try:
             from opbuild.prebuild import wheels
@@ -91,8 +96,8 @@ class _BuildPy(build_py):
             raise CompileError(str(error)) from None
 
 
-def _contents_of(folder: str | None) -> Any:
-    """Return what the wheel in this folder holds, or None if it has no prebuilt op."""
+def _contents_of(folder: str | None) -> Contents | None:
+    """Return the binaries in a wheel's build folder, or None if the folder holds no prebuilt op."""
     if not (folder and any(Path(folder).glob(f"*/prebuilt/{layout.HOME}/ops/*"))):
         return None
     from opbuild.prebuild import wheel_tags
@@ -103,18 +108,8 @@ def _contents_of(folder: str | None) -> Any:
         raise CompileError(str(error)) from None
 
 
-def _require_torch(contents: Any, dist_info_folder: str) -> None:
-    """Add the torch that the wheel needs to its metadata."""
-    from opbuild.prebuild import wheel_tags
-
-    metadata, requirement = Path(dist_info_folder, "METADATA"), wheel_tags.torch_requirement(contents.needs)
-    headers, _, description = metadata.read_bytes().partition(b"\n\n")
-    if requirement and (line := f"Requires-Dist: {requirement}".encode()) not in headers.splitlines():
-        metadata.write_bytes(b"%b\n%b\n\n%b" % (headers.rstrip(), line, description))
-
-
 class _DistInfo(dist_info):
-    """Builds the ops first: only they tell which torch is required, and an installer resolves by this metadata."""
+    """The dist_info command, which builds the ops early to learn the torch requirement that pip resolves by."""
 
     def run(self) -> None:
         super().run()
@@ -123,28 +118,26 @@ class _DistInfo(dist_info):
             self.run_command("build_py")
             builder: Any = self.get_finalized_command("build_py")
             if contents := _contents_of(builder.build_lib):
-                _require_torch(contents, vars(self)["dist_info_dir"])
+                contents.add_torch_requirement(vars(self)["dist_info_dir"])
 
 
 class _BdistWheel(bdist_wheel):
-    """Tags the wheel by what its files really need, and adds the torch that they need to its requirements."""
+    """The bdist_wheel command, which derives the tags and the torch requirement from the wheel's binaries."""
 
     def get_tag(self) -> tuple[str, str, str]:
         python, abi, platform = super().get_tag()
-        if self.distribution.ext_modules:  # setuptools has built those, and what they need is not known
+        if self.distribution.ext_modules:  # opbuild cannot tell what setuptools' own extensions need
             return python, abi, platform
         if not (self.distribution.has_ext_modules() and (contents := _contents_of(self.bdist_dir))):
             return ("py3", "none", "any") if type(self.distribution) is _Distribution else (python, abi, platform)
-        from opbuild.prebuild import wheel_tags
-
-        return (*(wheel_tags.python_and_abi(contents.needs) or (python, abi)), contents.platform.tag)
+        return contents.tags((python, abi))
 
     def write_wheelfile(self, wheelfile_base: str, *arguments: Any, **named: Any) -> None:
         super().write_wheelfile(wheelfile_base, *arguments, **named)
         if self.distribution.has_ext_modules() and (contents := _contents_of(self.bdist_dir)):
             if foreign := contents.platform.foreign_libraries:
                 announce(f"the wheel needs {', '.join(foreign)}, so no index takes it before `auditwheel repair`")
-            _require_torch(contents, wheelfile_base)
+            contents.add_torch_requirement(wheelfile_base)
 
 
 _COMMANDS = {"dist_info": _DistInfo, "bdist_wheel": _BdistWheel}
@@ -152,14 +145,14 @@ SETUP: dict[str, Any] = {"distclass": _Distribution, "cmdclass": {"build_py": _B
 
 
 def shipping(*builders: str | os.PathLike[str], cuda_archs: str = "") -> dict[str, Any]:
-    """Arguments for `setuptools.setup` that put prebuilt ops into your package's wheel.
+    """Return arguments for `setuptools.setup` that put prebuilt ops into your package's wheel.
 
         setup(**shipping("my_package.ops:MyBuilder", "ops.json", cuda_archs="8.0 9.0+PTX"))
 
-    Each argument names a builder as for `opbuild prebuild`, or is the path of a recording. Its ops are built for every
-    CPU target and for `cuda_archs`. The entries go into the folder `prebuilt` of a top-level package, where a load
-    looks first. An op's sources must be in the wheel too, as package data, since a load checks them. The wheel gets the
-    widest tags that are true, and requires the torch that its entries need.
+    Each argument names a builder as for `opbuild prebuild`, or is the path of a recording. The ops are built for every
+    CPU target and for `cuda_archs`, into the folder `prebuilt` of a top-level package, where a load looks first. Ship
+    each op's sources too, as package data, because a load checks them. The wheel gets the most general tags that fit
+    its binaries, and requires the torch version that its ops need.
     """
     named = [each for each in builders if isinstance(each, str) and ":" in each and not os.path.isfile(each)]
     paths = [each for each in builders if each not in named]
@@ -169,7 +162,7 @@ def shipping(*builders: str | os.PathLike[str], cuda_archs: str = "") -> dict[st
     recordings = [Path(os.path.abspath(path)) for path in paths]
 
     class WithOps(Distribution):
-        """The ops are tied to this platform."""
+        """A distribution that is platform-specific because it holds prebuilt ops."""
 
         def has_ext_modules(self) -> bool:  # type: ignore[override]
             return True
@@ -177,7 +170,7 @@ def shipping(*builders: str | os.PathLike[str], cuda_archs: str = "") -> dict[st
         may_require_torch = has_ext_modules
 
     class BuildPyAndOps(build_py):
-        """An editable install builds nothing: there the first load does."""
+        """The build_py command, which also prebuilds the ops. An editable install leaves them to the first load."""
 
         def run(self) -> None:
             super().run()
@@ -188,20 +181,16 @@ def shipping(*builders: str | os.PathLike[str], cuda_archs: str = "") -> dict[st
 
 
 def _prebuild_into(build_lib: Path, builders: Sequence[str], recordings: Sequence[Path], cuda_archs: str) -> None:
-    """In a child process, which has not imported the package from its source folder."""
-    from opbuild.base.system import children  # it needs Linux, and a plain wheel can be made anywhere
+    """Build the ops in a child process, because setup.py may have imported the package from its source folder."""
+    from opbuild.base.system import children  # imported late: it needs Linux, and a wheel without ops does not
     from opbuild.prebuild import wheels
 
     variables = settings.environment() | ({"TORCH_CUDA_ARCH_LIST": cuda_archs} if cuda_archs else {})
     try:
         with children.Python(variables) as child:
-            child.watch(_pass_on)
+            child.watch(lambda output: print(output.decode(errors="replace"), end="", file=sys.stderr))
             child.call(wheels.fill_users_stores, build_lib, builders, recordings, Path.cwd())
     except children.ChildFailed as failure:
         raise CompileError(f"opbuild: the ops could not be prebuilt: {failure}") from None
     except OpBuildError as error:
         raise CompileError(str(error)) from None
-
-
-def _pass_on(output: bytes) -> None:
-    sys.stderr.write(output.decode(errors="replace"))

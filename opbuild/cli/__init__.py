@@ -1,1 +1,1 @@
-"""The command line: one module for each command."""
+"""Implements the `opbuild` command, with one module for each subcommand."""

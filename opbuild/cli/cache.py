@@ -1,4 +1,4 @@
-"""opbuild cache list, prune and clear"""
+"""Implements `opbuild cache list`, `prune` and `clear`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from opbuild.errors import OpBuildError, announce, shorten
 from opbuild.jit.loading import policy, selection
 from opbuild.jit.loading.policy import Situation
 from opbuild.optim.kernels.definitions import BUILT_IN
-from opbuild.prebuild import names
+from opbuild.prebuild import wanted
 from opbuild.toolchain import cpu as cpu_probe
 from opbuild.toolchain import torch_build
 from opbuild.toolchain.cuda import gpu as gpu_probe
@@ -31,18 +31,19 @@ def _age_text(seconds: float) -> str:
     return f"{seconds // _SECONDS[unit]:.0f} {unit}"
 
 
-def _why_not(manifest: Manifest, store: Store, gpus: Gpus | None) -> str:
+def _why_unusable(manifest: Manifest, store: Store, gpus: Gpus | None) -> str:
+    """Return why the entry cannot run on this machine, or "" if it can."""
     if reason := selection.why_not_here(manifest, cpu_probe.probe(), gpus):
         return reason
     if manifest.cuda_archs and gpus and not gpus.devices:
         return str(gpus)
-    if manifest.abi:  # whose sources only its builder knows
+    if manifest.abi:  # a user's op: its sources are not known here, so check only torch and Python
         try:
             return manifest.runs_on.why_not(torch_build.probe())
         except OpBuildError as error:
             return error.summary
-    ours = BUILT_IN.get(manifest.op)
-    if ours and policy.objection(manifest, ours.sources(ours.inputs), Situation.CANNOT_BUILD.for_store(store.origin)):
+    spec = BUILT_IN.get(manifest.op)
+    if spec and policy.objection(manifest, spec.sources(spec.inputs), Situation.CANNOT_BUILD.for_store(store.origin)):
         return "it is from another version of opbuild"
     return ""
 
@@ -66,14 +67,14 @@ def _files_read(manifest: Manifest) -> set[tuple[str, str]]:
 
 
 def _difference(manifest: Manifest, newest: Manifest) -> str:
-    """What sets an entry apart from the newest one of its op and target."""
+    """Return the files or build inputs in which an entry differs from the newest entry for its op and target."""
     files = sorted({name for name, _ in _files_read(manifest) ^ _files_read(newest)})
     inputs = [name for name, value in manifest.built_with.items() if newest.built_with.get(name) != value]
     return shorten(", ".join(files or ["flags" if name == "sources" else name for name in inputs]), 40)
 
 
 def _sizes(cache: Store, entries: list[prune.Item]) -> dict[str, int]:
-    """All that the cache takes on the disk, by kind."""
+    """Return the cache's disk usage in bytes, by kind of item."""
     sizes = dict.fromkeys(_KINDS.values(), 0)
     for item in (*entries, *prune.leftovers(cache)):
         if item.store == cache and item.kind in _KINDS:
@@ -88,15 +89,14 @@ def _rows(items: list[prune.Item]) -> list[dict[str, Any]]:
     rows = []
     for item in items:
         manifest = item.manifest
-        reason = _why_not(manifest, item.store, gpus) if manifest else item.problem
-        row = _fields(item) | {"runs_here": not reason, "reason": reason, "runs_on": manifest and manifest.runs_on.text}
-        rows.append(
-            row | {"differs_in": _difference(manifest, newest[manifest.op, manifest.target]) if manifest else ""}
-        )
+        reason = _why_unusable(manifest, item.store, gpus) if manifest else item.problem
+        differs_in = _difference(manifest, newest[manifest.op, manifest.target]) if manifest else ""
+        usability = {"runs_here": not reason, "reason": reason, "runs_on": manifest and manifest.runs_on.text}
+        rows.append(_fields(item) | usability | {"differs_in": differs_in})
     return rows
 
 
-def _list(stores: list[Store], as_json: bool) -> int:
+def _list(stores: list[Store], *, as_json: bool) -> int:
     items = [item for store in stores for item in prune.entries(store)]
     rows, caches = _rows(items), [store for store in stores if store.origin is Origin.CACHE]
     sizes = {str(cache.root): _sizes(cache, items) for cache in caches if cache.home.is_dir()}
@@ -141,12 +141,12 @@ def _remove(items: list[prune.Item], arguments: argparse.Namespace) -> int:
 
 
 def _belonging_to(items: list[prune.Item], given: list[str]) -> list[prune.Item]:
-    """A name is that of a cached op, which `load` may have given it, or else any that `prebuild` takes."""
+    """Return the items of the named ops. Each name is a cached op's name, or any name that `prebuild` accepts."""
     cached, ops = {item.op for item in items}, set()
     for name in given:
         try:
             with output.stdout_to_stderr():
-                ops.add(name if name in cached else names.request_named(name).spec.name)
+                ops.add(name if name in cached else wanted.named(name).make_request().spec.name)
         except OpBuildError as error:
             found = f"the cache holds {', '.join(sorted(filter(None, cached))) or 'nothing'}"
             raise OpBuildError(error.summary, found=[found, *error.found], fix=error.fix) from None
@@ -159,7 +159,7 @@ def main(arguments: argparse.Namespace) -> int:
     for problem in places.problems() if arguments.action == "list" else refusals:
         announce(problem)
     if arguments.action == "list":
-        return _list(places.readable(), arguments.json)
+        return _list(places.readable(), as_json=arguments.json)
     older_than = 0 if arguments.action == "clear" else None
     max_size = None
     if arguments.action == "prune" and arguments.older_than is not None:

@@ -1,4 +1,4 @@
-"""opbuild doctor"""
+"""Implements `opbuild doctor`: prints the report on this machine, or checks the installed packages."""
 
 from __future__ import annotations
 
@@ -9,13 +9,24 @@ import sys
 from typing import Any
 
 from opbuild.base import settings
-from opbuild.cli import doctor_installed, doctor_report, output
+from opbuild.base.targets import gpu
+from opbuild.cli import doctor_report, output
 from opbuild.errors import OpBuildError
-from opbuild.prebuild import names, replay
+from opbuild.packages.check import checker, stamp
+from opbuild.packages.check.verdict import Verdict
+from opbuild.prebuild import wanted
+from opbuild.toolchain import torch_build
+
+_NEVER_SEEN = (
+    "a package's Python code, and what its operators compute: nothing was imported or run",
+    "a library for another torch whose symbols all still exist, unless opbuild has built it",
+)
 
 
 def _without_home(value: Any) -> Any:
-    """A report gets pasted in public, and a home folder gives away a user name."""
+    """Replace the home folder with ~ throughout. Reports get pasted in public, and the folder names the user."""
+    if isinstance(value, OpBuildError):
+        return OpBuildError(*_without_home(value.args))
     if isinstance(value, dict):
         return {key: _without_home(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -32,7 +43,7 @@ def _store_text(store: dict[str, Any]) -> str:
 def _machine_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
     cpu, torch, driver = report["cpu"], report["torch"], report["driver"]
     nvrtc = torch["nvrtc"]
-    wide = cpu and " ".join(name for name in cpu["features"] if name in ("avx2", "fma", "f16c", "avx512f", "sve"))
+    simd = cpu and " ".join(name for name in cpu["features"] if name in ("avx2", "fma", "f16c", "avx512f", "sve"))
     kind = f"CUDA {torch['cuda']}" if torch["cuda"] else "CPU only"
     compilers = [
         f"{c['version'] or c['problem']} ({c['command']}{', chosen' if c['chosen'] else ''})"
@@ -43,14 +54,14 @@ def _machine_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
     ]
     return [
         ("opbuild", f"{report['opbuild']} on Python {report['python']}"),
-        ("CPU", f"{cpu['name']}, {cpu['machine']} {wide}; glibc {cpu['glibc'] or 'absent'}" if cpu else "unsupported"),
-        ("GPUs", ", ".join(f"{gpu['name']} ({gpu['capability']})" for gpu in report["gpus"]) or "none"),
+        ("CPU", f"{cpu['name']}, {cpu['machine']} {simd}; glibc {cpu['glibc'] or 'absent'}" if cpu else "unsupported"),
+        ("GPUs", ", ".join(f"{each['name']} ({each['capability']})" for each in report["gpus"]) or "none"),
         ("driver", "; ".join(filter(None, (driver["cuda"] and f"for CUDA {driver['cuda']}", driver["problem"])))),
         *(("compilers", text) for text in compilers or ["none"]),
         *(("toolkits", text) for text in toolkits or ["none"]),
         ("torch", f"{torch['version']}, {kind}" if torch["version"] else "not found"),
         ("torch", f"NVRTC {nvrtc['version'] or '?'} ({nvrtc['path']}) {nvrtc['problem']}".strip() if nvrtc else ""),
-        ("torch", f"cannot be imported: {' '.join(torch['error']['found'])}" if torch["error"] else ""),
+        ("torch", f"cannot be imported: {' '.join(torch['error'].found)}" if torch["error"] else ""),
         ("DeepSpeed", report["deepspeed"] or "not installed"),
         *(("stores", _store_text(store)) for store in report["stores"]),
         ("threads", f"{report['threads']['count'] or '?'}: {report['threads']['reason']}"),
@@ -68,25 +79,63 @@ def _print_op(name: str, op: dict[str, Any]) -> None:
     ran = ", stepped and checked" if op["status"] == doctor_report.OK else ""
     print(f"\n{name}: {status}" + (f" ({op['target']}, {op['origin']}{ran})" if op["target"] else ""))
     if op["plan"]:
-        output.print_rows([("plan", op["plan"]["target"]), *output.job_rows(op["plan"])])
-    if fields := op["error"] or op["plan_error"]:
-        text = str(OpBuildError(**fields)).removeprefix("opbuild: ")
+        output.print_rows([("plan", op["plan"]["target"]), *output.plan_rows(op["plan"])])
+    if error := op["error"] or op["plan_error"]:
+        text = str(error).removeprefix("opbuild: ")
         print("  " + (f"a stored entry serves, but opbuild {text}" if ran else text))
+
+
+def _package_fields(verdict: Verdict) -> dict[str, Any]:
+    package, faults = verdict.package, verdict.faults
+    return {
+        "name": package.name,
+        "version": package.version,
+        "status": "BROKEN" if faults else "unsure" if verdict.doubts else "loads",
+        "libraries": list(map(str, package.op_libraries)),
+        "gpu_code": gpu.label(verdict.gpu_code),
+        "built_for": str(package.stamp) if package.stamp else None,
+        "cause": faults[0].cause.value if faults else None,
+        "evidence": [fault.evidence for fault in faults],
+        "doubts": verdict.doubts,
+        "fix": verdict.fix if faults or verdict.may_be_stale else None,
+    }
+
+
+def _print_installed(report: dict[str, Any]) -> None:
+    print(f"Packages whose libraries use torch, checked against torch {report['torch']}:")
+    for each in report["packages"]:
+        cause, code = each["cause"] and f": it {each['cause']}", each["gpu_code"] and f" ({each['gpu_code']})"
+        print(f"\n{each['name']} {each['version']}: {each['status']}{cause or code}")
+        rows = [*(("found", text) for text in each["evidence"]), *(("note", text) for text in each["doubts"])]
+        output.print_rows([("built", each["built_for"] and f"for {each['built_for']}"), *rows, ("fix", each["fix"])])
+    print("" if report["packages"] else "none\n")
+    output.print_rows([("not seen", text) for text in report["not_seen"]], indent=0, width=10)
 
 
 def _check_installed(arguments: argparse.Namespace) -> int:
     if arguments.ops or arguments.recordings:
         raise OpBuildError("--installed checks packages, and takes no op or recording", fix="run the two apart")
-    report = doctor_installed.gather()
-    (output.print_json if arguments.json else doctor_installed.print_report)(report)
+    torch = torch_build.probe()
+    if os.path.abspath(sys.path[0]) == os.getcwd():  # `python -m` adds the working directory, which is not installed
+        del sys.path[0]
+    verdicts = checker.of_installed()
+    has_unchecked_gpu_code = any(verdict.gpu_code for verdict in verdicts) and not stamp.gpus_for(()).devices
+    report = {
+        "report_format": 1,
+        "ok": not any(verdict.faults for verdict in verdicts),
+        "torch": torch.version,
+        "packages": list(map(_package_fields, verdicts)),
+        "not_seen": [*_NEVER_SEEN, *(["whether GPU code fits: no GPU is visible"] if has_unchecked_gpu_code else [])],
+    }
+    (output.print_json if arguments.json else _print_installed)(report)
     return 0 if report["ok"] else 1
 
 
 def main(arguments: argparse.Namespace) -> int:
     if arguments.installed:
         return _check_installed(arguments)
-    recorded = replay.wanted_in(map(settings.as_path, arguments.recordings))
-    report = _without_home(doctor_report.gather([*map(names.wanted, arguments.ops), *recorded]))
+    recorded = wanted.recorded_in(map(settings.as_path, arguments.recordings))
+    report = _without_home(doctor_report.gather([*map(wanted.named, arguments.ops), *recorded]))
     if arguments.json:
         output.print_json(report)
     else:

@@ -1,4 +1,4 @@
-"""Gathers the doctor's findings. No part may take the others down, and torch is never imported here."""
+"""Gathers the doctor's report. A failing probe does not stop the others, and only child processes import torch."""
 
 from __future__ import annotations
 
@@ -11,39 +11,25 @@ from typing import Any
 
 import opbuild
 from opbuild.base import settings
-from opbuild.base.system import children, programs, tools
+from opbuild.base.system import programs, tools
 from opbuild.base.targets import gpu, macros
 from opbuild.cache.store import places
 from opbuild.cache.store.layout import Origin
 from opbuild.cli import doctor_trial, output
 from opbuild.errors import OpBuildError, announce
 from opbuild.jit.building import runner
-from opbuild.jit.spec import OpRequest
 from opbuild.optim.kernels.definitions import BUILT_IN
 from opbuild.optim.threads import policy as thread_policy
-from opbuild.prebuild import entries, names
-from opbuild.prebuild.batch import Wanted
+from opbuild.prebuild import batch, wanted
+from opbuild.prebuild.wanted import WantedOp
 from opbuild.toolchain import compiler, torch_build
 from opbuild.toolchain import cpu as cpu_probe
 from opbuild.toolchain.cuda import gpu as gpu_probe
 from opbuild.toolchain.cuda import nvrtc, toolkit
 
-OK, BUILT, NOT_APPLICABLE, FAILED = "OK", "built, not run", "not applicable", "FAILED"
-OPENED = "opened, not run"
+OK, FAILED = "OK", "FAILED"
 _OP_FIELDS = ("status", "target", "origin", "path", "error", "plan", "plan_error")
-_TIMEOUT, _PATIENCE_WITH_ANY_OP = 900, 6 * 3600
-
-
-def _trial(subject: str, trial: Callable[[], dict[str, Any]], timeout: float = _TIMEOUT) -> dict[str, Any]:
-    """The trial's findings, or an "error". A crash or an illegal instruction ends only the child that runs it."""
-    try:
-        with children.Python(settings.environment(), timeout=timeout) as child:
-            return child.call(doctor_trial.attempt, subject, trial)
-    except OpBuildError as error:
-        return {"error": output.error_fields(error)}
-    except children.ChildFailed as failure:
-        found = [f"the process {failure.problem}", *failure.output.strip().splitlines()[-1:]]
-        return {"error": output.error_fields(OpBuildError(f"the trial of {subject} crashed", found=found))}
+_TIMEOUT_FOR_OTHER_OPS = 6 * 3600  # seconds; a user's op or a DeepSpeed op may take hours to compile
 
 
 def _cpu() -> dict[str, Any]:
@@ -84,23 +70,14 @@ def _compilers() -> list[dict[str, Any]]:
     return list(found.values())
 
 
+def _version_and_problem(found: Any) -> dict[str, Any]:
+    return {"version": gpu.dotted(found.version) if any(found.version) else None, "problem": str(found.problem or "")}
+
+
 def _toolkits() -> list[dict[str, Any]]:
-    host = programs.cxx() or ("c++",)
-    return [
-        {
-            "nvcc": t.nvcc,
-            "origin": t.origin,
-            "version": gpu.dotted(t.version) if any(t.version) else None,
-            "problem": str(t.problem or ""),
-        }
-        for t in (toolkit.inspect(candidate, host) for candidate in toolkit.candidates())
-    ]
-
-
-def _nvrtc() -> dict[str, Any]:
-    found = nvrtc.inspect()
-    version = gpu.dotted(found.version) if any(found.version) else None
-    return {"path": found.path, "version": version, "problem": str(found.problem or "")}
+    host_compiler = programs.cxx() or ("c++",)
+    toolkits = (toolkit.inspect(candidate, host_compiler) for candidate in toolkit.candidates())
+    return [{"nvcc": each.nvcc, "origin": each.origin, **_version_and_problem(each)} for each in toolkits]
 
 
 def _stores() -> list[dict[str, Any]]:
@@ -118,91 +95,85 @@ def _stores() -> list[dict[str, Any]]:
     ]
 
 
-def _deepspeed() -> str | None:
-    try:
-        return importlib.metadata.version("deepspeed")
-    except importlib.metadata.PackageNotFoundError:
-        return None
+def _deepspeed_version() -> str | None:
+    return next((each.version for each in importlib.metadata.distributions(name="deepspeed")), None)
 
 
-def _op(name: str, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any]:
+def _try_op(op: WantedOp, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any]:
+    """Test the op as far as this machine allows, and return the op's section of the report."""
     report: dict[str, Any] = dict.fromkeys(_OP_FIELDS)
-    spec = BUILT_IN[name]
-    try:
-        [job] = entries.plan_for(OpRequest(spec), entries.Machines())
-        report["plan"] = output.job_fields(job, runner.commands_for(job.plan))
-    except OpBuildError as error:
-        report["plan_error"] = output.error_fields(error)
-    if not spec.cuda:
-        trial, success = functools.partial(doctor_trial.load_and_step, name, ["cpu"]), OK
+    timeout = doctor_trial.TIMEOUT if op.is_built_in else _TIMEOUT_FOR_OTHER_OPS
+    if op.is_built_in:
+        try:
+            [planned] = batch.plan_for(op.make_request(), batch.Machines())
+            report["plan"] = output.plan_fields(planned, runner.commands_for(planned.plan))
+        except OpBuildError as error:
+            report["plan_error"] = error
+    if not op.is_built_in:
+        trial, success = functools.partial(doctor_trial.build_or_open, op), "opened, not run"
+    elif not BUILT_IN[op.label].cuda:
+        trial, success = functools.partial(doctor_trial.load_and_step, op.label, ["cpu"]), OK
     elif gpus.devices and torch["cuda"]:
-        # A display card that is too old for this torch is no fault of the op's.
+        # Skip any GPU that is too old for this torch, such as a display card: the op is not at fault there.
         usable = gpu.within_reach(gpus, torch_build.probe().cuda or (0, 0)).devices
         devices = [f"cuda:{ordinal}" for ordinal, device in enumerate(gpus.devices) if device in usable]
-        trial, success = functools.partial(doctor_trial.load_and_step, name, devices), OK
+        trial, success = functools.partial(doctor_trial.load_and_step, op.label, devices), OK
     elif report["plan"] and not torch["error"]:
-        trial, success = functools.partial(doctor_trial.build_only, names.wanted(name)), BUILT
+        trial, success = functools.partial(doctor_trial.build_only, op), "built, not run"
     else:
-        return report | {"status": NOT_APPLICABLE}
-    announce(f"trying {name}")
-    result = _trial(name, trial)
+        return report | {"status": "not applicable"}
+    announce(f"trying {op.label}")
+    result = doctor_trial.run_in_child(op.label, trial, timeout)
     return report | result | {"status": FAILED if "error" in result else success}
 
 
-def _wanted_op(op: Wanted, gpus: gpu.Gpus, torch: dict[str, Any]) -> dict[str, Any]:
-    if op.is_ours:
-        return _op(op.label, gpus, torch)
-    announce(f"trying {op.label}")
-    result = _trial(op.label, functools.partial(doctor_trial.build_or_open, op), _PATIENCE_WITH_ANY_OP)
-    return dict.fromkeys(_OP_FIELDS) | result | {"status": FAILED if "error" in result else OPENED}
-
-
 def _deepspeed_ops() -> dict[str, str]:
-    """What each of DeepSpeed's other ops lacks. Empty text means nothing."""
+    """Return what is missing to build each DeepSpeed op, by name. The text is empty if nothing is missing."""
     announce("asking DeepSpeed's builders")
-    result = _trial("DeepSpeed's builders", doctor_trial.survey_deepspeed)
-    return dict(result.get("lacks") or {"all": " ".join(result["error"]["found"])})
+    result = doctor_trial.run_in_child("DeepSpeed's builders", doctor_trial.survey_deepspeed)
+    return dict(result.get("lacks") or {"all": " ".join(result["error"].found)})
 
 
-def gather(ops: Sequence[Wanted]) -> dict[str, Any]:
-    """With no `ops` named, it tries our two main ones and lists DeepSpeed's."""
+def gather(ops: Sequence[WantedOp]) -> dict[str, Any]:
+    """Return the whole report. If `ops` is empty, try cpu_adam and fused_adam, and list DeepSpeed's ops."""
     problems: list[str] = []
 
-    def guarded(find: Callable[[], Any], otherwise: Any) -> Any:
+    def guarded(probe: Callable[[], Any], fallback: Any = None) -> Any:
         try:
-            return find()
+            return probe()
         except OpBuildError as error:
             parts = (error.summary, *error.found, error.needed and f"needed {error.needed}", error.fix)
             problems.append("; ".join(filter(None, parts)))
-            return otherwise
+            return fallback
 
     readers = (settings.no_compile, settings.lock_timeout, settings.max_jobs, settings.cuda_compiler)
     for setting in (settings.refuse_misspelt_names, *readers):
-        guarded(setting, None)
-    build = guarded(torch_build.probe, None)
-    imported = _trial("torch", doctor_trial.import_torch)
+        guarded(setting)
+    build = guarded(torch_build.probe)
+    imported = doctor_trial.run_in_child("torch", doctor_trial.import_torch)
+    nvrtc_found = nvrtc.inspect() if build and build.cuda else None
     torch = {
         "version": build and build.version,
         "cuda": build and build.cuda and gpu.dotted(build.cuda),
-        "nvrtc": _nvrtc() if build and build.cuda else None,
+        "nvrtc": nvrtc_found and {"path": nvrtc_found.path, **_version_and_problem(nvrtc_found)},
         "error": imported.get("error"),
     }
-    policy, gpus = guarded(thread_policy.current, None), gpu_probe.probe()
+    policy, gpus = guarded(thread_policy.current), gpu_probe.probe()
     report: dict[str, Any] = {
         "report_format": 1,
         "opbuild": opbuild.__version__,
         "python": platform.python_version(),
-        "cpu": guarded(_cpu, None),
+        "cpu": guarded(_cpu),
         "gpus": [{"name": name, "capability": gpu.dotted(capability)} for name, capability in gpus.devices],
         "driver": {"cuda": gpus.driver and gpu.dotted(gpus.driver), "problem": gpus.problem},
         "compilers": guarded(_compilers, []),
         "toolkits": guarded(_toolkits, []),
         "torch": torch,
-        "deepspeed": _deepspeed(),
+        "deepspeed": _deepspeed_version(),
         "threads": _threads(policy, imported.get("threads")),
         "settings": {name: settings.text(name) for name in settings.OWN + settings.BORROWED if settings.text(name)},
-        "ops": {op.label: _wanted_op(op, gpus, torch) for op in ops or map(names.wanted, ("cpu_adam", "fused_adam"))},
-        "deepspeed_ops": _deepspeed_ops() if _deepspeed() and not ops and not torch["error"] else {},
+        "ops": {op.label: _try_op(op, gpus, torch) for op in ops or map(wanted.named, ("cpu_adam", "fused_adam"))},
+        "deepspeed_ops": _deepspeed_ops() if _deepspeed_version() and not ops and not torch["error"] else {},
         "stores": guarded(_stores, []),
         "warnings": guarded(places.problems, []),
     }

@@ -1,4 +1,4 @@
-"""The doctor's child process: really imports torch, or loads and steps one op, and says what came of it."""
+"""Runs the doctor's trials, each in a child process: importing torch, and building, loading or stepping an op."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 
 import opbuild
 from opbuild.base import settings
+from opbuild.base.system import children
 from opbuild.base.targets.gpu import CudaArch
 from opbuild.errors import OpBuildError
 from opbuild.jit.loading import known_limits
@@ -19,9 +20,11 @@ from opbuild.jit.loading.op import OpInfo
 from opbuild.jit.loading.policy import Situation
 from opbuild.jit.loading.search import Search
 from opbuild.jit.spec import OpRequest
-from opbuild.prebuild import entries
-from opbuild.prebuild.batch import Wanted
+from opbuild.prebuild import batch
+from opbuild.prebuild.wanted import WantedOp
 from opbuild.toolchain.cuda import gpu as gpu_probe
+
+TIMEOUT = 900  # seconds
 
 
 def import_torch() -> dict[str, Any]:
@@ -30,8 +33,8 @@ def import_torch() -> dict[str, Any]:
     return {"threads": torch.get_num_threads()}
 
 
-def _step(device: str, optim_bits: int) -> None:
-    """Three steps beside torch's AdamW in float64, on enough elements to use threads and end in a tail."""
+def _check_steps(device: str, optim_bits: int) -> None:
+    """Compare three steps with torch's AdamW in float64. The odd, large size exercises threads and the loop's tail."""
     import torch
 
     generator = torch.Generator().manual_seed(0)
@@ -48,9 +51,8 @@ def _step(device: str, optim_bits: int) -> None:
             optimizer.step()
     error, allowed = (ours.detach().cpu() - reference.detach()).abs().max().item(), 5e-3 if optim_bits == 8 else 1e-5
     if not error < allowed:
-        raise OpBuildError(
-            f"a step on {device} is wrong", f"torch's result within {allowed:g}", f"an error of {error:.3g}"
-        )
+        needed = f"torch's result within {allowed:g}"
+        raise OpBuildError(f"a step on {device} is wrong", needed, f"an error of {error:.3g}")
 
 
 def _fields(info: OpInfo) -> dict[str, Any]:
@@ -60,22 +62,22 @@ def _fields(info: OpInfo) -> dict[str, Any]:
 def load_and_step(op: str, devices: list[str]) -> dict[str, Any]:
     info = opbuild.load(op).info
     for device in devices:
-        _step(device, 8 if op.endswith("_8bit") else 32)
+        _check_steps(device, optim_bits=8 if op.endswith("_8bit") else 32)
     return _fields(info)
 
 
-def build_only(op: Wanted) -> dict[str, Any]:
-    """One architecture shows that the toolchain works, and does not belong in the cache."""
-    request = op.define()
+def build_only(op: WantedOp) -> dict[str, Any]:
+    """Build a CUDA op into a temporary store, to test the toolchain on a machine with no GPU."""
+    request = op.make_request()
     archs = settings.cuda_archs() or (CudaArch(max((8, 0), request.spec.oldest_gpu)),)
-    [job] = entries.plan_for(request, entries.Machines(cuda_archs=archs))
-    with tempfile.TemporaryDirectory(prefix="opbuild-") as folder, entries.store_at(Path(folder, "store")) as store:
-        return {"target": entries.run(job, store).info.target, "origin": "built"}
+    [planned] = batch.plan_for(request, batch.Machines(cuda_archs=archs))
+    with tempfile.TemporaryDirectory(prefix="opbuild-") as folder, batch.store_at(Path(folder, "store")) as store:
+        return {"target": batch.build_entry(planned, store).info.target, "origin": "built"}
 
 
-def build_or_open(op: Wanted) -> dict[str, Any]:
-    """With no GPU, a CUDA op is opened if it is stored. Or else it is built for one, and opened in a child."""
-    request = op.define()
+def build_or_open(op: WantedOp) -> dict[str, Any]:
+    """Load the op. For a CUDA op on a machine with no GPU, open a stored entry, or else only test the build."""
+    request = op.make_request()
     if request.spec.cuda and not gpu_probe.probe().devices and not settings.no_compile():
         search = Search(request.spec)
         has_no_tools = known_limits.why_nothing_can_be_built(search.required)
@@ -87,34 +89,34 @@ def build_or_open(op: Wanted) -> dict[str, Any]:
 
 
 def survey_deepspeed() -> dict[str, Any]:
-    """Asks each of DeepSpeed's builders, and the tools once for each kind of op, without building anything."""
+    """Find what is missing to build each DeepSpeed op. Only the first CPU op and the first CUDA op are planned."""
     from opbuild.deepspeed import builders
 
-    def lack_of(try_it: Callable[[], object]) -> str:
+    def lack_of(check: Callable[[], object]) -> str:
         try:
-            try_it()
+            check()
         except OpBuildError as error:
             return "; ".join([*([f"needs {error.needed}"] if error.needed else []), *error.found[:1]])
         return ""
 
-    lacks, of_tools = {}, dict[bool, str]()
+    lacks, missing_tools = {}, dict[bool, str]()
 
-    def ask(kind: Any) -> None:
+    def check_op(kind: Any) -> None:
         request = builders.request_for(kind())
         spec = request.spec
-        if spec.cuda not in of_tools:
-            of_tools[spec.cuda] = lack_of(lambda: entries.plan_for(OpRequest(spec), entries.Machines()))
-        if of_tools[spec.cuda]:
-            raise OpBuildError(spec.name, found=of_tools[spec.cuda])
+        if spec.cuda not in missing_tools:
+            missing_tools[spec.cuda] = lack_of(lambda: batch.plan_for(OpRequest(spec), batch.Machines()))
+        if missing_tools[spec.cuda]:
+            raise OpBuildError(spec.name, found=missing_tools[spec.cuda])
         request.check_buildable()
 
     for name, kind in sorted(builders.by_name().items()):
-        lacks[name] = lack_of(functools.partial(ask, kind))
+        lacks[name] = lack_of(functools.partial(check_op, kind))
     return {"lacks": lacks}
 
 
-def attempt(subject: str, trial: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Run one of the trials above. Whatever it raises becomes an OpBuildError."""
+def _with_plain_errors(subject: str, trial: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Run a trial, and turn any exception into an OpBuildError, which the parent process can receive."""
     try:
         return trial()
     except OpBuildError:
@@ -125,3 +127,15 @@ def attempt(subject: str, trial: Callable[[], dict[str, Any]]) -> dict[str, Any]
         if subject == "torch" or "torch" not in sys.modules:
             raise OpBuildError("torch cannot be imported", found=found, fix="reinstall torch") from None
         raise OpBuildError(f"the trial of {subject} raised an error", found=found) from None
+
+
+def run_in_child(subject: str, trial: Callable[[], dict[str, Any]], timeout: float = TIMEOUT) -> dict[str, Any]:
+    """Return the trial's result, or {"error": OpBuildError}. A crash ends only the child process."""
+    try:
+        with children.Python(settings.environment(), timeout=timeout) as child:
+            return child.call(_with_plain_errors, subject, trial)
+    except OpBuildError as error:
+        return {"error": error}
+    except children.ChildFailed as failure:
+        found = [f"the process {failure.problem}", *failure.output.strip().splitlines()[-1:]]
+        return {"error": OpBuildError(f"the trial of {subject} crashed", found=found)}

@@ -16,7 +16,7 @@ from opbuild.cli import output
 from opbuild.errors import OpBuildError, announce
 
 
-def _command(commands: Any, name: str, summary: str, *examples: str, reports: bool = True) -> argparse.ArgumentParser:
+def _command(commands: Any, name: str, summary: str, *examples: str, has_json: bool = True) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(
         name,
         help=summary,
@@ -25,7 +25,7 @@ def _command(commands: Any, name: str, summary: str, *examples: str, reports: bo
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    if reports:
+    if has_json:
         parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
         "pip install torch-scatter",
         "pip install --cuda-arch 9.0 -r requirements.txt",
         "pip wheel --cuda-arch '8.0 9.0' --no-deps causal-conv1d",
-        reports=False,
+        has_json=False,
     )
     pip.add_argument("--cuda-arch", metavar="LIST", help="build for these GPUs only; native means the visible ones")
     pip.add_argument("--no-check", action="store_true", help="build with the mends, and refuse nothing")
@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         about = "the ops that a job has noted there, with OPBUILD_RECORD"
         reader.add_argument("--from", dest="recordings", metavar="FILE", action="append", default=[], help=about)
 
-    cache = _command(commands, "cache", "look after the cache", "cache list", reports=False)
+    cache = _command(commands, "cache", "look after the cache", "cache list", has_json=False)
     actions = cache.add_subparsers(dest="action", required=True, metavar="ACTION")
     _command(actions, "list", "list the entries of the cache and of the read-only stores", "cache list")
     prune = _command(
@@ -105,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
         "run -- deepspeed train.py",
         "run -- torchrun --nproc-per-node 8 train.py",
         "run -- python setup.py build_ext --inplace",
-        reports=False,
+        has_json=False,
     )
     about = "take over torch's load, load_inline and BuildExtension, or leave them alone"
     run.add_argument("--cpp-extension", action=argparse.BooleanOptionalAction, default=True, help=about)
@@ -114,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
-    if words[:1] == ["pip"] and words[1:] not in (["-h"], ["--help"]):  # argparse would take pip's options for ours
+    if words[:1] == ["pip"] and words[1:] not in (["-h"], ["--help"]):  # argparse would reject pip's options
         return argparse.Namespace(command="pip", words=words[1:])
     return _parser().parse_args(words)
 
@@ -126,18 +126,18 @@ def _run(arguments: argparse.Namespace) -> int:
     except OpBuildError as refusal:
         error = refusal
     except OSError as obstacle:
-        if not obstacle.filename:  # it is about a stream
+        if not obstacle.filename:  # an error on stdout or stderr, which `main` handles
             raise
         error = diagnose.from_os_error(obstacle, obstacle.filename).error(f"{arguments.command} cannot go on")
     announce(str(error).removeprefix("opbuild: "))
     if getattr(arguments, "json", False):
-        output.print_json({"error": output.error_fields(error)})
+        output.print_json({"error": error})
     return 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-    if arguments.command != "run":  # which hands its streams on as they are
+    if arguments.command != "run":  # `run` passes its streams to the user's command unchanged
         output.prepare_streams()
     try:
         status = _run(arguments)
@@ -146,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try to flush it once more
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # otherwise Python's flush of stdout at exit fails again
         if isinstance(error, BrokenPipeError):
             return 141
         announce(f"{arguments.command} cannot write its output or go on: {error.strerror or error}")

@@ -1,4 +1,4 @@
-"""Formats that the commands share."""
+"""Formats the text and JSON output that several commands share."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from opbuild.errors import OpBuildError
 
 if TYPE_CHECKING:
     from opbuild.jit.building.commands import Commands
-    from opbuild.prebuild.entries import PlannedEntry
+    from opbuild.prebuild.batch import PlannedEntry
 
 
 def prepare_streams() -> None:
-    """Let any path be printed, and give a closed stream something to write to."""
+    """Point a closed stdout or stderr at /dev/null, and make both escape characters that they cannot encode."""
     for number, name in ((1, "stdout"), (2, "stderr")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), number)
@@ -28,13 +28,19 @@ def prepare_streams() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
-def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2, default=str))
+def _as_json(value: object) -> object:
+    if isinstance(value, OpBuildError):
+        return dict(zip(("summary", "needed", "found", "fix", "log"), value.args, strict=True))
+    return str(value)
+
+
+def print_json(report: object) -> None:
+    print(json.dumps(report, indent=2, default=_as_json))
 
 
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """DeepSpeed and users' builders print and log to stdout, which would spoil a JSON report."""
+    """Redirect stdout to stderr. DeepSpeed and users' builders print to stdout, which would spoil a JSON report."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
@@ -46,16 +52,12 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def error_fields(error: OpBuildError) -> dict[str, Any]:
-    return dict(zip(("summary", "needed", "found", "fix", "log"), error.args, strict=True))
-
-
-def job_fields(job: PlannedEntry, commands: Commands | None) -> dict[str, Any]:
-    plan = job.plan
+def plan_fields(planned: PlannedEntry, commands: Commands | None) -> dict[str, Any]:
+    plan = planned.plan
     return {
         "op": plan.op,
         "target": plan.label,
-        "reasons": [*job.reasons, *plan.notes],
+        "reasons": [*planned.reasons, *plan.notes],
         "tools": plan.tools,
         "cxx_flags": plan.cxx_flags,
         "nvcc_flags": plan.nvcc_flags,
@@ -66,14 +68,14 @@ def job_fields(job: PlannedEntry, commands: Commands | None) -> dict[str, Any]:
     }
 
 
-def job_rows(fields: dict[str, Any]) -> list[tuple[str, str]]:
+def plan_rows(fields: dict[str, Any]) -> list[tuple[str, str]]:
     reasons = [("why", reason) for reason in fields["reasons"]]
     commands = [("run", shlex.join(command)) for command in fields["commands"]]
     return [*reasons, ("tools", fields["tools"]), ("nvrtc", shlex.join(fields["nvrtc_flags"])), *commands]
 
 
 def print_rows(rows: Sequence[tuple[str, str]], indent: int = 2, width: int = 8) -> None:
-    """A label that repeats the one above is left blank."""
+    """Print (label, text) rows. Skip rows with no text, and leave out a label that repeats the previous label."""
     previous = None
     for label, text in rows:
         if text:
@@ -82,7 +84,7 @@ def print_rows(rows: Sequence[tuple[str, str]], indent: int = 2, width: int = 8)
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """In columns, each as wide as its widest cell."""
+    """Print the rows in columns, each column as wide as its widest cell."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

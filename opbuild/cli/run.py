@@ -1,4 +1,4 @@
-"""opbuild run"""
+"""Implements `opbuild run`, which starts a command with opbuild's import hooks turned on."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ def main(arguments: argparse.Namespace) -> int:
     if not words or not words[0]:
         raise OpBuildError("run needs a command", fix="for example: opbuild run -- deepspeed train.py")
     environment = hooking.environment(cpp_extension=arguments.cpp_extension)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # the command must not inherit Python's SIG_IGN for these
         signal.signal(number, signal.SIG_DFL)
     try:
-        # The command takes this process's place, so signals and the exit code are its own.
+        # Replace this process, so that the command gets signals directly and sets the exit code.
         os.execvpe(words[0], words, environment)
     except OSError as error:
         announce(f"cannot run {words[0]}: {error.strerror}")

@@ -1,1 +1,1 @@
-"""Offers the interfaces of torch and DeepSpeed, each of which makes an OpSpec."""
+"""Implements torch's and DeepSpeed's interfaces for building ops. Each interface produces an OpSpec."""

@@ -1,4 +1,4 @@
-"""Asks any builder with DeepSpeed's methods, a user's or DeepSpeed's own, for the spec of its op."""
+"""Makes an OpSpec from a DeepSpeed-style builder, whether a user's builder or one of DeepSpeed's own."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from opbuild.base.targets.gpu import Version, dotted
 from opbuild.cache.deps.inputs import BuildInputs
 from opbuild.errors import OpBuildError
 from opbuild.frontends import specs
-from opbuild.frontends.target import Question, considered
+from opbuild.frontends.target import FlagQuery, considered
 from opbuild.jit.loading import requirements
 from opbuild.jit.spec import OpRequest, OpSpec
 from opbuild.toolchain import torch_build
@@ -24,19 +24,20 @@ from opbuild.toolchain.flags import flag_words
 from opbuild.toolchain.flags.flag_words import Word
 
 _BF16_FLAGS = tuple(f"-U__CUDA_NO_BFLOAT{part}__" for part in ("16_OPERATORS", "162_OPERATORS", "16_CONVERSIONS"))
-_EVERY_GPU = [(major, minor) for major in range(5, 16) for minor in range(10)]  # also those that are yet to come
+_EVERY_GPU = [(major, minor) for major in range(5, 16) for minor in range(10)]  # includes future GPUs
 
 
 def terms_for(builder: Any) -> Terms:
-    """Return the words of advice. `prebuild` can make a builder whose class it can import and call with no argument."""
+    """Return the wording that error messages use when they advise the author of this builder."""
     kind = type(builder)
     module, code = sys.modules.get(kind.__module__), getattr(kind.__init__, "__code__", None)
     is_importable = kind.__module__ != "__main__" and getattr(module, kind.__name__, None) is kind
-    takes_nothing = code and (
+    needs_no_argument = code and (
         code.co_argcount == 1 or (code.co_varnames[1:2] == ("name",) and builder.name == kind.NAME)
     )
-    has_a_name = is_importable and takes_nothing and hasattr(builder, "_spec")
-    terms = Terms.for_command(f"{kind.__module__}:{kind.__name__}") if has_a_name else Terms()
+    # Advise `opbuild prebuild module:Class` only if that command could import the class and call it with no argument.
+    can_be_prebuilt = is_importable and needs_no_argument and hasattr(builder, "_spec")
+    terms = Terms.for_command(f"{kind.__module__}:{kind.__name__}") if can_be_prebuilt else Terms()
     return terms._replace(
         add_source="return them from sources()",
         add_header_folder="add its folder to include_paths() or CPATH",
@@ -47,10 +48,14 @@ def terms_for(builder: Any) -> Terms:
 
 
 def _has_bf16(oldest: Version, *, before_ampere_too: bool) -> bool:
-    """Apply DeepSpeed's rule: with sm_80 or later throughout, and in its newer releases also from CUDA 12.2 on."""
+    """Return whether DeepSpeed would enable bf16.
+
+    It does if every GPU that the op is built for is sm_80 or later. Newer DeepSpeed releases (`before_ampere_too`) also
+    enable bf16 for older GPUs, given CUDA 12.2 or later.
+    """
     from opbuild.toolchain.cuda import gpu
 
-    cuda = torch_build.probe().cuda  # with none, the op can only be one that was built elsewhere
+    cuda = torch_build.probe().cuda  # a CPU-only torch cannot build the op, so assume a recent CUDA
     if before_ampere_too and (not cuda or cuda >= (12, 2)):
         return True
     gpus = gpu.probe()
@@ -63,8 +68,9 @@ def _paths(builder: Any, method: str) -> tuple[Path, ...]:
     return specs.absolute_paths(builder.name, getattr(builder, method)(), builder.deepspeed_src_path)
 
 
-def _ask(builder: Any, question: Question, *, cuda: bool, bf16: bool) -> BuildInputs:
-    name, token = builder.name, considered.set(question)
+def _inputs_of(builder: Any, query: FlagQuery, *, cuda: bool, bf16: bool) -> BuildInputs:
+    """Call the builder's methods for the query's CPU target, and return the sources and flags that they give."""
+    name, token = builder.name, considered.set(query)
     try:
         builder.enable_bf16 = bf16
         lists = [builder.nvcc_args() if cuda else (), builder.cxx_args(), builder.extra_ldflags()]
@@ -77,7 +83,8 @@ def _ask(builder: Any, question: Question, *, cuda: bool, bf16: bool) -> BuildIn
         cxx.append(Word("-DBF16_AVAILABLE"))
         nvcc += map(Word, ("-DBF16_AVAILABLE", *_BF16_FLAGS))
     inputs = specs.inputs_from(name, sources, folders, cxx=cxx, nvcc=nvcc if cuda else None, link=link)
-    taken = question.answers.intersection((*inputs.cpu_flags, *inputs.nvcc_cpu_flags))
+    # The plan supplies the target's flags itself, so remove those that came from cpu_arch() and simd_width().
+    taken = query.flags_returned.intersection((*inputs.cpu_flags, *inputs.nvcc_cpu_flags))
     return inputs._replace(
         cpu_flags=tuple(flag for flag in inputs.cpu_flags if flag not in taken),
         nvcc_cpu_flags=tuple(flag for flag in inputs.nvcc_cpu_flags if flag not in taken),
@@ -85,29 +92,28 @@ def _ask(builder: Any, question: Question, *, cuda: bool, bf16: bool) -> BuildIn
     )
 
 
-def _overrides_load(builder: Any) -> bool:
-    return sum("load" in vars(kind) for kind in type(builder).__mro__) > 1
-
-
 @host.forks_postponed()
 def spec_of(builder: Any, terms: Terms, *, cuda: bool, bf16_before_ampere: bool = True) -> OpSpec:
-    """Ask the builder once, or once for each portable level if it calls cpu_arch() or simd_width()."""
+    """Return the builder's spec. A builder that uses cpu_arch() or simd_width() is queried for each portable level."""
     specs.require_valid_name(name := builder.name)
     cuda = specs.has_cuda(name, _paths(builder, "sources"), terms) or cuda
     oldest = (getattr(builder, "MIN_COMPUTE_CAPABILITY", None) or 0, 0)
     bf16 = cuda and _has_bf16(oldest, before_ampere_too=bf16_before_ampere)
-    first = Question(requirements.best_level())
-    for_the_best = _ask(builder, first, cuda=cuda, bf16=bf16)
+    first = FlagQuery(requirements.best_level())
+    for_the_best = _inputs_of(builder, first, cuda=cuda, bf16=bf16)
 
     def inputs_at(level: CpuTarget) -> BuildInputs:
-        is_the_same = level == first.target or not first.answers
-        return for_the_best if is_the_same else _ask(builder, Question(level), cuda=cuda, bf16=bf16)
+        is_the_same = level == first.target or not first.flags_returned
+        return for_the_best if is_the_same else _inputs_of(builder, FlagQuery(level), cuda=cuda, bf16=bf16)
 
     spec = specs.make(name, "builder", inputs_at, cuda=cuda, module=type(builder).__module__)
-    return spec._replace(oldest_gpu=oldest, terms=terms, opens_others_first=_overrides_load(builder))
+    overrides_load = sum("load" in vars(kind) for kind in type(builder).__mro__) > 1
+    return spec._replace(oldest_gpu=oldest, terms=terms, opens_others_first=overrides_load)
 
 
 def request_for(builder: Any, spec: OpSpec) -> OpRequest:
+    """Return a request that calls the builder's `is_compatible` only if the op has to be built."""
+
     def check_buildable() -> None:
         with blamed_on(builder):
             if builder.is_compatible(True):
@@ -120,7 +126,7 @@ def request_for(builder: Any, spec: OpSpec) -> OpRequest:
 
 @contextlib.contextmanager
 def blamed_on(builder: Any) -> Iterator[None]:
-    """Turn a builder's exception into our error, for a caller who did not write it and needs no traceback."""
+    """Turn any exception from the builder's code into an OpBuildError that names the builder."""
     try:
         yield
     except OpBuildError:
@@ -132,7 +138,7 @@ def blamed_on(builder: Any) -> Iterator[None]:
 
 
 class _ComputeCapability(str):
-    """An architecture as the `filter_ccs` of any release of DeepSpeed expects it: "8.6", with `major` and `minor`."""
+    """A string such as "8.6" that also has `major` and `minor`. DeepSpeed releases pass either form to `filter_ccs`."""
 
     major: int
     minor: int
@@ -142,7 +148,7 @@ class _ComputeCapability(str):
 def refused_gpus(builder: Any) -> tuple[str, ...]:
     """Return the architectures that the builder's `filter_ccs` drops."""
     quiet = copy.copy(builder)
-    quiet.warning = lambda *_: None  # they warn of each, and most are not here
+    quiet.warning = lambda *_: None  # `filter_ccs` warns about each dropped GPU, though few are on this machine
     refused = []
     for gpu in _EVERY_GPU:
         capability = _ComputeCapability(dotted(gpu))

@@ -17,7 +17,7 @@ from opbuild.jit.spec import OpRequest, OpSpec
 
 
 class OpBuilder(abc.ABC):
-    """Describes a native op that uses torch's headers, and loads it, building it first if need be.
+    """The base class for a native op that uses torch's headers. `load` returns the op, and builds it if needed.
 
     Set NAME and override `sources`. Override the other methods that return lists to add folders and flags:
 
@@ -32,12 +32,12 @@ class OpBuilder(abc.ABC):
 
         my_op = MyBuilder().load()
 
-    The methods are those of DeepSpeed's class of this name. `opbuild prebuild my_module:MyBuilder` builds ahead of
-    time. A failure raises OpBuildError.
+    The methods match DeepSpeed's OpBuilder. `opbuild prebuild my_module:MyBuilder` builds the op ahead of time.
+    A failure raises OpBuildError.
     """
 
     NAME = ""
-    build_for_cpu = False  # builders that were written for DeepSpeed ask this
+    build_for_cpu = False  # builders written for DeepSpeed read this attribute
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name or self.NAME
@@ -45,10 +45,10 @@ class OpBuilder(abc.ABC):
 
     @abc.abstractmethod
     def sources(self) -> list[str]:
-        """Return the source files. See `deepspeed_src_path` for relative ones."""
+        """Return the source files. `deepspeed_src_path` says how a relative path is resolved."""
 
     def absolute_name(self) -> str:
-        """Return the module's import name, for `builder`."""
+        """Return the import name of the setuptools Extension that `builder()` makes."""
         return self.name
 
     def include_paths(self) -> list[str]:
@@ -56,10 +56,7 @@ class OpBuilder(abc.ABC):
         return []
 
     def cxx_args(self) -> list[str]:
-        """Return the flags for the C++ compiler.
-
-        If it uses `cpu_arch` or `simd_width`, it is called for each CPU target.
-        """
+        """Return the C++ compiler's flags. A method that uses `cpu_arch` or `simd_width` runs once per CPU target."""
         return []
 
     def nvcc_args(self) -> list[str]:
@@ -67,7 +64,7 @@ class OpBuilder(abc.ABC):
         return []
 
     def extra_ldflags(self) -> list[str]:
-        """Return the flags for the link."""
+        """Return the linker's flags."""
         return []
 
     def libraries_args(self) -> list[str]:
@@ -75,26 +72,22 @@ class OpBuilder(abc.ABC):
         return []
 
     def is_compatible(self, verbose: bool = False) -> bool:
-        """Return whether a build can work.
-
-        It is not asked when a stored entry serves. Give the reason with `warning`.
-        """
+        """Return whether the op can be built; if not, call `warning` with the reason. Called only before a build."""
         return True
 
     def cpu_arch(self) -> str:
-        """Return the target's -march. Returning it from `cxx_args` gets the op a variant for each CPU target."""
+        """Return the CPU target's -march flag. Put it in `cxx_args` to give the op a variant for each CPU target."""
         return target.cpu_arch()
 
     def simd_width(self) -> str:
-        """Return the same target's macro: -D__AVX512__, -D__AVX256__, -D__SVE__, -D__NEON__ or -D__SCALAR__."""
+        """Return the CPU target's macro: -D__AVX512__, -D__AVX256__, -D__SVE__, -D__NEON__ or -D__SCALAR__."""
         return target.simd_width()
 
     def deepspeed_src_path(self, code_path: str) -> str:
-        """Return the file that a path means.
+        """Resolve the path of a source or an include folder.
 
-        A relative path starts at the file that defines the subclass, if it exists there.
-
-        Otherwise it starts at the working directory, at a package that holds that file, or beside the outermost one.
+        A relative path is tried in this order: beside the file that defines the subclass, in the working directory, and
+        in each folder above that file, up to the folder that contains the top-level package.
         """
         module = type(self).__module__
         file = getattr(sys.modules.get(module), "__file__", None)
@@ -109,7 +102,7 @@ class OpBuilder(abc.ABC):
         return [arg for arg in args if arg]
 
     def warning(self, msg: str) -> None:
-        """Log `msg`, and keep it as the reason to give if `is_compatible` is false."""
+        """Log `msg` as a warning. If `is_compatible` then returns False, the error quotes `msg` as the reason."""
         self.error_log = str(msg)
         logger.warning("opbuild: %s: %s", self.name, msg)
 
@@ -136,7 +129,7 @@ class OpBuilder(abc.ABC):
 
     @host.forks_postponed()
     def _spec(self) -> OpSpec:
-        from opbuild.frontends import builder_specs  # the builders of our own ops load sooner without it
+        from opbuild.frontends import builder_specs  # imported late: the built-in Adam builders do not need it
 
         spec = builder_specs.spec_of(self, builder_specs.terms_for(self), cuda=self._uses_cuda())
         return spec._replace(refused_gpus=builder_specs.refused_gpus(self)) if spec.cuda else spec
@@ -151,31 +144,28 @@ class OpBuilder(abc.ABC):
         return False
 
     def filter_ccs(self, ccs: list[Any]) -> list[Any]:
-        """Return those of the GPU architectures that the op supports.
-
-        Each is a string such as "8.6", with `major` too.
-        """
+        """Return the architectures in `ccs` that the op supports. Each is a string like "8.6", with a `major` field."""
         return ccs
 
     def load(self, verbose: bool = False) -> Any:
         """Return the op's pybind11 module, or `torch.ops.<name>` if it only uses TORCH_LIBRARY.
 
-        Each call checks the sources, so after an edit it gives the new code. `verbose` shows a build's commands and the
-        compiler's warnings.
+        Each call checks the sources, so a call after an edit returns the new code. `verbose` shows a build's commands
+        and the compiler's warnings.
         """
         return self.jit_load(verbose)
 
     @host.forks_postponed()
     def jit_load(self, verbose: bool = False) -> Any:
-        """Do the same as `load`."""
+        """Load the op. `load` calls this method, as in DeepSpeed."""
         from opbuild.jit.loading.loader import load_op
 
         return load_op(self._request()._replace(verbose=verbose)).handle
 
     def builder(self) -> Any:
-        """Return a setuptools Extension with the planned flags. It is tied to one CPU target and to this torch.
+        """Return a setuptools Extension for the op, tied to one CPU target and to the installed torch.
 
-        On a CPU that lacks that target, its import raises ImportError.
+        Importing the extension on a CPU that lacks the target's features raises ImportError.
         """
         from opbuild.frontends import setuptools_extension
         from opbuild.jit.building import planning
@@ -192,10 +182,10 @@ class CUDAOpBuilder(OpBuilder):
     """An OpBuilder for an op with CUDA code. It needs an nvcc of torch's major CUDA version, but no GPU to build.
 
     The op is built for the visible GPUs, for TORCH_CUDA_ARCH_LIST and for any architecture that `nvcc_args` names. Set
-    MIN_COMPUTE_CAPABILITY if it cannot run on older GPUs.
+    MIN_COMPUTE_CAPABILITY if the op cannot run on older GPUs.
     """
 
-    MIN_COMPUTE_CAPABILITY: int | None = None  # a major version
+    MIN_COMPUTE_CAPABILITY: int | None = None  # the major version only: 8 means sm_80 or later
 
     def _uses_cuda(self) -> bool:
         return True
@@ -204,12 +194,12 @@ class CUDAOpBuilder(OpBuilder):
         return ["-O3"]
 
     def nvcc_args(self) -> list[str]:
-        """Return DeepSpeed's defaults, which sources written for it may rely on."""
+        """Return DeepSpeed's default flags, which sources written for DeepSpeed may rely on."""
         halves = ("HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS")
         return ["-O3", "--use_fast_math", *(f"-U__CUDA_NO_{name}__" for name in halves)]
 
     def compute_capability_args(self, cross_compile_archs: str | None = None) -> list[str]:
-        """Return nothing: the plan adds the one -gencode list."""
+        """Return no flags, because opbuild adds the -gencode flags itself."""
         if cross_compile_archs:
             raise ValueError("name architectures in TORCH_CUDA_ARCH_LIST, or with `prebuild --cuda-arch`")
         return []
@@ -219,9 +209,9 @@ class CUDAOpBuilder(OpBuilder):
 
 
 class TorchCPUOpBuilder(CUDAOpBuilder):
-    """An OpBuilder for a CPU op with OpenMP and an entry for each CPU target, under DeepSpeed's name for that.
+    """An OpBuilder for a CPU op that uses OpenMP and has a variant for each CPU target.
 
-    Unlike DeepSpeed's, it links to CUDA only if one of its sources is a .cu file, and so it needs no toolkit.
+    Unlike DeepSpeed's class of this name, it links to CUDA and needs a toolkit only if a source is a .cu file.
     """
 
     build_for_cpu = True
@@ -239,8 +229,8 @@ class TorchCPUOpBuilder(CUDAOpBuilder):
 def installed_cuda_version(name: str = "") -> tuple[int, int]:
     """Return the major and minor version of the CUDA toolkit that a CUDAOpBuilder would use.
 
-    With no such toolkit it is that of torch's CUDA, so that a builder can still describe its op where only a prebuilt
-    entry is loaded. `name` is for the message of the OpBuildError that a torch without CUDA gets.
+    If there is no such toolkit, return torch's CUDA version, so that a builder still works on a machine that only loads
+    prebuilt ops. A CPU-only torch raises OpBuildError, with `name` in the message.
     """
     from opbuild.toolchain import torch_build
     from opbuild.toolchain.cuda import toolkit

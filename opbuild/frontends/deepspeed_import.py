@@ -1,7 +1,7 @@
 """Lets DeepSpeed be imported on a GPU node that has no CUDA toolkit.
 
-Up to 0.19.4, importing it asks every builder whether it is compatible, and several of them then run nvcc for its
-version. This must act before DeepSpeed is imported, which is why it lies outside `opbuild.deepspeed`.
+Up to DeepSpeed 0.19.4, the import calls every builder's `is_compatible`, and several builders then run `nvcc` for its
+version. The patch must be in place before that import, so this module lies outside `opbuild.deepspeed`.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ BUILDER_PACKAGES = ("deepspeed.ops.op_builder", "op_builder")  # a source checko
 
 
 def tolerate_no_toolkit(builder_module: Any) -> None:
-    """Tell DeepSpeed torch's CUDA version where torch finds no nvcc. A build still says what it lacks."""
-    ask_nvcc = getattr(builder_module, "installed_cuda_version", None)  # another project may have an op_builder too
+    """Patch DeepSpeed's `installed_cuda_version` to fall back to torch's CUDA version when nvcc cannot be run."""
+    ask_nvcc = getattr(builder_module, "installed_cuda_version", None)  # absent from another project's op_builder
     if not ask_nvcc or hasattr(ask_nvcc, "tolerates_no_toolkit"):
         return
 
@@ -40,7 +40,7 @@ def tolerate_no_toolkit(builder_module: Any) -> None:
 
 @contextlib.contextmanager
 def without_needing_a_toolkit() -> Iterator[None]:
-    """Import DeepSpeed inside this. It acts on the builder module before other modules copy its names."""
+    """Within this block, patch DeepSpeed's builder module as it is imported, before other modules import from it."""
 
     def after_import(module: Any, execute: Callable[[Any], None]) -> None:
         execute(module)

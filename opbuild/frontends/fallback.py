@@ -1,4 +1,4 @@
-"""Leaves to torch or DeepSpeed an op that opbuild cannot build as they would."""
+"""Decides whether an op that opbuild cannot build may fall back to torch's or DeepSpeed's own builder."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from opbuild.errors import OpBuildError, announce
 
 
 def allow(op: object, builder: str, why: str) -> None:
-    """Raise if nothing may be compiled, or if all is to be recorded. Their builders know nothing of either setting."""
+    """Raise if OPBUILD_NO_COMPILE or OPBUILD_RECORD is set, because the fallback builder would ignore both."""
     if settings.no_compile():
         summary = f"{op} needs {builder}, and OPBUILD_NO_COMPILE is set"
         raise OpBuildError(summary, found=why, fix="run this program with `OPBUILD_NO_COMPILE=0`")

@@ -1,4 +1,4 @@
-"""Turns the strings that `load_inline` is given into the texts of source files."""
+"""Turns the strings passed to `load_inline` into the contents of source files."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _listed(op: str, texts: Texts) -> list[str]:
 
 
 def bindings(op: str, functions: Functions, *, translate_errors: bool, gil_not_used: bool) -> list[str]:
-    """Return the lines of a pybind11 module that offers these functions."""
+    """Return the lines of a pybind11 module that binds these functions."""
     if functions is None:
         return []
     docstrings = functions if isinstance(functions, Mapping) else {name: name for name in _listed(op, functions)}
@@ -32,7 +32,7 @@ def bindings(op: str, functions: Functions, *, translate_errors: bool, gil_not_u
 
 
 def texts(op: str, cpp: Texts, cuda: Texts, module: Sequence[str], *, implicit_headers: bool) -> dict[str, list[str]]:
-    """Return the lines of the C++ file, which ends with `module`, and of a CUDA file if there is any such text."""
+    """Return each source file's lines: main.cpp, which ends with the `module` bindings, and cuda.cu if needed."""
 
     def lines(headers: Sequence[str], *parts: str) -> list[str]:
         includes = [f"#include <{header}>" for header in headers if implicit_headers]

@@ -1,4 +1,4 @@
-"""Gives setuptools an Extension with a plan's flags, which refuses to run on a CPU that lacks the plan's features."""
+"""Makes a setuptools Extension from a plan. The extension checks the CPU's features when it is imported."""
 
 from __future__ import annotations
 
@@ -12,10 +12,9 @@ from opbuild.optim.kernels.definitions import CSRC
 
 
 def _rows_of_the_guard(needed: frozenset[str]) -> list[str]:
-    """Return where the hardware reports each feature, as cpu_guard.cpp wants it. The newest come first."""
-    rows = [f'{{"{name}", {key}, {bit}}}' for name, key, bit in features.ARM.values() if name in needed]
+    """Return a C initialiser per feature, newest first, that tells cpu_guard.cpp which CPUID or hwcap bit to test."""
     if os.uname().machine != "x86_64":
-        return rows[::-1]
+        return [f'{{"{name}", {key}, {bit}}}' for name, key, bit in reversed(features.ARM.values()) if name in needed]
     rows = []
     for (leaf, subleaf, register), bits in features.X86.items():
         for name in sorted(needed.intersection(bits)):
@@ -25,17 +24,15 @@ def _rows_of_the_guard(needed: frozenset[str]) -> list[str]:
 
 
 def _guard(plan: Plan, init_function: str) -> list[str]:
-    """Return the object that checks the CPU, if the plan needs more than the baseline."""
+    """Compile the CPU check and return a list with its object file. Return [] if the plan needs no CPU feature."""
     if not (rows := _rows_of_the_guard(plan.trial.features)):
         return []
     output = scratch.lasting_name().with_suffix(".o")
     macros = [f"-DOPBUILD_INIT={init_function}", f"-DOPBUILD_NEEDS={','.join(rows)}"]
     baseline = [*cpu.generic(plan.target.machine).flags, *(["-mno-sse3"] if plan.target.machine == "x86_64" else [])]
-    answer = tools.ask(
-        [*plan.toolchain.cxx, *baseline, "-fPIC", *macros, "-c", str(CSRC / "cpu_guard.cpp"), "-o", str(output)]
-    )
-    if answer.problem:
-        raise answer.problem.error(f"cannot build the check of the CPU for {plan.op}")
+    command = [*plan.toolchain.cxx, *baseline, "-fPIC", *macros, "-c", str(CSRC / "cpu_guard.cpp"), "-o", str(output)]
+    if problem := tools.ask(command).problem:
+        raise problem.error(f"cannot build the check of the CPU for {plan.op}")
     return [str(output)]
 
 
@@ -46,7 +43,7 @@ def for_setuptools(plan: Plan, import_name: str) -> Any:
     guard = _guard(plan, init_function := f"PyInit_{import_name.rpartition('.')[2]}")
     return make(
         name=import_name,
-        sources=[os.path.relpath(source) for source in plan.sources],  # setuptools refuses absolute ones
+        sources=[os.path.relpath(source) for source in plan.sources],  # setuptools refuses absolute paths
         include_dirs=list(map(str, plan.inputs.include_paths)),
         define_macros=[(init_function, "opbuild_guarded_init")] if guard else [],
         extra_objects=guard,

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from opbuild.base import settings
@@ -14,8 +16,9 @@ from opbuild.base.system import host
 from opbuild.base.targets import cpu
 from opbuild.base.targets.cpu import CpuTarget
 from opbuild.cache.deps.inputs import BuildInputs
+from opbuild.cache.store.layout import HOME
 from opbuild.errors import OpBuildError, Unsupported
-from opbuild.frontends import packages, torch_edits
+from opbuild.frontends import torch_edits
 from opbuild.jit.loading import requirements
 from opbuild.jit.spec import OpSpec
 from opbuild.toolchain import torch_build
@@ -39,7 +42,7 @@ def absolute_paths(op: str, paths: Any, locate: Callable[[str], str] = str) -> t
 
 
 def has_cuda(op: str, sources: Sequence[Path], terms: Terms) -> bool:
-    """Return whether any source is CUDA. Raise unless there is one at least, and all the others are C++."""
+    """Return whether any source is CUDA. Raise if there are no sources, or if a source is in another language."""
     if not sources:
         raise OpBuildError(f"cannot build {op}", "at least one source file", fix=terms.add_source)
     for source in sources:
@@ -47,22 +50,6 @@ def has_cuda(op: str, sources: Sequence[Path], terms: Terms) -> bool:
             summary = f"cannot build {op}: a {source.suffix} source is not supported"
             raise Unsupported(summary, "C++ or CUDA", str(source))
     return any(source.suffix in (".cu", ".cuh") for source in sources)
-
-
-def _resolved(op: str, cxx_words: Sequence[str], nvcc_words: Sequence[str], link_words: Sequence[str]) -> BuildInputs:
-    cxx, nvcc = resolving.resolve_cxx(op, cxx_words), resolving.resolve_nvcc(op, nvcc_words)
-    link = resolving.resolve_link(op, link_words)
-    return BuildInputs(
-        cxx_flags=cxx.flags,
-        nvcc_flags=nvcc.flags,
-        link_flags=(*link, *(flag for flag in cxx.flags if flag.startswith("-fopenmp") and flag not in link)),
-        cpu_flags=cxx.cpu_flags,
-        nvcc_cpu_flags=nvcc.cpu_flags,
-        has_simd_macro=any(flag.startswith("-D") for flag in cxx.cpu_flags),
-        gpu_flags=nvcc.gpu_flags,
-        nvcc_host=nvcc.host,
-        oldest_standard=torch_build.probe().cxx_standard,
-    )
 
 
 def inputs_from(
@@ -75,14 +62,28 @@ def inputs_from(
     link: list[Word],
     build_directory: str = "",
 ) -> BuildInputs:
-    """Sort out an op's flags. `nvcc` is None unless it uses CUDA. Relative paths may start at `build_directory`."""
+    """Parse an op's flags into BuildInputs. `nvcc` is None for a CPU op. Paths may be relative to `build_directory`."""
     edits = torch_edits.Edits() if nvcc is None else torch_edits.find()
     given = [cxx, [*flag_words.as_a_shell_would(op, edits.added_flags), *(nvcc or ())], link]
     expanded = [flag_words.with_response_files(op, words, build_directory) for words in given]
-    located = (flag_words.starting_at(build_directory, words) if build_directory else words for words in expanded)
-    return _resolved(op, *located)._replace(
+    cxx_words, nvcc_words, link_words = (
+        flag_words.starting_at(build_directory, words) if build_directory else words for words in expanded
+    )
+    for_cxx, for_nvcc = resolving.resolve_cxx(op, cxx_words), resolving.resolve_nvcc(op, nvcc_words)
+    for_link = resolving.resolve_link(op, link_words)
+    openmp = (flag for flag in for_cxx.flags if flag.startswith("-fopenmp") and flag not in for_link)
+    return BuildInputs(
         sources=sources,
         include_paths=tuple(dict.fromkeys(folders)),
+        cxx_flags=for_cxx.flags,
+        nvcc_flags=for_nvcc.flags,
+        link_flags=(*for_link, *openmp),
+        cpu_flags=for_cxx.cpu_flags,
+        nvcc_cpu_flags=for_nvcc.cpu_flags,
+        has_simd_macro=any(flag.startswith("-D") for flag in for_cxx.cpu_flags),
+        gpu_flags=for_nvcc.gpu_flags,
+        nvcc_host=for_nvcc.host,
+        oldest_standard=torch_build.probe().cxx_standard,
         torch_flags_removed=edits.removed_flags,
         cuda_home=edits.cuda_home,
         build_directory=build_directory,
@@ -91,11 +92,10 @@ def inputs_from(
 
 
 def _with_torchs_variables(inputs: BuildInputs) -> BuildInputs:
-    """Add the folders that torch's `load` takes from variables for a CUDA op."""
+    """Add the folders named by CUDNN_HOME, CUDNN_PATH and CUDA_INC_PATH, as torch's `load` does for a CUDA op."""
     cudnn, more_headers = settings.path("CUDNN_HOME") or settings.path("CUDNN_PATH"), settings.path("CUDA_INC_PATH")
-    headers = [
-        str(each) for each in (more_headers, cudnn and cudnn / "include") if each and str(each) != "/usr/include"
-    ]
+    folders = (more_headers, cudnn and cudnn / "include")
+    headers = [str(folder) for folder in folders if folder and str(folder) != "/usr/include"]
     libraries = [str(cudnn / name) for name in ("lib64", "lib") if (cudnn / name).is_dir()] if cudnn else []
     return inputs._replace(
         site_include_dirs=(*inputs.site_include_dirs, *headers),
@@ -104,20 +104,43 @@ def _with_torchs_variables(inputs: BuildInputs) -> BuildInputs:
 
 
 def _asked_target(inputs: BuildInputs, features: tuple[str, ...], best: CpuTarget) -> CpuTarget | None:
-    """Return None if a builder leaves the choice to cpu_arch() or simd_width(), and does not also say `native`."""
+    """Return the CPU target that the op's own flags select, or None if cpu_arch() or simd_width() selects it."""
     asked = cpu.as_asked(best.machine, inputs.cpu_flags, inputs.nvcc_cpu_flags, features)
     if not asked.is_native:
         return None if inputs.follows else asked
     asked = asked._replace(trial=best.trial)
-    if "simd_width" in inputs.follows:  # its code will take the instructions of that level for granted
+    if "simd_width" in inputs.follows:  # the macro lets the op's code use every instruction of the best level
         return asked._replace(simd_macro=best.simd_macro, features=best.features)
     return asked
+
+
+def _folders_of(package: object) -> list[Path]:
+    """Return a package's folders. A namespace package may have several, and a plain module has none."""
+    if not issubclass(type(package), ModuleType):
+        return []
+    paths = object.__getattribute__(package, "__dict__").get("__path__")  # getattr would execute a lazy module
+    return [Path(os.path.abspath(path)) for path in paths or () if isinstance(path, str)]
+
+
+def _package_store(op: str, source: Path, module_name: str = "") -> Path | None:
+    """Return the `prebuilt` folder of an imported top-level package that ships the op, or None.
+
+    Prefer the package of the builder's module, then the package that holds the source. Only imported packages count,
+    because their code is trusted already, whereas anyone may own a folder above the source.
+    """
+    top_level = [module for name, module in sys.modules.copy().items() if "." not in name]
+    folders = [folder for module in top_level for folder in _folders_of(module)]
+    holders = [folder for folder in folders if str(source).startswith(f"{folder}/")]
+    for folder in (*_folders_of(sys.modules.get(module_name.partition(".")[0])), *holders, *folders):
+        if os.path.isdir(f"{folder}/prebuilt/{HOME}/ops/{op}"):
+            return folder / "prebuilt"
+    return None
 
 
 def make(
     name: str, kind: str, inputs_at: Callable[[CpuTarget], BuildInputs], *, cuda: bool, module: str = ""
 ) -> OpSpec:
-    """Return the spec of an op that has these inputs at each portable level. `module` is that of its builder."""
+    """Return an op's spec. `inputs_at` gives the inputs for a portable level; `module` names the builder's module."""
     best = requirements.best_level()
     levels = {level.name: inputs_at(level) for level in (*cpu.levels_for(best.machine), cpu.generic(best.machine))}
     if cuda:
@@ -132,5 +155,5 @@ def make(
         tuned=any((inputs.follows, inputs.cpu_flags, inputs.nvcc_cpu_flags, features)),
         asked_target=_asked_target(inputs, features, best),
         cuda=cuda,
-        package_store=packages.store_for(name, inputs.sources[0], module),
+        package_store=_package_store(name, inputs.sources[0], module),
     )

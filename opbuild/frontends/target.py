@@ -1,4 +1,4 @@
-"""Keeps the CPU target that a builder's `cpu_arch` and `simd_width` answer for."""
+"""Tracks which CPU target a builder's `cpu_arch()` and `simd_width()` return flags for."""
 
 from __future__ import annotations
 
@@ -8,31 +8,32 @@ from opbuild.base.targets.cpu import CpuTarget
 from opbuild.jit.loading import requirements
 
 
-class Question:
-    """One asking of a builder's methods, during which cpu_arch() and simd_width() answer for one target."""
+class FlagQuery:
+    """One round of calls to a builder's flag methods, such as `cxx_args`, for one CPU target."""
 
     def __init__(self, target: CpuTarget) -> None:
         self.target = target
-        self.answers: set[str] = set()  # the flags that those two have given
+        self.flags_returned: set[str] = set()  # what cpu_arch() and simd_width() have returned during the round
 
 
-considered: contextvars.ContextVar[Question | None] = contextvars.ContextVar("considered", default=None)
+# The query in progress, or None while opbuild is not calling a builder's flag methods.
+considered: contextvars.ContextVar[FlagQuery | None] = contextvars.ContextVar("considered", default=None)
 
 
 def current_target() -> CpuTarget:
-    """Return the target that a builder is being asked about, or else the best that this machine runs."""
-    return question.target if (question := considered.get()) else requirements.best_level()
+    """Return the target of the query in progress, or else the best portable level that this machine can run."""
+    return query.target if (query := considered.get()) else requirements.best_level()
 
 
-def _answer(flag: str) -> str:
-    if question := considered.get():
-        question.answers.add(flag)
+def _noted(flag: str) -> str:
+    if query := considered.get():
+        query.flags_returned.add(flag)
     return flag
 
 
 def cpu_arch() -> str:
-    return _answer(next(iter(current_target().flags), ""))
+    return _noted(next(iter(current_target().flags), ""))
 
 
 def simd_width() -> str:
-    return _answer(f"-D{current_target().simd_macro}")
+    return _noted(f"-D{current_target().simd_macro}")

@@ -1,4 +1,4 @@
-"""Finds what a program has changed in torch.utils.cpp_extension's globals, which torch's own builds would obey."""
+"""Finds a program's changes to the globals of torch.utils.cpp_extension, so that opbuild obeys them as torch would."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ from opbuild.toolchain.torch_build import CPP_EXTENSION
 
 
 class Edits(NamedTuple):
-    """All of them concern CUDA."""
+    """A program's changes to cpp_extension's COMMON_NVCC_FLAGS and CUDA_HOME."""
 
-    added_flags: tuple[str, ...] = ()  # to COMMON_NVCC_FLAGS
+    added_flags: tuple[str, ...] = ()
     removed_flags: tuple[str, ...] = ()
-    cuda_home: str = ""
+    cuda_home: str = ""  # empty unless the program has assigned a folder that torch would not have guessed
 
 
 @functools.cache
 def _nvcc_flags_as_written(file: str) -> list[str]:
-    """Read COMMON_NVCC_FLAGS from the module's text, since it may have been edited before opbuild was imported."""
+    """Parse COMMON_NVCC_FLAGS from torch's source file. The list in memory may have been edited already."""
     written = re.search(r"^COMMON_NVCC_FLAGS = (\[[^\]]*\])", Path(file).read_text(encoding="utf-8"), re.MULTILINE)
     if not written:
         fix = "upgrade opbuild, or use a torch that its manual names"
@@ -44,10 +44,10 @@ def find() -> Edits:
     module = sys.modules.get(CPP_EXTENSION)
     if not module or not module.__file__:
         return Edits()
-    written, today = _nvcc_flags_as_written(module.__file__), list(module.COMMON_NVCC_FLAGS)
+    written, current = _nvcc_flags_as_written(module.__file__), list(module.COMMON_NVCC_FLAGS)
     home = module.CUDA_HOME and os.fspath(module.CUDA_HOME)
     return Edits(
-        added_flags=tuple(flag for flag in today if flag not in written),
-        removed_flags=tuple(flag for flag in written if flag not in today),
+        added_flags=tuple(flag for flag in current if flag not in written),
+        removed_flags=tuple(flag for flag in written if flag not in current),
         cuda_home="" if not home or home in _torchs_own_guesses() else os.path.abspath(home),
     )

@@ -1,4 +1,4 @@
-"""Makes the spec of an op from the arguments of torch's `load`, and loads it as that function would."""
+"""Makes an OpSpec from the arguments of torch's `load`, and loads the op as torch's `load` would."""
 
 from __future__ import annotations
 
@@ -43,10 +43,11 @@ class Call(NamedTuple):
 
 
 def with_torchs_semantics(spec: OpSpec, *, is_python_module: bool) -> OpSpec:
-    """Return the spec with the result, the advice and the meaning of -gencode that torch's `load` has."""
+    """Return the spec adjusted to torch's `load`: its return value, its -gencode rule and its argument names."""
     return spec._replace(
         result=Result.MODULE if is_python_module else Result.LIBRARY,
-        own_gpus_replace_the_list=torch_build.probe().release >= (2, 9),  # before that, torch built both
+        # Before 2.9, torch built for the op's -gencode flags and also for TORCH_CUDA_ARCH_LIST.
+        own_gpus_replace_the_list=torch_build.probe().release >= (2, 9),
         terms=_TERMS,
     )
 
@@ -65,17 +66,16 @@ def _spec_of(call: Call, files: Sequence[AnyPath], texts: Mapping[str, Sequence[
     if cuda and call.with_cuda is False:
         raise Unsupported(f"cannot build {name}", "no CUDA source with with_cuda=False", fix="leave with_cuda out")
 
-    # torch writes inline sources into the build directory, so they can include the caller's own files from there.
-    folders = [
-        *([Path(folder)] if folder and texts else []),
-        *specs.absolute_paths(name, call.extra_include_paths or []),
-    ]
+    folders = specs.absolute_paths(name, call.extra_include_paths or [])
+    if folder and texts:  # torch writes inline sources into the build directory, so they can include files from there
+        folders = (Path(folder), *folders)
     cxx, link = (flag_words.as_a_shell_would(name, flags) for flags in (call.extra_cflags, call.extra_ldflags))
     nvcc = flag_words.as_a_shell_would(name, call.extra_cuda_cflags) if cuda else None
-    if folder:  # torch's library lies there, so that is what $ORIGIN means
+    if folder:  # torch would put the library in the build directory, so $ORIGIN must mean that directory
         link = [flag_words.Word(re.sub(r"\$ORIGIN\b|\$\{ORIGIN\}", lambda _: folder, word)) for word in link]
     inputs = specs.inputs_from(name, sources, folders, cxx=cxx, nvcc=nvcc, link=link, build_directory=folder)
 
+    # torch adds no -gencode flag if any nvcc flag contains "arch", even -march. opbuild does add them, and says so.
     misleading = [flag for flag in nvcc or () if "arch" in flag]
     if misleading and not inputs.gpu_flags and misleading != ["-arch=native"]:
         note = f"it is built for the GPUs or the list, where {misleading[0]} makes torch name none"
@@ -85,7 +85,7 @@ def _spec_of(call: Call, files: Sequence[AnyPath], texts: Mapping[str, Sequence[
 
 
 def _link_into(folder: AnyPath, name: str, library: Path) -> None:
-    """Link to the library from where torch leaves it, as callers open it there. Anything else of that name is stale."""
+    """Make `<folder>/<name>.so` a symlink to the library, because callers expect torch to leave the library there."""
     link = Path(folder, f"{name}.so")
     if os.path.realpath(link) == os.path.realpath(library):
         return
@@ -105,7 +105,7 @@ def _link_into(folder: AnyPath, name: str, library: Path) -> None:
 def load(
     call: Call, files: Sequence[AnyPath], texts: Mapping[str, Sequence[str]] = {}, *, use_pch: bool = False
 ) -> Any:
-    """Return the op's module, or the path of its library. `texts` are those of the files, if they were strings."""
+    """Return the op's module, or its library's path. For `load_inline`, `texts` holds the lines of each file."""
     op = load_op(OpRequest(_spec_of(call, files, texts), verbose=call.verbose, precompiles=use_pch))
     if call.build_directory:
         _link_into(call.build_directory, call.name, op.info.path)

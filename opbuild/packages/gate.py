@@ -1,4 +1,4 @@
-"""Decides whether the installer may go on, and says what came of the command. It changes no environment."""
+"""Decides whether pip may install a set of wheels, and reports the outcome. Only pip changes the environment."""
 
 from __future__ import annotations
 
@@ -24,10 +24,11 @@ from opbuild.toolchain import torch_build
 if TYPE_CHECKING:
     from opbuild.packages.check.verdict import Verdict
 
-_PAUSE = 0.05  # seconds between two looks for the builds' lines
+_POLL_INTERVAL = 0.05  # seconds between polls for messages from the builds
 
 
 def _cuda_archs(lists: Sequence[str]) -> tuple[gpu.CudaArch, ...]:
+    """Parse the values of --cuda-arch. `native` stands for the visible GPUs."""
     if not all(text.strip(" ,;") for text in lists):
         raise OpBuildError("--cuda-arch is empty", fix="give it a list such as 9.0, or native; or leave it out")
     listed, wants_native = re.subn(r"(?i)\bnative\b", "", " ".join(lists))
@@ -45,9 +46,9 @@ def _cuda_archs(lists: Sequence[str]) -> tuple[gpu.CudaArch, ...]:
 
 
 class Gate:
-    """Serves one command, whose private folder lasts as long as `stack`.
+    """The state of one `opbuild pip` command. Its temporary folder is removed when `stack` closes.
 
-    Most commands have nothing to do with torch, so the check is imported only once a wheel needs it.
+    Most commands have nothing to do with torch, so the checker is imported only when a wheel may hold ops.
     """
 
     def __init__(self, stack: contextlib.ExitStack) -> None:
@@ -55,9 +56,9 @@ class Gate:
         self.checks_afterwards = False
         self._channel, self._report = Channel(stack.enter_context(scratch.private_folder())), Report()
         self._variables, self._place, self._checks = settings.environment(), "", False
-        self._verdicts: dict[str, Verdict] = {}  # on the wheels that pip is about to install
-        self._built: Collection[str] = ()  # those among them that this command has built
-        self._replaced: dict[str, OpBuildError] = {}  # the refusal of each ready wheel whose source is tried
+        self._verdicts: dict[str, Verdict] = {}  # by name, for the packages that pip is about to install
+        self._built: Collection[str] = ()  # the names of the packages that this command has built
+        self._refused_wheels: dict[str, OpBuildError] = {}  # why each prebuilt wheel was refused, by name
         self._warnings: list[str] = []
         self._has_passed, self._relaying, self._is_over = False, threading.Lock(), threading.Event()
         stack.callback(self._is_over.set)
@@ -68,23 +69,23 @@ class Gate:
         return self._report
 
     def _keep_relaying(self) -> None:
-        while not self._is_over.wait(_PAUSE):
+        while not self._is_over.wait(_POLL_INTERVAL):
             self._relay()
 
     def start(
         self, cuda_archs: Sequence[str], *, checks: bool, fetches_requirements: bool, has_constraints: bool
     ) -> None:
-        """Prepare for builds."""
+        """Pass the options on to the builds that pip will start, and begin to relay the builds' messages."""
         cwd, archs = str(settings.as_path(".")), _cuda_archs(cuda_archs)
         self._channel.request = Request(cwd, archs, fetches_requirements, has_constraints)
         self._checks, self._place = checks, f"the environment {sys.prefix}"
         settings.export(**hooking.environment() | {channel.VARIABLE: str(self._channel.folder)})
         threading.Thread(target=self._keep_relaying, daemon=True).start()
 
-    def direct(
+    def set_destination(
         self, prefix: Path, packages: Path, wheel_folder: str | None, index_options: bytes, *, keeps_old_folders: bool
     ) -> None:
-        """Take the installer's word for where packages go, and where they come from."""
+        """Record where pip will install the packages, and pip's options for finding them."""
         if wheel_folder or prefix != Path(sys.prefix):
             self._place = f"{wheel_folder or prefix}, from the environment {sys.prefix}"
         place = Destination(prefix, packages, tuple(sys.path), self._variables, keeps_old_folders)
@@ -92,17 +93,13 @@ class Gate:
         self._channel.request = request._replace(destination=place) if self._checks else request
 
     def check_afterwards(self, reason: str) -> None:
-        """Leave the check to the doctor, if there is to be one. The doctor sees only this environment."""
+        """Let pip go on unchecked. Run `doctor --installed` afterwards if the packages go into this environment."""
         self.checks_afterwards = self._checks = self._checks and self._place == f"the environment {sys.prefix}"
         self._has_passed = True
         announce(f"{reason}, so {'the doctor checks afterwards' if self._checks else 'nothing is checked'}")
 
-    def torch_stays(self, found: Sequence[str]) -> OpBuildError:
-        fix = "change torch with pip itself, or give --no-deps"
-        return OpBuildError("the installed torch is never replaced", f"torch {torch_build.probe().version}", found, fix)
-
-    def trusts_cached(self, name: str, wheel: Path) -> bool:
-        """Return whether a wheel that pip once built may stand for a build today."""
+    def may_reuse(self, name: str, wheel: Path) -> bool:
+        """Return whether a wheel from pip's cache can be used instead of building the package again."""
         if not scanning.may_have_ops(wheel):
             return True
         from opbuild.packages.check import stamp
@@ -111,8 +108,11 @@ class Gate:
             self._channel.say(f"pip's cached wheel of {name} {reason}, so it is built again")
         return not reason
 
-    def resolved(self, chosen: Collection[str], kept: Collection[str]) -> None:
-        """Note what pip will install, and look at the packages that the user has named and pip keeps as they are."""
+    def note_resolution(self, chosen: Collection[str], kept: Collection[str]) -> None:
+        """Record the packages that pip has `chosen` to install. Warn of broken packages among the `kept` ones.
+
+        A package is kept if the user has named it and the installed version already satisfies pip.
+        """
         self._channel.request = request = self._channel.request._replace(is_only_package=len(chosen) == 1)
         self._relay().verdicts.clear()
         if request.destination and (suspects := scanning.installed_with_ops(kept)):
@@ -120,19 +120,19 @@ class Gate:
 
             broken = (each for each in checker.of_installed(request.cuda_archs, only=suspects) if each.faults)
             self._warnings = [
-                f"{each.package} is installed already, and it {each.faults[0].cause.value}; mend it with `{each.mend}`"
+                f"{each.package} is installed already, and it {each.faults[0].cause.value}; mend it with `{each.fix}`"
                 for each in broken
             ]
 
-    def has_faulted_a_build(self) -> bool:
+    def has_a_faulty_build(self) -> bool:
         return any(verdict.faults for verdict in self._relay().verdicts.values())
 
-    def refusals(self, wheels: Mapping[str, Path], ready: Collection[str]) -> dict[str, str]:
-        """Check all that pip is about to install, and return the version of each package that may not be."""
-        request, self._built = self._channel.request, wheels.keys() - ready
+    def check_wheels(self, wheels: Mapping[str, Path], prebuilt: Collection[str]) -> dict[str, str]:
+        """Check the wheels that pip is about to install. Return the version of each refused package, by name."""
+        request, self._built = self._channel.request, wheels.keys() - prebuilt
         self._verdicts = dict(self._relay().verdicts) if request.is_only_package else {}
-        unproved = [wheel for name, wheel in wheels.items() if name not in self._verdicts]
-        if request.destination and (suspects := list(filter(scanning.may_have_ops, unproved))):
+        unchecked = [wheel for name, wheel in wheels.items() if name not in self._verdicts]
+        if request.destination and (suspects := list(filter(scanning.may_have_ops, unchecked))):
             from opbuild.packages.check import checker
 
             verdicts = checker.of_wheels(suspects, list(wheels.values()), request)
@@ -144,11 +144,11 @@ class Gate:
     def refusal(self, name: str) -> OpBuildError:
         return self._verdicts[name].refusal(was_built=name in self._built)
 
-    def build_instead(self, names: Collection[str]) -> None:
+    def announce_source_builds(self, names: Collection[str]) -> None:
         for name in names:
             package, fault = self._verdicts[name].package, self._verdicts[name].faults[0]
             announce(f"the ready wheel of {package} {fault.cause.value} ({fault.evidence}), so its source is used")
-            self._replaced[name] = self.refusal(name)
+            self._refused_wheels[name] = self.refusal(name)
 
     def _line_about(self, name: str, verdict: Verdict) -> str:
         count, built = len(verdict.package.op_libraries), self._report.built.get(name)
@@ -160,12 +160,12 @@ class Gate:
         return f"{verdict.package}: {'; '.join([*parts, *(verdict.doubts or ['checked'])])}"
 
     def finish(self, status: int) -> None:
-        """Say what came of the command. The last line names the environment."""
+        """Print the outcome. If the check was not passed, restore the libraries that editable builds overwrote."""
         report = self._relay()
         for library, old in () if self._has_passed else report.replaced.items():
             shutil.move(old, library)
         errors = [*report.errors(has_failed=bool(status)), *self.errors]
-        errors = errors or (list(self._replaced.values()) if status and not self._has_passed else [])
+        errors = errors or (list(self._refused_wheels.values()) if status and not self._has_passed else [])
         package_lines = [] if status else [self._line_about(*each) for each in self._verdicts.items()]
         for text in (*self._warnings, *(() if status else report.warnings), *package_lines):
             announce(text)
@@ -182,12 +182,12 @@ class Gate:
             announce(ending)
 
 
-def refuse_a_tools_environment() -> None:
-    """Raise if opbuild runs from an environment that holds only opbuild, as those of `uv tool` and pipx do."""
+def refuse_a_tool_environment() -> None:
+    """Raise if opbuild runs from an environment of `uv tool`, uvx or pipx that the user has not activated."""
     marks = (os.path.join(sys.prefix, name) for name in ("uv-receipt.toml", "pipx_metadata.json"))
-    is_a_tools = any(map(os.path.exists, marks)) or Path(sys.prefix).parent.name.startswith("archive-v")  # uvx's
+    is_a_tool = any(map(os.path.exists, marks)) or Path(sys.prefix).parent.name.startswith("archive-v")  # from uvx
     active = settings.text("VIRTUAL_ENV") or settings.text("CONDA_PREFIX")
-    if is_a_tools and os.path.realpath(active or "/") != os.path.realpath(sys.prefix):
+    if is_a_tool and os.path.realpath(active or "/") != os.path.realpath(sys.prefix):
         python = os.path.join(active, "bin", "python") if active else "ITS_PYTHON"
         fix = f"install opbuild in {active or 'your environment'}, beside its torch, and run `{python} -m opbuild pip`"
         raise OpBuildError("opbuild would install into its own environment", found=f"{sys.prefix}, a tool's", fix=fix)

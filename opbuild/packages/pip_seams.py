@@ -1,8 +1,8 @@
-"""Runs pip in this process, and stops it at the gate. No other module knows any of pip's private names.
+"""Runs pip in this process, patched to consult the gate before it installs. Only this module uses pip's private names.
 
-pip parses the user's words, resolves, fetches, builds and installs. We act in four places: when it has its options
-(`run`), around its resolver (`make_resolver`), in its cache of wheels, and when all wheels exist (`build`).
-The newest pip refuses every import once it installs, so nothing may be imported after the gate.
+pip still parses the arguments, resolves, fetches, builds and installs. It is patched in four places: once it has its
+options (`run`), around its resolver (`make_resolver`), in its wheel cache, and once all wheels exist (`build`).
+The newest pip blocks every import after it begins to install, so nothing may be imported after the gate's check.
 """
 
 from __future__ import annotations
@@ -30,11 +30,11 @@ _OUR_OPTIONS: dict[str, Any] = {
     "--no-check": {"action": "store_true", "help": "Build with opbuild's mends, and refuse nothing."},
 }
 _FOR_ANOTHER_MACHINE = ("platforms", "python_version", "implementation", "abis")
-_FOR_SETUP_PY = ("global_options", "install_options", "build_options")  # older pips drop these under PEP 517
+_FOR_SETUP_PY = ("global_options", "install_options", "build_options")  # older pips ignore these under PEP 517
 
 
 class _ResolveAgain(Exception):
-    """A ready wheel has been refused, and pip is to take its source."""
+    """The signal that a prebuilt wheel was refused, so pip must resolve again and pick the source distribution."""
 
 
 def _refuse_another_python(python: str) -> NoReturn:
@@ -42,12 +42,17 @@ def _refuse_another_python(python: str) -> NoReturn:
     raise OpBuildError("--python is not supported", found=python, fix=fix)
 
 
-def _run_pip(words: Sequence[str], change: Callable[[Any], object]) -> int:
-    """Return pip's exit status. `change` gets pip's command before that has parsed its words."""
+def _torch_would_change(found: Sequence[str]) -> OpBuildError:
+    fix = "change torch with pip itself, or give --no-deps"
+    return OpBuildError("the installed torch is never replaced", f"torch {torch_build.probe().version}", found, fix)
+
+
+def _run_pip(words: Sequence[str], patch: Callable[[Any], object]) -> int:
+    """Run pip and return its exit status. `patch` receives pip's command object before the arguments are parsed."""
     from pip._internal.cli import base_command, cmdoptions, main_parser
 
     def main(command: Any, arguments: list[str]) -> Any:
-        change(command)
+        patch(command)
         return pips_main(command, arguments)
 
     pips_main, base_command.Command.main = base_command.Command.main, main
@@ -69,14 +74,14 @@ def _constraint(text: str) -> Any:
 
 
 def _installed_torch() -> str:
-    """Return the version under which pip knows torch. It may lack the variant that `torch.__version__` has."""
+    """Return the version in torch's metadata, which pip uses. Unlike `torch.__version__`, it may lack +cu126."""
     import importlib.metadata
 
     return next((each.version for each in importlib.metadata.distributions(name="torch")), "")
 
 
 def _only_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function that repeats its first result. A file of requirements may be a pipe."""
+    """Cache the function's first result. pip may resolve twice, but a requirements pipe can be read only once."""
     results: list[Any] = []
 
     def repeat(*arguments: Any, **named: Any) -> Any:
@@ -87,7 +92,7 @@ def _only_once(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _GatedCommand:
-    """pip's `install` or `wheel`, changed in place."""
+    """The patches that make pip's `install` or `wheel` command object consult the gate."""
 
     def __init__(self, gate: Gate, command: Any) -> None:
         if command.name not in ("install", "wheel"):
@@ -95,11 +100,11 @@ class _GatedCommand:
             raise OpBuildError("pip needs a command", "install or wheel", command.name, fix)
         self._gate, self._command, module = gate, command, sys.modules[type(command).__module__]
         self._pips_run, command.run = command.run, self._run
-        self._sources: dict[str, list[Any]] = {}  # pip's only candidates for a package whose ready wheel was refused
-        self._may_use_cached: dict[str, bool] = {}  # by the URL of each wheel that pip has found in its cache
+        self._sources: dict[str, list[Any]] = {}  # the sdists of each package whose prebuilt wheel was refused
+        self._may_use_cached: dict[str, bool] = {}  # whether each wheel in pip's cache may be used, by URL
         seams = {"make_resolver": command, "get_requirements": command, "_build_package_finder": command}
-        self._lacking = [name for name, owner in (seams | {"build": module}).items() if not hasattr(owner, name)]
-        if self._lacking:
+        self._missing = [name for name, owner in (seams | {"build": module}).items() if not hasattr(owner, name)]
+        if self._missing:
             return
         self._pips_resolver, command.make_resolver = command.make_resolver, self._make_resolver
         self._pips_build, vars(module)["build"] = module.build, self._build
@@ -110,13 +115,13 @@ class _GatedCommand:
         self._options, self._build_constraints = options, getattr(options, "build_constraints", None)
         self._is_for_this_machine = not any(getattr(options, name, None) for name in _FOR_ANOTHER_MACHINE)
         is_isolated = bool(options.build_isolation)
-        if is_isolated:  # each backend gets its requirements from us, beside the installed torch
+        if is_isolated:  # turn off pip's isolation: opbuild supplies the build requirements, with the installed torch
             if self._build_constraints:
                 self._command.check_build_constraints(options)
             options.build_isolation, options.check_build_deps, options.build_constraints = False, False, []
-        # Or else an older pip runs `setup.py install` itself, and there is no wheel to check.
-        has_no_choice = getattr(options, "use_pep517", None) is None
-        self._forces_pep517 = has_no_choice and not any(getattr(options, name, None) for name in _FOR_SETUP_PY)
+        # Force PEP 517. Otherwise an older pip runs `setup.py install`, and there is no wheel to check.
+        is_unset = getattr(options, "use_pep517", None) is None
+        self._forces_pep517 = is_unset and not any(getattr(options, name, None) for name in _FOR_SETUP_PY)
         if self._forces_pep517:
             options.use_pep517 = True
         try:
@@ -126,19 +131,19 @@ class _GatedCommand:
                 fetches_requirements=is_isolated,
                 has_constraints=bool(self._build_constraints or options.constraints),
             )
-            if self._lacking:
-                self._gate.check_afterwards(f"this pip has no `{self._lacking[0]}` at which to stop it")
+            if self._missing:
+                self._gate.check_afterwards(f"this pip has no `{self._missing[0]}` at which to stop it")
             while True:
                 try:
                     return int(self._pips_run(options, arguments))
                 except _ResolveAgain:
-                    options.pre = False  # the finder has it by now, and pip would refuse to apply it twice
-        except OpBuildError as error:  # pip would print a traceback
+                    options.pre = False  # the finder already has --pre, and pip refuses to apply it twice
+        except OpBuildError as error:  # keep the error for the gate to print; pip would show a traceback
             self._gate.errors.append(error)
             return 1
 
     def _index_options(self) -> bytes:
-        """Return the options that say where packages come from. Those in requirements files reach only the finder."""
+        """Return pip's index options, pickled. Only the finder knows the options that requirements files set."""
         finder, groups = self._finder, set(self._command.parser.option_groups) - {self._command.cmd_opts}
         values = {each.dest: getattr(self._options, each.dest, None) for group in groups for each in group.option_list}
         first, *others = finder.index_urls or [""]
@@ -146,7 +151,7 @@ class _GatedCommand:
         values |= {"find_links": list(finder.find_links), "trusted_hosts": list(finder.trusted_hosts)}
         values |= {name: getattr(finder, name, None) for name in ("format_control", "release_control", "prefer_binary")}
         values["pre"] = getattr(finder, "allow_all_prereleases", False)
-        if self._build_constraints is not None:  # a pip that has these keeps other constraints out of builds
+        if self._build_constraints is not None:  # a pip with --build-constraint does not apply -c to builds
             values["constraints"] = self._build_constraints
         return pickle.dumps(values)
 
@@ -160,26 +165,25 @@ class _GatedCommand:
         in_use = (torch_build.probe().folder.parent, get_scheme("").platlib)
         self._is_elsewhere = bool(wheels) or not (user or os.path.realpath(packages) in map(os.path.realpath, in_use))
         keeps_old_folders = bool(target and not self._options.upgrade)
-        self._gate.direct(top, packages, wheels, self._index_options(), keeps_old_folders=keeps_old_folders)
+        self._gate.set_destination(top, packages, wheels, self._index_options(), keeps_old_folders=keeps_old_folders)
 
     def _best_candidate(self, project_name: str, specifier: Any = None, hashes: Any = None) -> Any:
         if sources := self._sources.get(canonical_name(project_name)):
-            return self._finder.make_candidate_evaluator(project_name, specifier, hashes).compute_best_candidate(
-                sources
-            )
+            evaluator = self._finder.make_candidate_evaluator(project_name, specifier, hashes)
+            return evaluator.compute_best_candidate(sources)
         return type(self._finder).find_best_candidate(self._finder, project_name, specifier, hashes)
 
     def _cache_entry(self, cache: Any, link: Any, package_name: str, supported_tags: Any) -> Any:
         entry = type(cache).get_cache_entry(cache, link, package_name, supported_tags)
         if entry and self._may_use_cached.setdefault(entry.link.url, True):
-            return entry if self._gate.trusts_cached(canonical_name(package_name), Path(entry.link.file_path)) else None
+            return entry if self._gate.may_reuse(canonical_name(package_name), Path(entry.link.file_path)) else None
         return None
 
     def _make_resolver(self, **named: Any) -> Any:
         self._finder, self._preparer, cache = named["finder"], named["preparer"], named["wheel_cache"]
         self._finder.find_best_candidate = self._best_candidate
         cache.get_cache_entry = functools.partial(self._cache_entry, cache)
-        # `pip wheel` saves each ready wheel before it builds the others. That must wait for the gate.
+        # `pip wheel` saves prebuilt wheels before it builds the rest. Postpone the saving until the check has passed.
         self._unsaved: list[Any] = []
         self._preparer.save_linked_requirement = self._unsaved.append
         self._find_destination()
@@ -193,52 +197,52 @@ class _GatedCommand:
                 root.use_pep517 = None
         pins = [f"{name}==={sources[0].version}" for name, sources in self._sources.items()]
         if self._is_for_this_machine and (torch := _installed_torch()):
-            # A copy that goes elsewhere may be of another variant, as few indexes have such as 2.13.0+cpu.
+            # Outside this environment, pin only the release: few indexes have a local version such as 2.13.0+cpu.
             pins.append(f"torch=={torch.partition('+')[0]}" if self._is_elsewhere else f"torch==={torch}")
         try:
             chosen = resolve([*roots, *map(_constraint, pins)], **named)
         except Exception as error:
             conflicts = getattr(error.__cause__, "causes", ())
             if wanting := [str(each.requirement) for each in conflicts if each.requirement.project_name == "torch"]:
-                raise self._gate.torch_stays(wanting) from None
+                raise _torch_would_change(wanting) from None
             raise
         self._chosen = {canonical_name(name): each for name, each in chosen.requirements.items()}
         self._chosen = {name: each for name, each in self._chosen.items() if not (each.constraint or each.satisfied_by)}
         new_torch = not getattr(self._options, "dry_run", False) and self._chosen.get("torch")
         if new_torch and (new_torch.should_reinstall or not self._is_elsewhere):
-            raise self._gate.torch_stays([f"pip would install {new_torch.link.filename}"])
+            raise _torch_would_change([f"pip would install {new_torch.link.filename}"])
         named_by_user = {canonical_name(root.name) for root in roots if root.name and not root.constraint}
         if "torch" in named_by_user and getattr(self._options, "upgrade", False):
             announce("torch is never upgraded here; do that with pip itself")
-        self._gate.resolved(self._chosen.keys(), kept=named_by_user - self._chosen.keys())
+        self._gate.note_resolution(self._chosen.keys(), kept=named_by_user - self._chosen.keys())
         return chosen
 
-    def _turn_to_the_source(self, name: str, version: str) -> bool:
-        """Have pip's next attempt take the source in place of a ready wheel. Return False if there is none to take."""
+    def _fall_back_to_source(self, name: str, version: str) -> bool:
+        """Make pip's next attempt use the source instead of the refused wheel. Return False if no source is allowed."""
         wheel = self._chosen[name]
         if self._may_use_cached.get(wheel.link.url):
             self._may_use_cached[wheel.link.url] = False
             return True
-        is_this_very_file = wheel.original_link or sum(map(len, wheel.hash_options.values())) == 1
-        if is_this_very_file or name in self._sources or "legacy-resolver" in self._options.deprecated_features_enabled:
+        is_pinned_to_file = wheel.original_link or sum(map(len, wheel.hash_options.values())) == 1
+        if is_pinned_to_file or name in self._sources or "legacy-resolver" in self._options.deprecated_features_enabled:
             return False
         sources = (each for each in self._finder.find_all_candidates(name) if not each.link.is_wheel)
         self._sources[name] = [each for each in sources if each.version == type(each.version)(version)]
         return bool(self._sources[name])
 
     def _build(self, requirements: list[Any], **named: Any) -> Any:
-        ready = {name for name, each in self._chosen.items() if each.is_wheel}
+        prebuilt = {name for name, each in self._chosen.items() if each.is_wheel}
         built, failed = self._pips_build(requirements, **named)
         if self._command.name == "install" and any(getattr(each, "use_pep517", True) for each in failed):
-            return built, failed  # pip is about to stop
-        if failed and self._gate.has_faulted_a_build():
-            return [], failed  # or `pip wheel` would save the other wheels
+            return built, failed  # pip will report the failure and install nothing
+        if failed and self._gate.has_a_faulty_build():
+            return [], failed  # report no wheel as built, so that `pip wheel` saves none
         wheels = {name: Path(each.local_file_path) for name, each in self._chosen.items() if each.is_wheel}
-        if refused := self._gate.refusals(wheels, ready):
+        if refused := self._gate.check_wheels(wheels, prebuilt):
             for name, version in refused.items():
-                if not (name in ready and self._turn_to_the_source(name, version)):
+                if not (name in prebuilt and self._fall_back_to_source(name, version)):
                     raise self._gate.refusal(name)
-            self._gate.build_instead(refused)
+            self._gate.announce_source_builds(refused)
             raise _ResolveAgain
         if self._command.name == "install" and (others := self._chosen.keys() - wheels.keys()):
             self._gate.check_afterwards(f"pip runs the setup.py of {min(others)} to install it, with no wheel")
@@ -248,19 +252,19 @@ class _GatedCommand:
 
 
 def run(words: Sequence[str], gate: Gate) -> int:
-    """Run pip with the user's words, and return its exit status."""
+    """Run pip with the user's arguments, and return its exit status."""
     return _run_pip(words, functools.partial(_GatedCommand, gate))
 
 
 def fetch(requirements: Sequence[str], folder: str, request: Request, *, only_missing: bool) -> int:
-    """Install build requirements into `folder`, and return pip's exit status. Only a process of ours may call this."""
+    """Install build requirements into `folder`, and return pip's exit status. Call this only in a child process."""
     from pip._internal.req.req_install import InstallRequirement
 
-    def change(command: Any) -> None:
+    def patch(command: Any) -> None:
         pips_run, pips_resolver, pips_requirements = command.run, command.make_resolver, command.get_requirements
 
         def run_for_the_build(options: Any, arguments: list[str]) -> Any:
-            # pip.conf and variables may say what to install and where. Only what they say of the source counts.
+            # Reset the install options from pip.conf and PIP_ variables, except for those that select candidates.
             kept = (None, "constraints", "format_control", "pre", "prefer_binary")
             own = (each.dest for each in command.cmd_opts.option_list if each.dest not in kept)
             values = {name: command.parser.defaults[name] for name in own}
@@ -273,8 +277,9 @@ def fetch(requirements: Sequence[str], folder: str, request: Request, *, only_mi
             torch = [_constraint(f"torch==={version}") for version in filter(None, [_installed_torch()])]
             command.get_requirements = lambda *arguments: [*pips_requirements(*arguments), *torch]
             command.make_resolver = lambda **named: pips_resolver(**named | {"ignore_installed": False})
-            # pip now sees the environment, and would remove any other version there. Reading the name proves it right.
+            # pip now sees the environment, so stop it from uninstalling another version there. The attribute is read
+            # first, so that a pip which has renamed the method fails here.
             InstallRequirement.uninstall = InstallRequirement.uninstall and (lambda *_, **__: None)
 
     os.chdir(request.cwd)
-    return _run_pip(["install", "--quiet", "--disable-pip-version-check", "--", *requirements], change)
+    return _run_pip(["install", "--quiet", "--disable-pip-version-check", "--", *requirements], patch)

@@ -1,1 +1,1 @@
-"""Builds ops ahead of time, from names or recordings, for a cache, a store or a wheel."""
+"""Builds ops ahead of time, from names or recordings, into the cache, a prebuilt store or a wheel."""

@@ -1,4 +1,4 @@
-"""Works out the widest tags that are true of every file in a wheel, and the torch that the wheel needs."""
+"""Works out the most general tags that fit every binary in a wheel, and the torch version that the wheel needs."""
 
 from __future__ import annotations
 
@@ -25,19 +25,20 @@ from opbuild.toolchain import torch_build, torch_libraries
 
 
 class Platform(NamedTuple):
-    """A platform tag, and what keeps it from being a manylinux one."""
+    """A wheel's platform tag, with the libraries that rule out a manylinux tag."""
 
     tag: str
     foreign_libraries: tuple[str, ...] = ()
 
 
 def _is_provided(library: str) -> bool:
+    """Return whether torch, the system's loader or the GPU driver supplies the library at run time."""
     is_torchs = torch_libraries.is_torchs(library) or torch_libraries.is_torchs_cuda(library)
     return is_torchs or library.startswith(("ld-linux", "ld64.so", "libcuda.so"))
 
 
 def platform(machine: str, imports: Sequence[elf.Imports], in_the_wheel: Collection[str] = ()) -> Platform:
-    """Return the oldest of auditwheel's policies that allows these libraries and the versions of their symbols."""
+    """Return the oldest manylinux tag whose auditwheel policy allows the imported libraries and symbol versions."""
     policies = json.loads(importlib.resources.files("auditwheel").joinpath("policy/manylinux-policy.json").read_bytes())
     named = {library for each in imports for library in each.libraries}
     libraries = {library for library in named if library not in in_the_wheel and not _is_provided(library)}
@@ -52,7 +53,7 @@ def platform(machine: str, imports: Sequence[elf.Imports], in_the_wheel: Collect
 
 
 def python_and_abi(needs: Sequence[AbiRequirements]) -> tuple[str, str] | None:
-    """Return the wheel's tags for Python and its ABI, or None if it serves only this Python."""
+    """Return the wheel's Python tag and ABI tag, or None if the wheel works only with this Python version."""
     if any(each.python.exactly for each in needs):
         return None
     oldest = max(each.python.oldest for each in needs)
@@ -60,9 +61,9 @@ def python_and_abi(needs: Sequence[AbiRequirements]) -> tuple[str, str] | None:
 
 
 def torch_requirement(needs: Sequence[AbiRequirements]) -> str:
-    """Return the requirement on torch, or nothing if any will do.
+    """Return the wheel's requirement on torch, or "" if any torch will do.
 
-    An index takes no local version such as +cpu in a requirement.
+    A local version such as +cpu is dropped, because package indexes reject it in a requirement.
     """
     oldest = max(each.torch.oldest for each in needs)
     if any(each.torch.exactly for each in needs):
@@ -74,10 +75,8 @@ def torch_requirement(needs: Sequence[AbiRequirements]) -> str:
 
 
 def _needs_of_package_data(path: Path, imports: elf.Imports) -> AbiRequirements:
-    """Return what a binary needs that we have not built. Nothing is known of it but its name and its symbols."""
-    if re.search(r"\.cpython-[^.]+\.so$", path.name) and not path.name.endswith(
-        importlib.machinery.EXTENSION_SUFFIXES[0]
-    ):
+    """Infer from its file name and symbols which torch and Python a binary needs. opbuild did not build it."""
+    if package.is_for_another_python(path):
         found, fix = f"{path.name}, which is for another Python", "take it out of the package data"
         raise OpBuildError("no tag is true of this wheel", "modules for this Python", found, fix)
     this_python = VersionConstraint(sys.implementation.cache_tag, because=path.name)
@@ -90,7 +89,7 @@ def _needs_of_package_data(path: Path, imports: elf.Imports) -> AbiRequirements:
 
 
 class Contents:
-    """The entries and the other binaries in the folder from which a wheel is made."""
+    """The prebuilt ops and other binaries in the folder from which a wheel is made, and what they need."""
 
     def __init__(self, folder: Path) -> None:
         stores = (layout.Store(root, layout.Origin.WHEEL) for root in folder.glob("*/prebuilt"))
@@ -98,12 +97,21 @@ class Contents:
         self._machine = entries[0].manifest.machine if entries else os.uname().machine
         self._imports: dict[Path, elf.Imports] = {}
         for path in filter(Path.is_file, folder.rglob("*")):
-            with contextlib.suppress(OSError):  # it is no binary, or a static one
+            with contextlib.suppress(OSError):  # the file is not a dynamically linked binary
                 self._imports[path] = elf.imports_of(path)
         others = self._imports.keys() - {entry.library for entry in entries}
-        self.needs = [entry.manifest.runs_on for entry in entries]
-        self.needs += [_needs_of_package_data(path, self._imports[path]) for path in others]
+        self._needs = [entry.manifest.runs_on for entry in entries]
+        self._needs += [_needs_of_package_data(path, self._imports[path]) for path in others]
 
     @property
     def platform(self) -> Platform:
         return platform(self._machine, list(self._imports.values()), {path.name for path in self._imports})
+
+    def tags(self, this_python_and_abi: tuple[str, str]) -> tuple[str, str, str]:
+        return (*(python_and_abi(self._needs) or this_python_and_abi), self.platform.tag)
+
+    def add_torch_requirement(self, dist_info_folder: str) -> None:
+        metadata, requirement = Path(dist_info_folder, "METADATA"), torch_requirement(self._needs)
+        headers, _, description = metadata.read_bytes().partition(b"\n\n")
+        if requirement and (line := f"Requires-Dist: {requirement}".encode()) not in headers.splitlines():
+            metadata.write_bytes(b"%b\n%b\n\n%b" % (headers.rstrip(), line, description))

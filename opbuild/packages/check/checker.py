@@ -1,4 +1,4 @@
-"""Gathers the evidence on packages: what their imports do, and what the system's loader says of each library."""
+"""Gathers evidence on packages: whether they import, and whether the dynamic loader can open each library."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ from opbuild.packages.check import loader_trial, stamp
 from opbuild.packages.check.package import Package, first_of_each_name
 from opbuild.packages.check.preview import Import, Preview
 from opbuild.packages.check.scanning import TORCH, name_in
-from opbuild.packages.check.verdict import Evidence, Verdict, judge
+from opbuild.packages.check.verdict import Evidence, Judge, Verdict
 
 
 def _with_requirements(package: Package, installed: Mapping[str, Package]) -> tuple[list[Package], list[str]]:
-    """Return the package and all that it requires at any depth, less torch; and the names of those that are absent."""
+    """Return the package with its transitive dependencies except torch, and the names of any missing dependencies."""
     found, absent = [package], list[str]()
-    for each in found:  # it grows on the way
+    for each in found:  # the loop appends to `found`
         for name in sorted(each.requirements.keys() - {*TORCH, *absent, *(other.name for other in found)}):
             (found.append(installed[name]) if name in installed else absent.append(name))
     return found, absent
 
 
 class _Loader:
-    """Opens libraries beside torch, in a child process that starts when it is first needed."""
+    """A child process that imports torch and then tries to open libraries. It is started on first use."""
 
     def __init__(self, variables: Mapping[str, str], stack: contextlib.ExitStack) -> None:
         self._variables, self._stack = {**variables, "PYTHONDONTWRITEBYTECODE": "1"}, stack
@@ -48,10 +48,8 @@ class _Loader:
 
 
 def _import_all(package: Package, preview: Preview) -> tuple[dict[str, Import], list[str]]:
-    """Return what came of importing each top-level name, and the names that need torch to be imported first."""
-    imports, after_torch = dict[str, Import](), []
-    for name in package.python_names:
-        imports[name] = preview.try_import(name)
+    """Import each of the package's top-level names. Return the outcomes, and the names that need torch first."""
+    imports, after_torch = {name: preview.try_import(name) for name in package.python_names}, []
     for name, library in package.native_modules.items():
         path = os.path.realpath(library)
         if not any(path in each.opened or path in each.complaints for each in imports.values()):
@@ -70,7 +68,7 @@ def _evidence(package: Package, installed: Mapping[str, Package], loader: _Loade
     }
     complaints = {path: seen[real] for path in package.op_libraries if (real := os.path.realpath(path)) in seen}
     around, absent = _with_requirements(package, installed)
-    # An import shows which libraries the package opens to supply others. Without one, it may open any.
+    # A package may preload libraries that its ops need. An import shows which; with no import, allow any of them.
     neighbours = [path for each in around for path in each.libraries if not preview or os.path.realpath(path) in seen]
     complaints |= loader.complaints([path for path in package.op_libraries if path not in complaints], neighbours)
     kept = preview.kept_in_place_of(package) if preview else []
@@ -78,27 +76,25 @@ def _evidence(package: Package, installed: Mapping[str, Package], loader: _Loade
 
 
 def of_installed(named_gpus: Sequence[CudaArch] = (), only: Collection[str] | None = None) -> list[Verdict]:
-    """Check the installed packages that have ops, or `only` some of them. None is imported."""
+    """Check the installed packages that have ops, without importing them. `only` limits the check to these names."""
     installed, gpus = first_of_each_name(sys.path), stamp.gpus_for(named_gpus)
     wanted = [installed[name] for name in sorted(installed) if only is None or name in only]
     with contextlib.ExitStack() as stack:
         loader = _Loader(settings.environment(), stack)
         suspects = (each for each in wanted if each.op_libraries or each.unreadable)
-        return [judge(each, _evidence(each, installed, loader, None), gpus) for each in suspects]
+        return [Judge(each, _evidence(each, installed, loader, None), gpus).verdict() for each in suspects]
 
 
 def of_wheels(suspects: Sequence[Path], wheels: Sequence[Path], request: Request) -> list[Verdict]:
-    """Check the suspects as they will be when all the wheels are installed."""
+    """Check the `suspects`, which are wheels that may hold ops, in a preview with all the `wheels` installed."""
     assert request.destination
-    with contextlib.ExitStack() as stack:
-        present = first_of_each_name(request.destination.search_path)
-        # A copy of torch, such as --target takes, is of the installed release. It and its libraries fill gigabytes.
-        of_torch = _with_requirements(present["torch"], present)[0] if "torch" in present else []
-        there = {(each.name, each.release) for each in of_torch}
-        new = [each for each in wheels if (name_in(each.name), re.split("[-+]", each.name)[1]) not in there]
-        preview = Preview(new, request.destination, stack.enter_context(scratch.private_folder()))
+    present = first_of_each_name(request.destination.search_path)
+    # With --target, pip also copies torch and its dependencies. They fill gigabytes, so use the installed copies.
+    of_torch = _with_requirements(present["torch"], present)[0] if "torch" in present else []
+    skipped = {(each.name, each.release) for each in of_torch}
+    new = [each for each in wheels if (name_in(each.name), re.split("[-+]", each.name)[1]) not in skipped]
+    with scratch.private_folder() as folder, contextlib.ExitStack() as stack:
+        preview, loader = Preview(new, request.destination, folder), _Loader(request.destination.variables, stack)
         installed, gpus = first_of_each_name(preview.search_path), stamp.gpus_for(request.cuda_archs)
-        loader, packages = _Loader(request.destination.variables, stack), [installed[name_in(w.name)] for w in suspects]
-        return [
-            judge(each, _evidence(each, installed, loader, preview), gpus) for each in packages if each.op_libraries
-        ]
+        packages = [package for wheel in suspects if (package := installed[name_in(wheel.name)]).op_libraries]
+        return [Judge(each, _evidence(each, installed, loader, preview), gpus).verdict() for each in packages]

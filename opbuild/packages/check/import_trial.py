@@ -1,6 +1,7 @@
-"""Imports one module as a user would, and writes down what the system's loader said on the way.
+"""Imports modules as a user would, and records the dynamic loader's errors in a JSON file.
 
-It runs as `python -S -B -c`, so that it can show Python a preview of the environment. It imports nothing of opbuild's.
+This script runs as `python -S -B -c`, so that it can put the preview in place of site-packages before `site` runs.
+It must not import opbuild.
 """
 
 import ctypes
@@ -12,11 +13,11 @@ import site
 import sys
 from typing import Any
 
-LONGEST_IMPORT = 60  # seconds
+IMPORT_TIMEOUT = 60  # seconds
 
 
 def _start_python(prefix: str, shown_prefix: str, packages: str, preview: str) -> None:
-    """Do what Python does at its start, with the preview in place of the environment."""
+    """Run `site.main()` as Python does at start-up, with the preview in place of the environment."""
 
     def add_folder(folder: str, *more: Any, **named: Any) -> Any:
         if os.path.realpath(sys.prefix) == prefix:  # so that sysconfig leads to the preview too
@@ -26,13 +27,13 @@ def _start_python(prefix: str, shown_prefix: str, packages: str, preview: str) -
     add, vars(site)["addsitedir"] = site.addsitedir, add_folder
     site.main()
     site.PREFIXES[:] = [shown_prefix if os.path.realpath(each) == prefix else each for each in site.PREFIXES]
-    if preview not in sys.path:  # the folder is new, or is not the environment's
+    if preview not in sys.path:  # the destination does not exist yet, or is not a site folder (--target)
         sys.path.insert(0, preview)
         add(preview)
 
 
 def _watch_the_loader(outcome: dict[str, Any]) -> None:
-    """Note each library that fails to open, even if the package catches the error."""
+    """Record each library that fails to open, even if the package catches the error."""
 
     def watch(owner: type, method: str, path_of: Any) -> None:
         def watched(*arguments: Any, **named: Any) -> Any:
@@ -41,7 +42,7 @@ def _watch_the_loader(outcome: dict[str, Any]) -> None:
             try:
                 return original(*arguments, **named)
             except Exception as error:
-                if not isinstance(error, ModuleNotFoundError):  # a native module may import others
+                if not isinstance(error, ModuleNotFoundError):  # that error is about a module that this library imports
                     vars(error).setdefault("failed_library", path)
                     outcome["complaints"][path] = str(error)
                     outcome["failed_before_torch"] |= "torch" not in sys.modules
@@ -56,13 +57,13 @@ def _watch_the_loader(outcome: dict[str, Any]) -> None:
 
 
 def _try_import(names: list[str], outcome: dict[str, Any]) -> None:
-    signal.signal(signal.SIGALRM, signal.default_int_handler)  # unlike a kill, this lets the import release its locks
-    signal.alarm(LONGEST_IMPORT)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)  # unlike a kill, this lets the import release locks
+    signal.alarm(IMPORT_TIMEOUT)
     try:
         for name in names:
             importlib.import_module(name)
     except KeyboardInterrupt:
-        outcome["error"] = f"did not end within {LONGEST_IMPORT} s"
+        outcome["error"] = f"did not end within {IMPORT_TIMEOUT} s"
     except BaseException as error:
         outcome["error"] = f"fails with {type(error).__name__}: {error}"
         outcome["is_absent"] = isinstance(error, ModuleNotFoundError) and f"{names[-1]}.".startswith(f"{error.name}.")
@@ -74,7 +75,7 @@ def _try_import(names: list[str], outcome: dict[str, Any]) -> None:
 
 
 def main(result: str, prefix: str, shown_prefix: str, packages: str, preview: str, *names: str) -> None:
-    del sys.argv[1:]  # some packages parse it
+    del sys.argv[1:]  # some packages parse sys.argv when they are imported
     outcome: dict[str, Any] = {"complaints": {}, "failed_before_torch": False}
     _start_python(prefix, shown_prefix, packages, preview)
     _watch_the_loader(outcome)

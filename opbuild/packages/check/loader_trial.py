@@ -1,6 +1,6 @@
-"""Asks the system's loader whether libraries open beside torch. It runs in a child process.
+"""Tests whether the dynamic loader can open libraries once torch is imported. This code runs in a child process.
 
-Each library is opened in a fork of its own, as it may crash, or register the operators of another once more.
+Each library is opened in its own fork, because it may crash, or register the same operators as another library.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _MISSING_SYMBOL = re.compile(r"undefined symbol: ([^\s,]+)")
 
 
 def _suppliers(complaint: str, neighbours: Sequence[Path]) -> list[Path]:
-    """Return the libraries that the package's Python code could open first, to supply what the loader misses."""
+    """Return the neighbours that would supply the library or symbol that the loader's error says is missing."""
     if library := _MISSING_LIBRARY.search(complaint):
         return [path for path in neighbours if path.name == library[1]]
     symbol = _MISSING_SYMBOL.search(complaint)
@@ -31,7 +31,7 @@ def _suppliers(complaint: str, neighbours: Sequence[Path]) -> list[Path]:
 
 
 def _complaint_about(library: Path, untried: list[Path], mode: int = os.RTLD_LOCAL) -> str:
-    """Open the library, after any of the `untried` ones that it needs. Return the loader's complaint, or nothing."""
+    """Open the library, preloading any `untried` libraries that it needs. Return the loader's error, or ""."""
     with contextlib.suppress(ValueError):
         untried.remove(library)
     while True:
@@ -46,9 +46,9 @@ def _complaint_about(library: Path, untried: list[Path], mode: int = os.RTLD_LOC
 
 
 def complaints(libraries: Sequence[Path], neighbours: Sequence[Path]) -> dict[Path, str]:
-    """Return why each library does not open, or nothing for it. The neighbours may be opened before it."""
+    """Return the loader's error for each library, or "" if it opens. The `neighbours` may be preloaded to help."""
     importlib.import_module("torch")
-    warnings.simplefilter("ignore", DeprecationWarning)  # of forks beside a thread
+    warnings.simplefilter("ignore", DeprecationWarning)  # Python warns about a fork in a process with threads
     found = {}
     for library in libraries:
         complaint, status = children.in_a_fork(functools.partial(_complaint_about, library, list(neighbours)))

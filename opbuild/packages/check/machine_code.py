@@ -1,4 +1,4 @@
-"""Tells from a library's own bytes which GPUs it has code for, and whether it needs more than this CPU has."""
+"""Reads a library's machine code to find which GPUs it targets, and whether it uses instructions this CPU lacks."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from opbuild.base.targets import gpu
 from opbuild.base.targets.gpu import CudaArch, Version
 from opbuild.toolchain.cpu import Cpu
 
-# CUDA's wheels have no cuobjdump. The tests hold this reader against it, and against what nvcc was asked for.
-_FAT_BINARY = b"\x50\xed\x55\xba\x01\x00\x10\x00"  # its magic number, version and header size. Its size follows.
-# Its kind, the sizes of its header and its code, the minor and major version of its PTX, its architecture, its flags.
+# Fat binaries are parsed here because CUDA's pip packages have no cuobjdump. The tests compare the two.
+_FAT_BINARY = b"\x50\xed\x55\xba\x01\x00\x10\x00"  # magic number, version and header size; the total size follows
+# The header of one image: kind, header size, code size, PTX minor and major version, architecture and flags.
 _IMAGE = struct.Struct("<H2xIQ8xHHI8xQ")
 _PTX, _CUBIN = 1, 2
 _SUFFIXES = {1 << 20: "a", 1 << 21: "f"}
 
 
 def _images_in(library: Path) -> Iterator[tuple[CudaArch, Version]]:
-    """Yield each piece of GPU code, with the version of the PTX language that it is in if it is PTX."""
-    if not elf.dynamic_names(library):  # such as a linker script
+    """Yield the architecture of each GPU image, with a version that for a PTX image is the PTX ISA version."""
+    if not elf.dynamic_names(library):  # not a real library; for example, a linker script
         return
     section = elf.section_of(library, ".nv_fatbin")
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -45,52 +45,52 @@ def gpu_code_in(library: Path) -> tuple[CudaArch, ...]:
 
 
 def cuda_of_ptx_in(library: Path) -> Version | None:
-    """Return the version of CUDA that a driver must support to compile the library's PTX, if it has any."""
+    """Return the version of CUDA that a driver must support to compile the library's PTX, or None with no PTX."""
     major, minor = max((version for arch, version in _images_in(library) if arch.ptx), default=(0, 0))
-    is_one_behind = major == 8 and minor > 5  # CUDA 12.6 brought no new PTX
+    is_one_behind = major == 8 and minor > 5  # CUDA 12.6 kept PTX 8.5, so later 8.x versions lag by one
     return (major + 4, minor + is_one_behind) if major else None
 
 
-class _Sign(NamedTuple):
-    """How the instructions of a CPU feature look."""
+class _Signature(NamedTuple):
+    """The patterns that identify the instructions of one CPU feature."""
 
     machine: str
     feature: str
-    disassembled: str  # in a line of objdump's, which has the bytes, a tab and the text
-    raw: bytes = b""  # bytes that any large body of such code has. If they are absent from one, objdump is skipped.
+    disassembled: str  # matches a line of objdump's output: the bytes, a tab and the instruction
+    raw: bytes = b""  # bytes found in any large code that uses the feature; if they are absent, objdump is skipped
 
 
 _QUICK_TO_DISASSEMBLE = 4 << 20  # bytes of code
 _WIDE_MOVE = rb"\x62[\x01-\xf1][\x7c-\x7f\xfc-\xff][\x08\x28\x48][\x10\x11\x28\x29\x6f\x7f]"
-_SIGNS = (
-    _Sign("x86_64", "avx512f", r":\t62 [^\t]*\t(v.*)", _WIDE_MOVE),
-    _Sign("x86_64", "avx2", r"\t(vp(?:add|sub|mul|and|or|xor|cmp|s[lr][la]|broadcast|erm[dq]).*%ymm.*)"),
-    _Sign("x86_64", "fma", r"\t(vfn?m(?:add|sub).*)"),
-    _Sign("x86_64", "avx", r":\tc[45] [^\t]*\t(v.*)"),
-    _Sign("aarch64", "sve", r"\t(\w+\t[{ ]*z[0-9]+\..*)"),
+_SIGNATURES = (
+    _Signature("x86_64", "avx512f", r":\t62 [^\t]*\t(v.*)", _WIDE_MOVE),
+    _Signature("x86_64", "avx2", r"\t(vp(?:add|sub|mul|and|or|xor|cmp|s[lr][la]|broadcast|erm[dq]).*%ymm.*)"),
+    _Signature("x86_64", "fma", r"\t(vfn?m(?:add|sub).*)"),
+    _Signature("x86_64", "avx", r":\tc[45] [^\t]*\t(v.*)"),
+    _Signature("aarch64", "sve", r"\t(\w+\t[{ ]*z[0-9]+\..*)"),
 )
-# Code that asks what the CPU has may hold instructions that it never runs here.
-_ASKS_BY_NAME = re.compile(r"(?i)cpu_?capability|cpuinfo_|is_avx|getauxval")
-_ASKS_BY_INSTRUCTION = re.compile(r"\t(?:cpuid|xgetbv)\b")
+# A library that detects CPU features at run time may contain instructions that it never executes on this CPU.
+_DETECTION_SYMBOLS = re.compile(r"(?i)cpu_?capability|cpuinfo_|is_avx|getauxval")
+_DETECTION_INSTRUCTIONS = re.compile(r"\t(?:cpuid|xgetbv)\b")
 
 
 class CannotDisassemble(Exception):
-    """The library may need more than this CPU has, and objdump cannot be asked."""
+    """A failure of objdump, which leaves it unknown whether the library runs on this CPU."""
 
 
 def why_not_for(cpu: Cpu, library: Path) -> str:
-    """Return a vector instruction that this CPU lacks, if the library has one and never asks what the CPU has."""
-    signs = [sign for sign in _SIGNS if sign.machine == cpu.machine and sign.feature not in cpu.features]
-    if not signs or _ASKS_BY_NAME.search(elf.dynamic_names(library)):
+    """Name a vector instruction in the library that the CPU lacks. Return "" if the library detects CPU features."""
+    signatures = [each for each in _SIGNATURES if each.machine == cpu.machine and each.feature not in cpu.features]
+    if not signatures or _DETECTION_SYMBOLS.search(elf.dynamic_names(library)):
         return ""
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         code = data[elf.section_of(library, ".text")]
-    if len(code) > _QUICK_TO_DISASSEMBLE and not any(re.search(sign.raw, code) for sign in signs):
+    if len(code) > _QUICK_TO_DISASSEMBLE and not any(re.search(each.raw, code) for each in signatures):
         return ""
     answer = tools.ask(["objdump", "--disassemble", "--wide", "--section=.text", str(library)])
     if answer.problem:
         raise CannotDisassemble(f"objdump {answer.problem}")
-    for sign in () if _ASKS_BY_INSTRUCTION.search(answer.output) else signs:
-        if instruction := re.search(sign.disassembled, answer.output):
-            return f"it has `{' '.join(instruction[1].split())}`, and this CPU lacks {sign.feature}"
+    for each in () if _DETECTION_INSTRUCTIONS.search(answer.output) else signatures:
+        if instruction := re.search(each.disassembled, answer.output):
+            return f"it has `{' '.join(instruction[1].split())}`, and this CPU lacks {each.feature}"
     return ""

@@ -1,4 +1,4 @@
-"""Reads what an installer has recorded of a package, and finds its native libraries. It imports no package."""
+"""Reads an installed package's metadata and finds its native libraries, without importing the package."""
 
 from __future__ import annotations
 
@@ -22,19 +22,26 @@ from opbuild.packages.check.scanning import LIBRARY, STAMP, TORCH, USES_TORCH, n
 from opbuild.packages.check.stamp import Stamp
 from opbuild.packages.project import canonical_name, files_in_checkout
 
-_FOR_ONE_PYTHON = re.compile(r"\.cpython-[^.]+\.so$")
 _IS_AN_OP = re.compile(r"\0(?:PyInit_|__cudaRegisterFatBinary\0)")
 _NOT_FOR_USERS = ("test", "tests", "docs", "examples", "benchmarks", "scripts", "setup")
 
 
+def is_for_another_python(library: Path) -> bool:
+    is_for_this_python = library.name.endswith(importlib.machinery.EXTENSION_SUFFIXES[0])
+    return not is_for_this_python and bool(re.search(r"\.cpython-[^.]+\.so$", library.name))
+
+
 def module_defined_by(library: Path) -> str:
-    """Return the name of the Python module that the library defines, by choice that of its file; or nothing."""
+    """Return the Python module that the library defines, or "". Of several, prefer the module named like the file."""
     defined, own = re.findall(r"PyInit_(\w+)\0", elf.dynamic_names(library)), library.name.partition(".")[0]
     return own if own in defined else "".join(defined[:1])
 
 
 def op_libraries_among(libraries: Iterable[Path], *, are_for_torch: bool = False) -> list[Path]:
-    """Return those that use torch. If any does, or if they `are_for_torch`, add the modules and the CUDA code."""
+    """Return the libraries that use torch, are Python modules, hold CUDA code or are damaged.
+
+    Return [] if no library uses torch, unless the caller knows that the libraries `are_for_torch`.
+    """
     names = {library: elf.dynamic_names(library) for library in libraries}
     using_torch = [library for library, text in names.items() if re.search(USES_TORCH, text)]
     if not (using_torch or are_for_torch):
@@ -43,7 +50,7 @@ def op_libraries_among(libraries: Iterable[Path], *, are_for_torch: bool = False
 
 
 def _is_damaged(library: Path) -> bool:
-    """Return whether a file that is named as a module is missing, or cannot be read as a library."""
+    """Return whether a file named like an extension module is missing, or cannot be read as a library."""
     is_module = library.name.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES[:-1]))
     return is_module and not elf.dynamic_names(library)
 
@@ -53,7 +60,7 @@ class Package:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.name = folder, name_in(folder.name)
-        self.unreadable = ""  # a line about any file of its metadata that is damaged
+        self.unreadable = ""  # describes a damaged metadata file, once such a file has been read
         self.version = "".join(re.findall(r"-([0-9][^-]*)", folder.stem)[:1]) or "".join(self._field("Version")[:1])
 
     def _text(self, name: str) -> str:
@@ -68,7 +75,7 @@ class Package:
 
     @property
     def release(self) -> str:
-        """Return its version without a variant such as +cu126, as its source has it."""
+        """Return the version without a local part such as +cu126, which a source distribution would not have."""
         return self.version.partition("+")[0]
 
     def __str__(self) -> str:
@@ -104,17 +111,17 @@ class Package:
 
     @property
     def is_published(self) -> bool:
-        """Return whether its tags are such as a public index takes, so that no installer can have built it."""
+        """Return whether the wheel has a manylinux or musllinux tag, which shows that pip did not build it here."""
         return bool(re.search(r"(?m)^Tag: .*-(?:many|musl)linux", self._text("WHEEL")))
 
     @functools.cached_property
     def requirements(self) -> dict[str, Requirement]:
         found: dict[str, Requirement] = {}
-        unconditional = self._text("requires.txt").partition("\n[")[0].split("\n")  # an egg-info has them there
+        unconditional = self._text("requires.txt").partition("\n[")[0].split("\n")  # an egg-info's requirements
         for line in self._field("Requires-Dist") or unconditional:
             try:
                 requirement = Requirement(line)
-            except InvalidRequirement:  # old packages have some that pip once took
+            except InvalidRequirement:  # older pips accepted invalid requirements
                 continue
             if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
                 found[canonical_name(requirement.name)] = requirement
@@ -122,14 +129,14 @@ class Package:
 
     @functools.cached_property
     def recorded(self) -> list[str]:
-        """Return each installed file's path from the folder that holds the package."""
+        """Return the path of each installed file, relative to site-packages."""
         if old_list := self._text("installed-files.txt"):
             return [os.path.normpath(f"{self.folder.name}/{line}") for line in old_list.splitlines()]
         rows = filter(None, csv.reader(self._text("RECORD").splitlines()))
-        return [re.sub(r"^[^/]+\.data/(?:pure|plat)lib/", "", row[0]) for row in rows]  # as in a wheel's own RECORD
+        return [re.sub(r"^[^/]+\.data/(?:pure|plat)lib/", "", row[0]) for row in rows]  # a wheel's RECORD has these
 
     def _can_import(self, path: Path) -> bool:
-        """Return whether a file of the checkout lies in or beside one of its packages, and not in some example."""
+        """Return whether a file in an editable checkout is importable, unlike a stray library in an examples folder."""
         checkout = Path(self.checkout)
         if any((folder / "__init__.py").exists() for folder in path.parents if folder.is_relative_to(checkout)):
             return True
@@ -140,15 +147,14 @@ class Package:
 
     @functools.cached_property
     def libraries(self) -> list[Path]:
-        """Return its shared libraries, less the entries of a store of ours, which each load checks."""
+        """Return the package's shared libraries, except for prebuilt opbuild entries, which each load checks anyway."""
         found = [Path(os.path.normpath(self.folder.parent / name)) for name in self.recorded if LIBRARY.search(name)]
         found = [path for path in found if path.exists() or ".data/" not in str(path)]
         if self.stamp and self.stamp.libraries_in_place:
             return sorted({*found, *map(Path, self.stamp.libraries_in_place)})
         for path in files_in_checkout(self.checkout) if self.checkout else ():
-            is_for_this_python = path.name.endswith(importlib.machinery.EXTENSION_SUFFIXES[0])
-            if LIBRARY.search(path.name) and (is_for_this_python or not _FOR_ONE_PYTHON.search(path.name)):
-                found += [path] if self._can_import(path) else []
+            if LIBRARY.search(path.name) and not is_for_another_python(path) and self._can_import(path):
+                found.append(path)
         return sorted(path for path in set(found) if HOME not in path.parts)
 
     @functools.cached_property
@@ -160,7 +166,7 @@ class Package:
         return op_libraries_among(self.libraries, are_for_torch=are_for_torch)
 
     def _name_for_import(self, library: Path) -> tuple[str, bool]:
-        """Return the name of its outermost regular package that holds the library, and True; or else the library's."""
+        """Return (the outermost regular package around the library, True), or (the library's module name, False)."""
         declared = self.stamp.libraries_in_place.get(str(library)) if self.stamp else None
         roots = (self.folder.parent, Path(self.checkout, "src"), Path(self.checkout))
         inside = (library.relative_to(root) for root in roots if library.is_relative_to(root))
@@ -173,7 +179,7 @@ class Package:
 
     @functools.cached_property
     def python_names(self) -> list[str]:
-        """Return the Python packages and modules that a user imports to get its ops."""
+        """Return the Python packages and modules that a user imports to get this distribution's ops."""
         holders = {name for name, is_package in map(self._name_for_import, self.op_libraries) if is_package}
         on_top = {match[1] for name in self.recorded if (match := re.fullmatch(r"(?!__)(\w+)(?:/__init__)?\.py", name))}
         wanted = {name for name in on_top if canonical_name(name) == self.name} or (() if holders else on_top)
@@ -181,13 +187,13 @@ class Package:
 
     @functools.cached_property
     def native_modules(self) -> dict[str, Path]:
-        """Return the op libraries that are modules outside any regular package, by their names."""
+        """Return the op libraries that are extension modules outside any regular package, by import name."""
         names = {library: self._name_for_import(library) for library in self.op_libraries if module_defined_by(library)}
         return {name: library for library, (name, is_package) in names.items() if not is_package}
 
     @property
-    def mend(self) -> str:
-        """Return the command that installs it anew, for the torch that is here now."""
+    def reinstall_command(self) -> str:
+        """Return the command that reinstalls the package for the installed torch."""
         again = ["opbuild", "pip", "install", "--force-reinstall", "--no-deps"]
         if self.checkout:
             return shlex.join([*again, "-e", self.checkout])
@@ -209,5 +215,5 @@ def in_folders(folders: Iterable[str | Path]) -> list[Package]:
 
 
 def first_of_each_name(folders: Iterable[str | Path]) -> dict[str, Package]:
-    """Return the packages that Python finds in these folders."""
+    """Return the packages in these folders by name. As on sys.path, an earlier folder shadows a later folder."""
     return {each.name: each for each in reversed(in_folders(folders))}

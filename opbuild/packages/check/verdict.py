@@ -1,4 +1,4 @@
-"""Weighs the evidence on one package. The gate, each build and the doctor all take their verdicts from here."""
+"""Turns the evidence on one package into a verdict, for the gate, for each build and for the doctor."""
 
 from __future__ import annotations
 
@@ -24,30 +24,32 @@ _USES_CUDA = re.compile(r"libcudart|_cuda\.so|__cudaRegisterFatBinary")
 
 
 class Evidence(NamedTuple):
-    """What has been observed of one package."""
+    """The results of importing one package and of opening its libraries."""
 
-    complaints: Mapping[Path, str]  # the loader's about each op library, which is empty if that opens
+    complaints: Mapping[Path, str]  # the dynamic loader's error for each op library; empty if the library opens
     absent: Sequence[str]  # the requirements that are not installed
     imports: Mapping[str, Import] | None  # by name; None if nothing was imported
-    after_torch: Sequence[str] = ()  # the names that import only once torch has been
+    after_torch: Sequence[str] = ()  # the modules that import only if torch is imported first
     kept: Sequence[Path] = ()  # old files and folders that the installer will not replace
 
 
 class Verdict(NamedTuple):
-    """What the check has found. A package with a fault is refused, and one with neither kind is `checked`."""
+    """The result of checking one package. A fault means that the package is refused; a doubt is only reported."""
 
     package: Package
     gpu_code: tuple[CudaArch, ...]
     faults: tuple[Finding, ...]
-    doubts: tuple[str, ...]  # what could not be seen, or may not matter
-    may_be_stale: bool  # a build for this torch might end a doubt
+    doubts: tuple[str, ...]  # what could not be checked, and problems that may be harmless
+    may_be_stale: bool  # rebuilding the package for this torch might remove a doubt
 
     @property
-    def mend(self) -> str:
+    def fix(self) -> str:
+        """Return the command that should repair the package."""
         package, wanted = self.package, self.package.requirements.get("torch")
-        if package.is_published and wanted and not wanted.specifier.contains(torch_build.probe().version, True):
-            return f"opbuild pip install {package.name}"  # which takes the release that is made for this torch
-        return package.mend
+        torch = torch_build.probe().version
+        if package.is_published and wanted and not wanted.specifier.contains(torch, prereleases=True):
+            return f"opbuild pip install {package.name}"  # pip will pick the release made for this torch
+        return package.reinstall_command
 
     def refusal(self, *, was_built: bool) -> OpBuildError:
         cause, found = self.faults[0].cause, [fault.evidence for fault in self.faults]
@@ -58,18 +60,22 @@ class Verdict(NamedTuple):
         return OpBuildError(f"{self.package} {cause.value}", needed, found, fix)
 
 
-class _Judge:
+class Judge:
+    """The rules that sort the evidence on one package into faults and doubts."""
+
     def __init__(self, package: Package, evidence: Evidence, gpus: Gpus) -> None:
         self._package, self._evidence, self._gpus = package, evidence, gpus
         self.doubts = [package.unreadable] if package.unreadable else []
         self.doubts += [f"but pip keeps the old {path}, unless it gets --upgrade" for path in evidence.kept[:1]]
-        findings = ((library, self._against(library, evidence.complaints[library])) for library in package.op_libraries)
+        findings = (
+            (library, self._why_unusable(library, evidence.complaints[library])) for library in package.op_libraries
+        )
         self._unusable = {library: finding for library, finding in findings if finding}
-        self._lacks_torchs_names = any(finding.cause.concerns_torch for finding in self._unusable.values())
+        self._mismatches_torch = any(finding.cause.concerns_torch for finding in self._unusable.values())
         self._has_other_stamp = bool(package.stamp and not package.stamp.is_for_this_torch)
 
-    def _against(self, library: Path, complaint: str) -> Finding | None:
-        """Return why the library cannot be used. What only this machine or this command lacks is a mere doubt."""
+    def _why_unusable(self, library: Path, complaint: str) -> Finding | None:
+        """Return why the library cannot be used, or None. A missing GPU driver or dependency only adds a doubt."""
         finding, absent = explain(library, complaint) if complaint else None, ", ".join(self._evidence.absent)
         if _LACKS_THE_DRIVER.match(complaint) and not self._gpus.driver:
             self.doubts.append("it needs NVIDIA's driver, so it cannot all be opened here")
@@ -97,7 +103,7 @@ class _Judge:
                 yield Finding(Cause.CPU if "SIGILL" in said else Cause.DAMAGED, said)
             elif library and name in self._package.python_names:
                 complaint = outcome.complaints.get(outcome.failed_library, outcome.error)
-                yield from filter(None, [self._unusable.get(library) or self._against(library, complaint)])
+                yield from filter(None, [self._unusable.get(library) or self._why_unusable(library, complaint)])
             elif outcome.is_absent:
                 fix = "add an __init__.py to its folder, and name that among the packages in setup.py"
                 self.doubts.append(f"but {said}, as the project installs no such package; {fix}")
@@ -108,31 +114,31 @@ class _Judge:
                     self.doubts.append(f"but it opens {path.name} in {path.parent}, which goes when the build ends")
         self.doubts += [f"import torch first: `import {name}` needs that" for name in self._evidence.after_torch]
 
-    def _is_decisive(self, library: Path, cause: Cause) -> bool:
-        """Return whether the package's Python code could neither mend this failure nor be meant to do without."""
+    def _is_fatal(self, library: Path, cause: Cause) -> bool:
+        """Return whether the library's failure is fatal: the package's Python code can neither fix nor tolerate it."""
         package, imports = self._package, self._evidence.imports
         is_for_any_torch = package.is_published and "torch" not in package.requirements
         if is_for_any_torch and _USES_CUDA.search(elf.dynamic_names(library)):
-            return False  # as torchao does, it must expect that its GPU ops do not open
+            return False  # such a package (torchao, for example) must already cope with GPU ops that do not open
         if library in package.native_modules.values() and cause is not Cause.CPU:
             return True
         has_others = len(package.op_libraries) > 1
-        if imports is None:  # a library may abort unless a requirement has been imported before it
+        if imports is None:  # nothing was imported, and a library may fail until a dependency has been imported
             return cause is not Cause.MISSING and not (cause is Cause.DAMAGED and has_others)
         has_tried_none = not any(each.error or each.complaints for each in imports.values())
         return cause.concerns_torch and not (package.is_published and has_others and has_tried_none)
 
     def _is_useless(self) -> bool:
         """Return whether the libraries alone show that the package cannot work."""
-        if len(self._unusable) < len(self._package.op_libraries):  # it may choose among them, or do without some
-            return self._evidence.imports is None and self._has_other_stamp and self._lacks_torchs_names
+        if len(self._unusable) < len(self._package.op_libraries):  # the package may need only the usable libraries
+            return self._evidence.imports is None and self._has_other_stamp and self._mismatches_torch
         names = {library.name for library in self._unusable}
         lacked = {each: self._evidence.complaints[each].partition(":")[0] for each in self._unusable}
         first_to_fail = (each for each in self._unusable if lacked[each] not in names)
-        return all(self._is_decisive(library, self._unusable[library].cause) for library in first_to_fail)
+        return all(self._is_fatal(library, self._unusable[library].cause) for library in first_to_fail)
 
     def _gpu_code(self) -> tuple[tuple[CudaArch, ...], list[Finding]]:
-        """Return the code in the usable libraries, and a fault if a GPU can run none of them."""
+        """Return the GPU architectures in the usable libraries, with a fault if no library's code runs on the GPUs."""
         usable = (each for each in self._package.op_libraries if each not in self._unusable)
         code = {each: machine_code.gpu_code_in(each) for each in usable}
         reasons = {}
@@ -140,7 +146,7 @@ class _Judge:
             toolkit = machine_code.cuda_of_ptx_in(library) or torch_build.probe().cuda or (0, 0)
             reasons[library] = gpu.why_not_runnable(code[library], toolkit, self._gpus)
         everything = gpu.merged(arch for archs in code.values() for arch in archs)
-        # A ready wheel may be wanted for its CPU ops, so the gate refuses only a build of ours.
+        # A user may want a prebuilt wheel just for its CPU ops, so the gate refuses only wheels that opbuild built.
         is_strict = self._package.stamp or (self._evidence.imports is None and not self._package.is_published)
         if is_strict and reasons and all(reasons.values()):
             return everything, [Finding(Cause.GPU, f"its GPU code: {reason}") for reason in {*reasons.values()}]
@@ -156,10 +162,6 @@ class _Judge:
             self.doubts.append(f"{unusable[0].evidence}{more}; the package may work without")
         gpu_code, gpu_faults = self._gpu_code()
         self.doubts += [f"it was built for {self._package.stamp}"] if self._has_other_stamp else []
-        may_be_stale = self._has_other_stamp or (self._lacks_torchs_names and not self._package.is_published)
+        may_be_stale = self._has_other_stamp or (self._mismatches_torch and not self._package.is_published)
         faults, doubts = [*dict.fromkeys(faults), *gpu_faults], dict.fromkeys(self.doubts)
         return Verdict(self._package, gpu_code, tuple(faults), tuple(doubts), may_be_stale)
-
-
-def judge(package: Package, evidence: Evidence, gpus: Gpus) -> Verdict:
-    return _Judge(package, evidence, gpus).verdict()
