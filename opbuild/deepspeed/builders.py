@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import importlib
 import os
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 from opbuild.base import settings
 from opbuild.base.diagnostics.problems import Terms
@@ -48,21 +48,11 @@ def by_name(for_accelerator: str | None = None) -> dict[str, Any]:
     return found
 
 
-@contextlib.contextmanager
-def _cuda_home(folder: str) -> Iterator[None]:
-    extension: Any = importlib.import_module("torch.utils.cpp_extension")
-    real, extension.CUDA_HOME = extension.CUDA_HOME, folder
-    try:
-        yield
-    finally:
-        extension.CUDA_HOME = real
-
-
 def _without_toolkit(method: Callable[[], list[str]], libraries: tuple[str, ...]) -> Callable[[], list[str]]:
     """The method's list, less the folders of torch's guess at a toolkit and less `libraries`."""
 
     def ask() -> list[str]:
-        with _cuda_home(_NO_TOOLKIT):
+        with mock.patch("torch.utils.cpp_extension.CUDA_HOME", _NO_TOOLKIT):
             return [item for item in method() if item and _NO_TOOLKIT not in item and item not in libraries]
 
     return ask
@@ -85,26 +75,6 @@ def is_deepspeeds_own(builder: Any) -> bool:
     return type(builder).__module__.startswith(tuple(f"{package}." for package in BUILDER_PACKAGES))
 
 
-def _name_for_commands(builder: Any) -> str:
-    return "zenflow" if builder.name == "cpu_adam" else str(builder.name)
-
-
-def _terms(builder: Any) -> Terms:
-    if not is_deepspeeds_own(builder):
-        return builder_specs.terms_for(builder)
-    return Terms.for_command(_name_for_commands(builder))
-
-
-def _by_name_alone(builder: Any) -> dict[str, Any]:
-    """A recording names DeepSpeed's own ops, and so follows an upgrade. Some have a builder for each accelerator."""
-    is_for_the_cpu = ".cpu." in type(builder).__module__
-    return {
-        "name": _name_for_commands(builder),
-        "kind": "deepspeed",
-        "accelerator": "cpu" if is_for_the_cpu else "cuda",
-    }
-
-
 def request_for(stock: Any) -> OpRequest:
     """What the builder would compile and link on a GPU node, with the plan's toolkit in place of torch's guess.
 
@@ -121,13 +91,18 @@ def request_for(stock: Any) -> OpRequest:
         builder.get_cuda_compile_flag = builder.is_cuda_enable = lambda: flag
     guess = importlib.import_module("torch.utils.cpp_extension").CUDA_HOME
     if is_hybrid or (cuda and not (guess and os.path.isdir(guess))):
-        for name in _LISTS:
-            setattr(builder, name, _without_toolkit(getattr(builder, name), () if cuda else _CUDA_LIBRARIES))
+        for method in _LISTS:
+            setattr(builder, method, _without_toolkit(getattr(builder, method), () if cuda else _CUDA_LIBRARIES))
+    command_name = "zenflow" if builder.name == "cpu_adam" else str(builder.name)
     with builder_specs.blamed_on(builder):
+        terms = Terms.for_command(command_name) if is_deepspeeds_own(builder) else builder_specs.terms_for(builder)
         is_recent = hasattr(builder, "extra_compile_args")
-        spec = builder_specs.spec_of(builder, _terms(builder), cuda=cuda, bf16_before_ampere=is_recent)
+        spec = builder_specs.spec_of(builder, terms, cuda=cuda, bf16_before_ampere=is_recent)
     levels = {name: _with_site_folders(inputs) for name, inputs in spec.levels.items()}
     spec = spec._replace(inputs=_with_site_folders(spec.inputs), levels=levels)
     if is_deepspeeds_own(builder):
-        spec = spec._replace(kind="deepspeed", recorded_as=_by_name_alone(builder))
+        # A recording holds only the op's name and accelerator, so it stays valid after an upgrade of DeepSpeed.
+        built_for = "cpu" if ".cpu." in type(builder).__module__ else "cuda"
+        recorded_as = {"name": command_name, "kind": "deepspeed", "accelerator": built_for}
+        spec = spec._replace(kind="deepspeed", recorded_as=recorded_as)
     return builder_specs.request_for(builder, spec)

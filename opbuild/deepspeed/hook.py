@@ -58,28 +58,18 @@ class _CpuAdam(CpuAdamModule):
     def __init__(self, builder: Any) -> None:
         super().__init__(loading.loaded("cpu_adam"), {})  # ids of its own: DeepSpeed counts from 0, as a user may too
         self._builder, self._stock = builder, None
-        self._created: dict[int, tuple[Any, ...]] = {}  # the arguments of `create_adam`, by id
 
-    def create_adam(
-        self,
-        optimizer_id: int,
-        lr: float = 1e-3,
-        beta1: float = 0.9,
-        beta2: float = 0.999,
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        adamw_mode: bool = True,
-        should_log: bool = False,
-    ) -> int:
-        arguments = (optimizer_id, lr, beta1, beta2, eps, weight_decay, adamw_mode)
-        super().create_adam(*arguments, should_log)
-        self._created[optimizer_id] = arguments
+    def create_adam(self, optimizer_id: int, *arguments: Any, **named: Any) -> int:
+        super().create_adam(optimizer_id, *arguments, **named)
         if self._stock:
-            self._stock.create_adam(*arguments, False)
+            self._create_in(self._stock, optimizer_id)
         return 0
 
+    def _create_in(self, stock: Any, optimizer_id: int) -> None:
+        """Register an optimizer in DeepSpeed's module. Only the mode matters, as each update brings the numbers."""
+        stock.create_adam(optimizer_id, 1e-3, 0.9, 0.999, 1e-8, 0.0, self._adamw[optimizer_id], False)
+
     def destroy_adam(self, optimizer_id: int) -> int:
-        self._created.pop(optimizer_id, None)
         if self._stock:
             self._stock.destroy_adam(optimizer_id)
         return super().destroy_adam(optimizer_id)
@@ -89,8 +79,8 @@ class _CpuAdam(CpuAdamModule):
             raise AttributeError(f"opbuild's cpu_adam has no {name}")
         if not self._stock:
             stock = load_op(builders.request_for(self._builder)).handle
-            for arguments in self._created.values():
-                stock.create_adam(*arguments, False)
+            for optimizer_id in self._adamw:
+                self._create_in(stock, optimizer_id)
             self._stock = stock
         function = getattr(self._stock, name)
         vars(self).update({each: getattr(self._stock, each) for each in dir(self._stock) if each.startswith("adam_")})

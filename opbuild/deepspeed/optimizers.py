@@ -72,12 +72,6 @@ def _vendor_alone() -> dict[str, str]:
     return {"vendor_id_raw": found[1]} if found else {}
 
 
-def _kind_of_decay(swapped: Any) -> dict[str, bool]:
-    """Return the `adamw_mode` of an optimizer that Accelerate is replacing. It knows only that of torch's AdamW."""
-    is_decoupled = getattr(swapped, "adam_w_mode", swapped.param_groups[0].get("decoupled_weight_decay"))
-    return {} if is_decoupled is None else {"adamw_mode": bool(is_decoupled)}
-
-
 def mended_cpu_adam_init(init: Callable[..., None]) -> Callable[..., None]:
     """Return a constructor for DeepSpeedCPUAdam that keeps the kind of decay in Accelerate's swap.
 
@@ -87,8 +81,7 @@ def mended_cpu_adam_init(init: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(init)
     def mended(*arguments: Any, **named: Any) -> None:
-        if (caller := sys._getframe(1)).f_code.co_name == accelerate_swap.SWAPPING_FUNCTION:
-            named |= _kind_of_decay(caller.f_locals["optimizer"])
+        named |= accelerate_swap.decay_mode_to_keep()
         # Older releases import the function with their module, and newer ones in the constructor.
         home = own_module if hasattr(own_module, "get_cpu_info") else importlib.import_module("cpuinfo")
         with _while_patching, mock.patch.object(home, "get_cpu_info", _vendor_alone):

@@ -86,7 +86,7 @@ class CpuAdamModule:
 
     def _settle(self, status: int, name: str, optimizer_id: int, count: int, arguments: tuple[Any, ...]) -> int:
         """Finish a call that the native code did not."""
-        from opbuild.optim.kernels import uniform_call
+        from opbuild.optim.kernels.table import uniform_table
 
         if status != DECLINED:
             self._kernel.check(status)
@@ -99,13 +99,11 @@ class CpuAdamModule:
         modes = {"decoupled": self._adamw[optimizer_id], "bias_correction": bool(bias_correction)}
         group = hyperparameters.native_group(lr, beta1, beta2, eps, weight_decay, **modes)
         entry = "undo" if name == "adam_rollback" else "step"
-        uniform_call.run(self._only_cpu, [tensors], group, where=name, step=step, entry=entry, scale=scale)
+        table = uniform_table([tensors], group, where=name, step=step, entry=entry)
+        if table.devices != {CPU}:
+            raise RuntimeError(f"cpu_adam got tensors on cuda:{max(table.devices)}; they must be on the CPU")
+        table.run({CPU: self._kernel}, entry, hyperparameters.checked_scale(scale))
         return 0
-
-    def _only_cpu(self, device: int) -> Kernel:
-        if device != CPU:
-            raise RuntimeError(f"cpu_adam got tensors on cuda:{device}; they must be on the CPU")
-        return self._kernel
 
 
 class FusedAdamModule:
@@ -157,11 +155,12 @@ class FusedAdamModule:
             numbers = (step, lr, beta1, beta2, eps, weight_decay, bias_correction)
             if self._natively(device, mode, (*numbers, params, grads, exp_avgs, exp_avg_sqs)):
                 return
-        from opbuild.optim.kernels import uniform_call
+        from opbuild.optim.kernels.table import uniform_table
 
         if len({len(tensors) for tensors in tensor_lists}) != 1:
             raise ValueError(f"multi_tensor_adam got lists of {[len(tensors) for tensors in tensor_lists]} tensors")
         modes = {"decoupled": bool(mode), "bias_correction": bool(bias_correction)}
         group = hyperparameters.native_group(lr, beta1, beta2, eps, weight_decay, **modes)
         rows = list(zip(params, grads, exp_avgs, exp_avg_sqs, strict=True))
-        uniform_call.run(self._kernel, rows, group, where="multi_tensor_adam", step=step)
+        table = uniform_table(rows, group, where="multi_tensor_adam", step=step, entry="step")
+        table.run({device: self._kernel(device) for device in table.devices}, "step", 1.0)

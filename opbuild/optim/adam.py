@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opbuild.optim.base import AdamBase, closure_loss
+
+_TORCH_ARGUMENTS = (
+    *("params", "lr", "betas", "eps", "weight_decay", "amsgrad"),
+    *("foreach", "maximize", "capturable", "differentiable", "fused", "decoupled_weight_decay"),
+)
 
 
 # They derive from torch's classes too. torch's constructors then check the arguments and make the groups, and
@@ -67,31 +72,13 @@ class Adam(AdamBase, torch.optim.Adam):
         amp_scaling: bool = False,
         optim_bits: int = 32,
     ) -> None:
-        self._take_options(
-            fp32_optimizer_states=fp32_optimizer_states,
-            max_grad_norm=max_grad_norm,
-            master_weights=master_weights,
-            stochastic_rounding=stochastic_rounding,
-            seed=seed,
-            amp_scaling=amp_scaling,
-            optim_bits=optim_bits,
-        )
-        torch.optim.Adam.__init__(
-            self,
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            amsgrad,
-            foreach=foreach,
-            maximize=maximize,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
-        if seed is not None:  # a key that torch lacks, so it is there only when asked for
+        self._init_from(locals())
+
+    def _init_from(self, arguments: Mapping[str, Any]) -> None:
+        """Do the work of Adam's or AdamW's constructor, given that constructor's arguments by name."""
+        self._take_options(arguments)
+        torch.optim.Adam.__init__(self, **{name: arguments[name] for name in _TORCH_ARGUMENTS})
+        if self._seed is not None:  # torch's groups lack this key, so add it only when the user passes a seed
             for group in (self.defaults, *self.param_groups):
                 group.setdefault("rounding_seed", self._seed)
         self._finish_making()
@@ -134,24 +121,4 @@ class AdamW(Adam, torch.optim.AdamW):
         amp_scaling: bool = False,
         optim_bits: int = 32,
     ) -> None:
-        super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            amsgrad,
-            maximize=maximize,
-            foreach=foreach,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            decoupled_weight_decay=True,
-            fp32_optimizer_states=fp32_optimizer_states,
-            max_grad_norm=max_grad_norm,
-            master_weights=master_weights,
-            stochastic_rounding=stochastic_rounding,
-            seed=seed,
-            amp_scaling=amp_scaling,
-            optim_bits=optim_bits,
-        )
+        self._init_from({**locals(), "decoupled_weight_decay": True})

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from opbuild.errors import logger
 from opbuild.optim import norm, observers, signals
+from opbuild.optim.checkpoint import Resumable
 from opbuild.optim.integrations import set_state_dict, wrappers
-from opbuild.optim.kernels import abi, library
+from opbuild.optim.kernels import library
 from opbuild.optim.kernels.library import Kernel
-from opbuild.optim.resuming import Resumable
 from opbuild.optim.step import GroupRules, Step
 from opbuild.optim.torch_step import TorchStep
 
@@ -85,15 +85,13 @@ class AdamBase(Resumable):
     def _step_supports_amp_scaling(self, value: bool) -> None:
         """torch's Adam sets this for `fused=True`. Here `amp_scaling` alone decides."""
 
-    def _home_of_norm(self, devices: set[int]) -> torch.device:
-        """Return a GPU if any gradient is on one. With no gradient, return where a measured norm would lie."""
-        return library.torch_device(max(devices or self._kernels, default=abi.CPU))
-
     def _gradient_norm(self, step: Step, scale: float) -> Tensor:
-        gradients = norm.Gradients(step.table, step.buckets, step.by_torch.each_once() if step.by_torch else {})
         for ranks, rows in self._plain_shards.among(step.by_row()).items():
-            gradients.spread(rows, ranks)
-        squares = gradients.sum_of_squares(self._kernels, scale, self._home_of_norm(gradients.devices))
+            number = step.buckets.number_for(ranks, rows[0])  # even with no gradient here, this rank must join the sum
+            for row in rows:
+                step.table.rows[row].bucket = number
+        torch_params = step.by_torch.each_once() if step.by_torch else {}
+        squares = norm.sum_of_squares(step.table, step.buckets, self._kernels, torch_params, scale)
         return self._partition.summed(squares).sqrt()
 
     def _gathered(self) -> Step:
@@ -105,7 +103,8 @@ class AdamBase(Resumable):
         step = Step(self.param_groups, rules, self.state, TorchStep(self) if self._LIKE_TORCH else None)
         step.gather(next(iter(self._kernels.values()), None))
         for device in step.table.devices:
-            self._kernel(device).check_ready()
+            with self._kernel(device).entered():  # raises during the capture of a CUDA graph
+                pass
         return step
 
     @torch.compiler.disable
@@ -118,7 +117,9 @@ class AdamBase(Resumable):
         # does with most optimizers, because the counters are kept on the host.
         if self.amp_scaling:
             if getattr(self, "found_inf", False):
-                self.grad_norm = None if limit is None else torch.tensor(math.inf, device=self._home_of_norm(set()))
+                self.grad_norm = (
+                    None if limit is None else torch.tensor(math.inf, device=norm.device_for(self._kernels))
+                )
                 return
             if (loss_scale := getattr(self, "grad_scale", None)) is not None:
                 scale /= float(loss_scale)

@@ -13,8 +13,9 @@ from torch import Tensor
 from opbuild.optim import sharding, signals
 from opbuild.optim.base import closure_loss
 from opbuild.optim.deepspeed_style import DeepSpeedStyleAdam
-from opbuild.optim.kernels import abi, codes, hyperparameters, uniform_call
+from opbuild.optim.kernels import abi, codes, hyperparameters
 from opbuild.optim.kernels.library import Kernel
+from opbuild.optim.kernels.table import uniform_table
 from opbuild.optim.kernels.tensors import is_usable_in_place, strides_in_order
 from opbuild.optim.step import GroupRules, Step
 
@@ -44,19 +45,7 @@ class CPUAdam(DeepSpeedStyleAdam):
     params: another name for `model_params`. torch's and apex's other arguments are taken where they change no result.
     fp32_optimizer_states: keep the moments in fp32, or with False in the parameter's dtype.
 
-    These are opbuild's own options:
-
-    stochastic_rounding: round 16-bit weights that have no master, and bf16 moments, at random, so that small steps
-        are not lost. It is on unless you pass False. `seed` chooses the noise, which is the same on every replica.
-    master_weights: keep an fp32 copy of each 16-bit parameter in its state, and update that.
-    optim_bits: 8 keeps both moments in 2.125 bytes an element, for each parameter of 4,096 elements or more.
-        `fp32_optimizer_states` then applies to the smaller ones, which have fp32 moments by default.
-
-    A group may set each of those, and `fp32_optimizer_states`, for itself. These two apply to the whole optimizer:
-
-    max_grad_norm: clip the gradients to this global L2 norm as they are read, leaving `.grad` as it is. After a step,
-        `grad_norm` holds the norm before clipping.
-    amp_scaling: take the unscaling, and the skipping of overflows, over from torch.amp.GradScaler.
+    opbuild's own options, from `max_grad_norm` to `optim_bits`, are as in opbuild.Adam, whose help describes them.
 
     Parameters and gradients may be fp32, bf16 or fp16, in any layout, and may be DTensors. A step that is refused
     changes nothing. `load_state_dict` also takes the checkpoints of torch's and DeepSpeed's Adams.
@@ -85,22 +74,8 @@ class CPUAdam(DeepSpeedStyleAdam):
     ) -> None:
         if (params is None) == (model_params is None):
             raise TypeError("CPUAdam needs its parameters once, as `params` or as `model_params`")
-        super().__init__(
-            model_params if params is None else params,
-            dict(
-                lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, bias_correction=bias_correction, amsgrad=amsgrad
-            ),
-            foreign,
-            adamw=adamw_mode,
-            fp32_optimizer_states=hyperparameters.switch("fp32_optimizer_states", fp32_optimizer_states),
-            max_grad_norm=max_grad_norm,
-            master_weights=master_weights,
-            stochastic_rounding=stochastic_rounding,
-            seed=seed,
-            amp_scaling=amp_scaling,
-            optim_bits=optim_bits,
-        )
-        self._finish_making()
+        hyperparameters.switch("fp32_optimizer_states", fp32_optimizer_states)  # only the other classes accept None
+        super().__init__(model_params if params is None else params, locals(), adamw=adamw_mode)
 
     def _devices_to_step(self, rules: Sequence[GroupRules]) -> set[int]:
         return {abi.CPU}  # parameters that are elsewhere may still be moved
@@ -129,7 +104,7 @@ class CPUAdam(DeepSpeedStyleAdam):
             self._update(scale)
             return loss
         size, before, after = bf16_copy
-        for param in self._with_gradients():
+        for _, param in self._with_gradients():
             if param.dtype != torch.float32 or not param.is_contiguous() or sharding.is_sharded(param):
                 raise RuntimeError("bf16_copy needs plain contiguous float32 parameters")
             if self.state.get(param, {}).get("block_order"):
@@ -169,8 +144,8 @@ class CPUAdam(DeepSpeedStyleAdam):
     def _has_codes(self) -> bool:
         return any(self._options_of(group).optim_bits == 8 for group in self.param_groups)
 
-    def _with_gradients(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"] if param.grad is not None]
+    def _with_gradients(self) -> list[tuple[dict[str, Any], Tensor]]:
+        return [(group, param) for group in self.param_groups for param in group["params"] if param.grad is not None]
 
     def step_subgroup(self, subgroup_id: int, closure: Callable[[], Any] | None = None) -> Any:
         """Update the one parameter that has a gradient, with the state kept under `subgroup_id`."""
@@ -209,7 +184,7 @@ class CPUAdam(DeepSpeedStyleAdam):
         state = states.get(subgroup)
         if entry == "undo" and not (state and state["step"]):
             raise RuntimeError(f"subgroup {subgroup} has no step to roll back")
-        found = [(group, param) for group in self.param_groups for param in group["params"] if param.grad is not None]
+        found = self._with_gradients()
         if len(found) > 1:
             raise RuntimeError(f"a subgroup has one state, but {len(found)} parameters have gradients")
         for group, param in found:
@@ -218,7 +193,7 @@ class CPUAdam(DeepSpeedStyleAdam):
             done, row = int(state["step"]), (param, param.grad, state["exp_avg"], state["exp_avg_sq"])
             step = done + 1 if entry == "step" else done
             where = f"subgroup {subgroup}"
-            table = uniform_call.table_of(
+            table = uniform_table(
                 [row], numbers, where=where, step=step, entry=entry, state=state, options=options.format_flags
             )
             kernels = {device: self._kernel(device) for device in table.devices}

@@ -8,27 +8,28 @@ from typing import Any
 from opbuild.optim.base import AdamBase
 from opbuild.optim.kernels.hyperparameters import switch
 
-# They come by **, as torch's GradScaler changes its protocol for a `step` whose signature names `grad_scaler`.
+_GROUP_KEYS = ("lr", "betas", "eps", "weight_decay", "bias_correction", "amsgrad")
+# `step` takes these through **, as torch's GradScaler changes its protocol if the signature names `grad_scaler`.
 _APEX_STEP_ARGUMENTS = ("grads", "output_params", "scale", "grad_norms", "grad_scaler")
 
 
 class DeepSpeedStyleAdam(AdamBase):
     """An optimizer whose groups have `bias_correction`, and whose step counts are ints."""
 
-    def __init__(
-        self, params: Any, defaults: dict[str, Any], foreign: Mapping[str, Any], *, adamw: bool, **options: Any
-    ) -> None:
-        """`foreign` holds the keyword arguments that the subclass does not name, and `options` opbuild's own."""
-        self._take_options(**options)
-        # Under torch's name, so that the mode survives a checkpoint in either direction.
-        defaults = {**defaults, "decoupled_weight_decay": switch("the AdamW mode", adamw)}
-        # Only if asked for: torch.distributed.checkpoint refuses a checkpoint that lacks one of the optimizer's keys.
+    def __init__(self, params: Any, arguments: Mapping[str, Any], *, adamw: bool) -> None:
+        """Set the optimizer up, given all the arguments of the subclass's constructor by name."""
+        self._take_options(arguments)
+        defaults = {name: arguments[name] for name in _GROUP_KEYS}
+        # Store the mode under torch's key, so that the mode survives a checkpoint to or from torch's classes.
+        defaults["decoupled_weight_decay"] = switch("the AdamW mode", adamw)
+        # Add this key only on request: torch.distributed.checkpoint refuses a checkpoint that lacks any group key.
         if self.stochastic_rounding or self._seed is not None:
             defaults["rounding_seed"] = self._seed or 0
-        for name, value in foreign.items():
+        for name, value in arguments["foreign"].items():
             self._check_foreign(name, value, adamw=adamw)
         self._checked(defaults)
         super().__init__(params, defaults)
+        self._finish_making()
 
     def _check_foreign(self, name: str, value: Any, *, adamw: bool) -> None:
         kind = type(self).__name__

@@ -28,19 +28,7 @@ class FusedAdam(DeepSpeedStyleAdam):
 
     torch's and apex's other arguments are taken where they change no result, such as `fused=True`.
 
-    These are opbuild's own options:
-
-    stochastic_rounding: round 16-bit weights that have no master, and bf16 moments, at random, so that small steps
-        are not lost. It is on unless you pass False. `seed` chooses the noise, which is the same on every replica.
-    master_weights: keep an fp32 copy of each 16-bit parameter in its state, and update that.
-    optim_bits: 8 keeps both moments in 2.125 bytes an element, for each parameter of 4,096 elements or more.
-        `fp32_optimizer_states` then applies to the smaller ones, which have fp32 moments by default.
-
-    A group may set each of those, and `fp32_optimizer_states`, for itself. These two apply to the whole optimizer:
-
-    max_grad_norm: clip the gradients to this global L2 norm as they are read, leaving `.grad` as it is. After a step,
-        `grad_norm` holds the norm before clipping.
-    amp_scaling: take the unscaling, and the skipping of overflows, over from torch.amp.GradScaler.
+    opbuild's own options, from `max_grad_norm` to `optim_bits`, are as in opbuild.Adam, whose help describes them.
 
     Parameters and gradients may be fp32, bf16 or fp16, in any layout, and may be DTensors. A step that is refused
     changes nothing. `load_state_dict` also takes the checkpoints of torch's and DeepSpeed's Adams.
@@ -70,22 +58,7 @@ class FusedAdam(DeepSpeedStyleAdam):
         **foreign: Any,
     ) -> None:
         self.set_grad_none = switch("set_grad_none", set_grad_none)
-        super().__init__(
-            params,
-            dict(
-                lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, bias_correction=bias_correction, amsgrad=amsgrad
-            ),
-            foreign,
-            adamw=adam_w_mode,
-            fp32_optimizer_states=fp32_optimizer_states,
-            max_grad_norm=max_grad_norm,
-            master_weights=master_weights,
-            stochastic_rounding=stochastic_rounding,
-            seed=seed,
-            amp_scaling=amp_scaling,
-            optim_bits=optim_bits,
-        )
-        self._finish_making()
+        super().__init__(params, locals(), adamw=adam_w_mode)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)

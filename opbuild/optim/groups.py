@@ -46,24 +46,14 @@ class CheckedGroups(torch.optim.Optimizer):
             if not hasattr(self, name):
                 setattr(self, name, copy.copy(value))
 
-    def _take_options(
-        self,
-        *,
-        fp32_optimizer_states: bool | None,
-        max_grad_norm: float | None,
-        master_weights: bool,
-        stochastic_rounding: bool | None,
-        seed: int | None,
-        amp_scaling: bool,
-        optim_bits: int,
-    ) -> None:
-        """Check and keep opbuild's own arguments. A constructor calls this first."""
+    def _take_options(self, arguments: Mapping[str, Any]) -> None:
+        """Check and store opbuild's own options, given all of a constructor's arguments by name. Call this first."""
         self._fill_gaps()
-        options = state_options.checked(optim_bits, master_weights, fp32_optimizer_states, stochastic_rounding)
+        options = state_options.checked(*(arguments[name] for name in StateOptions._fields))
         self._optim_bits, self.master_weights, self.fp32_optimizer_states, self.stochastic_rounding = options
-        self.amp_scaling = switch("amp_scaling", amp_scaling)
-        self.max_grad_norm = max_grad_norm
-        self._seed = None if seed is None else whole_number("seed", seed, 0)
+        self.amp_scaling = switch("amp_scaling", arguments["amp_scaling"])
+        self.max_grad_norm = arguments["max_grad_norm"]
+        self._seed = None if arguments["seed"] is None else whole_number("seed", arguments["seed"], 0)
         self._clip_at()
 
     @property
@@ -121,29 +111,17 @@ class CheckedGroups(torch.optim.Optimizer):
                 if group[name] != own:
                     raise ValueError(f"{name} is an argument of the optimizer, and cannot be set for one group")
 
-    def _numbers_of(self, group: Mapping[str, Any]) -> abi.Group:
-        if self._LIKE_TORCH and not group.get("bias_correction", True):
-            warnings.warn(
-                "bias_correction=False takes effect here, though torch's class ignores that key", stacklevel=1
-            )
-        return hyperparameters.make_group(
-            group["lr"],
-            group["betas"],
-            group["eps"],
-            group["weight_decay"],
-            decoupled=switch("decoupled_weight_decay", group["decoupled_weight_decay"]),
-            bias_correction=switch("bias_correction", group.get("bias_correction", True)),
-            maximize=switch("maximize", group.get("maximize") or False),
-            seed=whole_number("seed", group["rounding_seed"], 0) if "rounding_seed" in group else 0,
-            source=group,
-        )
-
     def _checked(self, group: Mapping[str, Any], *, is_stepping: bool = False) -> GroupRules:
         """Return what a step needs of a group. This runs at every step, since schedulers and users write into it."""
         self._check_keys(group, is_stepping=is_stepping)
         reasons = self._reasons_in(group)
-        is_all_torchs = reasons and reasons.mode  # its numbers may be tensors in a graph, which only torch may read
-        return GroupRules(abi.Group() if is_all_torchs else self._numbers_of(group), self._options_of(group), reasons)
+        if reasons and reasons.mode:  # lr and betas may then be tensors in a graph, which only torch may read
+            return GroupRules(abi.Group(), self._options_of(group), reasons)
+        if self._LIKE_TORCH and not group.get("bias_correction", True):
+            warnings.warn(
+                "bias_correction=False takes effect here, though torch's class ignores that key", stacklevel=1
+            )
+        return GroupRules(hyperparameters.from_param_group(group), self._options_of(group), reasons)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opbuild.optim import sharding
+from opbuild.optim.kernels import abi
 from opbuild.optim.kernels.library import Kernel, torch_device
 from opbuild.optim.kernels.table import Table
 
@@ -60,40 +61,33 @@ class Buckets:
         return sorted(self._numbers.items(), key=lambda item: self._first_rows[item[1]])
 
 
-class Gradients:
-    """The gradients of one step on this rank: those in the kernels' table, and those that torch will step."""
+def device_for(devices: Iterable[int]) -> torch.device:
+    """Return the device that holds the norm: a GPU if there is any among `devices`, and else the CPU."""
+    return torch_device(max(devices, default=abi.CPU))
 
-    def __init__(self, table: Table, buckets: Buckets, by_torch: Mapping[int, Any]) -> None:
-        """`by_torch` holds parameters by their rows."""
-        self._table, self._buckets, self._others = table, buckets, {}
-        for row, param in by_torch.items():
-            self._others[row] = sharding.local("a parameter", "grad", param.grad, param).detach()
-            table.rows[row].bucket = buckets.number_of(param, row)
-        self.devices = table.devices | {grad.get_device() for grad in self._others.values()}
 
-    def spread(self, rows: Sequence[int], ranks: Ranks) -> None:
-        """Count these rows as shards, of which each of the ranks has its own. A rank may have no gradient for any."""
-        number = self._buckets.number_for(ranks, rows[0])
-        for row in rows:
-            self._table.rows[row].bucket = number
+def sum_of_squares(
+    table: Table, buckets: Buckets, kernels: Mapping[int, Kernel], torch_params: Mapping[int, Any], scale: float
+) -> Tensor:
+    """Return the sum of the squares of all ranks' scaled gradients, in float64. Each gradient is read once.
 
-    def _squares(self, kernels: Mapping[int, Kernel], bucket: int, scale: float) -> Iterator[Tensor]:
-        table = self._table
+    `torch_params` holds, by table row, the parameters that torch will step, whose gradients the kernels cannot read.
+    """
+    torch_grads = {}
+    for row, param in torch_params.items():
+        torch_grads[row] = sharding.local("a parameter", "grad", param.grad, param).detach()
+        table.rows[row].bucket = buckets.number_of(param, row)
+    devices = table.devices | {grad.get_device() for grad in torch_grads.values()}
+    total = torch.zeros((), dtype=torch.float64, device=device_for(devices or kernels))
+    for ranks, number in buckets.in_order():
+        part = torch.zeros_like(total)
         for device in sorted(table.devices):
             sums = torch.zeros(kernels[device].sum_slots, dtype=torch.float64, device=torch_device(device))
-            kernels[device].sum_squares(table.call(device, range(len(table.rows)), scale), bucket, sums)
-            yield sums.sum()
-        for row, grad in self._others.items():
-            if table.rows[row].bucket == bucket:
+            kernels[device].sum_squares(table.call(device, range(len(table.rows)), scale), number, sums)
+            part += sums.sum().to(total.device)
+        for row, grad in torch_grads.items():
+            if table.rows[row].bucket == number:
                 wide = torch.promote_types(grad.dtype, torch.float64)
-                yield (torch.linalg.vector_norm(grad, dtype=wide) * scale).square()
-
-    def sum_of_squares(self, kernels: Mapping[int, Kernel], scale: float, home: torch.device) -> Tensor:
-        """Read the scaled gradients once, and return their sum in float64 on `home`."""
-        total = torch.zeros((), dtype=torch.float64, device=home)
-        for ranks, bucket in self._buckets.in_order():
-            part = torch.zeros_like(total)
-            for squares in self._squares(kernels, bucket, scale):
-                part += squares.to(home)
-            total += ranks.summed(part)
-        return total
+                part += (torch.linalg.vector_norm(grad, dtype=wide) * scale).square().to(total.device)
+        total += ranks.summed(part)
+    return total

@@ -59,13 +59,6 @@ def zeros_beside(param: Any, whole: Tensor, part: Tensor, placements: tuple[Any,
     return torch.zeros_like(part, device=param.device)
 
 
-def part_of(whole: Tensor, param: Any, placements: tuple[Any, ...]) -> Tensor:
-    """Return a tensor that every rank has whole as a DTensor on the parameter's mesh. No rank waits for another."""
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(whole.detach(), param.device_mesh, placements, src_data_rank=None).clone()
-
-
 def local(where: str, role: str, tensor: Any, param: Any) -> Any:
     """This rank's part of `tensor`, which must be the same part as it has of `param`."""
     if not isinstance(tensor, Tensor) or not (is_sharded(param) or is_sharded(tensor)):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import importlib
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,19 +66,12 @@ def check_options(optimizer: Any, reasons: Reasons, options: StateOptions, param
         )
 
 
-class _Taken(NamedTuple):
-    """One parameter that torch will step."""
-
-    param: Tensor
-    reasons: Reasons
-
-
 class TorchStep:
     """Torch's part of one step."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
-        self.taken: dict[int, _Taken] = {}  # by row
+        self.taken: dict[int, tuple[Tensor, Reasons]] = {}  # the parameters that torch will step, by table row
 
     def take(self, row: int, where: str, param: Any, reasons: Reasons, options: StateOptions) -> None:
         """Keep a parameter for torch's step. Raise now what that would raise later."""
@@ -87,7 +80,7 @@ class TorchStep:
             raise RuntimeError(f"{where}: grad is not dense; for sparse gradients there is torch.optim.SparseAdam")
         if param.is_cuda and not reasons.capturable and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(f"{where} cannot be captured in a CUDA graph without capturable=True")
-        self.taken[row] = _Taken(param, reasons)
+        self.taken[row] = param, reasons
 
     def each_once(self) -> dict[int, Tensor]:
         """Return the parameters by their rows. One that is listed twice has only one of them."""
@@ -95,21 +88,19 @@ class TorchStep:
 
     def announcement(self) -> str:
         causes = sorted({reasons.of(param) for param, reasons in self.taken.values()})
-        is_narrow = any(taken.param.dtype in SIXTEEN_BIT for taken in self.taken.values())
+        is_narrow = any(param.dtype in SIXTEEN_BIT for param, _ in self.taken.values())
         cost = ", which rounds 16-bit weights to nearest" if is_narrow else ""
         return f"parameters with {' or '.join(causes)} take torch's own step{cost}"
 
     def run(self, kernel_rows: Sequence[int], run_kernels: Callable[[range], None], scale: float | Tensor) -> None:
         """Step every row in the optimizer's order, which matters where parameters overlap."""
-
-        def reasons_at(row: int) -> Reasons | None:
-            return self.taken[row].reasons if row in self.taken else None
-
-        for reasons, stretch in itertools.groupby(sorted([*kernel_rows, *self.taken]), reasons_at):
+        reasons_by_row = {row: reasons for row, (_, reasons) in self.taken.items()}
+        params_by_row = {row: param for row, (param, _) in self.taken.items()}
+        for reasons, stretch in itertools.groupby(sorted([*kernel_rows, *self.taken]), reasons_by_row.get):
             rows = list(stretch)
             if reasons:
                 group = {**reasons.group, "capturable": reasons.capturable}
-                self._step({**group, "params": [self.taken[row].param for row in rows]}, scale)
+                self._step({**group, "params": [params_by_row[row] for row in rows]}, scale)
             else:
                 run_kernels(range(rows[0], rows[-1] + 1))
 
@@ -118,11 +109,7 @@ class TorchStep:
         with torch.set_grad_enabled(self._optimizer.defaults["differentiable"]):
             has_complex = self._optimizer._init_group(group, *lists)
             if isinstance(scale, Tensor) or scale != 1:
-                lists[1] = list(_scaled(lists[1], scale))
+                lists[1] = [grad * (scale.to(grad.device) if isinstance(scale, Tensor) else scale) for grad in lists[1]]
             beta1, beta2 = group["betas"]
             settings = {name: group[name] for name in _PASSED_ON}
             _FUNCTIONAL.adam(*lists, has_complex=has_complex, beta1=beta1, beta2=beta2, **settings)
-
-
-def _scaled(grads: list[Tensor], scale: float | Tensor) -> Iterator[Tensor]:
-    return (grad * (scale.to(grad.device) if isinstance(scale, Tensor) else scale) for grad in grads)

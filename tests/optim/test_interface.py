@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import opbuild
-from opbuild.optim.kernels import library, python_api
+from opbuild.optim import norm
+from opbuild.optim.kernels import python_api
 from tests import adam, support
 from tests.adam import BF16, after_steps, assert_same_bits, everything, parameter
 
@@ -393,6 +394,6 @@ def test_a_compiled_function_can_set_the_rate_and_step():
 def test_the_norm_of_a_skipped_step_lies_on_the_gpu_as_the_others_do(monkeypatch):
     optimizer = opbuild.AdamW(adam.simple(), max_grad_norm=1.0, amp_scaling=True)
     optimizer._kernels[0], optimizer.found_inf = optimizer._kernels[-1], torch.ones(())
-    monkeypatch.setattr(library, "torch_device", {0: torch.device("meta"), -1: torch.device("cpu")}.get)
+    monkeypatch.setattr(norm, "torch_device", {0: torch.device("meta"), -1: torch.device("cpu")}.get)
     optimizer.step()
     assert optimizer.grad_norm.is_meta

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-SWAPPING_FUNCTION = "map_pytorch_optim_to_deepspeed"
+_SWAPPING_FUNCTION = "map_pytorch_optim_to_deepspeed"
 _IN_DEEPSPEED = {
     "max_grad_norm": 'set "gradient_clipping" in the DeepSpeed config',
     "master_weights": 'DeepSpeed keeps fp32 weights itself once "bf16" or "fp16" is enabled in its config',
@@ -54,9 +54,22 @@ class WatchedDefaults:
             return self
         if "defaults" not in vars(optimizer):
             raise AttributeError("defaults")  # Lightning's wrapper then forwards to the optimizer inside it
-        if sys._getframe(1).f_code.co_name == SWAPPING_FUNCTION:
+        if sys._getframe(1).f_code.co_name == _SWAPPING_FUNCTION:
             _check_swap(optimizer)
         return vars(optimizer)["defaults"]
 
     def __set__(self, optimizer: Any, defaults: dict[str, Any]) -> None:
         vars(optimizer)["defaults"] = defaults
+
+
+def decay_mode_to_keep() -> dict[str, bool]:
+    """Return the replaced optimizer's `adamw_mode` as a keyword argument, or {} if no swap is in progress.
+
+    Call this directly from DeepSpeedCPUAdam's constructor. Accelerate sees decoupled decay only in torch's AdamW.
+    """
+    caller = sys._getframe(2)
+    if caller.f_code.co_name != _SWAPPING_FUNCTION:
+        return {}
+    replaced = caller.f_locals["optimizer"]
+    is_decoupled = getattr(replaced, "adam_w_mode", replaced.param_groups[0].get("decoupled_weight_decay"))
+    return {} if is_decoupled is None else {"adamw_mode": bool(is_decoupled)}

@@ -83,11 +83,13 @@ def _from_rank_0(value: Any) -> Any:
     return box[0]
 
 
-def _sharded_like(param: Tensor, name: str, value: Any) -> Any:
+def _sharded_like(param: Any, name: str, value: Any) -> Any:
     if not sharding.is_sharded(param) or type(value) is not Tensor or not value.dim():
         return value
+    from torch.distributed.tensor import distribute_tensor
+
     placements = sharding.by_rows(param) if name == "moment_scales" else sharding.placements_of(param)
-    return sharding.part_of(value, param, placements)
+    return distribute_tensor(value.detach(), param.device_mesh, placements, src_data_rank=None).clone()
 
 
 def completed(

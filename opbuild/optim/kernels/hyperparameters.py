@@ -62,33 +62,26 @@ def native_group(
     return abi.Group(rate, momentum, *rest, decoupled=decoupled, bias_correction=bias_correction)
 
 
-def make_group(
-    lr: Any,
-    betas: Any,
-    eps: Any,
-    weight_decay: Any,
-    *,
-    decoupled: bool,
-    bias_correction: bool,
-    maximize: bool = False,
-    seed: int = 0,
-    source: Mapping[str, Any] | None = None,
-) -> abi.Group:
-    """`source` is the parameter group that the numbers come from, where a scheduler leaves its own keys."""
+def from_param_group(group: Mapping[str, Any]) -> abi.Group:
+    """Check and return the hyper-parameters of an optimizer's parameter group."""
+    decoupled = switch("decoupled_weight_decay", group["decoupled_weight_decay"])
+    bias_correction = switch("bias_correction", group.get("bias_correction", True))
+    maximize = switch("maximize", group.get("maximize") or False)
+    seed = whole_number("seed", group["rounding_seed"], 0) if "rounding_seed" in group else 0
     try:
-        beta1, beta2 = betas
+        beta1, beta2 = group["betas"]
     except (TypeError, ValueError):
-        raise ValueError(f"betas must be two numbers; got {betas!r}") from None
+        raise ValueError(f"betas must be two numbers; got {group['betas']!r}") from None
     slack = _ROUNDING
-    if source and "max_lr" in source and "min_lr" in source:
-        # OneCycleLR's last values lie one step past its end. With linear annealing that is a rate below 0, and
-        # it can be a beta1 of 1 or more.
-        slack = max(slack, float(source["max_lr"]))
-        if "max_momentum" in source and number("betas[0]", beta1, 2) >= 1:
-            beta1 = source["max_momentum"]
-    rates = (number("lr", lr, slack=slack), number("betas[0]", beta1, 1), number("betas[1]", beta2, 1))
-    decay = number("weight_decay", weight_decay)
-    return abi.Group(*rates, number("eps", eps), decay, seed, decoupled, bias_correction, maximize)
+    if "max_lr" in group and "min_lr" in group:
+        # OneCycleLR adds these keys. Its last values lie one step past the end of the schedule, so linear annealing
+        # gives an lr below 0, and can give a beta1 of 1 or more.
+        slack = max(slack, float(group["max_lr"]))
+        if "max_momentum" in group and number("betas[0]", beta1, 2) >= 1:
+            beta1 = group["max_momentum"]
+    rates = (number("lr", group["lr"], slack=slack), number("betas[0]", beta1, 1), number("betas[1]", beta2, 1))
+    decay = number("weight_decay", group["weight_decay"])
+    return abi.Group(*rates, number("eps", group["eps"]), decay, seed, decoupled, bias_correction, maximize)
 
 
 def check_reversible(group: abi.Group) -> None:

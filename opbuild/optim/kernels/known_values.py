@@ -83,18 +83,19 @@ class _Sample:
         p, g = tuple(_stored(x, param) for x in weights), tuple(_stored(x, grad) for x in grads)
         m, v = self._as_stored(old_moments, moments)
         new_p, new_m, new_v = zip(*map(_first_step, p, g, m, v), strict=True)
+        self._new_moments = (new_m, new_v)
         self.squares = sum((x * _GRAD_SCALE) ** 2 for x in g) * (_ELEMENTS // _PERIOD)
         self.offsets: dict[str, int] = {}  # in memory, by role
         self.expected: dict[str, tuple[int, tuple[float, ...]]] = {}  # the dtype and the values, likewise
         for role, dtype, before, after in zip(
             _ROLES, (param, grad, moments, moments, copy), (p, g, m, v, p), (new_p, g, new_m, new_v, new_p), strict=True
         ):
-            if role.startswith("exp_avg"):
-                self._lay_out_moment(memory, role, dtype, before, after)
-            elif dtype != abi.ABSENT:
-                memory += bytes(abi.width_of(dtype))  # it starts one element late, as views into a flat buffer do
-                self._lay_out(memory, role, self._repeated(before, dtype))
-                self.expected[role] = (dtype, after)
+            if dtype == abi.ABSENT:  # there is no copy, or the moments are codes, which _CodedSample lays out
+                continue
+            if not role.startswith("exp_avg"):
+                memory += bytes(abi.width_of(dtype))  # start one element late, as a view into a flat buffer does
+            self._lay_out(memory, role, self._repeated(before, dtype))
+            self.expected[role] = (dtype, after)
 
     def _as_stored(self, moments: list[tuple[float, ...]], dtype: int) -> list[tuple[float, ...]]:
         return [tuple(_stored(x, dtype) for x in values) for values in moments]
@@ -103,12 +104,6 @@ class _Sample:
         self.offsets[role] = len(memory)
         memory += data
         memory += bytes(-len(memory) % _ROOM)
-
-    def _lay_out_moment(
-        self, memory: bytearray, role: str, dtype: int, before: tuple[float, ...], after: tuple[float, ...]
-    ) -> None:
-        self._lay_out(memory, role, self._repeated(before, dtype))
-        self.expected[role] = (dtype, after)
 
     @staticmethod
     @functools.cache
@@ -147,20 +142,14 @@ class _CodedSample(_Sample):
     """The same with 8-bit moments. Every block holds every case, so all have the same scales."""
 
     def __init__(self, form: int, memory: bytearray) -> None:
-        self._new_moments: list[tuple[float, ...]] = []
         super().__init__(form, memory)
+        words = b"".join(struct.pack("h", first << 8 | second) for first, second in _CODES)
+        self._lay_out(memory, "exp_avg", words * (_ELEMENTS // _PERIOD))
+        self._lay_out(memory, "exp_avg_sq", struct.pack("2f", *_SCALES) * codes.blocks_for(_ELEMENTS))
 
     def _as_stored(self, moments: list[tuple[float, ...]], dtype: int) -> list[tuple[float, ...]]:
         first = tuple(_f32(math.copysign(codes.of_exp_avg()[abs(code)], code) * _SCALES[0]) for code, _ in _CODES)
         return [first, tuple(_f32(codes.of_exp_avg_sq()[code] * _SCALES[1]) for _, code in _CODES)]
-
-    def _lay_out_moment(
-        self, memory: bytearray, role: str, dtype: int, before: tuple[float, ...], after: tuple[float, ...]
-    ) -> None:
-        words = b"".join(struct.pack("h", first << 8 | second) for first, second in _CODES) * (_ELEMENTS // _PERIOD)
-        scales = struct.pack("2f", *_SCALES) * codes.blocks_for(_ELEMENTS)
-        self._lay_out(memory, role, words if role == "exp_avg" else scales)
-        self._new_moments.append(after)
 
     def wrong_array(self, memory: bytearray) -> str:
         scales = [_f32(max(map(abs, values)) * _f32(1 / codes.TOP)) for values in self._new_moments]

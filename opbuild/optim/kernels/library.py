@@ -38,15 +38,18 @@ class Kernel:
         self.collect = declare(holding, "collect", None, POINTER(abi.Gathering))
         self.commit = declare(holding, "commit", None, POINTER(abi.Commit))
         self.apply = python_api.as_built_in(address_of(op.handle, "opbuild_apply"))
-        self._session = self._open_and_check()
+        with self.entered() as stream:
+            self._session = self._open_device()
+            problem = known_values.check(
+                self._library, device, on_device=self._memory, session=self._session, stream=stream
+            )
+        if problem:
+            summary = f"{self._library.description} computes wrong values on {torch_device(device)}"
+            raise problem.about(self.info.path).error(summary)
 
     def entered(self) -> AbstractContextManager[int]:
         """Makes the device current, and gives the stream to queue on. Raises if no step may start now."""
         return _NO_STREAM
-
-    def check_ready(self) -> None:
-        with self.entered():
-            pass
 
     def call_target(self, entry: str, stream: int = 0) -> bytes:
         """All that `apply` needs besides a call's own arguments. It is valid while this kernel lives."""
@@ -80,17 +83,6 @@ class Kernel:
 
     def _memory(self, data: bytearray) -> AbstractContextManager[int]:
         return known_values.host_memory(data)
-
-    def _open_and_check(self) -> int | None:
-        with self.entered() as stream:
-            session = self._open_device()
-            problem = known_values.check(
-                self._library, self.device, on_device=self._memory, session=session, stream=stream
-            )
-        if problem:
-            summary = f"{self._library.description} computes wrong values on {torch_device(self.device)}"
-            raise problem.about(self.info.path).error(summary)
-        return session
 
 
 class CpuKernel(Kernel):

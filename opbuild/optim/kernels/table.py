@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opbuild.optim.kernels import abi, codes, tensors
+from opbuild.optim.kernels import abi, codes, hyperparameters, tensors
 from opbuild.optim.kernels.library import Kernel, torch_device
 
 _ARRAYS = ("param", "grad", "exp_avg", "exp_avg_sq", "copy")
@@ -175,3 +175,35 @@ class Table:
                 launchers[0].commit(commit)
         for kernel, launch in zip(launchers, launches, strict=True):
             kernel.check(launch.status)
+
+
+def _shaped_like(tensor: Any, param: Any) -> Any:
+    """DeepSpeed pairs flat buffers with shaped tensors."""
+    are_tensors = isinstance(tensor, Tensor) and isinstance(param, Tensor)
+    if are_tensors and tensor.shape != param.shape and tensor.numel() == param.numel() and not tensor.is_sparse:
+        return tensor.detach().view(param.shape)
+    return tensor
+
+
+def uniform_table(
+    rows: Sequence[Sequence[Any]],
+    group: abi.Group,
+    *,
+    where: str,
+    step: Any,
+    entry: str,
+    state: dict[str, Any] | None = None,
+    options: int = 0,
+) -> Table:
+    """Each row is a parameter, its gradient, its two moments and perhaps a 16-bit copy. `state` gets the count."""
+    step = hyperparameters.whole_number("step", step, 1)
+    if entry == "undo":
+        hyperparameters.check_reversible(group)
+    table = Table(len(rows), [group])
+    for index, row in enumerate(rows):
+        name = f"{where}, tensor {index}" if len(rows) > 1 else where
+        if len(row) > 4:  # `put` would take None for "no copy"
+            tensors.check_tensor(name, "the copy", _shaped_like(row[4], row[0]), row[0])
+        param, grad, exp_avg, exp_avg_sq, *copy = (_shaped_like(tensor, row[0]) for tensor in row)
+        table.put(index, name, param, grad, (exp_avg, exp_avg_sq), *copy, step=step, counter=state, options=options)
+    return table

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from opbuild.base import settings
-from opbuild.base.system import cgroups, kernel_files
+from opbuild.base.system import kernel_files
 
 
 class Cores(NamedTuple):
@@ -56,9 +56,3 @@ def own() -> frozenset[int]:
     if settings.openmp_binds_threads():  # OpenMP pins the thread that loads it to the first of its places
         cpus = cpus | _openmp_cpus()
     return physical(cpus)
-
-
-def probe() -> Cores:
-    """The counts for a process that no launcher started. Those for a rank come from `placement`."""
-    count = len(own())
-    return Cores(count, count, cgroups.quota())

@@ -8,7 +8,7 @@ import threading
 from typing import NamedTuple
 
 from opbuild.base import settings
-from opbuild.base.system import host
+from opbuild.base.system import cgroups, host
 from opbuild.errors import announce
 from opbuild.optim.threads import cores as cores_probe
 from opbuild.optim.threads import launchers
@@ -98,7 +98,8 @@ def _ranks_and_cores() -> tuple[int | None, Cores]:
     """The ranks on this node, or None without a launcher, and their cores. Worked out once in each process."""
     started_by = launchers.probe()
     if not started_by:
-        return None, cores_probe.probe()
+        count = len(cores_probe.own())
+        return None, Cores(count, count, cgroups.quota())
     from opbuild.optim.threads import placement  # it needs psutil, which is slow to import
 
     return math.prod(launcher.ranks for launcher in started_by), placement.probe(started_by)
