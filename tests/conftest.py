@@ -84,11 +84,11 @@ def unoptimised(tmp_path, monkeypatch):
 @pytest.fixture
 def unbound():
     """Makes the next optimizer bind its kernel anew, for a test that changes how that is done."""
-    from opbuild.optim.kernels import library
+    from opbuild.optim.kernels import device_kernel
 
-    library.kernel_of.cache_clear()
+    device_kernel.kernel_of.cache_clear()
     yield
-    library.kernel_of.cache_clear()
+    device_kernel.kernel_of.cache_clear()
 
 
 @pytest.fixture(params=[*support.RUNNABLE, "generic"])

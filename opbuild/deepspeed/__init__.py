@@ -1,6 +1,6 @@
-"""Importing this makes an unmodified DeepSpeed get its native ops from opbuild.
+"""Makes an unmodified DeepSpeed get its native ops from opbuild, as soon as this package is imported.
 
-DeepSpeed compares optimizer types exactly, so its own classes stay. They are re-exported here, for scripts that
+DeepSpeed compares optimizer types exactly, so its own classes stay in use. They are re-exported here, for scripts that
 pass an optimizer to `deepspeed.initialize`.
 """
 

@@ -1,4 +1,4 @@
-"""Finds DeepSpeed's builders, and turns one into a request."""
+"""Finds DeepSpeed's op builders, and turns a builder into a request for opbuild's loader."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from opbuild.jit.spec import OpRequest
 from opbuild.toolchain.flags import flag_paths, flag_words
 
 _PACKAGE = "deepspeed.ops.op_builder"
-# Up to 0.19, these derive from TorchCPUOpBuilder as the CPU optimizers do, but their sources call CUDA.
+# Up to DeepSpeed 0.19, these ops derive from TorchCPUOpBuilder as the CPU optimizers do, but their sources call CUDA.
 _USE_CUDA_FROM_THE_HOST = ("dc", "gds")
 _CUDA_LIBRARIES = ("-lcuda", "-lcudart", "-lcublas", "-lcurand")
 _LISTS = ("include_paths", "cxx_args", "extra_ldflags")
@@ -31,7 +31,7 @@ def accelerator() -> str:
 
 
 def by_name(for_accelerator: str | None = None) -> dict[str, Any]:
-    """DeepSpeed's buildable ops: those of that accelerator or this one, and the CUDA ones even with no GPU here."""
+    """Return DeepSpeed's builder classes by op name, for the CPU and for CUDA. Prefer the accelerator's builder."""
     found: dict[str, Any] = {}
     packages = [importlib.import_module(name) for name in (_PACKAGE, f"{_PACKAGE}.cpu")]
     for package in packages if (for_accelerator or accelerator()) == "cuda" else packages[::-1]:
@@ -49,7 +49,7 @@ def by_name(for_accelerator: str | None = None) -> dict[str, Any]:
 
 
 def _without_toolkit(method: Callable[[], list[str]], libraries: tuple[str, ...]) -> Callable[[], list[str]]:
-    """The method's list, less the folders of torch's guess at a toolkit and less `libraries`."""
+    """Wrap a builder's method, to drop from its list `libraries` and the folders under torch's CUDA_HOME."""
 
     def ask() -> list[str]:
         with mock.patch("torch.utils.cpp_extension.CUDA_HOME", _NO_TOOLKIT):
@@ -76,16 +76,16 @@ def is_deepspeeds_own(builder: Any) -> bool:
 
 
 def request_for(stock: Any) -> OpRequest:
-    """What the builder would compile and link on a GPU node, with the plan's toolkit in place of torch's guess.
+    """Return a request for what the builder would build on a GPU node, with opbuild's toolkit in place of torch's.
 
-    Up to 0.19, the CPU optimizers and async_io link to CUDA libraries that they never call. Those are left out, so
-    that these ops need no toolkit.
+    Up to DeepSpeed 0.19, the CPU optimizers and async_io link to CUDA libraries that they never call. The request
+    leaves those libraries out, so that these ops need no toolkit.
     """
     builder = copy.copy(stock)
     kinds = {kind.__name__ for kind in type(builder).__mro__}
     is_hybrid = "TorchCPUOpBuilder" in kinds
     cuda = builder.name in _USE_CUDA_FROM_THE_HOST if is_hybrid else "CUDAOpBuilder" in kinds
-    builder.build_for_cpu = False  # with True, they drop -O3 and -laio too
+    builder.build_for_cpu = False  # with True, the builders would drop -O3 and -laio along with CUDA
     if is_hybrid:
         flag = "-D__ENABLE_CUDA__" if cuda else "-D__DISABLE_CUDA__"
         builder.get_cuda_compile_flag = builder.is_cuda_enable = lambda: flag

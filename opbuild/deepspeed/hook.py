@@ -1,4 +1,4 @@
-"""Points DeepSpeed's builder classes at our kernels, planner and store."""
+"""Patches DeepSpeed's builder classes to use opbuild's kernels, planner and store."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from opbuild.toolchain import torch_build
 OLDEST, NEWEST = (0, 16), (0, 20)
 _THEIR_BUILDER = "DeepSpeed's own builder"
 
-_Change = tuple[type, str, Callable[..., Any]]  # a class, and the name and the new value of one of its methods
+_Patch = tuple[type, str, Callable[..., Any]]  # a class, and the name and the new value of one of its methods
 
 
 def _is_tested(version: str) -> bool:
@@ -37,7 +37,7 @@ def _is_tested(version: str) -> bool:
 
 
 def _ops_to_replace(deepspeed: ModuleType) -> tuple[str, ...]:
-    """Those of DeepSpeed's ops for which our kernels stand in."""
+    """Return the names of the DeepSpeed ops that opbuild's kernels replace. Warn if this DeepSpeed is untested."""
     if not _is_tested(deepspeed.__version__):
         untested = "opbuild: DeepSpeed {} is outside the tested {}.{} to {}.{}".format(
             deepspeed.__version__, *OLDEST, *NEWEST
@@ -50,13 +50,13 @@ def _ops_to_replace(deepspeed: ModuleType) -> tuple[str, ...]:
 
 
 class _CpuAdam(CpuAdamModule):
-    """ZenFlow's functions keep a registry of their own, so they come from DeepSpeed's sources, on first use.
+    """opbuild's cpu_adam module, plus ZenFlow's functions, which are built from DeepSpeed's sources on first use.
 
-    From then on the updates do too, as ZenFlow's worker and `adam_update` must agree in every bit.
+    From then on the updates also use DeepSpeed's code, as ZenFlow's worker and `adam_update` must agree in every bit.
     """
 
     def __init__(self, builder: Any) -> None:
-        super().__init__(loading.loaded("cpu_adam"), {})  # ids of its own: DeepSpeed counts from 0, as a user may too
+        super().__init__(loading.loaded("cpu_adam"), {})  # separate ids, as DeepSpeed's and a user's may collide
         self._builder, self._stock = builder, None
 
     def create_adam(self, optimizer_id: int, *arguments: Any, **named: Any) -> int:
@@ -88,13 +88,13 @@ class _CpuAdam(CpuAdamModule):
 
 
 def _load(original: Callable[..., Any], loaded_ops: dict[str, Any], ours: tuple[str, ...]) -> Callable[..., Any]:
-    """`loaded_ops` is DeepSpeed's own table, which its `load` answers from."""
+    """Wrap a builder's `load` to return opbuild's module for the ops in `ours`. `loaded_ops` is DeepSpeed's cache."""
 
     @functools.wraps(original)
     def our_load(self: Any, *arguments: Any, **named: Any) -> Any:
         is_deepspeeds = builders.is_deepspeeds_own(self)
         if not is_deepspeeds:
-            loaded_ops.pop(self.name, None)  # it goes by the name alone, and a user's flags or sources may have changed
+            loaded_ops.pop(self.name, None)  # the cache's key is only the name, but a user's sources may have changed
         if not is_deepspeeds or self.name not in ours:
             return original(self, *arguments, **named)
         if not isinstance(loaded_ops.get(self.name), (CpuAdamModule, FusedAdamModule)):
@@ -111,6 +111,8 @@ def _our_module(builder: Any) -> CpuAdamModule | FusedAdamModule:
 
 
 def _while_planning(original: Callable[..., Any], ours: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Wrap a builder's method so that `ours` answers while opbuild is asking for the builder's flags."""
+
     @functools.wraps(original)
     def method(self: Any, *arguments: Any, **named: Any) -> Any:
         return ours(self) if target.considered.get() else original(self, *arguments, **named)
@@ -119,32 +121,34 @@ def _while_planning(original: Callable[..., Any], ours: Callable[[Any], Any]) ->
 
 
 def _cpu_arch(builder: Any) -> str:
-    """DeepSpeed answers `native`. Its own ops use no more than a portable level has, but anybody else's may."""
+    """Return a portable -march for DeepSpeed's own ops. Third-party ops keep `native`, as they may need more."""
     if builders.is_deepspeeds_own(builder):
         return target.cpu_arch()
     return "-mcpu=native" if target.current_target().machine.startswith("ppc") else "-march=native"
 
 
 def _jit_load(original: Callable[..., Any], loaded_ops: dict[str, Any]) -> Callable[..., Any]:
+    """Wrap a builder's `jit_load` to build with opbuild, and to fall back to `original` for an unsupported op."""
+
     @functools.wraps(original)
     def jit_load(self: Any, *arguments: Any, **named: Any) -> Any:
-        if not getattr(self, "_is_handed_over", False):  # one class's `jit_load` calls another's
+        if not getattr(self, "_is_falling_back", False):  # a fallback may call the base's patched `jit_load`
             try:
-                # Most releases ask for `verbose` by default, which would show every command of every build.
+                # Ignore `verbose`: it is on by default in most releases, and would show every command of every build.
                 loaded_ops[self.name] = load_op(builders.request_for(self)).handle
                 return loaded_ops[self.name]
             except Unsupported as refusal:
                 fallback.announce_and_allow(self.name, _THEIR_BUILDER, refusal)
-        self._is_handed_over = True
+        self._is_falling_back = True
         try:
             return original(self, *arguments, **named)
         finally:
-            self._is_handed_over = False
+            self._is_falling_back = False
 
     return jit_load
 
 
-def _for_every_op(module: ModuleType, ours: tuple[str, ...]) -> list[_Change]:
+def _for_every_op(module: ModuleType, ours: tuple[str, ...]) -> list[_Patch]:
     base, cuda = module.OpBuilder, module.CUDAOpBuilder
     return [
         (base, "load", _load(base.load, base._loaded_ops, ours)),
@@ -157,6 +161,8 @@ def _for_every_op(module: ModuleType, ours: tuple[str, ...]) -> list[_Change]:
 
 
 def _unless_forbidden(original: Callable[..., Any], why: str) -> Callable[..., Any]:
+    """Wrap a builder's `jit_load` to raise if OPBUILD_NO_COMPILE or OPBUILD_RECORD forbids DeepSpeed's build."""
+
     @functools.wraps(original)
     def jit_load(self: Any, *arguments: Any, **named: Any) -> Any:
         fallback.allow(self.name, _THEIR_BUILDER, why)
@@ -171,8 +177,8 @@ def _with_subclasses(kind: Any) -> Iterator[Any]:
         yield from _with_subclasses(subclass)
 
 
-def _for_cpu_adam_alone(module: ModuleType, ours: tuple[str, ...], why: str) -> Iterator[_Change]:
-    """Other accelerators' builders override `load` and `jit_load` without calling those of the base."""
+def _for_cpu_adam_alone(module: ModuleType, ours: tuple[str, ...], why: str) -> Iterator[_Patch]:
+    """Yield the patches for an unsupported accelerator. Its builders skip the base's methods, so patch each class."""
     loaded_ops = module.OpBuilder._loaded_ops
     for kind in set(_with_subclasses(module.OpBuilder)):
         if "load" in vars(kind) and "cpu_adam" in ours:
@@ -181,10 +187,10 @@ def _for_cpu_adam_alone(module: ModuleType, ours: tuple[str, ...], why: str) -> 
             yield kind, "jit_load", _unless_forbidden(kind.jit_load, why)
 
 
-def _for_the_adam_classes(ours: tuple[str, ...]) -> Iterator[_Change]:
+def _for_the_adam_classes(ours: tuple[str, ...]) -> Iterator[_Patch]:
     classes = importlib.import_module("deepspeed.ops.adam")
     if "cpu_adam" in ours:
-        yield classes.DeepSpeedCPUAdam, "__init__", optimizers.mended_cpu_adam_init(classes.DeepSpeedCPUAdam.__init__)
+        yield classes.DeepSpeedCPUAdam, "__init__", optimizers.patched_cpu_adam_init(classes.DeepSpeedCPUAdam.__init__)
     if "fused_adam" in ours:
         # torch wraps a class's `step` for its hooks when the first optimizer is made, which may have happened already.
         step: Any = torch.optim.Optimizer.profile_hook_step(optimizers.fused_adam_step)
@@ -192,20 +198,20 @@ def _for_the_adam_classes(ours: tuple[str, ...]) -> Iterator[_Change]:
         yield classes.FusedAdam, "step", step
 
 
-def _changes(deepspeed: ModuleType, modules: list[ModuleType]) -> list[_Change]:
+def _patches(deepspeed: ModuleType, modules: list[ModuleType]) -> list[_Patch]:
     ours, accelerator = _ops_to_replace(deepspeed), builders.accelerator()
     is_rocm = torch_build.probe().rocm and accelerator != "cpu"
     if accelerator in ("cpu", "cuda") and not is_rocm:
-        changes = [change for module in modules for change in _for_every_op(module, ours)]
-        return [*changes, *_for_the_adam_classes(ours)]
+        patches = [patch for module in modules for patch in _for_every_op(module, ours)]
+        return [*patches, *_for_the_adam_classes(ours)]
     why = f"opbuild does not build for {'ROCm' if is_rocm else f'the {accelerator} accelerator'}"
-    changes = [change for module in modules for change in _for_cpu_adam_alone(module, ours, why)]
+    patches = [patch for module in modules for patch in _for_cpu_adam_alone(module, ours, why)]
     logger.warning("opbuild: all ops%s are left to %s: %s", " but cpu_adam" if ours else "", _THEIR_BUILDER, why)
-    return [*changes, *_for_the_adam_classes(ours[:1])]
+    return [*patches, *_for_the_adam_classes(ours[:1])]
 
 
 def install() -> None:
-    """Everything is checked and prepared before the first class changes."""
+    """Install the hook. All patches are prepared before any is applied, so a failure leaves DeepSpeed unchanged."""
     try:
         with deepspeed_import.without_needing_a_toolkit():
             deepspeed = importlib.import_module("deepspeed")
@@ -214,13 +220,13 @@ def install() -> None:
     packages = [package for package in BUILDER_PACKAGES if hasattr(sys.modules.get(package), "__deepspeed__")]
     try:
         modules = [importlib.import_module(f"{package}.builder") for package in packages or BUILDER_PACKAGES[:1]]
-        changes = _changes(deepspeed, modules)
+        patches = _patches(deepspeed, modules)
     except (ImportError, AttributeError) as error:
         refusal = Unsupported(f"cannot hook DeepSpeed: it lacks its usual builder classes ({error})")
         fallback.announce_and_allow("every op", _THEIR_BUILDER, refusal)
         return
     for module in modules:
         deepspeed_import.tolerate_no_toolkit(module)
-    for kind, name, function in changes:
+    for kind, name, function in patches:
         setattr(kind, name, function)
     report.install()

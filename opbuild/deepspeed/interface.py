@@ -1,4 +1,4 @@
-"""Checks that an untested release of DeepSpeed wants of its native Adam what the tested ones want."""
+"""Checks that an untested release of DeepSpeed calls its native Adam with the same functions as the tested releases."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ _ARGUMENTS = {
 _BINDINGS = ("ops/csrc/adam/cpu_adam.cpp", "ops/csrc/adam/fused_adam_frontend.cpp")
 _DECLARATIONS = "ops/csrc/includes/cpu_adam.h"
 _CALLER = "ops/adam/cpu_adam.py"
-_OUR_MODULE = "ds_opt_adam"  # the attribute in which the caller keeps it
+_OUR_MODULE = "ds_opt_adam"  # the attribute in which DeepSpeedCPUAdam keeps the native module
 
 
 def _bound(package: Path) -> Iterator[tuple[str, int | None]]:
-    """Each function that its C++ offers, and the number of its parameters if they are declared plainly."""
+    """Yield each function that DeepSpeed's C++ exports, with its number of parameters, or None if not found."""
     text = "".join((package / name).read_text(encoding="utf-8") for name in (*_BINDINGS, _DECLARATIONS))
     for name, function in re.findall(r'\bm\.def\(\s*"(\w+)",\s*&?(\w*)', text):
         declared = re.search(rf"^\w+ {function}\(([^()]*)\)", text, re.MULTILINE)
@@ -28,6 +28,7 @@ def _bound(package: Path) -> Iterator[tuple[str, int | None]]:
 
 
 def _called(package: Path) -> Iterator[tuple[str, int | None]]:
+    """Yield each native function that DeepSpeedCPUAdam calls, with the number of arguments that it passes."""
     for node in ast.walk(ast.parse((package / _CALLER).read_bytes())):
         function = node.func if isinstance(node, ast.Call) else None
         if isinstance(function, ast.Attribute) and getattr(function.value, "attr", "") == _OUR_MODULE:
@@ -36,7 +37,7 @@ def _called(package: Path) -> Iterator[tuple[str, int | None]]:
 
 
 def why_unlike(package: Path) -> str:
-    """Empty if opbuild's modules can stand in for those of the DeepSpeed in this folder."""
+    """Return why opbuild's modules cannot replace the native Adam of the DeepSpeed in this folder, or ""."""
     try:
         functions = [*_bound(package), *_called(package)]
     except (OSError, ValueError, SyntaxError) as error:
@@ -44,7 +45,7 @@ def why_unlike(package: Path) -> str:
     if "adam_update" not in dict(functions):
         return "it has no adam_update"
     for name, count in functions:
-        if name.startswith("zenflow_"):  # these come from its own sources
+        if name.startswith("zenflow_"):  # the hook builds ZenFlow's functions from DeepSpeed's sources
             continue
         if name not in _ARGUMENTS:
             return f"it has a new function, {name}"

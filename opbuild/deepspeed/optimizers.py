@@ -1,4 +1,4 @@
-"""Mends the Python side of DeepSpeed's two Adam classes. They must stay its own, as it compares their types exactly."""
+"""Patches methods of DeepSpeed's two Adam classes. Subclasses would not do, as DeepSpeed compares types exactly."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ import torch
 from opbuild.optim import checkpoint
 from opbuild.optim.integrations import accelerate_swap
 
-_CHUNK_SIZE = 65536  # DeepSpeed's own
+_CHUNK_SIZE = 65536  # the value that DeepSpeed's own step passes
 _COUNT_OF_GROUP = "initial_step"
 _while_patching = threading.RLock()
 
 
-def _take_over_counts(optimizer: Any, group: dict[str, Any]) -> None:
-    """Repair the counts that the stock step has left in a checkpoint. The group's `step` marks those, so it goes."""
+def _repair_counts(optimizer: Any, group: dict[str, Any]) -> None:
+    """Repair the step counts that stock FusedAdam saved, and remove the group's `step`, which marks them as stock."""
     states = {place: state for place, param in enumerate(group["params"]) if (state := optimizer.state.get(param))}
     for place, count in checkpoint.step_counts(group, {"params": group["params"]}, states).items():
         states[place]["step"] = count
     if count := group.pop("step"):
-        group[_COUNT_OF_GROUP] = count  # for the states that ZeRO 3 shows only later, one subgroup at a time
+        group[_COUNT_OF_GROUP] = count  # for states that ZeRO 3 swaps in later, one subgroup at a time
 
 
 def fused_adam_step(
@@ -47,7 +47,7 @@ def fused_adam_step(
     loss = closure() if closure else None
     for group in self.param_groups:
         if "step" in group:
-            _take_over_counts(self, group)
+            _repair_counts(self, group)
         alike = collections.defaultdict(list)
         for param in group["params"]:
             if param.grad is None:
@@ -67,24 +67,25 @@ def fused_adam_step(
     return loss
 
 
-def _vendor_alone() -> dict[str, str]:
+def _cpu_vendor_info() -> dict[str, str]:
+    """Replace py-cpuinfo's slow `get_cpu_info` with the only field that DeepSpeedCPUAdam reads: the CPU's vendor."""
     found = re.search(r"^vendor_id\s*: (.*)", Path("/proc/cpuinfo").read_text(errors="replace"), re.MULTILINE)
     return {"vendor_id_raw": found[1]} if found else {}
 
 
-def mended_cpu_adam_init(init: Callable[..., None]) -> Callable[..., None]:
-    """Return a constructor for DeepSpeedCPUAdam that keeps the kind of decay in Accelerate's swap.
+def patched_cpu_adam_init(init: Callable[..., None]) -> Callable[..., None]:
+    """Return a constructor for DeepSpeedCPUAdam that keeps the kind of weight decay in Accelerate's swap.
 
-    It is also spared the second that py-cpuinfo takes to tell it the CPU's vendor.
+    The new constructor also avoids py-cpuinfo, which takes a second to find the CPU's vendor.
     """
     own_module = sys.modules[init.__module__]
 
     @functools.wraps(init)
     def mended(*arguments: Any, **named: Any) -> None:
         named |= accelerate_swap.decay_mode_to_keep()
-        # Older releases import the function with their module, and newer ones in the constructor.
+        # Older releases import `get_cpu_info` at the top of their module, and newer releases in the constructor.
         home = own_module if hasattr(own_module, "get_cpu_info") else importlib.import_module("cpuinfo")
-        with _while_patching, mock.patch.object(home, "get_cpu_info", _vendor_alone):
+        with _while_patching, mock.patch.object(home, "get_cpu_info", _cpu_vendor_info):
             init(*arguments, **named)
 
     return mended

@@ -1,4 +1,4 @@
-"""Puts the findings of `opbuild doctor` in the place of ds_report's table, which says OKAY without trying anything."""
+"""Replaces ds_report's table of ops, which says OKAY without trying a build, by the output of `opbuild doctor`."""
 
 from __future__ import annotations
 
@@ -31,5 +31,5 @@ def install() -> None:
     if _MODULE in sys.modules:
         _replace_in(sys.modules[_MODULE])
     sys.meta_path.insert(0, ImportHook({_MODULE: _replace_in}))
-    if sys.argv[:1] == ["-m"] and _MODULE in sys.orig_argv:  # Python is about to run it, in a way that no hook sees
+    if sys.argv[:1] == ["-m"] and _MODULE in sys.orig_argv:  # `python -m` bypasses the import hook, so run it here
         sys.exit(importlib.import_module(_MODULE).cli_main())

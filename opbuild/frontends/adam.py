@@ -15,7 +15,7 @@ from opbuild.optim.kernels import definitions, loading
 if TYPE_CHECKING:
     from opbuild.frontends.adam_modules import CpuAdamModule, FusedAdamModule
 
-# The ids that create_adam has made. They belong to the process, whichever library a later load chooses.
+# The AdamW mode of each optimizer id from `create_adam`. The ids stay valid if a later load chooses another library.
 _adamw_modes: dict[int, bool] = {}
 
 
@@ -60,7 +60,7 @@ class _AdamBuilder(OpBuilder):
 
     @host.forks_postponed()
     def is_compatible(self, verbose: bool = False) -> bool:
-        """Return whether the op loads. The only sure way to know is to load it. If not, `error_log` says why."""
+        """Try to load the op, and return whether that worked. After a failure, `error_log` says why."""
         try:
             loading.loaded(self._op_to_load())
         except OpBuildError as error:
@@ -75,13 +75,13 @@ class _AdamBuilder(OpBuilder):
         return self.load(verbose)
 
     def builder(self) -> Any:
-        """Raise: the library is plain C and no Python extension, so it is shipped in another way."""
+        """Raise OpBuildError: the library is no Python extension, and is shipped by prebuilding instead."""
         fix = f"build opbuild's wheel with OPBUILD_PREBUILD={self.NAME}, or run `opbuild prebuild {self.NAME}`"
         raise OpBuildError(f"{self.NAME} cannot be a setuptools Extension", fix=fix)
 
 
 class CPUAdamBuilder(_AdamBuilder):
-    """Stands in for DeepSpeed's CPUAdamBuilder, with or without DeepSpeed.
+    """A replacement for DeepSpeed's CPUAdamBuilder, which works with or without DeepSpeed.
 
         module = opbuild.CPUAdamBuilder().load()
         module.create_adam(0, 1e-3, 0.9, 0.999, 1e-8, 0.0, True, False)
@@ -94,7 +94,7 @@ class CPUAdamBuilder(_AdamBuilder):
 
     @host.forks_postponed()
     def load(self, verbose: bool = False) -> CpuAdamModule:
-        """Return the module, after building its library if no stored one serves. All such modules share their ids."""
+        """Return the module, building its library if needed. All loaded modules share their optimizer ids."""
         module = _cpu_module(loading.loaded(self.NAME))
         if verbose:
             announce(f"loaded {module.info}")
@@ -102,7 +102,7 @@ class CPUAdamBuilder(_AdamBuilder):
 
 
 class FusedAdamBuilder(_AdamBuilder, CUDAOpBuilder):
-    """Stands in for DeepSpeed's FusedAdamBuilder, with or without DeepSpeed, and needs no CUDA toolkit.
+    """A replacement for DeepSpeed's FusedAdamBuilder, which works with or without DeepSpeed and needs no CUDA toolkit.
 
         module = opbuild.FusedAdamBuilder().load()
         lists = [grads, params, exp_avgs, exp_avg_sqs]

@@ -1,7 +1,7 @@
-"""The functions of DeepSpeed's native cpu_adam and fused_adam modules, on our kernels.
+"""Implements the functions of DeepSpeed's native cpu_adam and fused_adam modules on opbuild's kernels.
 
-Each first hands its arguments to native code as they are. What that declines takes the checked path in Python,
-which handles it or says what is wrong.
+Each function first passes its arguments unchanged to native code. If the native code declines them, the checked path
+in Python handles the call or says what is wrong.
 """
 
 from __future__ import annotations
@@ -12,21 +12,21 @@ from typing import Any
 from torch import Tensor
 
 from opbuild.jit.loading.op import LoadedOp
-from opbuild.optim.kernels import hyperparameters, library, loading
+from opbuild.optim.kernels import device_kernel, hyperparameters, loading
 from opbuild.optim.kernels.abi import CPU, DECLINED
-from opbuild.optim.kernels.library import Kernel
+from opbuild.optim.kernels.device_kernel import Kernel
 
 # How many arguments follow optimizer_id: those of a plain update, then grad_scale, then the 16-bit copy.
 _PLAIN, _SCALED, _WITH_COPY = 11, 12, 13
 
 
 class CpuAdamModule:
-    """What DeepSpeed's native cpu_adam module offers. `info` says which library runs it."""
+    """A replacement for DeepSpeed's native cpu_adam module. `info` describes the library in use."""
 
     def __init__(self, op: LoadedOp, adamw_modes: dict[int, bool]) -> None:
-        """Every call brings its own step and hyper-parameters, so an optimizer's id stands only for its mode."""
+        """Bind the library. Only the AdamW mode is kept for an optimizer id, as each call brings all else."""
         self._adamw = adamw_modes
-        self._kernel = library.kernel_of(op, CPU)
+        self._kernel = device_kernel.kernel_of(op, CPU)
         self.info = self._kernel.info
         self._apply = self._kernel.apply
         self._step, self._undo = self._kernel.call_target("step"), self._kernel.call_target("undo")
@@ -54,25 +54,25 @@ class CpuAdamModule:
 
     # As in DeepSpeed, the arguments have no names. They are optimizer_id, then step, lr, beta1, beta2, eps,
     # weight_decay, bias_correction, param, grad, exp_avg and exp_avg_sq. Each function spells out its own native
-    # call, as one more Python frame would show on small tensors.
+    # call, as one more Python frame would slow the update of small tensors.
 
     def adam_update(self, optimizer_id: int, /, *arguments: Any) -> int:
         status = self._apply((self._step, self._adamw.get(optimizer_id), _PLAIN, arguments))
-        return status and self._settle(status, "adam_update", optimizer_id, _PLAIN, arguments)
+        return status and self._finish_in_python(status, "adam_update", optimizer_id, _PLAIN, arguments)
 
     def adam_update_scaled(self, optimizer_id: int, /, *arguments: Any) -> int:
-        """Takes `grad_scale` after the tensors."""
+        """Update as `adam_update` does, with `grad_scale` as one more argument after the tensors."""
         status = self._apply((self._step, self._adamw.get(optimizer_id), _SCALED, arguments))
-        return status and self._settle(status, "adam_update_scaled", optimizer_id, _SCALED, arguments)
+        return status and self._finish_in_python(status, "adam_update_scaled", optimizer_id, _SCALED, arguments)
 
     def adam_update_scaled_copy(self, optimizer_id: int, /, *arguments: Any) -> int:
-        """Takes `grad_scale` and then a 16-bit tensor, which receives the new parameters."""
+        """Update as `adam_update_scaled` does, and write the new weights to a last argument, a 16-bit tensor."""
         status = self._apply((self._step, self._adamw.get(optimizer_id), _WITH_COPY, arguments))
-        return status and self._settle(status, "adam_update_scaled_copy", optimizer_id, _WITH_COPY, arguments)
+        return status and self._finish_in_python(status, "adam_update_scaled_copy", optimizer_id, _WITH_COPY, arguments)
 
     def adam_rollback(self, optimizer_id: int, /, *arguments: Any) -> int:
         status = self._apply((self._undo, self._adamw.get(optimizer_id), _PLAIN, arguments))
-        return status and self._settle(status, "adam_rollback", optimizer_id, _PLAIN, arguments)
+        return status and self._finish_in_python(status, "adam_rollback", optimizer_id, _PLAIN, arguments)
 
     def adam_grad_scale_supported(self) -> bool:
         return True
@@ -81,11 +81,13 @@ class CpuAdamModule:
         return True
 
     def adam_block_numel(self) -> int:
-        """Pieces give the bits of one whole call wherever they start."""
+        """Return 1: a tensor may be updated in pieces that start anywhere, with the same bits as in one call."""
         return 1
 
-    def _settle(self, status: int, name: str, optimizer_id: int, count: int, arguments: tuple[Any, ...]) -> int:
-        """Finish a call that the native code did not."""
+    def _finish_in_python(
+        self, status: int, name: str, optimizer_id: int, count: int, arguments: tuple[Any, ...]
+    ) -> int:
+        """Raise the native call's error, or run in Python a call that the native code declined."""
         from opbuild.optim.kernels.table import uniform_table
 
         if status != DECLINED:
@@ -107,7 +109,7 @@ class CpuAdamModule:
 
 
 class FusedAdamModule:
-    """What DeepSpeed's native fused_adam module offers, for CUDA and CPU tensors. `info` says which library runs it."""
+    """A replacement for DeepSpeed's native fused_adam module, for CUDA and CPU tensors. `info` names the library."""
 
     def __init__(self, *, cuda: bool) -> None:
         self.info = loading.loaded("fused_adam" if cuda else "cpu_adam").info
@@ -116,11 +118,11 @@ class FusedAdamModule:
 
     def _kernel(self, device: int) -> Kernel:
         if device not in self._kernels:
-            self._kernels.setdefault(device, library.kernel_for(device))
+            self._kernels.setdefault(device, device_kernel.kernel_for(device))
         return self._kernels[device]
 
     def _natively(self, device: int, mode: int, arguments: tuple[Any, ...]) -> bool:
-        """False if the native code declined."""
+        """Try the call in native code, and return False if the native code declined the arguments."""
         kernel = self._kernel(device)
         if device == CPU:
             self._cpu_target = self._cpu_target or kernel.call_target("step")
@@ -146,7 +148,7 @@ class FusedAdamModule:
         bias_correction: int,
         weight_decay: float,
     ) -> None:
-        """`chunk_size` cannot change the result, and DeepSpeed's own Adam kernels never read `noop_flag`."""
+        """Take one step. `chunk_size` and `noop_flag` are ignored: neither affects DeepSpeed's own result."""
         if len(tensor_lists) != 4 or mode not in (0, 1):
             raise ValueError("multi_tensor_adam needs [grads, params, exp_avgs, exp_avg_sqs], and a mode of 0 or 1")
         grads, params, exp_avgs, exp_avg_sqs = tensor_lists

@@ -1,1 +1,1 @@
-"""The optimizers, on one shared base."""
+"""Holds the Adam optimizers, which share one base class, with their kernels and their thread policy."""

@@ -1,4 +1,4 @@
-"""Adam and AdamW: torch's interface, on the kernel of each parameter's device."""
+"""Offers Adam and AdamW, which have torch's interface and run the kernel of each parameter's device."""
 
 from __future__ import annotations
 
@@ -16,31 +16,31 @@ _TORCH_ARGUMENTS = (
 )
 
 
-# They derive from torch's classes too. torch's constructors then check the arguments and make the groups, and
+# Both classes also derive from torch's. torch's constructor then checks the arguments and makes the groups, and
 # libraries that tell AdamW from Adam by isinstance, as Accelerate does, get the right answer.
 class Adam(AdamBase, torch.optim.Adam):
-    """torch.optim.Adam with opbuild's kernels. It has torch's arguments, defaults, group keys and state.
+    """An Adam optimizer on opbuild's kernels, with torch.optim.Adam's arguments, defaults, group keys and state.
 
         optimizer = opbuild.Adam(model.parameters(), lr=1e-4)
 
     Each parameter is stepped on its own device. Making the optimizer loads the kernels, and builds them on first use,
-    which needs a C++ compiler but no CUDA toolkit. If that fails it raises OpBuildError.
+    which needs a C++ compiler but no CUDA toolkit. If the build fails it raises OpBuildError.
 
     The kernels take fp32, bf16 and fp16 parameters in any layout, DTensors too, and `foreach` and `fused` have no
-    effect on them. Other parameters, and groups with `amsgrad`, `capturable` or `differentiable`, take torch's own
-    step, and one line says so.
+    effect there. Other parameters, and groups with `amsgrad`, `capturable` or `differentiable`, fall back to torch's
+    own step, and a warning is logged once.
 
-    These are opbuild's own options. One that cannot apply to a parameter that takes torch's step raises.
+    opbuild's own options follow. An option raises ValueError if a parameter's fallback to torch would ignore it.
 
     fp32_optimizer_states: keep the moments in fp32. By default they are fp32 for fp16 parameters and with
         `master_weights`, and else have the parameter's dtype.
     stochastic_rounding: round 16-bit weights that have no master, and bf16 moments, at random, so that small steps
-        are not lost. It is on unless you pass False. `seed` chooses the noise, which is the same on every replica.
-    master_weights: keep an fp32 copy of each 16-bit parameter in its state, and update that.
+        are not lost. This is on unless you pass False. `seed` chooses the noise, which is the same on every replica.
+    master_weights: keep an fp32 copy of each 16-bit parameter in its state, and update the copy.
     optim_bits: 8 keeps both moments in 2.125 bytes an element, for each parameter of 4,096 elements or more.
-        `fp32_optimizer_states` then applies to the smaller ones, which have fp32 moments by default.
+        `fp32_optimizer_states` then applies to the smaller parameters, which have fp32 moments by default.
 
-    A group may set each of those, and `fp32_optimizer_states`, for itself. These two apply to the whole optimizer:
+    A parameter group may set each of these four options for itself. The next two apply to the whole optimizer:
 
     max_grad_norm: clip the gradients to this global L2 norm as they are read, leaving `.grad` as it is. After a step,
         `grad_norm` holds the norm before clipping.
@@ -81,7 +81,7 @@ class Adam(AdamBase, torch.optim.Adam):
         if self._seed is not None:  # torch's groups lack this key, so add it only when the user passes a seed
             for group in (self.defaults, *self.param_groups):
                 group.setdefault("rounding_seed", self._seed)
-        self._finish_making()
+        self._load_kernels()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, on torch's current stream of its device."""
@@ -91,7 +91,7 @@ class Adam(AdamBase, torch.optim.Adam):
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """torch.optim.AdamW with opbuild's kernels. It has torch's arguments, defaults, group keys and state.
+    """An AdamW optimizer on opbuild's kernels, with torch.optim.AdamW's arguments, defaults, group keys and state.
 
         optimizer = opbuild.AdamW(model.parameters(), lr=1e-4)
 

@@ -1,4 +1,4 @@
-"""The step that all the optimizers share."""
+"""Defines the step that all the optimizers share."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from opbuild.errors import logger
 from opbuild.optim import norm, observers, signals
 from opbuild.optim.checkpoint import Resumable
 from opbuild.optim.integrations import set_state_dict, wrappers
-from opbuild.optim.kernels import library
-from opbuild.optim.kernels.library import Kernel
-from opbuild.optim.step import GroupRules, Step
+from opbuild.optim.kernels import device_kernel
+from opbuild.optim.kernels.device_kernel import Kernel
+from opbuild.optim.step import GroupRules, PendingStep
 from opbuild.optim.torch_step import TorchStep
 
 
 def closure_loss(closure: Callable[[], Any] | None) -> Any:
+    """Call the closure, if there is one, with gradients enabled, and return its loss."""
     if closure is None:
         return None
     with torch.enable_grad():
@@ -30,21 +31,21 @@ def closure_loss(closure: Callable[[], Any] | None) -> Any:
 class AdamBase(Resumable):
     """The base of opbuild's optimizers. A subclass supplies the constructor and `step` of one interface."""
 
-    profile_hook_step = staticmethod(observers.wrap)  # torch wraps `step` with this
+    profile_hook_step = staticmethod(observers.wrap)  # torch wraps `step` with this method
     _INITIAL: ClassVar[dict[str, Any]] = {
         **Resumable._INITIAL,
         **{"grad_norm": None, "_kernels": {}, "_kernel_bits": 32, "_announcement": ""},
         **{"_partition": norm.ALONE, "_plain_shards": wrappers.PlainShards()},
     }
     grad_norm: Tensor | None
-    _kernels: dict[int, Kernel]  # by device. After unpickling, the next step loads the best ones for that node.
-    _kernel_bits: int  # the `optim_bits` of those libraries
-    _announcement: str
-    _partition: norm.Ranks  # the ranks among which ZeroRedundancyOptimizer has dealt the parameters out
+    _kernels: dict[int, Kernel]  # by device. After unpickling, the next step loads the best kernels for the new node.
+    _kernel_bits: int  # the `optim_bits` that `_kernels` were loaded for
+    _announcement: str  # the warning about the fallback to torch's step, once it has been logged
+    _partition: norm.Ranks  # the ranks among which ZeroRedundancyOptimizer has divided the parameters
     _plain_shards: wrappers.PlainShards
 
-    def _finish_making(self) -> None:
-        """Load the kernels, so that a build that cannot succeed fails now. A constructor calls this last."""
+    def _load_kernels(self) -> None:
+        """Load the kernels, so that a build that cannot succeed fails now. A constructor calls this method last."""
         rules = [self._checked(group) for group in self.param_groups]
         if self._seed is not None and all(each.options.stochastic_rounding is False for each in rules):
             raise ValueError("seed has no effect with stochastic_rounding=False")
@@ -56,51 +57,55 @@ class AdamBase(Resumable):
             self._kernel(device)
 
     def _devices_to_step(self, rules: Sequence[GroupRules]) -> set[int]:
+        """Return the devices of the parameters that the kernels will step."""
         devices: set[int] = set()
-        for group, (_, _, reasons) in zip(self.param_groups, rules, strict=True):
-            ours = itertools.filterfalse(reasons.of, group["params"]) if reasons else group["params"]
+        for group, (_, _, fallback) in zip(self.param_groups, rules, strict=True):
+            ours = itertools.filterfalse(fallback.reason_for, group["params"]) if fallback else group["params"]
             devices.update(param.get_device() for param in ours if param.is_cpu or param.is_cuda)
         return devices
 
     def _choose_libraries(self, rules: Sequence[GroupRules]) -> None:
-        """Take those for 8-bit moments if any group needs them. They step the other groups too."""
+        """Switch to the 8-bit libraries if any group has optim_bits=8. Those libraries step 32-bit groups too."""
         bits = 8 if 8 in [each.options.optim_bits for each in rules] else 32
         if bits != self._kernel_bits:
             self._kernels, self._kernel_bits = {}, bits
 
     def _kernel(self, device: int) -> Kernel:
         if device not in self._kernels:
-            self._kernels[device] = library.kernel_for(device, self._kernel_bits)
+            self._kernels[device] = device_kernel.kernel_for(device, self._kernel_bits)
         return self._kernels[device]
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """torch's GradScaler then leaves the unscaling and the skipping to `step`.
+        """Tell torch's GradScaler whether to leave the unscaling, and the skipping of overflows, to `step`.
 
-        FSDP1's scaler would then no longer tell the other ranks of an overflow, so it keeps that work.
+        Under FSDP1 the answer is False, because its scaler would otherwise not tell the other ranks of an overflow.
         """
         return self.amp_scaling and not wrappers.has_fsdp1(self._params())
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:
-        """torch's Adam sets this for `fused=True`. Here `amp_scaling` alone decides."""
+        """Ignore the value, which torch's Adam sets for `fused=True`. Here `amp_scaling` alone decides."""
 
-    def _gradient_norm(self, step: Step, scale: float) -> Tensor:
+    def _gradient_norm(self, step: PendingStep, scale: float) -> Tensor:
+        """Return the L2 norm of the whole model's gradients times `scale`, summed across the ranks."""
         for ranks, rows in self._plain_shards.among(step.by_row()).items():
-            number = step.buckets.number_for(ranks, rows[0])  # even with no gradient here, this rank must join the sum
+            number = step.reductions.number_for(
+                ranks, rows[0]
+            )  # even with no gradient here, this rank must join the sum
             for row in rows:
                 step.table.rows[row].bucket = number
-        torch_params = step.by_torch.each_once() if step.by_torch else {}
-        squares = norm.sum_of_squares(step.table, step.buckets, self._kernels, torch_params, scale)
+        torch_params = step.by_torch.unique_params() if step.by_torch else {}
+        squares = norm.sum_of_squares(step.table, step.reductions, self._kernels, torch_params, scale)
         return self._partition.summed(squares).sqrt()
 
-    def _gathered(self) -> Step:
-        """Check all that a step needs, and change nothing."""
+    def _gathered(self) -> PendingStep:
+        """Gather and check all that a step needs, without changing any parameter or state."""
         rules = [self._checked(group, is_stepping=True) for group in self.param_groups]
         self._choose_libraries(rules)
-        if not self.state and wrappers.has_fsdp1(self._params()):  # it may have wrapped the model after we were made
+        if not self.state and wrappers.has_fsdp1(self._params()):  # FSDP1 may wrap the model after our constructor
             self._refuse_what_fsdp1_cannot_save()
-        step = Step(self.param_groups, rules, self.state, TorchStep(self) if self._LIKE_TORCH else None)
+        step = PendingStep(self.param_groups, rules, self.state, TorchStep(self) if self._LIKE_TORCH else None)
         step.gather(next(iter(self._kernels.values()), None))
         for device in step.table.devices:
             with self._kernel(device).entered():  # raises during the capture of a CUDA graph
@@ -108,10 +113,11 @@ class AdamBase(Resumable):
         return step
 
     @torch.compiler.disable
-    def _update(self, scale: float = 1.0, launch: Callable[[Step, float | Tensor], None] | None = None) -> None:
-        limit, step = self._clip_at(), self._gathered()
+    def _update(self, scale: float = 1.0, launch: Callable[[PendingStep, float | Tensor], None] | None = None) -> None:
+        """Take one step with the gradients times `scale`. If given, `launch` replaces the usual call of the kernels."""
+        limit, step = self._max_norm(), self._gathered()
         if limit is not None and not self.state and set_state_dict.is_making_a_template():
-            limit = None  # the other ranks would not come to the sum
+            limit = None  # ranks that already have a state skip this step, so summing the norm would hang
 
         # GradScaler sets these two attributes around the call. Reading them waits for a GPU, as GradScaler itself
         # does with most optimizers, because the counters are kept on the host.
@@ -124,13 +130,13 @@ class AdamBase(Resumable):
             if (loss_scale := getattr(self, "grad_scale", None)) is not None:
                 scale /= float(loss_scale)
         factor: float | Tensor = scale
-        if limit is not None:  # also with no gradient here, as other ranks may have some
+        if limit is not None:  # a rank without gradients must join the sum too, as the others wait for it
             total = self._gradient_norm(step, scale)
             self.grad_norm = total.float()
             if limit < math.inf:
                 factor = (limit / (total + 1e-6)).clamp(max=1) * scale
 
-        self._marks = {}
+        self._fingerprints = {}
         torch.autograd.graph.increment_version(step.params)
         step.keep_states()
         if step.by_torch and step.by_torch.taken:
@@ -140,10 +146,11 @@ class AdamBase(Resumable):
         else:
             step.table.run(self._kernels, "step", factor)
 
-    def _run_beside_torch(self, step: Step, by_torch: TorchStep, factor: float | Tensor) -> None:
+    def _run_beside_torch(self, step: PendingStep, by_torch: TorchStep, factor: float | Tensor) -> None:
+        """Run a step in which some parameters fall back to torch, and warn of the fallback the first time."""
         if not self._announcement:
             self._announcement = by_torch.announcement()
             logger.warning("opbuild: %s", self._announcement)
-        ours = [number for number, row in enumerate(step.table.rows) if row.counter]
+        kernel_rows = [number for number, row in enumerate(step.table.rows) if row.counter]
         with signals.held_back():
-            by_torch.run(ours, lambda rows: step.table.run(self._kernels, "step", factor, rows), factor)
+            by_torch.run(kernel_rows, lambda rows: step.table.run(self._kernels, "step", factor, rows), factor)

@@ -1,4 +1,4 @@
-"""Brings a saved state, ours, torch's or DeepSpeed's, into the form that the optimizers keep."""
+"""Restores an optimizer from a pickle, or from a checkpoint of opbuild's, torch's or DeepSpeed's Adam."""
 
 from __future__ import annotations
 
@@ -21,44 +21,44 @@ from opbuild.optim.kernels.hyperparameters import whole_number
 from opbuild.optim.state_options import MOMENTS, State, StateOptions
 from opbuild.optim.step import GroupRules, make_counter
 
-# These choose among torch's implementations, and mean nothing here. opbuild.Adam's groups have them as torch's do.
-# In the other classes they would mislead torch on the way back.
-_IMPLEMENTATIONS = ("foreach", "fused")
+# These group keys choose among torch's implementations. Only opbuild.Adam and AdamW load them. If CPUAdam or FusedAdam
+# kept these keys, torch would apply them to a later checkpoint whose states do not fit that implementation.
+_IMPLEMENTATION_KEYS = ("foreach", "fused")
 _NEVER_LOADED = ("capturable", "differentiable", *StateOptions._fields, *OF_THE_WHOLE_OPTIMIZER)
 _KEYS_OF_BITSANDBYTES = ("state1", "__bnb_optimizer_quant_state__")
 
 
 @dataclass(frozen=True)
 class Uncast:
-    """Carries a state past torch's load_state_dict, which would round fp32 moments to the parameter's dtype."""
+    """A wrapper that hides a state from torch's load_state_dict, which casts moments to the parameter's dtype."""
 
     state: dict[str, Any]
 
 
-def _counts_in_group(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
-    """Whether the group's `step` is that of DeepSpeed's or apex's FusedAdam, and not a key of the user's own."""
+def _is_from_fused_adam(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
+    """Return whether the saved group's `step` is the count of DeepSpeed's or apex's FusedAdam, not a user's key."""
     is_torchs = "maximize" in saved and "bias_correction" not in saved
     return "step" in saved and "step" not in current and not is_torchs
 
 
 def _converted_group(saved: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
-    """What the checkpoint does not say stays as constructed: DeepSpeed, for one, saves no AdamW mode."""
-    left_out = [*_NEVER_LOADED, *(name for name in _IMPLEMENTATIONS if name not in current)]
-    if _counts_in_group(saved, current):
+    """Merge a saved group into the current group. Keys that were not saved, like DeepSpeed's AdamW mode, stay."""
+    left_out = [*_NEVER_LOADED, *(name for name in _IMPLEMENTATION_KEYS if name not in current)]
+    if _is_from_fused_adam(saved, current):
         left_out.append("step")
     return {**current, **{name: value for name, value in saved.items() if name not in left_out}}
 
 
 def step_counts(saved: Mapping[str, Any], current: Mapping[str, Any], states: Mapping[int, Any]) -> dict[int, int]:
-    """The true count of each state in a group, by position.
+    """Return the true step count of each state in a saved group, by the parameter's position.
 
-    DeepSpeed's FusedAdam, known by the `step` in its groups, advances only the count of the last parameter with a
-    gradient, once for each dtype present. Older releases and apex count in the group alone.
+    DeepSpeed's FusedAdam, recognised by the `step` in its groups, saves wrong counts: it advances only the count of
+    the last parameter with a gradient, once for each dtype present. Older releases and apex count only in the group.
     """
     counts = {i: whole_number("step", state.get("step", saved.get("step")), 0) for i, state in states.items()}
-    if not _counts_in_group(saved, current) or len(set(counts.values())) <= 1:
+    if not _is_from_fused_adam(saved, current) or len(set(counts.values())) <= 1:
         return counts
-    # If it had itself resumed from true counts, the untouched ones show where it began.
+    # If DeepSpeed had itself resumed from true counts, the counts that it never advanced show where it started.
     resumed = "decoupled_weight_decay" in saved or "amsgrad" in saved
     if resumed:
         start = statistics.median_low(counts.values())
@@ -73,7 +73,7 @@ def step_counts(saved: Mapping[str, Any], current: Mapping[str, Any], states: Ma
     before, after = (sorted(set(each.values())) for each in (counts, repaired))
     text = f"DeepSpeed's FusedAdam saved step counts of {before}; they are now {after}"
     if list(advanced) == [max(counts)] and kinds == 1:
-        logger.info(text)  # the very count that DeepSpeed used for every parameter
+        logger.info(text)  # no guess: DeepSpeed used exactly this count for every parameter
     else:
         why = "the group mixes dtypes" if kinds > 1 else "gradients came and went"
         warnings.warn(f"{text}. That is a guess, because {why}; it affects the bias correction only.", stacklevel=2)
@@ -81,7 +81,7 @@ def step_counts(saved: Mapping[str, Any], current: Mapping[str, Any], states: Ma
 
 
 def _warn_if_underflowed(moments: Mapping[str, Tensor]) -> None:
-    """It looks at this rank's shard alone, so that no rank waits for another."""
+    """Warn if an fp16 exp_avg_sq has underflowed. Only this rank's shard is read, so no rank waits for another."""
     first, second = (sharding.shard_of(moments[name]) for name in MOMENTS)
     if second.dtype == torch.float16 and not first.is_meta and ((second == 0) & (first != 0)).any():
         warnings.warn(
@@ -101,7 +101,7 @@ def _saved_tensor(where: str, saved: Mapping[str, Any], name: str, param: Tensor
 
 def _laid_out_like(param: Tensor, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     tensor = tensor.to(param.device, dtype)
-    if type(tensor) is Tensor and tensor.stride() != param.stride():  # or every step would copy it
+    if type(tensor) is Tensor and tensor.stride() != param.stride():  # other strides would cost a copy at every step
         return torch.empty_like(param, dtype=dtype).copy_(tensor)
     return tensor
 
@@ -112,7 +112,8 @@ def _warn_if_rounded(found: torch.dtype, wanted: torch.dtype) -> None:
         warnings.warn(text, stacklevel=2)
 
 
-def _refuse_others_codes(where: str, saved: Mapping[str, Any], param: Tensor) -> None:
+def _refuse_other_libraries_codes(where: str, saved: Mapping[str, Any], param: Tensor) -> None:
+    """Raise if the moments are in another library's quantised format, such as that of bitsandbytes or torchao."""
     moment = sharding.shard_of(saved.get("exp_avg"))
     if any(key in saved for key in _KEYS_OF_BITSANDBYTES):
         library = "bitsandbytes"
@@ -127,6 +128,7 @@ def _refuse_others_codes(where: str, saved: Mapping[str, Any], param: Tensor) ->
 
 
 def _from_floats(where: str, saved: Mapping[str, Any], param: Tensor, dtype: torch.dtype | None) -> dict[str, Any]:
+    """Convert saved floating-point moments to `dtype`, or to 8-bit codes if `dtype` is None."""
     found = {name: _saved_tensor(where, saved, name, param) for name in MOMENTS}
     _warn_if_underflowed(found)
     if dtype is not None:
@@ -141,6 +143,7 @@ def _from_floats(where: str, saved: Mapping[str, Any], param: Tensor, dtype: tor
 
 
 def _from_codes(where: str, saved: Mapping[str, Any], param: Tensor, dtype: torch.dtype | None) -> dict[str, Any]:
+    """Expand saved 8-bit moments to `dtype`, or keep the codes if `dtype` is None."""
     coded = coded_state.adopted(where, saved, param)
     if dtype is not None:
         warnings.warn(f"The checkpoint's 8-bit moments are expanded to {dtype}; optim_bits=8 keeps them.", stacklevel=2)
@@ -160,11 +163,12 @@ def _from_codes(where: str, saved: Mapping[str, Any], param: Tensor, dtype: torc
 def _converted_tensors(
     where: str, saved: Mapping[str, Any], param: Tensor, moments: torch.dtype | None, *, master: bool
 ) -> dict[str, Any]:
-    """`moments` is the dtype that those are to have, or None for 8-bit codes."""
-    _refuse_others_codes(where, saved, param)
+    """Return a saved state with its moments in the dtype `moments`, or as 8-bit codes if `moments` is None."""
+    _refuse_other_libraries_codes(where, saved, param)
     replaced = (*MOMENTS, *coded_state.KEYS, "master_param")
     state = {name: value for name, value in saved.items() if name not in replaced}
-    # A state that holds both kinds is a checkpoint merged into this optimizer's own. The other kind is the saved one.
+    # A state with both codes and floats is a checkpoint merged into this optimizer's state. The checkpoint's moments
+    # are then in the form that this optimizer does not use.
     are_codes_our_own = moments is None and "exp_avg" in saved
     convert = _from_codes if coded_state.is_coded(saved) and not are_codes_our_own else _from_floats
     with torch.no_grad():
@@ -182,7 +186,7 @@ def _sizes(param_groups: list[dict[str, Any]]) -> list[int]:
 
 @contextlib.contextmanager
 def _refusing_together(wrapper: Any) -> Iterator[None]:
-    """Raise on every rank of a ZeroRedundancyOptimizer what one of them, which sees only its own states, raises."""
+    """Raise an error from any rank of a ZeroRedundancyOptimizer on all ranks. Each rank checks only its states."""
     refusals: list[Exception | None] = [None] * wrapper.world_size
     own = None
     try:
@@ -201,8 +205,8 @@ class Resumable(CheckedGroups):
         *("fp32_optimizer_states", "max_grad_norm", "master_weights", "stochastic_rounding", "amp_scaling"),
         *("_optim_bits", "_was_asked_to_capture", "_may_repeat"),
     )
-    _INITIAL: ClassVar[dict[str, Any]] = {**CheckedGroups._INITIAL, "_marks": {}}
-    _marks: set_state_dict.Marks  # of the states as they were last handed out, until the next step
+    _INITIAL: ClassVar[dict[str, Any]] = {**CheckedGroups._INITIAL, "_fingerprints": {}}
+    _fingerprints: set_state_dict.Fingerprints  # from the last `state_dict`; the next step clears them
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **{name: getattr(self, name) for name in self._PICKLED}}
@@ -212,23 +216,23 @@ class Resumable(CheckedGroups):
             if isinstance(value, Uncast):
                 state["state"][key] = value.state
         super().__setstate__(state)
-        self._fill_gaps()
+        self._set_missing_attributes()
 
     def state_dict(self) -> dict[str, Any]:
-        self._marks = set_state_dict.marks_of(self.state)
+        self._fingerprints = set_state_dict.fingerprints_of(self.state)
         return set_state_dict.as_template(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a checkpoint of ours, of torch's Adam or AdamW, or of one of DeepSpeed's two Adams."""
-        state_dict = set_state_dict.completed(state_dict, self._params(), self.state, self._marks)
-        # As the last hook, so that the user's hooks still see the checkpoint as it was saved.
+        """Load a checkpoint of opbuild's optimizers, of torch's Adam or AdamW, or of DeepSpeed's two Adams."""
+        state_dict = set_state_dict.completed(state_dict, self._params(), self.state, self._fingerprints)
+        # Convert in the last pre-hook, so that the user's hooks still see the checkpoint as it was saved.
         with self.register_load_state_dict_pre_hook(lambda _, saved: self._converted(saved)):
             super().load_state_dict(state_dict)
 
     def _load_under_zero_redundancy(self, wrapper: Any, saved: dict[str, Any]) -> dict[str, Any]:
-        """Convert the states, which that wrapper has put here as they were saved.
+        """Convert the states that a ZeroRedundancyOptimizer's load has copied, unconverted, into this optimizer.
 
-        It will also copy the saved groups over ours, so those are converted in place.
+        The wrapper will also copy the saved groups over this optimizer's, so the saved groups are converted in place.
         """
         if _sizes(saved["param_groups"]) == _sizes(wrapper.param_groups):
             own = self.state_dict()
@@ -239,11 +243,12 @@ class Resumable(CheckedGroups):
                 replacement = {**converted, "params": old["params"]}
                 old.clear()
                 old.update(replacement)
-        return {**saved, "state": {}}  # the wrapper would keep a second copy, and never use it
+        return {**saved, "state": {}}  # the wrapper would otherwise keep an unused copy of the states
 
     def _converted(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Return a whole checkpoint with its groups and states converted to this optimizer's options."""
         if _sizes(saved["param_groups"]) != _sizes(self.param_groups):
-            return saved  # torch refuses it
+            return saved  # torch's load_state_dict raises for this mismatch
         converted, states = [], dict(saved["state"])
         for number, (old, current) in enumerate(zip(saved["param_groups"], self.param_groups, strict=True)):
             converted.append(_converted_group(old, current))
@@ -256,9 +261,9 @@ class Resumable(CheckedGroups):
         return {**saved, "state": states, "param_groups": converted}
 
     def _converted_state(self, where: str, saved: State, param: Any, rules: GroupRules) -> State | Uncast:
-        _, options, reasons = rules
-        if reasons and reasons.of(param):  # torch then casts this state, as it does its own
-            torch_step.check_options(self, reasons, options, param)
+        _, options, fallback = rules
+        if fallback and fallback.reason_for(param):  # torch steps this parameter, so let torch cast its state too
+            torch_step.check_options(self, fallback, options, param)
             return _converted_tensors(where, saved, param, param.dtype, master=False)
         moments = None if options.gives_codes(param) else options.moment_dtype(param)
         state = _converted_tensors(where, saved, param, moments, master=options.gives_master(param))

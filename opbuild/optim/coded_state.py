@@ -1,4 +1,7 @@
-"""The state of a parameter that has 8-bit moments: its tensors, and which elements share a block."""
+"""Creates, checks and converts the state of a parameter whose moments are 8-bit codes.
+
+The elements are taken in their order in memory and cut into blocks. Each block has one scale for each moment.
+"""
 
 from __future__ import annotations
 
@@ -16,15 +19,15 @@ from opbuild.optim.kernels.table import Codes
 from opbuild.optim.kernels.tensors import dense_strides
 
 KEYS = ("moment_codes", "moment_scales", "code_version", "block_order", "block_cuts")
-LEAST_ELEMENTS = 4096  # of the whole parameter. Smaller ones are mostly biases and norms, and would save nothing.
-_MOST_ORDERED_DIMS = 10  # an order has one digit for each
-_RUN = 1024 * codes.BLOCK  # elements that are converted at a time, to keep the temporary tensors small
+LEAST_ELEMENTS = 4096  # smaller parameters keep float moments: they are mostly biases and norms, and save little
+_MOST_ORDERED_DIMS = 10  # `block_order` has one decimal digit for each dimension
+_CHUNK = 1024 * codes.BLOCK  # elements that are converted at a time, to keep the temporary tensors small
 
 
 class _Blocks(NamedTuple):
-    """How a parameter's blocks are spread over the ranks."""
+    """A description of how a parameter's blocks are spread over the ranks."""
 
-    cuts: int  # 0 if they are those of the whole tensor, and else a checksum of the sharding that cuts them
+    cuts: int  # 0 if the blocks are the same as without sharding, and else a checksum of the sharding
     scales_shape: tuple[int, ...]
     local_scales_shape: tuple[int, ...]
 
@@ -34,7 +37,7 @@ def is_coded(state: Mapping[str, Any]) -> bool:
 
 
 def order_of(param: Tensor) -> int:
-    """0 for a contiguous tensor. Otherwise its digits are the dimensions, from the outermost in memory."""
+    """Return the `block_order`: 0 if contiguous, else a number whose digits list the dimensions, outermost first."""
     if param.is_contiguous() or param.dim() > _MOST_ORDERED_DIMS:
         return 0
     strides = dense_strides(param)
@@ -43,7 +46,7 @@ def order_of(param: Tensor) -> int:
 
 
 def dims_in(order: int, count: int) -> list[int]:
-    """The inverse of `order_of`."""
+    """Return the `count` dimensions that a `block_order` lists, outermost first."""
     return [int(digit) for digit in str(order).zfill(count)] if order else list(range(count))
 
 
@@ -58,7 +61,7 @@ def _blocks_of(param: Any, order: int) -> _Blocks:
     if not splits or (is_by_rows and shape[0] % ranks == 0 and own.numel() % codes.BLOCK == 0):
         return _Blocks(0, (codes.blocks_for(param.numel()), 2), (codes.blocks_for(own.numel()), 2))
 
-    # Each rank's blocks start at its own first element, and each has room for the largest shard's.
+    # Each rank's blocks start at its shard's first element. Every rank gets as many scales as the largest shard needs.
     largest = list(shape)
     for split in splits:
         largest[split.dim] = -(-largest[split.dim] // split.ranks)
@@ -67,28 +70,29 @@ def _blocks_of(param: Any, order: int) -> _Blocks:
     return _Blocks(1 + checksum, (ranks, *of_rank), (1, *of_rank))
 
 
-def _outline_of_codes(like: Tensor, order: int) -> Tensor:
-    """An element's word is kept as two bytes, since neither NCCL nor gloo can send 16-bit integers."""
+def _meta_codes(like: Tensor, order: int) -> Tensor:
+    """Return a meta tensor with the codes' layout: two uint8 per element, as NCCL and gloo cannot send int16."""
     dims = [*dims_in(order, like.dim()), like.dim()]
     return torch.empty_permuted((*like.shape, 2), dims, dtype=torch.uint8, device="meta")
 
 
 def _zero_codes(param: Tensor, order: int) -> Tensor:
-    whole, part = (_outline_of_codes(like, order) for like in (param, sharding.shard_of(param)))
-    return sharding.zeros_beside(param, whole, part, sharding.placements_of(param))
+    whole, part = (_meta_codes(like, order) for like in (param, sharding.shard_of(param)))
+    return sharding.zeros_sharded_like(param, whole, part, sharding.placements_of(param))
 
 
 def new(param: Tensor) -> dict[str, Any]:
-    """The entries for moments of zero."""
+    """Return the entries of a state whose 8-bit moments are zero."""
     order = order_of(param)
     blocks = _blocks_of(param, order)
     shapes = (blocks.scales_shape, blocks.local_scales_shape)
     whole, part = (torch.empty(shape, dtype=torch.float32, device="meta") for shape in shapes)
-    scales = sharding.zeros_beside(param, whole, part, sharding.by_rows(param))
+    scales = sharding.zeros_sharded_like(param, whole, part, sharding.placements_on_dim_0(param))
     return dict(zip(KEYS, (_zero_codes(param, order), scales, codes.VERSION, order, blocks.cuts), strict=True))
 
 
 def _flaw(state: Mapping[str, Any], param: Tensor) -> str:
+    """Return why this 8-bit state does not fit the parameter, or "" if it fits."""
     pairs, scales, version, order, cuts = map(state.get, KEYS)
     if type(version) is not int or version != codes.VERSION:
         return f"has code_version {version!r}, and this opbuild reads {codes.VERSION}; upgrade opbuild"
@@ -100,7 +104,7 @@ def _flaw(state: Mapping[str, Any], param: Tensor) -> str:
         return f"was made under another sharding, which cuts its blocks elsewhere; {fix}"
     for name, tensor, dtype, shape, placements in (
         ("moment_codes", pairs, torch.uint8, (*param.shape, 2), sharding.placements_of(param)),
-        ("moment_scales", scales, torch.float32, blocks.scales_shape, sharding.by_rows(param)),
+        ("moment_scales", scales, torch.float32, blocks.scales_shape, sharding.placements_on_dim_0(param)),
     ):
         if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape) != (dtype, shape):
             found = f"{tensor.dtype} of shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else repr(tensor)
@@ -112,7 +116,7 @@ def _flaw(state: Mapping[str, Any], param: Tensor) -> str:
 
 
 def adopted(where: str, saved: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
-    """A checkpoint's entries, on the parameter's device. They are copied only if they do not lie as they should."""
+    """Return a checkpoint's 8-bit entries, copying the tensors only if their device or layout is wrong."""
     if flaw := _flaw(saved, param):
         raise ValueError(f"{where}: the checkpoint's 8-bit state {flaw}")
     coded = {name: saved[name] for name in KEYS}
@@ -121,14 +125,14 @@ def adopted(where: str, saved: Mapping[str, Any], param: Tensor) -> dict[str, An
     is_in_order = own.storage_offset() % 2 == 0 and own.permute([*dims_in(order, param.dim()), -1]).is_contiguous()
     if is_in_order and scales.is_contiguous() and pairs.device == scales.device == param.device:
         return coded
-    # Both, or a step would change one of the checkpoint's and not the other.
+    # Copy both tensors. Otherwise a step would update the checkpoint's codes without its scales, or the reverse.
     coded["moment_codes"] = _zero_codes(param, order).copy_(pairs)
     coded["moment_scales"] = scales.to(param.device, memory_format=torch.contiguous_format, copy=True)
     return coded
 
 
 def local(where: str, state: Mapping[str, Any], param: Tensor) -> Codes:
-    """This rank's part of a state. Raises unless it is one that `param` can have."""
+    """Return this rank's shard of an 8-bit state. Raise if the state does not fit the parameter."""
     if flaw := _flaw(state, param):
         raise RuntimeError(f"{where}: the 8-bit state {flaw}")
     try:
@@ -138,24 +142,24 @@ def local(where: str, state: Mapping[str, Any], param: Tensor) -> Codes:
     return Codes(words, sharding.shard_of(state["moment_scales"]), dims_in(state["block_order"], param.dim()))
 
 
-class _Run:
-    """Some whole blocks, or a tensor's last few. It reads and writes them in a tensor of any layout."""
+class _Chunk:
+    """A range of consecutive blocks, which can be read from or written to a tensor of any layout."""
 
     def __init__(self, coded: Codes, start: int) -> None:
         self._dims, self._device = coded.dims, coded.words.device
-        self._start, self._stop = start, min(start + _RUN, coded.words.numel())
+        self._start, self._stop = start, min(start + _CHUNK, coded.words.numel())
         self.scales = coded.scales.view(-1, 2)[start // codes.BLOCK : codes.blocks_for(self._stop)]
 
-    def _places(self, tensor: Tensor) -> Tensor:
+    def _indices(self, tensor: Tensor) -> Tensor:
         return torch.arange(self._start, self._stop, device=tensor.device)
 
     def read(self, tensor: Tensor) -> Tensor:
-        """One row for each block. Zeros fill the last."""
+        """Return the chunk's elements with one row for each block. The last block is padded with zeros."""
         ordered = tensor.detach().permute(self._dims)
         if ordered.is_contiguous():
             values = ordered.view(-1)[self._start : self._stop]
         else:
-            values = ordered.take(self._places(tensor))
+            values = ordered.take(self._indices(tensor))
         return torch.nn.functional.pad(values.to(self._device), (0, -len(values) % codes.BLOCK)).view(-1, codes.BLOCK)
 
     def write(self, tensor: Tensor, blocks: Tensor) -> None:
@@ -164,39 +168,40 @@ class _Run:
         if ordered.is_contiguous():
             ordered.view(-1)[self._start : self._stop] = values
         else:
-            ordered[torch.unravel_index(self._places(tensor), ordered.shape)] = values
+            ordered[torch.unravel_index(self._indices(tensor), ordered.shape)] = values
 
 
-def _runs(coded: Codes) -> Iterator[_Run]:
-    return (_Run(coded, start) for start in range(0, coded.words.numel(), _RUN))
+def _chunks(coded: Codes) -> Iterator[_Chunk]:
+    return (_Chunk(coded, start) for start in range(0, coded.words.numel(), _CHUNK))
 
 
 def _tables(coded: Codes) -> list[Tensor]:
+    """Return the value of each code before scaling, as one tensor for exp_avg and one for exp_avg_sq."""
     meanings = (codes.of_exp_avg(), codes.of_exp_avg_sq())
     return [torch.tensor(each, dtype=torch.float32, device=coded.words.device) for each in meanings]
 
 
 def quantise(exp_avg: Tensor, exp_avg_sq: Tensor, into: Codes) -> None:
-    """Each moment gets its nearest code."""
+    """Write the blocks' scales, and the nearest code of each moment, to `into`."""
     midpoints = [(table[1:] + table[:-1]) / 2 for table in _tables(into)]
-    for run in _runs(into):
-        first, second = run.read(exp_avg).float(), run.read(exp_avg_sq).float()
-        is_sound = (first.abs() < codes.OVERFLOW) & (second < codes.OVERFLOW)
+    for chunk in _chunks(into):
+        first, second = chunk.read(exp_avg).float(), chunk.read(exp_avg_sq).float()
+        is_in_range = (first.abs() < codes.OVERFLOW) & (second < codes.OVERFLOW)
         found = []
         for which, moment in enumerate((first.abs(), second)):
-            size = moment.where(is_sound, 0)
+            size = moment.where(is_in_range, 0)
             scale = size.amax(dim=1, keepdim=True).clamp(min=codes.LEAST_TOPS[which]) / codes.TOP
-            run.scales[:, which] = scale[:, 0]
+            chunk.scales[:, which] = scale[:, 0]
             found.append(torch.bucketize(size / scale, midpoints[which], out_int32=True))
         signed = found[0].where(first >= 0, -found[0])
-        run.write(into.words, signed << 8 | found[1].clamp(min=codes.LOWEST_SQUARE_CODE))
+        chunk.write(into.words, signed << 8 | found[1].clamp(min=codes.LOWEST_SQUARE_CODE))
 
 
 def expand(coded: Codes, exp_avg: Tensor, exp_avg_sq: Tensor) -> None:
-    """Write the very moments that the next 8-bit step would start from."""
+    """Decode into `exp_avg` and `exp_avg_sq` exactly the moments that the next 8-bit step would start from."""
     of_first, of_second = _tables(coded)
-    for run in _runs(coded):
-        words = run.read(coded.words).int()
+    for chunk in _chunks(coded):
+        words = chunk.read(coded.words).int()
         signed = words >> 8
-        run.write(exp_avg, of_first[signed.abs()] * signed.sign() * run.scales[:, :1])
-        run.write(exp_avg_sq, of_second[words & 0xFF] * run.scales[:, 1:])
+        chunk.write(exp_avg, of_first[signed.abs()] * signed.sign() * chunk.scales[:, :1])
+        chunk.write(exp_avg_sq, of_second[words & 0xFF] * chunk.scales[:, 1:])

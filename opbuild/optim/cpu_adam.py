@@ -1,4 +1,4 @@
-"""CPUAdam: DeepSpeedCPUAdam's interface on the cpu_adam kernel."""
+"""Offers CPUAdam, which has DeepSpeedCPUAdam's interface and runs the cpu_adam kernel."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from opbuild.optim import sharding, signals
 from opbuild.optim.base import closure_loss
 from opbuild.optim.deepspeed_style import DeepSpeedStyleAdam
 from opbuild.optim.kernels import abi, codes, hyperparameters
-from opbuild.optim.kernels.library import Kernel
+from opbuild.optim.kernels.device_kernel import Kernel
 from opbuild.optim.kernels.table import uniform_table
 from opbuild.optim.kernels.tensors import is_usable_in_place, strides_in_order
-from opbuild.optim.step import GroupRules, Step
+from opbuild.optim.step import GroupRules, PendingStep
 
 _SUBGROUP = "subgroup:"
 
@@ -31,12 +31,12 @@ def _check_piece(out: Any, count: int) -> None:
 
 
 class CPUAdam(DeepSpeedStyleAdam):
-    """Adam and AdamW for CPU tensors. It has the arguments and the methods of DeepSpeedCPUAdam.
+    """An Adam or AdamW optimizer for CPU tensors, with the arguments and the methods of DeepSpeedCPUAdam.
 
         optimizer = opbuild.CPUAdam(model.parameters(), lr=1e-4, weight_decay=0.01)
 
     Making the optimizer loads the best kernel for this CPU, and builds it on first use, which needs a C++ compiler. If
-    that fails it raises OpBuildError. The result has the same bits on every CPU and at every thread count.
+    the build fails it raises OpBuildError. The result has the same bits on every CPU and at every thread count.
 
     lr, betas, eps, weight_decay: as in torch.optim.AdamW, but the decay is 0 by default.
     adamw_mode: True decays the weights as AdamW does, and False adds the decay to the gradient as Adam does.
@@ -74,11 +74,11 @@ class CPUAdam(DeepSpeedStyleAdam):
     ) -> None:
         if (params is None) == (model_params is None):
             raise TypeError("CPUAdam needs its parameters once, as `params` or as `model_params`")
-        hyperparameters.switch("fp32_optimizer_states", fp32_optimizer_states)  # only the other classes accept None
+        hyperparameters.boolean("fp32_optimizer_states", fp32_optimizer_states)  # only the other classes accept None
         super().__init__(model_params if params is None else params, locals(), adamw=adamw_mode)
 
     def _devices_to_step(self, rules: Sequence[GroupRules]) -> set[int]:
-        return {abi.CPU}  # parameters that are elsewhere may still be moved
+        return {abi.CPU}  # parameters on a GPU are not refused yet, as the user may still move them to the CPU
 
     def _kernel(self, device: int) -> Kernel:
         if device != abi.CPU:
@@ -113,7 +113,7 @@ class CPUAdam(DeepSpeedStyleAdam):
         self._update(scale, launch)
         return loss
 
-    def _launch_in_pieces(self, pieces: Pieces, step: Step, scale: float | Tensor) -> None:
+    def _launch_in_pieces(self, pieces: Pieces, step: PendingStep, scale: float | Tensor) -> None:
         size, before, after = pieces
         with signals.held_back(), torch.no_grad():
             for index, param in enumerate(step.by_row()):
@@ -129,15 +129,15 @@ class CPUAdam(DeepSpeedStyleAdam):
                     after(param, start, count, out)
 
     def copy_supported(self) -> bool:
-        """Whether `step` takes `bf16_copy`. Every target does."""
+        """Return True: `step` takes `bf16_copy` on every CPU target."""
         return True
 
     def grad_scale_supported(self) -> bool:
-        """Whether `step` takes `grad_scale`. Every target does."""
+        """Return True: `step` takes `grad_scale` on every CPU target."""
         return True
 
     def aligned_piece_numel(self, piece_numel: int) -> int:
-        """The piece size that `bf16_copy` uses. With 8-bit moments it is rounded up to whole blocks."""
+        """Return the piece size that `bf16_copy` uses. With 8-bit moments the size is rounded up to whole blocks."""
         size = max(1, hyperparameters.whole_number("piece_numel", piece_numel, 0))
         return codes.blocks_for(size) * codes.BLOCK if self._has_codes() else size
 
@@ -150,17 +150,17 @@ class CPUAdam(DeepSpeedStyleAdam):
     def step_subgroup(self, subgroup_id: int, closure: Callable[[], Any] | None = None) -> Any:
         """Update the one parameter that has a gradient, with the state kept under `subgroup_id`."""
         loss = closure_loss(closure)
-        self._move_subgroup(subgroup_id, "step")
+        self._step_or_undo_subgroup(subgroup_id, "step")
         return loss
 
     def rollback_subgroup(self, sub_group_id: int, closure: Callable[[], Any] | None = None) -> Any:
         """Undo the last `step_subgroup`, up to rounding. The gradient must still be that step's."""
         loss = closure_loss(closure)
-        self._move_subgroup(sub_group_id, "undo")
+        self._step_or_undo_subgroup(sub_group_id, "undo")
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        # A checkpoint numbers the parameters, so a subgroup's number would be read back as a parameter's.
+        # Give subgroups string keys. A checkpoint numbers the parameters, so an int key would load as a parameter.
         states: defaultdict[Any, Any] = self.state
         renamed: dict[Any, Any] = {f"{_SUBGROUP}{k}" if type(k) is int else k: v for k, v in states.items()}
         self.state = defaultdict(dict, renamed)
@@ -174,7 +174,8 @@ class CPUAdam(DeepSpeedStyleAdam):
             state["state"][int(key.removeprefix(_SUBGROUP))] = dict(state["state"].pop(key))
         super().__setstate__(state)
 
-    def _move_subgroup(self, subgroup: int, entry: str) -> None:
+    def _step_or_undo_subgroup(self, subgroup: int, entry: str) -> None:
+        """Take or undo a step with a subgroup's state. `entry` is "step" or "undo"."""
         has_masters = any(self._options_of(group).master_weights for group in self.param_groups)
         if self.max_grad_norm is not None or self.amp_scaling or has_masters or self._has_codes():
             raise NotImplementedError(

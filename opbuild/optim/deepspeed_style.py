@@ -1,4 +1,4 @@
-"""What CPUAdam and FusedAdam share: DeepSpeed's group keys, and others' arguments that change no result."""
+"""Holds what CPUAdam and FusedAdam share: DeepSpeed's group keys, and the checks of torch's and apex's arguments."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opbuild.optim.base import AdamBase
-from opbuild.optim.kernels.hyperparameters import switch
+from opbuild.optim.kernels.hyperparameters import boolean
 
 _GROUP_KEYS = ("lr", "betas", "eps", "weight_decay", "bias_correction", "amsgrad")
 # `step` takes these through **, as torch's GradScaler changes its protocol if the signature names `grad_scaler`.
@@ -21,7 +21,7 @@ class DeepSpeedStyleAdam(AdamBase):
         self._take_options(arguments)
         defaults = {name: arguments[name] for name in _GROUP_KEYS}
         # Store the mode under torch's key, so that the mode survives a checkpoint to or from torch's classes.
-        defaults["decoupled_weight_decay"] = switch("the AdamW mode", adamw)
+        defaults["decoupled_weight_decay"] = boolean("the AdamW mode", adamw)
         # Add this key only on request: torch.distributed.checkpoint refuses a checkpoint that lacks any group key.
         if self.stochastic_rounding or self._seed is not None:
             defaults["rounding_seed"] = self._seed or 0
@@ -29,26 +29,28 @@ class DeepSpeedStyleAdam(AdamBase):
             self._check_foreign(name, value, adamw=adamw)
         self._checked(defaults)
         super().__init__(params, defaults)
-        self._finish_making()
+        self._load_kernels()
 
     def _check_foreign(self, name: str, value: Any, *, adamw: bool) -> None:
+        """Accept a constructor argument of torch's or apex's Adam if ignoring it changes no result, and else raise."""
         kind = type(self).__name__
-        if name in ("foreach", "fused"):  # they only choose among torch's implementations
-            switch(name, value or False)
+        if name in ("foreach", "fused"):  # these two only choose among torch's implementations
+            boolean(name, value or False)
         elif name in ("maximize", "capturable", "differentiable"):
-            if switch(name, value):
+            if boolean(name, value):
                 raise self._refuse(name)
         elif name in ("decoupled_weight_decay", "adam_w_mode"):
-            if switch(name, value) != adamw:
+            if boolean(name, value) != adamw:
                 fix = "set adamw_mode for CPUAdam, and adam_w_mode for FusedAdam"
                 raise ValueError(f"{name}={value} differs from the AdamW mode of this {kind}; {fix}")
         elif name == "set_grad_none":
-            if not switch(name, value):
+            if not boolean(name, value):
                 raise ValueError(f"{kind} does not support set_grad_none=False; call zero_grad(set_to_none=False)")
         else:
             raise TypeError(f"{kind}() has no argument {name!r}")
 
     def _check_step_arguments(self, named: Mapping[str, Any], by_position: Sequence[Any] = ()) -> None:
+        """Accept the extra arguments of apex's `step` if they are None, and else raise."""
         if not named and not by_position:
             return
         if len(by_position) > len(_APEX_STEP_ARGUMENTS):

@@ -1,4 +1,4 @@
-"""FusedAdam: DeepSpeed's FusedAdam's interface, on the kernel of each parameter's device."""
+"""Offers FusedAdam, which has the interface of DeepSpeed's FusedAdam and runs the kernel of each parameter's device."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from typing import Any
 
 from opbuild.optim.base import closure_loss
 from opbuild.optim.deepspeed_style import DeepSpeedStyleAdam
-from opbuild.optim.kernels.hyperparameters import switch
+from opbuild.optim.kernels.hyperparameters import boolean
 
 
 class FusedAdam(DeepSpeedStyleAdam):
-    """Adam and AdamW for CUDA and CPU tensors. It has the arguments of DeepSpeed's FusedAdam.
+    """An Adam or AdamW optimizer for CUDA and CPU tensors, with the arguments of DeepSpeed's FusedAdam.
 
         optimizer = opbuild.FusedAdam(model.parameters(), lr=1e-4, weight_decay=0.01)
 
     Each parameter is stepped on its own device. Making the optimizer loads the kernels, and builds them on first use,
-    which needs a C++ compiler but no CUDA toolkit. If that fails it raises OpBuildError.
+    which needs a C++ compiler but no CUDA toolkit. If the build fails it raises OpBuildError.
 
     lr, betas, eps, weight_decay: as in torch.optim.AdamW, but the decay is 0 by default.
     adam_w_mode: True decays the weights as AdamW does, and False adds the decay to the gradient as Adam does.
@@ -57,7 +57,7 @@ class FusedAdam(DeepSpeedStyleAdam):
         optim_bits: int = 32,
         **foreign: Any,
     ) -> None:
-        self.set_grad_none = switch("set_grad_none", set_grad_none)
+        self.set_grad_none = boolean("set_grad_none", set_grad_none)
         super().__init__(params, locals(), adamw=adam_w_mode)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:

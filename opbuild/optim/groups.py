@@ -1,4 +1,4 @@
-"""The options of an optimizer and of its parameter groups, with their checks."""
+"""Checks the options of an optimizer and of its parameter groups."""
 
 from __future__ import annotations
 
@@ -15,50 +15,53 @@ from torch import Tensor
 from opbuild.optim import state_options, torch_step
 from opbuild.optim.integrations import accelerate_swap, wrappers
 from opbuild.optim.kernels import abi, hyperparameters
-from opbuild.optim.kernels.hyperparameters import switch, whole_number
+from opbuild.optim.kernels.hyperparameters import boolean, whole_number
 from opbuild.optim.state_options import StateOptions
 from opbuild.optim.step import GroupRules
-from opbuild.optim.torch_step import Reasons
+from opbuild.optim.torch_step import TorchFallback
 
-# ZeroRedundancyOptimizer copies the optimizer's arguments into each group, so a group may repeat these.
+# ZeroRedundancyOptimizer copies the optimizer's arguments into each group, so a group may repeat these options.
 OF_THE_WHOLE_OPTIMIZER = ("max_grad_norm", "amp_scaling", "adamw_mode", "adam_w_mode")
 _ONLY_LIKE_TORCH = ("maximize", *torch_step.MODES)
 
 
 class CheckedGroups(torch.optim.Optimizer):
-    """An optimizer that knows opbuild's options, and what they mean for each of its groups."""
+    """An optimizer that stores opbuild's options, and checks each parameter group against them."""
 
-    _LIKE_TORCH = False  # whether `step` in a state is a tensor, and all of torch's options work
+    _LIKE_TORCH = (
+        False  # True for Adam and AdamW, whose step counts are tensors and which accept all of torch's options
+    )
     defaults: Any = accelerate_swap.WatchedDefaults()
-    # What each instance starts from, also one from a pickle that lacks it. As attributes of the class, these would hide
-    # the instance's from Lightning's wrapper, which derives from the class and forwards only what it cannot find.
+    # Initial attribute values, also for an unpickled optimizer. They cannot be class attributes: Lightning's wrapper
+    # subclasses the optimizer's class, so it would find the class's value and not forward to the real optimizer.
     _INITIAL: ClassVar[dict[str, Any]] = {
         "_optim_bits": 32,
         "_seed": None,
         "_was_asked_to_capture": False,
         "_may_repeat": False,
     }
-    _was_asked_to_capture: bool  # a group's key does not tell, as torch.compile sets it unasked
+    _was_asked_to_capture: bool  # the user passed `capturable`; the group key is no proof, as torch.compile sets it
     _may_repeat: bool  # whether a group lists a parameter twice
 
-    def _fill_gaps(self) -> None:
+    def _set_missing_attributes(self) -> None:
+        """Set each attribute in `_INITIAL` that this instance lacks."""
         for name, value in self._INITIAL.items():
             if not hasattr(self, name):
                 setattr(self, name, copy.copy(value))
 
     def _take_options(self, arguments: Mapping[str, Any]) -> None:
         """Check and store opbuild's own options, given all of a constructor's arguments by name. Call this first."""
-        self._fill_gaps()
+        self._set_missing_attributes()
         options = state_options.checked(*(arguments[name] for name in StateOptions._fields))
         self._optim_bits, self.master_weights, self.fp32_optimizer_states, self.stochastic_rounding = options
-        self.amp_scaling = switch("amp_scaling", arguments["amp_scaling"])
+        self.amp_scaling = boolean("amp_scaling", arguments["amp_scaling"])
         self.max_grad_norm = arguments["max_grad_norm"]
         self._seed = None if arguments["seed"] is None else whole_number("seed", arguments["seed"], 0)
-        self._clip_at()
+        self._max_norm()
 
     @property
     def optim_bits(self) -> int:
-        """It cannot be set. To change it, make another optimizer and load this one's state into it."""
+        """Return 8 or 32. To change the bits, make another optimizer and load this optimizer's state into it."""
         return self._optim_bits
 
     @property
@@ -68,9 +71,10 @@ class CheckedGroups(torch.optim.Optimizer):
     @adam_w_mode.setter
     def adam_w_mode(self, value: bool) -> None:
         for group in (self.defaults, *self.param_groups):
-            group["decoupled_weight_decay"] = switch("adam_w_mode", value)
+            group["decoupled_weight_decay"] = boolean("adam_w_mode", value)
 
-    def _clip_at(self) -> float | None:
+    def _max_norm(self) -> float | None:
+        """Check `max_grad_norm`, which users may set at any time, and return it as a float or None."""
         limit = self.max_grad_norm
         if limit is not None and limit != math.inf and not hyperparameters.number("max_grad_norm", limit):
             raise ValueError("max_grad_norm must be above 0; None turns clipping off")
@@ -90,10 +94,10 @@ class CheckedGroups(torch.optim.Optimizer):
             group.get("stochastic_rounding", self.stochastic_rounding),
         )
 
-    def _reasons_in(self, group: Mapping[str, Any]) -> Reasons | None:
+    def _fallback_for(self, group: Mapping[str, Any]) -> TorchFallback | None:
         if not self._LIKE_TORCH:
             return None
-        return Reasons(
+        return TorchFallback(
             group,
             capturable=group["capturable"] and self._was_asked_to_capture,
             differentiable=group["differentiable"] or self.defaults["differentiable"],
@@ -112,16 +116,16 @@ class CheckedGroups(torch.optim.Optimizer):
                     raise ValueError(f"{name} is an argument of the optimizer, and cannot be set for one group")
 
     def _checked(self, group: Mapping[str, Any], *, is_stepping: bool = False) -> GroupRules:
-        """Return what a step needs of a group. This runs at every step, since schedulers and users write into it."""
+        """Check a group and return its rules. Every step calls this, since schedulers and users modify groups."""
         self._check_keys(group, is_stepping=is_stepping)
-        reasons = self._reasons_in(group)
-        if reasons and reasons.mode:  # lr and betas may then be tensors in a graph, which only torch may read
-            return GroupRules(abi.Group(), self._options_of(group), reasons)
+        fallback = self._fallback_for(group)
+        if fallback and fallback.mode:  # lr and betas may then be tensors in a graph, which only torch may read
+            return GroupRules(abi.Group(), self._options_of(group), fallback)
         if self._LIKE_TORCH and not group.get("bias_correction", True):
             warnings.warn(
                 "bias_correction=False takes effect here, though torch's class ignores that key", stacklevel=1
             )
-        return GroupRules(hyperparameters.from_param_group(group), self._options_of(group), reasons)
+        return GroupRules(hyperparameters.from_param_group(group), self._options_of(group), fallback)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -138,19 +142,19 @@ class CheckedGroups(torch.optim.Optimizer):
                 raise ValueError("a parameter appears twice in one group")
             self._may_repeat = True
         self._was_asked_to_capture |= bool(group.get("capturable"))
-        _, options, reasons = self._checked(group)
-        is_the_users_key = self._LIKE_TORCH and not options.stochastic_rounding  # torch's groups may hold any
+        _, options, fallback = self._checked(group)
+        is_the_users_key = self._LIKE_TORCH and not options.stochastic_rounding  # torch allows any extra key in a group
         if group.get("seed", self._seed) != self._seed and not is_the_users_key:
             raise ValueError("seed is an argument of the optimizer, and cannot be set for one group")
-        if reasons:
-            for param in filter(reasons.of, params):
+        if fallback:
+            for param in filter(fallback.reason_for, params):
                 if param.requires_grad:
-                    torch_step.check_options(self, reasons, options, param)
+                    torch_step.check_options(self, fallback, options, param)
         if wrappers.has_fsdp1(params):
             self._refuse_what_fsdp1_cannot_save()
 
     def _refuse_what_fsdp1_cannot_save(self) -> None:
-        """FSDP1 saves a state's tensors as it does the weights: flattened, and those of many parameters together."""
+        """Raise for 8-bit or mixed-dtype states: FSDP1 saves many parameters' states in one flat tensor."""
         kinds: dict[torch.dtype, set[tuple[torch.dtype, bool]]] = {}
         for group in self.param_groups:
             options = self._options_of(group)

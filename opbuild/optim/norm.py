@@ -1,4 +1,4 @@
-"""The norm of the whole model's gradients, summed across the ranks that hold different parts of it."""
+"""Computes the norm of the whole model's gradients, across the ranks that hold different parts of the model."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from torch import Tensor
 
 from opbuild.optim import sharding
 from opbuild.optim.kernels import abi
-from opbuild.optim.kernels.library import Kernel, torch_device
+from opbuild.optim.kernels.device_kernel import Kernel, torch_device
 from opbuild.optim.kernels.table import Table
 
 
 class Ranks(NamedTuple):
-    """The process groups across which a sum is taken, one after the other, and the device that they need it on."""
+    """The process groups across which a value is summed, one group after another, and the device that they use."""
 
     groups: tuple[Any, ...] = ()
     device: torch.device | str = "cpu"
@@ -32,8 +32,11 @@ class Ranks(NamedTuple):
 ALONE = Ranks()
 
 
-class Buckets:
-    """Numbers the sets of gradients whose squares are summed across the same ranks. Whole tensors are in bucket 0."""
+class Reductions:
+    """The all-reduces that the norm needs, numbered. A table row keeps its reduction's number in its `bucket` field.
+
+    Gradients that are sharded over the same ranks share a reduction. Number 0 is for unsharded gradients.
+    """
 
     def __init__(self) -> None:
         self._numbers = {ALONE: 0}
@@ -41,12 +44,13 @@ class Buckets:
         self._of_meshes: dict[tuple[Any, tuple[int, ...]], Ranks] = {}
 
     def number_for(self, ranks: Ranks, row: int) -> int:
+        """Return the number of the reduction across `ranks`, and record that the table's `row` takes part."""
         number = self._numbers.setdefault(ranks, len(self._numbers))
         self._first_rows[number] = min(row, self._first_rows.get(number, row))
         return number
 
     def number_of(self, param: Any, row: int) -> int:
-        """-1 for a partial sum, which cannot be a parameter."""
+        """Return the number of a parameter's reduction, or -1 for a Partial DTensor, which is no valid parameter."""
         if not sharding.is_sharded(param):
             return 0
         if any(how.is_partial() for how in param.placements):
@@ -57,7 +61,7 @@ class Buckets:
         return self.number_for(self._of_meshes[mesh, dims], row)
 
     def in_order(self) -> list[tuple[Ranks, int]]:
-        """By their first parameters. All ranks must reduce in one order, whichever rows each gathered natively."""
+        """Return the reductions sorted by their first table row, which gives every rank the same order."""
         return sorted(self._numbers.items(), key=lambda item: self._first_rows[item[1]])
 
 
@@ -67,7 +71,7 @@ def device_for(devices: Iterable[int]) -> torch.device:
 
 
 def sum_of_squares(
-    table: Table, buckets: Buckets, kernels: Mapping[int, Kernel], torch_params: Mapping[int, Any], scale: float
+    table: Table, reductions: Reductions, kernels: Mapping[int, Kernel], torch_params: Mapping[int, Any], scale: float
 ) -> Tensor:
     """Return the sum of the squares of all ranks' scaled gradients, in float64. Each gradient is read once.
 
@@ -76,10 +80,10 @@ def sum_of_squares(
     torch_grads = {}
     for row, param in torch_params.items():
         torch_grads[row] = sharding.local("a parameter", "grad", param.grad, param).detach()
-        table.rows[row].bucket = buckets.number_of(param, row)
+        table.rows[row].bucket = reductions.number_of(param, row)
     devices = table.devices | {grad.get_device() for grad in torch_grads.values()}
     total = torch.zeros((), dtype=torch.float64, device=device_for(devices or kernels))
-    for ranks, number in buckets.in_order():
+    for ranks, number in reductions.in_order():
         part = torch.zeros_like(total)
         for device in sorted(table.devices):
             sums = torch.zeros(kernels[device].sum_slots, dtype=torch.float64, device=torch_device(device))

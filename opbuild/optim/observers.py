@@ -1,6 +1,6 @@
-"""Leaves out torch's wrapper around `step` while nothing observes the step.
+"""Bypasses torch's wrapper around `step` while no hook or profiler observes the step.
 
-That wrapper runs the hooks and labels the step for the profiler. It makes the label even with no profiler
+The wrapper runs the hooks and labels the step for the profiler. It creates the label even when no profiler is
 running, which slows a short step.
 """
 
@@ -26,11 +26,12 @@ def _is_observed(optimizer: Any) -> bool:
             or torch.autograd.profiler._is_profiler_enabled
             or torch._C._autograd._profiler_enabled()
         )
-    except AttributeError:  # a torch that keeps them elsewhere
+    except AttributeError:  # this torch keeps its hooks or its profiler's flag elsewhere
         return True
 
 
 def wrap(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a `step` method so that it goes through torch's wrapper only while it is observed."""
     observed = torch.optim.Optimizer.profile_hook_step(func)
 
     @functools.wraps(func)

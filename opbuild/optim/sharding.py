@@ -1,4 +1,4 @@
-"""DTensor parameters: how they are split, and this rank's shards of them and of their state."""
+"""Tells how DTensor parameters are split, and finds this rank's shards of a parameter and of its state."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def is_sharded(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # no DTensor exists before that is imported
+    module = sys.modules.get("torch.distributed.tensor")  # no DTensor exists before this module is imported
     return module is not None and isinstance(tensor, module.DTensor)
 
 
@@ -19,11 +19,11 @@ def shard_of(tensor: Any) -> Any:
 
 
 class Split(NamedTuple):
-    """How one dimension of a mesh splits a tensor."""
+    """The way in which one dimension of a device mesh splits a tensor."""
 
     dim: int
     ranks: int
-    stripes: int  # separate stretches that each rank holds. FSDP2 over tensor parallelism makes several.
+    stripes: int  # how many separate slices each rank holds: more than 1 for FSDP2 over tensor parallelism
 
 
 def splits_of(param: Any) -> list[Split]:
@@ -36,12 +36,12 @@ def splits_of(param: Any) -> list[Split]:
 
 
 def placements_of(tensor: Any) -> tuple[Any, ...]:
-    """Empty for a plain tensor."""
+    """Return a DTensor's placements, or () for a plain tensor."""
     return tuple(tensor.placements) if is_sharded(tensor) else ()
 
 
-def by_rows(param: Any) -> tuple[Any, ...]:
-    """The placements of a tensor whose rows are split among the ranks that split the parameter."""
+def placements_on_dim_0(param: Any) -> tuple[Any, ...]:
+    """Return the placements that shard a tensor's dimension 0 over the same ranks that shard the parameter."""
     if not is_sharded(param):
         return ()
     from torch.distributed.tensor import Shard
@@ -49,8 +49,8 @@ def by_rows(param: Any) -> tuple[Any, ...]:
     return tuple(how if how.is_replicate() else Shard(0) for how in param.placements)
 
 
-def zeros_beside(param: Any, whole: Tensor, part: Tensor, placements: tuple[Any, ...]) -> Tensor:
-    """Zeros on the parameter's device and mesh. Two meta tensors outline all of it, and this rank's part."""
+def zeros_sharded_like(param: Any, whole: Tensor, part: Tensor, placements: tuple[Any, ...]) -> Tensor:
+    """Return zeros on the parameter's device and mesh. The meta tensors give the global and the local layout."""
     if is_sharded(param):
         from torch.distributed.tensor import DTensor
 
@@ -60,7 +60,7 @@ def zeros_beside(param: Any, whole: Tensor, part: Tensor, placements: tuple[Any,
 
 
 def local(where: str, role: str, tensor: Any, param: Any) -> Any:
-    """This rank's part of `tensor`, which must be the same part as it has of `param`."""
+    """Return this rank's shard of `tensor`. Raise unless `tensor` is sharded as `param` is, or is its gradient."""
     if not isinstance(tensor, Tensor) or not (is_sharded(param) or is_sharded(tensor)):
         return tensor
     shard: Any = tensor
@@ -71,5 +71,5 @@ def local(where: str, role: str, tensor: Any, param: Any) -> Any:
     if shard.placements != param.placements:
         if role != "grad":
             raise RuntimeError(f"{where}: {role} is placed {shard.placements}, but the parameter {param.placements}")
-        shard = shard.redistribute(placements=param.placements)  # such as tensor parallelism's partial sums
+        shard = shard.redistribute(placements=param.placements)  # tensor parallelism leaves partial gradients
     return shard.to_local()

@@ -11,19 +11,19 @@ from types import FrameType
 
 @contextlib.contextmanager
 def held_back() -> Iterator[None]:
-    """The handlers of the signals that arrive inside this run at its end. KeyboardInterrupt comes from one of them.
+    """Delay Python's signal handlers, and so KeyboardInterrupt, until the end of the `with` block.
 
-    Blocking the signals would not do: another thread would receive them, and Python would run the handler here.
+    Blocking the signals would not work: another thread would receive them, and Python would still run the handler here.
     """
     handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
-    if threading.current_thread() is threading.main_thread():  # no other runs handlers
+    if threading.current_thread() is threading.main_thread():  # only the main thread runs handlers
         handlers = {number: found for number in signal.valid_signals() if callable(found := signal.getsignal(number))}
     is_holding = True
 
     def hold(number: int, frame: FrameType | None) -> None:
         if is_holding:
             at_the_end.callback(handlers[number], number, frame)
-        else:  # an exception from one restored handler has kept this one from being restored
+        else:  # `hold` is still installed, because a handler raised while the handlers were being restored
             handlers[number](number, frame)
 
     with contextlib.ExitStack() as at_the_end:

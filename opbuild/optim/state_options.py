@@ -1,4 +1,4 @@
-"""The options that describe a parameter's state. An optimizer has them all, and a group may set any for itself."""
+"""Defines the options that decide what a parameter's state holds. A parameter group may override each option."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opbuild.optim import coded_state
 from opbuild.optim.kernels import abi
-from opbuild.optim.kernels.hyperparameters import switch
+from opbuild.optim.kernels.hyperparameters import boolean
 
 State = dict[str, Any]
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -26,7 +26,7 @@ class StateOptions(NamedTuple):
 
     @property
     def format_flags(self) -> int:
-        """The options for a row's format. Each row drops those that do not apply to its dtypes."""
+        """Return the option bits for a table row's format. Each row clears the bits that its dtypes do not use."""
         return abi.MASTER * self.master_weights | abi.STOCHASTIC * (self.stochastic_rounding is not False)
 
     def gives_master(self, param: Tensor) -> bool:
@@ -38,7 +38,7 @@ class StateOptions(NamedTuple):
     def moment_dtype(self, param: Tensor) -> torch.dtype:
         is_wide = self.fp32_optimizer_states
         if is_wide is None:
-            # In fp16, the square of a gradient of 1e-3 would already be lost, and the step explode.
+            # In fp16, the square of a gradient of 1e-3 already underflows, which makes the update explode.
             is_wide = self.master_weights or self.optim_bits == 8 or param.dtype == torch.float16
         return torch.float32 if is_wide else param.dtype
 
@@ -50,12 +50,12 @@ class StateOptions(NamedTuple):
 
 
 def checked(optim_bits: Any, master_weights: Any, fp32_optimizer_states: Any, stochastic_rounding: Any) -> StateOptions:
-    """Return the options with each value in its own type, or raise."""
+    """Return the options converted to int and bool, or raise ValueError."""
     if optim_bits not in (8, 32):
         raise ValueError(f"optim_bits must be 8 or 32; got {optim_bits!r}")
     return StateOptions(
         int(optim_bits),
-        switch("master_weights", master_weights),
-        None if fp32_optimizer_states is None else switch("fp32_optimizer_states", fp32_optimizer_states),
-        None if stochastic_rounding is None else switch("stochastic_rounding", stochastic_rounding),
+        boolean("master_weights", master_weights),
+        None if fp32_optimizer_states is None else boolean("fp32_optimizer_states", fp32_optimizer_states),
+        None if stochastic_rounding is None else boolean("stochastic_rounding", stochastic_rounding),
     )

@@ -1,4 +1,4 @@
-"""One optimizer step in the making: everything is gathered and checked before anything changes."""
+"""Gathers and checks the tensors of one optimizer step before anything is changed."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ from torch import Tensor
 
 from opbuild.optim import coded_state, norm, sharding
 from opbuild.optim.kernels import abi
+from opbuild.optim.kernels.device_kernel import Kernel
 from opbuild.optim.kernels.hyperparameters import whole_number
-from opbuild.optim.kernels.library import Kernel
 from opbuild.optim.kernels.table import Codes, Table
 from opbuild.optim.kernels.tensors import check_tensor, has_own_torch_function
 from opbuild.optim.state_options import MOMENTS, State, StateOptions
-from opbuild.optim.torch_step import Reasons, TorchStep
+from opbuild.optim.torch_step import TorchFallback, TorchStep
 
 _has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
 
 
 def make_counter(count: int, *, as_tensor: bool) -> int | Tensor:
-    """A state's `step`. As a tensor it stays on the CPU, so that reading it never waits for a GPU."""
+    """Return the value for a state's `step`. A tensor stays on the CPU, so that reading it never waits for a GPU."""
     return torch.tensor(count, dtype=torch.float32, device="cpu") if as_tensor else count
 
 
@@ -34,15 +34,15 @@ def _is_tensor_counter(value: Any) -> bool:
 
 
 class GroupRules(NamedTuple):
-    """What a step needs to know of one parameter group."""
+    """The checked settings of one parameter group, as a step needs them."""
 
     numbers: abi.Group
     options: StateOptions
-    reasons: Reasons | None  # for opbuild.Adam and AdamW
+    fallback: TorchFallback | None  # None for CPUAdam and FusedAdam, which never fall back to torch
 
 
-class Step:
-    """The table of one step, with the parameters that take part and the state that they will get."""
+class PendingStep:
+    """A step that has not run yet: its table, the parameters that take part, and their new state entries."""
 
     def __init__(
         self,
@@ -51,27 +51,27 @@ class Step:
         states: dict[Any, State],
         by_torch: TorchStep | None,
     ) -> None:
-        """`by_torch` is given for opbuild.Adam and AdamW, whose counters are tensors as torch's are."""
+        """Make an empty step. Only Adam and AdamW pass `by_torch`, and their step counts are tensors."""
         self._param_groups = param_groups
-        self._params_by_group = [list(group["params"]) for group in param_groups]  # no other thread can change these
+        self._params_by_group = [list(group["params"]) for group in param_groups]  # copies, safe from other threads
         self._states, self._rules, self.by_torch = states, rules, by_torch
         self._pending: list[tuple[Tensor, State, State]] = []
         numbers = [each.numbers for each in rules]
         self.table = Table(sum(map(len, self._params_by_group)), numbers, tensor_counters=by_torch is not None)
         self.params: list[Tensor] = []
-        self.buckets = norm.Buckets()
+        self.reductions = norm.Reductions()
 
     def gather(self, collector: Kernel | None) -> None:
-        """`collector` is any library that is open. Its native code takes what it can, and `_add` the rest."""
+        """Fill the table. The native code of `collector`, any loaded kernel, leaves unusual rows to `_add`."""
         table, declined = self.table, list[int]()
-        # The native code walks through the states, which only the GIL makes safe against other threads.
+        # The native code iterates over the dict of states. Without the GIL another thread could resize it, so copy it.
         states = self._states if _has_gil() else dict.copy(self._states)
         lists = (self.params, declined, table.held)
         rows = ctypes.addressof(table.rows)
-        gathering = abi.Gathering(states, self.buckets.number_of, *lists, rows, table.tensor_counters)
+        gathering = abi.Gathering(states, self.reductions.number_of, *lists, rows, table.tensor_counters)
         for number, params in enumerate(self._params_by_group):
-            reasons = self._rules[number].reasons
-            if collector and not (reasons and reasons.escape_the_gatherer):
+            fallback = self._rules[number].fallback
+            if collector and not (fallback and fallback.needs_python_gather):
                 self._collect(collector, gathering, number, params)
             else:
                 declined += (index for index, param in enumerate(params) if param.grad is not None)
@@ -84,6 +84,7 @@ class Step:
         table.devices.update(bit - 1 for bit in range(mask.bit_length()) if mask >> bit & 1)
 
     def _collect(self, collector: Kernel, gathering: abi.Gathering, number: int, params: list[Tensor]) -> None:
+        """Run the native gatherer on the group with this number."""
         gathering.params, gathering.group = params, number
         options = self._rules[number].options
         gathering.options, gathering.takes_codes = options.format_flags, options.optim_bits == 8
@@ -92,15 +93,16 @@ class Step:
             collector.collect(gathering)
 
     def _add_all(self, first_row: int, number: int, indices: list[int]) -> None:
+        """Gather in Python the parameters at `indices` in one group, or hand them to torch's step."""
         params, names = self._params_by_group[number], self._param_groups[number].get("param_names")
-        _, options, reasons = self._rules[number]
+        _, options, fallback = self._rules[number]
         was_enabled = torch.is_grad_enabled()
-        try:  # Ctrl-C inside torch.no_grad's own Python code would leave the gradients off for good
+        try:  # Ctrl-C inside torch.no_grad's own Python code would leave autograd disabled permanently
             torch._C._set_grad_enabled(False)
             for index in indices:
                 where = f"parameter {names[index]!r}" if names else f"parameter {index} of group {number}"
-                if self.by_torch and reasons and reasons.of(params[index]):
-                    self.by_torch.take(first_row + index, where, params[index], reasons, options)
+                if self.by_torch and fallback and fallback.reason_for(params[index]):
+                    self.by_torch.take(first_row + index, where, params[index], fallback, options)
                 else:
                     self._add(first_row + index, number, where, params[index])
         finally:
@@ -115,6 +117,7 @@ class Step:
         return coded_state.local(where, state, param)
 
     def _add(self, index: int, number: int, where: str, param: Tensor) -> None:
+        """Fill the row `index` for a parameter of the group `number`, and prepare the state entries that it lacks."""
         weight = sharding.local(where, "param", param, param)
         additions: State = {}
         if not (state := self._states.get(param, {})):
@@ -143,18 +146,18 @@ class Step:
                 f"{where}: a step that processes share must be a float32 tensor, in opbuild.Adam or AdamW"
             )
         additions["step"] = whole["step"] if keeps_its_counter else make_counter(done, as_tensor=as_tensor)
-        counter, bucket = additions["step"] if as_tensor else state, self.buckets.number_of(param, index)
+        counter, bucket = additions["step"] if as_tensor else state, self.reductions.number_of(param, index)
         numbers = {"step": done + 1, "options": options, "group": number, "bucket": bucket}
         self.table.put(index, where, updated, grad, moments, copy, counter=counter, **numbers)
         self.params.append(param)
         self._pending.append((param, state, additions))
 
     def by_row(self) -> list[Tensor]:
-        """The parameter of each row of the table, whether or not it takes part."""
+        """Return the parameter of each table row, including the parameters without a gradient."""
         return list(itertools.chain.from_iterable(self._params_by_group))
 
     def keep_states(self) -> None:
-        """Give the optimizer the new states. Each is whole, and stands at the count before this step."""
+        """Store the new state entries in the optimizer. The step counts advance later, when the kernel runs."""
         for param, state, additions in self._pending:
             state.update(additions)
             self._states[param] = state

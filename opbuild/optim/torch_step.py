@@ -1,4 +1,4 @@
-"""Leaves to torch's own step the parameters of opbuild.Adam and AdamW that our kernels cannot take."""
+"""Falls back to torch's own step for the parameters of opbuild.Adam and AdamW that the kernels cannot take."""
 
 from __future__ import annotations
 
@@ -20,21 +20,21 @@ MODES = ("amsgrad", "capturable", "differentiable")
 _PASSED_ON = (*MODES, "lr", "weight_decay", "eps", "maximize", "foreach", "fused", "decoupled_weight_decay")
 
 
-class Reasons:
-    """Tells why a parameter of one group needs torch's step."""
+class TorchFallback:
+    """The rule that tells which parameters of one group fall back to torch's step, and why."""
 
     def __init__(self, group: Mapping[str, Any], *, capturable: bool, differentiable: bool, may_repeat: bool) -> None:
         self.group, self.capturable, self.differentiable = group, capturable, differentiable
-        self.mode = ""  # a reason that holds for the whole group
+        self.mode = ""  # an option that sends the whole group to torch, such as "amsgrad=True"
         if group["amsgrad"] or capturable or differentiable:
             self.mode = f"{next(itertools.compress(MODES, (group['amsgrad'], capturable, differentiable)))}=True"
         self._repeated: Collection[int] = ()
         if may_repeat:
             self._repeated = {key for key, count in collections.Counter(map(id, group["params"])).items() if count > 1}
-        self.escape_the_gatherer = bool(self.mode or self._repeated)  # the native one looks only at tensors
+        self.needs_python_gather = bool(self.mode or self._repeated)  # the native gatherer checks neither
 
-    def of(self, param: Tensor) -> str:
-        """Return the reason, or nothing if the kernels take the parameter."""
+    def reason_for(self, param: Tensor) -> str:
+        """Return why the parameter needs torch's step, or "" if the kernels take it."""
         if self.mode:
             return self.mode
         if param.dtype not in tensors.DTYPES:
@@ -46,60 +46,61 @@ class Reasons:
         return "two places in one group" if id(param) in self._repeated else ""
 
 
-def check_options(optimizer: Any, reasons: Reasons, options: StateOptions, param: Tensor) -> None:
-    """Raise if one of our options would have changed this parameter's step, and torch's step cannot apply it."""
-    group, is_narrow = reasons.group, param.dtype in SIXTEEN_BIT
-    is_recorded = reasons.capturable or reasons.differentiable  # our norm and our skips are in neither kind of graph
+def check_options(optimizer: Any, fallback: TorchFallback, options: StateOptions, param: Tensor) -> None:
+    """Raise if the fallback to torch's step would ignore an option of opbuild's that affects this parameter."""
+    group, is_16_bit = fallback.group, param.dtype in SIXTEEN_BIT
+    in_graph = fallback.capturable or fallback.differentiable  # CUDA and autograd graphs miss our clipping and skipping
     asked = {
-        "optim_bits=8": options.gives_codes(param) or (reasons.mode and options.optim_bits == 8),
+        "optim_bits=8": options.gives_codes(param) or (fallback.mode and options.optim_bits == 8),
         "master_weights=True": options.gives_master(param),
-        "fp32_optimizer_states=True": options.fp32_optimizer_states and is_narrow,
-        "stochastic_rounding=True": options.stochastic_rounding and is_narrow,
+        "fp32_optimizer_states=True": options.fp32_optimizer_states and is_16_bit,
+        "stochastic_rounding=True": options.stochastic_rounding and is_16_bit,
         "bias_correction=False": not group.get("bias_correction", True),
-        "max_grad_norm": is_recorded and optimizer.max_grad_norm is not None,
-        "amp_scaling=True": is_recorded and optimizer.amp_scaling,
+        "max_grad_norm": in_graph and optimizer.max_grad_norm is not None,
+        "amp_scaling=True": in_graph and optimizer.amp_scaling,
     }
     if lost := [name for name, is_asked in asked.items() if is_asked]:
         raise ValueError(
-            f"{' and '.join(lost)} cannot apply to a parameter with {reasons.of(param)}, which needs torch's own step; "
-            "leave the option out for that parameter's group"
+            f"{' and '.join(lost)} cannot apply to a parameter with {fallback.reason_for(param)}, "
+            "which needs torch's own step; leave the option out for that parameter's group"
         )
 
 
 class TorchStep:
-    """Torch's part of one step."""
+    """The part of one optimizer step that falls back to torch."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
-        self.taken: dict[int, tuple[Tensor, Reasons]] = {}  # the parameters that torch will step, by table row
+        self.taken: dict[int, tuple[Tensor, TorchFallback]] = {}  # the parameters that torch will step, by table row
 
-    def take(self, row: int, where: str, param: Any, reasons: Reasons, options: StateOptions) -> None:
-        """Keep a parameter for torch's step. Raise now what that would raise later."""
-        check_options(self._optimizer, reasons, options, param)
+    def take(self, row: int, where: str, param: Any, fallback: TorchFallback, options: StateOptions) -> None:
+        """Add a parameter for torch to step. Raise now, before anything changes, the errors that torch would raise."""
+        check_options(self._optimizer, fallback, options, param)
         if param.grad.is_sparse:
             raise RuntimeError(f"{where}: grad is not dense; for sparse gradients there is torch.optim.SparseAdam")
-        if param.is_cuda and not reasons.capturable and torch.cuda.is_current_stream_capturing():
+        if param.is_cuda and not fallback.capturable and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(f"{where} cannot be captured in a CUDA graph without capturable=True")
-        self.taken[row] = param, reasons
+        self.taken[row] = param, fallback
 
-    def each_once(self) -> dict[int, Tensor]:
-        """Return the parameters by their rows. One that is listed twice has only one of them."""
+    def unique_params(self) -> dict[int, Tensor]:
+        """Return the parameters by table row. A parameter that is listed twice appears under its last row only."""
         return dict({id(param): (row, param) for row, (param, _) in self.taken.items()}.values())
 
     def announcement(self) -> str:
-        causes = sorted({reasons.of(param) for param, reasons in self.taken.values()})
-        is_narrow = any(param.dtype in SIXTEEN_BIT for param, _ in self.taken.values())
-        cost = ", which rounds 16-bit weights to nearest" if is_narrow else ""
+        """Return the text of the warning that says why parameters fall back to torch."""
+        causes = sorted({fallback.reason_for(param) for param, fallback in self.taken.values()})
+        is_16_bit = any(param.dtype in SIXTEEN_BIT for param, _ in self.taken.values())
+        cost = ", which rounds 16-bit weights to nearest" if is_16_bit else ""
         return f"parameters with {' or '.join(causes)} take torch's own step{cost}"
 
     def run(self, kernel_rows: Sequence[int], run_kernels: Callable[[range], None], scale: float | Tensor) -> None:
-        """Step every row in the optimizer's order, which matters where parameters overlap."""
-        reasons_by_row = {row: reasons for row, (_, reasons) in self.taken.items()}
+        """Run the kernels' rows and torch's rows in the optimizer's order, which matters if parameters overlap."""
+        fallbacks = {row: fallback for row, (_, fallback) in self.taken.items()}
         params_by_row = {row: param for row, (param, _) in self.taken.items()}
-        for reasons, stretch in itertools.groupby(sorted([*kernel_rows, *self.taken]), reasons_by_row.get):
-            rows = list(stretch)
-            if reasons:
-                group = {**reasons.group, "capturable": reasons.capturable}
+        for fallback, segment in itertools.groupby(sorted([*kernel_rows, *self.taken]), fallbacks.get):
+            rows = list(segment)
+            if fallback:
+                group = {**fallback.group, "capturable": fallback.capturable}
                 self._step({**group, "params": [params_by_row[row] for row in rows]}, scale)
             else:
                 run_kernels(range(rows[0], rows[-1] + 1))

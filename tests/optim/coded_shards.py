@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import opbuild
-from opbuild.optim.step import Step
+from opbuild.optim.step import PendingStep
 from tests import adam
 from tests.distributed_checkpoint import save_and_load
 
@@ -51,7 +51,7 @@ def check(folder, mesh):
         adam.assert_same_bits(train(second, range(3, 6)), expected)
     with pytest.MonkeyPatch.context() as patch:  # the native gatherer takes such shards
         train(run := run_of(WHOLE[:1], mesh, "offload"), range(1))
-        patch.setattr(Step, "_add", None)
+        patch.setattr(PendingStep, "_add", None)
         adam.assert_same_bits(train(run, range(1, 6)), expected[:1])
 
     full = StateDictOptions(full_state_dict=True)

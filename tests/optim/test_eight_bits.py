@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimi
 
 import opbuild
 from opbuild.optim.kernels import codes
-from opbuild.optim.step import Step
+from opbuild.optim.step import PendingStep
 from tests import adam, hard_gradients, support
 from tests.adam import BF16, F32, after_steps, assert_same_bits, noise, parameter
 
@@ -82,10 +82,12 @@ def test_the_native_gatherer_takes_ordinary_parameters_and_gives_pythons_bits(mo
 
     shapes = [(4100,), (64, 128), (70, 70), (5,)]
     with monkeypatch.context() as patch:
-        patch.setattr(Step, "_collect", lambda self, _, gathering, __, params: gathering.declined.extend(range(4)))
+        patch.setattr(
+            PendingStep, "_collect", lambda self, _, gathering, __, params: gathering.declined.extend(range(4))
+        )
         expected = after_steps(stepped_once())
     optimizer = stepped_once()
-    monkeypatch.setattr(Step, "_add", None)
+    monkeypatch.setattr(PendingStep, "_add", None)
     assert_same_bits(after_steps(optimizer), expected)
 
 

@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import opbuild
-from opbuild.optim.step import Step
+from opbuild.optim.step import PendingStep
 from tests import adam
 from tests.adam import BF16, F32, after_steps, assert_same_bits, parameter
 
@@ -25,8 +25,8 @@ def mesh():
 @pytest.fixture
 def through_python(monkeypatch):
     """Lists the rows that the native gatherer leaves to Python."""
-    rows, add = [], Step._add
-    monkeypatch.setattr(Step, "_add", lambda self, index, *more: (rows.append(index), add(self, index, *more)))
+    rows, add = [], PendingStep._add
+    monkeypatch.setattr(PendingStep, "_add", lambda self, index, *more: (rows.append(index), add(self, index, *more)))
     return rows
 
 

@@ -1,7 +1,7 @@
 """Guards the swap in which Accelerate replaces one of our optimizers by DeepSpeed's, as it does for ZeRO offload.
 
 Accelerate builds the replacement from the old optimizer's `defaults` and `param_groups`, and calls none of its
-methods. The read of `defaults` is therefore the only moment at which we can tell.
+methods. The read of `defaults` is therefore the only moment at which opbuild can detect the swap.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ _SWAP = "For ZeRO offload, Accelerate replaces opbuild's {} by DeepSpeed's DeepS
 
 
 def _check_swap(optimizer: Any) -> None:
+    """Raise if the replacement would train differently, and warn of each opbuild option that it drops."""
     swap, groups = _SWAP.format(type(optimizer).__name__), optimizer.param_groups
     if any(group.get("maximize") for group in groups):
         raise NotImplementedError(f"{swap}, which would ignore maximize=True. Negate the loss instead.")
@@ -47,7 +48,7 @@ def _check_swap(optimizer: Any) -> None:
 
 
 class WatchedDefaults:
-    """An optimizer's `defaults`, kept in its __dict__ as torch keeps them."""
+    """A descriptor for an optimizer's `defaults` that checks the swap whenever Accelerate is the reader."""
 
     def __get__(self, optimizer: Any, owner: type) -> Any:
         if optimizer is None:

@@ -2,7 +2,8 @@
 
 torch takes the optimizer's own state as a template. It loads, shards and broadcasts only the entries that the template
 has, and leaves the template's own values where the checkpoint has none. With another `optim_bits`, a seed or `amsgrad`
-on one side alone, a rank would resume from zero moments or from other settings than its replicas.
+in only the checkpoint or only the
+optimizer, a rank would resume from zero moments or from other settings than its replicas.
 """
 
 from __future__ import annotations
@@ -22,28 +23,28 @@ _MODULE = "torch.distributed.checkpoint.state_dict"
 _LOADERS = ("set_state_dict", "set_optimizer_state_dict")
 _UNFILLED = object()
 
-_SAMPLED = 4  # elements along each dimension
+_SAMPLED = 4  # how many elements a fingerprint copies along each dimension
 
 
-class Mark(NamedTuple):
-    """What a state's first moment and count were, by which it can be told whether a load has written them."""
+class Fingerprint(NamedTuple):
+    """A summary of a state's first moment and step count, which later shows whether a load has overwritten them."""
 
     identity: int
     version: int
-    sample: Tensor  # for writes that torch does not count, such as a receive
+    sample: Tensor  # shows writes that leave the version unchanged, such as a distributed receive
     steps: float
 
 
-Marks = dict[int, Mark]  # by the parameter's id
+Fingerprints = dict[int, Fingerprint]  # by the parameter's id
 
 
 def is_making_a_template() -> bool:
-    """Return whether torch is taking a step of zeros only to get a state, as it does on the ranks that have none."""
+    """Return whether torch is running a dummy step to create the state, as it does on ranks without a state."""
     return any(wrappers.callers_in(_MODULE))
 
 
 def _loading_call() -> Mapping[str, Any] | None:
-    """Return the arguments of the call to one of torch's two loading functions that this thread is in, if any."""
+    """Return the arguments of the set_state_dict or set_optimizer_state_dict call on this stack, or None."""
     return next((frame.f_locals for frame in wrappers.callers_in(_MODULE) if frame.f_code.co_name in _LOADERS), None)
 
 
@@ -60,19 +61,20 @@ def _states_in(checkpoint: Mapping[str, Any]) -> Mapping[Any, State]:
     return states
 
 
-def _room_for_numbers(entries: Iterable[Mapping[str, Any]]) -> dict[str, object]:
+def _placeholders(entries: Iterable[Mapping[str, Any]]) -> dict[str, object]:
+    """Return a placeholder for each key that has an int or a float in any of these states or groups."""
     return {name: _UNFILLED for each in entries for name, value in each.items() if isinstance(value, (int, float))}
 
 
 def as_template(own: dict[str, Any]) -> dict[str, Any]:
-    """Return an optimizer's `state_dict`, with room for the checkpoint's plain numbers if torch is about to load one.
+    """Return `own`, an optimizer's `state_dict`. During a load by torch, add placeholders for the saved numbers.
 
-    torch raises a bare KeyError for a number that its template lacks, such as `code_version`.
+    torch raises a bare KeyError for a saved number that its template lacks, such as `code_version`.
     """
     if not (call := _loading_call()):
         return own
-    in_states = _room_for_numbers(_states_in(call["optim_state_dict"]).values())
-    in_groups = _room_for_numbers(call["optim_state_dict"].get("param_groups", ()))
+    in_states = _placeholders(_states_in(call["optim_state_dict"]).values())
+    in_groups = _placeholders(call["optim_state_dict"].get("param_groups", ()))
     states = {key: in_states | state for key, state in own["state"].items()}
     return {"state": states, "param_groups": [in_groups | group for group in own["param_groups"]]}
 
@@ -84,20 +86,21 @@ def _from_rank_0(value: Any) -> Any:
 
 
 def _sharded_like(param: Any, name: str, value: Any) -> Any:
+    """Shard a state's tensor, of which every rank has a full copy, to match the parameter. No rank waits."""
     if not sharding.is_sharded(param) or type(value) is not Tensor or not value.dim():
         return value
     from torch.distributed.tensor import distribute_tensor
 
-    placements = sharding.by_rows(param) if name == "moment_scales" else sharding.placements_of(param)
+    placements = sharding.placements_on_dim_0(param) if name == "moment_scales" else sharding.placements_of(param)
     return distribute_tensor(value.detach(), param.device_mesh, placements, src_data_rank=None).clone()
 
 
 def completed(
-    saved: dict[str, Any], params: Sequence[Tensor], template: Mapping[Any, State], marks: Marks
+    saved: dict[str, Any], params: Sequence[Tensor], template: Mapping[Any, State], fingerprints: Fingerprints
 ) -> dict[str, Any]:
-    """Return `saved` with the checkpoint's own entries and no others, if the caller is one of torch's two functions.
+    """Return `saved` with exactly the checkpoint's entries. Outside torch's set_state_dict, return it unchanged.
 
-    With `broadcast_from_rank0` every rank is in this call, so rank 0 can send what torch has not.
+    With `broadcast_from_rank0` every rank is in this call, so rank 0 can send the entries that torch left out.
     """
     if not (call := _loading_call()):
         return saved
@@ -118,12 +121,12 @@ def completed(
             found = shared({name: given.get(key, {}).get(name) for name in missing})
             state |= {name: _sharded_like(param, name, value) for name, value in found.items()}
         if state:
-            _refuse_if_left_unloaded(key, state, marks.get(id(param)))
+            _refuse_if_left_unloaded(key, state, fingerprints.get(id(param)))
             states[key] = state
     return {**saved, "state": states, "param_groups": groups}
 
 
-def _mark(state: State) -> Mark | None:
+def _fingerprint(state: State) -> Fingerprint | None:
     moment = state.get("moment_codes", state.get("exp_avg"))
     if not isinstance(moment, Tensor) or moment.is_inference() or "step" not in state:
         return None
@@ -132,19 +135,19 @@ def _mark(state: State) -> Mark | None:
         if not shard.numel() or type(shard) is not Tensor or shard.is_meta:
             return None
         sample = shard[(slice(_SAMPLED),) * shard.dim()].clone()
-        return Mark(id(moment), shard._version, sample, float(state["step"]))
+        return Fingerprint(id(moment), shard._version, sample, float(state["step"]))
 
 
-def marks_of(states: Mapping[Any, State]) -> Marks:
-    """Describe the states that torch's get_state_dict is taking, as they may become the template of a load."""
+def fingerprints_of(states: Mapping[Any, State]) -> Fingerprints:
+    """Fingerprint the states if torch's get_state_dict is reading them, as they may become a load's template."""
     if not any(wrappers.callers_in(_MODULE)):
         return {}
-    return {id(param): mark for param, state in states.items() if (mark := _mark(state))}
+    return {id(param): fingerprint for param, state in states.items() if (fingerprint := _fingerprint(state))}
 
 
-def _refuse_if_left_unloaded(key: Any, state: State, before: Mark | None) -> None:
-    """Raise if `allow_partial_load` has written the template's count and not its moments."""
-    if not before or not (now := _mark(state)) or now.steps == before.steps:
+def _refuse_if_left_unloaded(key: Any, state: State, before: Fingerprint | None) -> None:
+    """Raise if a load with `allow_partial_load` has overwritten the template's step count but not its moments."""
+    if not before or not (now := _fingerprint(state)) or now.steps == before.steps:
         return
     if (now.identity, now.version) == (before.identity, before.version) and torch.equal(now.sample, before.sample):
         raise ValueError(

@@ -1,6 +1,6 @@
-"""Finds out what has divided the model around an optimizer, where the parameters' own types do not show it.
+"""Detects wrappers that divide a model among ranks but use plain tensors: FSDP1, ZeRO and pipeline stages.
 
-None of these libraries tells the optimizer. So this looks at their marks on parameters, their objects and the stack.
+These libraries do not tell the optimizer, so this module inspects parameters' attributes, the heap and the stack.
 """
 
 from __future__ import annotations
@@ -24,20 +24,20 @@ _DEEPSPEED_PARTITIONS = ("deepspeed.runtime.zero.", "deepspeed.runtime.bf16_opti
 
 
 def callers_in(*modules: str) -> Iterator[FrameType]:
-    """Yield the frames on this thread's stack whose modules' names start with one of these, from the innermost."""
+    """Yield this thread's frames, innermost first, whose module's name starts with any of `modules`."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return (frame for frame in frames if str(frame.f_globals.get("__name__")).startswith(modules))
 
 
 def zero_redundancy_optimizer() -> Any:
-    """Return the ZeroRedundancyOptimizer that is making its own rank's optimizer right now, or None."""
+    """Return the ZeroRedundancyOptimizer that is constructing this rank's local optimizer right now, or None."""
     if _ZERO_REDUNDANCY not in sys.modules:
         return None
     return next((frame.f_locals["self"] for frame in callers_in(_ZERO_REDUNDANCY)), None)
 
 
-def _any_has(params: Sequence[Tensor], mark: str) -> bool:
-    return any(map(hasattr, params, itertools.repeat(mark)))
+def _any_has(params: Sequence[Tensor], attribute: str) -> bool:
+    return any(map(hasattr, params, itertools.repeat(attribute)))
 
 
 def has_fsdp1(params: Sequence[Tensor]) -> bool:
@@ -45,6 +45,7 @@ def has_fsdp1(params: Sequence[Tensor]) -> bool:
 
 
 def _instances(module: str, name: str) -> list[Any]:
+    """Search the heap for the instances of a class. Return [] if the class's module was never imported."""
     kind = getattr(sys.modules.get(module), name, None)
     return [each for each in gc.get_objects() if issubclass(type(each), kind)] if kind else []
 
@@ -56,7 +57,8 @@ def _cannot_sum(divider: str, fix: str) -> NotImplementedError:
     )
 
 
-def _refuse_other_parts(params: Sequence[Tensor]) -> None:
+def _refuse_partial_models(params: Sequence[Tensor]) -> None:
+    """Raise if the optimizer has only a part of the model's gradients, and no way to reach the other parts."""
     if any(callers_in(*_DEEPSPEED_PARTITIONS)):
         raise _cannot_sum("DeepSpeed", 'set "gradient_clipping" in its config')
     if _any_has(params, "_in_backward_optimizers"):
@@ -68,6 +70,7 @@ def _refuse_other_parts(params: Sequence[Tensor]) -> None:
 
 
 def _fsdp1_shards(params: Sequence[Tensor]) -> dict[Ranks, list[int]]:
+    """Return the positions of the parameters that FSDP1 shards, by the ranks that hold the shards."""
     handles: dict[int, Any] = {}
     for handle in _instances(_FSDP1, "FlatParamHandle"):
         if (flat := getattr(handle, "flat_param", None)) is not None:
@@ -77,7 +80,7 @@ def _fsdp1_shards(params: Sequence[Tensor]) -> dict[Ranks, list[int]]:
         if not has_fsdp1([param]):
             continue
         handle = handles.get(id(param))
-        if handle is None:  # gc.freeze() hides objects
+        if handle is None:  # gc.freeze() hides objects from gc.get_objects()
             raise _cannot_sum("an FSDP whose process group cannot be found", "call its clip_grad_norm_")
         if handle._fsdp_extension is not None:
             raise _cannot_sum("FSDP1 over tensor parallelism", "use FSDP2, or clip by a norm of your own")
@@ -87,16 +90,16 @@ def _fsdp1_shards(params: Sequence[Tensor]) -> dict[Ranks, list[int]]:
 
 
 class PlainShards:
-    """Knows which of an optimizer's plain tensors are shards. It searches again only when the parameters change."""
+    """A cache of which plain parameters are shards. The heap is searched again only when the parameters change."""
 
     def __init__(self) -> None:
         self._known_for: object = None
         self._rows: dict[Ranks, list[int]] = {}
 
     def among(self, params: Sequence[Tensor]) -> dict[Ranks, list[int]]:
-        """Return the rows of the shards, by the ranks that share them. Raise for a part that cannot be summed."""
+        """Return the shards' table rows, by the ranks that hold them. Raise if the whole norm cannot be computed."""
         is_flattened = has_fsdp1(params)
         if (identity := (is_flattened, list(map(id, params)))) != self._known_for:
-            _refuse_other_parts(params)
+            _refuse_partial_models(params)
             self._rows, self._known_for = _fsdp1_shards(params) if is_flattened else {}, identity
         return self._rows

@@ -1,1 +1,1 @@
-"""Our own ops: their definitions, C interface and known values, which need no torch, and their bindings to torch."""
+"""Defines opbuild's own Adam libraries, checks them against known values, and binds them to torch's tensors."""

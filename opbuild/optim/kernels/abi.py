@@ -1,4 +1,4 @@
-"""The structures and constants of csrc/abi.h and csrc/python/, field by field."""
+"""Mirrors the structures and constants of csrc/abi.h and csrc/python/, field by field."""
 
 from __future__ import annotations
 
@@ -8,18 +8,19 @@ from ctypes import c_char_p, c_double, c_float, c_int32, c_int64, c_ssize_t, c_u
 CPU = -1  # any other device is a CUDA ordinal
 OUT_OF_MEMORY, DECLINED = -1, -2
 FLOAT32, BFLOAT16, FLOAT16, ABSENT = range(4)
-CODES = ABSENT  # as the dtype of the moments
+CODES = ABSENT  # in the place of the moments' dtype, this value means 8-bit codes
 STOCHASTIC, MASTER = 1 << 8, 1 << 9
 ANY_FORMAT, ANY_CODED_FORMAT = 0xFFFFFFFF, 0xFFFFFFFE
 ORDINARY, SHARDED, UNKNOWN = range(3)  # what the native code may assume of a type of tensor
 
 
 def make_format(param: int, grad: int, moments: int, copy: int = ABSENT) -> int:
+    """Pack the dtypes of a row's arrays into a format, two bits for each dtype."""
     return param | grad << 2 | moments << 4 | copy << 6
 
 
 def dtypes_of(form: int) -> tuple[int, int, int, int]:
-    """The arguments of `make_format` again."""
+    """Unpack a format into the dtypes of the parameter, the gradient, the moments and the copy."""
     return form & 3, form >> 2 & 3, form >> 4 & 3, form >> 6 & 3
 
 
@@ -28,7 +29,7 @@ def width_of(dtype: int) -> int:
 
 
 class Row(ctypes.Structure):
-    """One parameter's part in a step."""
+    """The addresses, size and format of one parameter's tensors in a step."""
 
     _fields_ = (
         *((name, c_void_p) for name in ("param", "grad", "exp_avg", "exp_avg_sq", "copy", "counter")),
@@ -54,7 +55,7 @@ class Group(ctypes.Structure):
 
 
 class Call(ctypes.Structure):
-    """One call of a kernel, which covers those of its rows that are on `device`."""
+    """One call of a kernel. The kernel skips the rows that are not on `device`."""
 
     _fields_ = (
         *((name, c_void_p) for name in ("rows", "groups", "scale_at", "stream", "session", "queued")),
@@ -66,7 +67,7 @@ class Call(ctypes.Structure):
 
 
 class CallTarget(ctypes.Structure):
-    """Where the native `apply` sends one of DeepSpeed's calls."""
+    """The entry point and the device to which the native `apply` sends a call from DeepSpeed."""
 
     _fields_ = (
         *((name, c_void_p) for name in ("entry", "stream", "session", "count_threads")),
@@ -76,7 +77,7 @@ class CallTarget(ctypes.Structure):
 
 
 class Gathering(ctypes.Structure):
-    """What the native gatherer gets for one step, and what it finds. It is called once for each parameter group."""
+    """The inputs and outputs of the native gatherer, which fills the rows of one parameter group at each call."""
 
     _fields_ = (
         *((name, py_object) for name in ("states", "bucket_of", "stepped", "declined", "held")),
@@ -94,7 +95,7 @@ class Gathering(ctypes.Structure):
 
 
 class Launch(ctypes.Structure):
-    """One call, with the entry point that it goes to and the status that comes back."""
+    """A Call, with its entry point, the copies to run before and after, and the status that comes back."""
 
     _fields_ = (
         ("entry", c_void_p),
@@ -106,7 +107,7 @@ class Launch(ctypes.Structure):
 
 
 class Commit(ctypes.Structure):
-    """All that a step changes."""
+    """The launches of one step, which native code runs together with the update of the step counts."""
 
     _fields_ = (
         ("launches", c_void_p),
@@ -117,6 +118,6 @@ class Commit(ctypes.Structure):
 
 
 class Import(ctypes.Structure):
-    """A name that a library needs, and where it wants the pointer."""
+    """The name of a function or an object that a library needs, and the slot that receives the address."""
 
     _fields_ = (("name", c_char_p), ("slot", c_void_p))

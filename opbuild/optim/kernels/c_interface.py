@@ -1,4 +1,4 @@
-"""The C interface of an open cpu_adam or fused_adam. It needs no torch, so a build can check its own result."""
+"""Wraps the C interface of a loaded cpu_adam or fused_adam. It needs no torch, so a build can check its result."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from opbuild.base.targets import gpu
 from opbuild.errors import OpBuildError
 from opbuild.optim.kernels import abi
 
-# The runtime and the driver number these errors alike.
+# Advice by CUDA error code. CUDA's runtime and driver use the same numbers for these errors.
 _CUDA_FIXES = {
     2: "free some of the GPU's memory",
     35: "update the NVIDIA driver, or build with an older toolkit (CUDA_HOME)",
@@ -22,7 +22,7 @@ _CUDA_FIXES = {
 
 
 class CudaError(OpBuildError):
-    """A call of CUDA's runtime or driver failed."""
+    """An error from CUDA's runtime or driver. `code` is CUDA's number for the error."""
 
     code = 0
 
@@ -32,20 +32,21 @@ def address_of(library: ctypes.CDLL, name: str) -> int:
 
 
 def declare(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
+    """Return the library's function opbuild_<name>, with its result and argument types set."""
     function = library[f"opbuild_{name}"]
     function.restype, function.argtypes = result, arguments
     return function
 
 
 def fill_imports(library: ctypes.CDLL, kind: str, resolve: Callable[[str], int]) -> None:
-    """Hand the library each pointer that it lists in opbuild_<kind>_imports."""
+    """Give the library the address, from `resolve`, of each name that it lists in opbuild_<kind>_imports."""
     imports = declare(library, f"{kind}_imports", POINTER(abi.Import))()
     for wanted in itertools.takewhile(lambda each: each.name, imports):
         c_void_p.from_address(wanted.slot).value = resolve(wanted.name.decode())
 
 
 class AdamLibrary:
-    """The entry points that both libraries have. Calls release the GIL."""
+    """The entry points that cpu_adam and fused_adam both have. Calling an entry point releases the GIL."""
 
     def __init__(self, handle: ctypes.CDLL, description: str) -> None:
         self.handle, self.description = handle, description
@@ -54,12 +55,12 @@ class AdamLibrary:
         self.sum_slots: int = declare(handle, "sum_slots", c_int64)()
 
     def formats(self) -> list[int]:
-        """The formats that have code of their own."""
+        """Return the formats that have a specialised kernel. Other formats share a generic kernel."""
         listed = declare(self.handle, "formats", POINTER(c_uint32))()
         return list(itertools.takewhile(lambda form: form not in (abi.ANY_FORMAT, abi.ANY_CODED_FORMAT), listed))
 
     def check(self, status: int, device: int) -> None:
-        """Raise if `status` is an entry point's report of failure."""
+        """Raise if the status that an entry point returned is a failure."""
         if status == abi.OUT_OF_MEMORY:
             raise MemoryError("opbuild: no memory for the step's table")
         if status:
@@ -73,7 +74,7 @@ class AdamLibrary:
     def open_device(
         self, device: int, gpus: gpu.Gpus, archs: tuple[gpu.CudaArch, ...], built_with: gpu.Version
     ) -> int | None:
-        """Make fused_adam ready on one of `gpus`, and return the session that calls for that device must bring."""
+        """Prepare fused_adam on a GPU. Return the session handle for calls on that GPU, or None if none is needed."""
         if device >= len(gpus.devices):
             raise OpBuildError(f"{self.description} cannot find cuda:{device}", found=str(gpus))
         name, capability = gpus.devices[device]
@@ -85,7 +86,7 @@ class AdamLibrary:
                 fix="keep the parameters on the other GPUs, or set CUDA_HOME to a toolkit that builds for this one",
             )
         if not hasattr(self.handle, "opbuild_open_device"):
-            return None  # nvcc built it, and CUDA's runtime picks the image by the same rule
+            return None  # nvcc built this library, so CUDA's runtime picks the image, as `best_image` does
         driver = ctypes.CDLL("libcuda.so.1")
         try:
             fill_imports(self.handle, "driver", lambda function: address_of(driver, function))

@@ -1,4 +1,4 @@
-"""What each code of the 8-bit moments stands for. csrc/adam/codes.h gets the same numbers from a float's bits."""
+"""Gives the value of each code of the 8-bit moments. csrc/adam/codes.h derives the same values from a float's bits."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import math
 
 VERSION = 1
 BLOCK = 64  # elements that share their two scales
-TOP = 31 / 4096  # what the highest code of either moment stands for, times its scale
+TOP = 31 / 4096  # the unscaled value of the highest code, for either moment
 LOWEST_SQUARE_CODE = 16
-LEAST_TOPS = (2.0**-72, 2.0**-92)  # a block's largest exp_avg and exp_avg_sq count as at least these
-OVERFLOW = 2.0**118  # an element with such a moment starts again from zero
+LEAST_TOPS = (2.0**-72, 2.0**-92)  # lower limits on a block's largest exp_avg and exp_avg_sq, when choosing scales
+OVERFLOW = 2.0**118  # if either moment of an element reaches this size, both are reset to zero
 
 
 def _power(code: int, exponent: int) -> float:
-    """About `code ** exponent`: the logarithm and its inverse are both drawn straight between powers of two."""
+    """Approximate `code ** exponent`, with log2 and exp2 both interpolated linearly between powers of two."""
     if not code:
         return 0.0
     octave = code.bit_length() - 1
@@ -24,12 +24,13 @@ def _power(code: int, exponent: int) -> float:
 
 @functools.cache
 def of_exp_avg() -> tuple[float, ...]:
-    """By the code's magnitude. No step writes a 128."""
+    """Return exp_avg's unscaled value for each magnitude of its signed code. No step writes the magnitude 128."""
     return tuple(_power(code, 4) * 2.0**-35 for code in range(129))
 
 
 @functools.cache
 def of_exp_avg_sq() -> tuple[float, ...]:
+    """Return exp_avg_sq's unscaled value for each code."""
     return tuple(_power(code, 8) * 2.0**-71 for code in range(256))
 
 

@@ -1,4 +1,4 @@
-"""Holds the specs of the ops that opbuild brings."""
+"""Holds the specs of opbuild's built-in ops."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from opbuild.errors import OpBuildError
 from opbuild.jit.spec import OpSpec, Result
 
 _PACKAGE = Path(__file__).parents[2]
-# An installed package holds csrc; in a checkout it is a sibling.
+# An installed package holds csrc; in a checkout csrc lies beside the package.
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
 # No C++ runtime is linked, so conda's older libstdc++ cannot matter. Fast-math is also cancelled at the link,
@@ -37,7 +37,7 @@ _FUSED_ADAM = BuildInputs(
 
 
 def _with_8_bits(inputs: BuildInputs) -> BuildInputs:
-    """The same sources give other libraries for 8-bit moments, so that nobody else waits for that code."""
+    """Return the inputs for 8-bit moments. That code gets its own library, so that the usual build stays quick."""
     macro = "-DOPBUILD_8BIT"
     return inputs._replace(
         cxx_flags=(*inputs.cxx_flags, macro),

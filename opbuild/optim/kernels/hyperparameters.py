@@ -1,4 +1,4 @@
-"""The rules for hyper-parameters, step counts and switches, with their messages."""
+"""Checks hyper-parameters, step counts and boolean options, and words the errors."""
 
 from __future__ import annotations
 
@@ -8,19 +8,19 @@ from typing import Any
 
 from opbuild.optim.kernels import abi
 
-_LARGEST = 3.4e38  # of an fp32
-_JUST_ABOVE_ONE = 1 + 2**-23  # in fp32
+_LARGEST = 3.4e38  # the largest finite fp32, rounded down
+_JUST_ABOVE_ONE = 1 + 2**-23  # the next fp32 after 1
 _ROUNDING = 1e-13  # how far below 0 a schedule that ends at 0 may land
 
 
-def switch(name: str, value: Any) -> bool:
+def boolean(name: str, value: Any) -> bool:
     if value not in (False, True):  # "false" from a config file would otherwise mean True
         raise ValueError(f"{name} must be True or False; got {value!r}")
     return bool(value)
 
 
 def number(name: str, value: Any, below: float = _LARGEST, *, slack: float = 0.0) -> float:
-    """`value` as a float from `-slack` up to `below`. One-element tensors count, as schedulers allow them."""
+    """Return `value` as a float with `-slack <= value < below`, or raise. Schedulers may pass one-element tensors."""
     try:
         result = math.nan if isinstance(value, (str, bytes)) else float(value)
     except (TypeError, ValueError, RuntimeError, OverflowError):
@@ -33,7 +33,7 @@ def number(name: str, value: Any, below: float = _LARGEST, *, slack: float = 0.0
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
-    """torch keeps step counts as float tensors, and checkpoints bring them along."""
+    """Return `value` as an int of at least `least`, or raise. It may be a float tensor, as torch's step counts are."""
     result = number(name, value, 2.0**63)
     if result != int(result) or result < least:
         raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}")
@@ -49,10 +49,10 @@ def checked_scale(value: Any) -> float:
 def native_group(
     lr: Any, beta1: Any, beta2: Any, eps: Any, weight_decay: Any, *, decoupled: bool, bias_correction: bool
 ) -> abi.Group:
-    """The group for one of DeepSpeed's native calls, which brings the numbers without their parameter group.
+    """Check and return the hyper-parameters of a call to DeepSpeed's native functions, which has no parameter group.
 
-    As in stock DeepSpeed, the rate may be negative and beta1 above 1, as linear OneCycleLR's last values are. Only a
-    beta1 of 1 is still refused: the bias correction would divide by zero.
+    As in stock DeepSpeed, lr may be negative and beta1 above 1, because a linear OneCycleLR ends with such values. A
+    beta1 of exactly 1 is refused: the bias correction would divide by zero.
     """
     rate = number("lr", lr, slack=_LARGEST)
     momentum = number("betas[0]", beta1, 2)
@@ -64,9 +64,9 @@ def native_group(
 
 def from_param_group(group: Mapping[str, Any]) -> abi.Group:
     """Check and return the hyper-parameters of an optimizer's parameter group."""
-    decoupled = switch("decoupled_weight_decay", group["decoupled_weight_decay"])
-    bias_correction = switch("bias_correction", group.get("bias_correction", True))
-    maximize = switch("maximize", group.get("maximize") or False)
+    decoupled = boolean("decoupled_weight_decay", group["decoupled_weight_decay"])
+    bias_correction = boolean("bias_correction", group.get("bias_correction", True))
+    maximize = boolean("maximize", group.get("maximize") or False)
     seed = whole_number("seed", group["rounding_seed"], 0) if "rounding_seed" in group else 0
     try:
         beta1, beta2 = group["betas"]

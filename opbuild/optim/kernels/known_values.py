@@ -1,6 +1,6 @@
-"""Compares one small step of every kernel in a library with values worked out here, in plain Python.
+"""Compares one small step of every kernel in a library with values that are computed here, in plain Python.
 
-It catches a wrong binary, an old driver, and inexact arithmetic that a compiler wrapper slipped in.
+The comparison catches a wrong binary, an old driver, and inexact arithmetic from a compiler wrapper's extra flags.
 """
 
 from __future__ import annotations
@@ -18,23 +18,23 @@ from opbuild.base.diagnostics.problems import Kind, Problem
 from opbuild.optim.kernels import abi, codes
 from opbuild.optim.kernels.c_interface import AdamLibrary
 
-# Gives the address of a copy of some bytes on the device, and at the end brings the copy's contents back.
+# A context manager that copies bytes to the device, yields their address there, and copies them back on exit.
 DeviceMemory = Callable[[bytearray], AbstractContextManager[int]]
 
 _GROUP = abi.Group(lr=0.1, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0.01, decoupled=True, bias_correction=True)
 _GRAD_SCALE = 0.75
 _ROLES = ("param", "grad", "exp_avg", "exp_avg_sq", "copy")
 _DTYPE_NAMES = ("fp32", "bf16", "fp16")
-_SUBNORMALS = (291 * 2.0**-149, 3 * 2.0**-133, 3 * 2.0**-24)  # of each dtype; such a weight must survive
-# (weight, gradient, exp_avg, exp_avg_sq). With one subnormal weight they make seven cases, which repeat along each
-# array and so meet every lane.
+_SUBNORMALS = (291 * 2.0**-149, 3 * 2.0**-133, 3 * 2.0**-24)  # a weight for each dtype, which must not flush to zero
+# (weight, gradient, exp_avg, exp_avg_sq). A subnormal weight is the seventh case. The cases repeat along each array,
+# and as seven is odd, every case reaches every SIMD lane.
 _CASES = [(i / 9.7 - 0.3, 1.3 - i / 2.3, i / 5.3 - 0.7, i / 1.1 + 0.1) for i in range(6)]
 _PERIOD = len(_CASES) + 1
-_ELEMENTS = 49 * _PERIOD  # a head, a whole warp of the widest packs, and a tail
+_ELEMENTS = 49 * _PERIOD  # enough for an unaligned head, a whole warp of the widest vector loads, and a tail
 _ROOM = 1536  # bytes for one array
 _UNCOMMON_FORMAT = abi.make_format(abi.BFLOAT16, abi.FLOAT16, abi.FLOAT32)
 _UNCOMMON_CODED_FORMAT = abi.make_format(abi.BFLOAT16, abi.FLOAT16, abi.CODES)
-_CODES = ((-127, 255), (-70, 140), (-3, 90), (0, 16), (21, 200), (100, 33), (0, 0))  # of each case
+_CODES = ((-127, 255), (-70, 140), (-3, 90), (0, 16), (21, 200), (100, 33), (0, 0))  # each case's two codes
 _SCALES = (90.0, 500.0)
 
 
@@ -48,7 +48,7 @@ def _f32(x: float) -> float:
 
 
 def _encode(x: float, dtype: int) -> bytes:
-    """The bytes of `x`, rounded to nearest."""
+    """Return the bytes of `x` in this dtype, rounded to nearest."""
     if dtype != abi.BFLOAT16:
         return struct.pack("f" if dtype == abi.FLOAT32 else "e", x)
     (bits,) = struct.unpack("I", struct.pack("f", x))
@@ -57,13 +57,14 @@ def _encode(x: float, dtype: int) -> bytes:
 
 @functools.cache  # the formats share most of their values
 def _stored(x: float, dtype: int) -> float:
+    """Return `x` rounded to the nearest value of this dtype."""
     data = _encode(x, dtype)
     return float(struct.unpack("e", data)[0] if dtype == abi.FLOAT16 else struct.unpack("f", data.rjust(4, b"\0"))[0])
 
 
 @functools.cache
 def _first_step(p: float, g: float, m: float, v: float) -> tuple[float, float, float]:
-    """Rounding each float64 operation to fp32 gives exactly the fp32 operation's result."""
+    """Return the new weight and moments. Rounding each float64 result to fp32 gives exactly the fp32 result."""
     group, root = _GROUP, math.sqrt(1 - _GROUP.beta2)
     g = _f32(g * _GRAD_SCALE)
     m = _f32(_f32(m * _f32(group.beta1)) + _f32(g * _f32(1 - group.beta1)))
@@ -74,7 +75,7 @@ def _first_step(p: float, g: float, m: float, v: float) -> tuple[float, float, f
 
 
 class _Sample:
-    """The arrays of one format, laid out at the end of `memory`, and what one step should make of them."""
+    """The input arrays for one format, appended to `memory`, and the values that one step should leave in them."""
 
     def __init__(self, form: int, memory: bytearray) -> None:
         self.format = form
@@ -85,8 +86,8 @@ class _Sample:
         new_p, new_m, new_v = zip(*map(_first_step, p, g, m, v), strict=True)
         self._new_moments = (new_m, new_v)
         self.squares = sum((x * _GRAD_SCALE) ** 2 for x in g) * (_ELEMENTS // _PERIOD)
-        self.offsets: dict[str, int] = {}  # in memory, by role
-        self.expected: dict[str, tuple[int, tuple[float, ...]]] = {}  # the dtype and the values, likewise
+        self.offsets: dict[str, int] = {}  # where each array starts in `memory`, by role
+        self.expected: dict[str, tuple[int, tuple[float, ...]]] = {}  # the dtype and the new values, by role
         for role, dtype, before, after in zip(
             _ROLES, (param, grad, moments, moments, copy), (p, g, m, v, p), (new_p, g, new_m, new_v, new_p), strict=True
         ):
@@ -115,7 +116,7 @@ class _Sample:
         return abi.Row(**pointers, numel=_ELEMENTS, step=1, format=self.format, device=device)
 
     def wrong_array(self, memory: bytearray) -> str:
-        """The name of an array that does not hold what it should, or empty."""
+        """Return a description of the first array with wrong values after the step, or "" if all are right."""
         for role, (dtype, expected) in self.expected.items():
             offset = self.offsets[role]
             found = memory[offset : offset + _ELEMENTS * abi.width_of(dtype)]
@@ -130,7 +131,7 @@ class _Sample:
 
     @staticmethod
     def _is_rounded_either_way(found: bytearray, expected: tuple[float, ...], dtype: int) -> bool:
-        """Each element is one of its two neighbours in 16 bits, and equal values do not all go the same way."""
+        """Return whether each element is a 16-bit neighbour of its exact value, and the rounding varies."""
         halves = memoryview(found).cast("H")
         outcomes = [set(halves[case::_PERIOD]) for case in range(_PERIOD)]
         cut = [struct.unpack("H", _encode(x, dtype))[0] - (abs(_stored(x, dtype)) > abs(x)) for x in expected]
@@ -139,7 +140,7 @@ class _Sample:
 
 
 class _CodedSample(_Sample):
-    """The same with 8-bit moments. Every block holds every case, so all have the same scales."""
+    """A sample with 8-bit moments. Every block contains every case, so all blocks have the same scales."""
 
     def __init__(self, form: int, memory: bytearray) -> None:
         super().__init__(form, memory)
@@ -166,7 +167,7 @@ class _CodedSample(_Sample):
 
     @staticmethod
     def _neighbours(meanings: tuple[float, ...], value: float, lowest: int) -> set[int]:
-        """The codes on either side of a value, or the one that it lies on."""
+        """Return the codes just below and just above `value`, or the one code that equals `value`."""
         below, above = bisect.bisect(meanings, value * (1 + 1e-6)) - 1, bisect.bisect_left(meanings, value * (1 - 1e-6))
         return {max(below, lowest), max(above, lowest)}
 
@@ -183,7 +184,7 @@ def check(
     session: int | None = None,
     stream: int = 0,
 ) -> Problem | None:
-    """None if every kernel that a step can launch is right, the norm included. Raises if one cannot be run."""
+    """Run every kernel of the library, the norm included, and return a Problem if a result is wrong."""
     memory = bytearray(struct.pack("f", _GRAD_SCALE).ljust(_ROOM, b"\0"))
     formats = [*library.formats(), _UNCOMMON_FORMAT]
     if any(map(_is_coded, formats)):
@@ -196,7 +197,7 @@ def check(
         call = abi.Call(ctypes.addressof(rows), ctypes.addressof(_GROUP), stream=stream, session=session)
         call.count, call.device, call.threads, call.scale = len(rows), device, 1, _GRAD_SCALE
         library.check(library.sum_squares(call, 0, address + sums_offset), device)
-        call.scale, call.scale_at = 1, address  # as with clipping, the kernel reads the scale itself
+        call.scale, call.scale_at = 1, address  # as with clipping, the kernel reads the scale from memory
         library.check(library.step(call), device)
     for sample in samples:
         if array := sample.wrong_array(memory):

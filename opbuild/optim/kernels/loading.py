@@ -1,4 +1,4 @@
-"""Loads our own ops by name."""
+"""Loads opbuild's built-in ops by name."""
 
 from __future__ import annotations
 

@@ -17,8 +17,8 @@ _NAMES = (
     *("moment_codes", "moment_scales", "code_version", "block_order", "block_cuts"),
 )
 _STORAGE_WORDS = ("storage_word", "address_word", "size_word")
-_MOST_IMPL_BYTES = 208  # the size limit that torch's headers set for a tensor's C++ part
-# The libraries borrow these for the life of the process.
+_MOST_IMPL_BYTES = 208  # the size limit that torch's headers set for a TensorImpl
+# The libraries keep borrowed references to these objects for the life of the process.
 _OBJECTS = {
     "to_dlpack": torch._C._to_dlpack,
     "end_of_storage": tensors.end_of_storage,
@@ -36,22 +36,22 @@ _OBJECTS = {
 
 
 def _describe_function() -> int:
-    """`dltensor_from_py_object_no_sync` from DLPack's C exchange table, or 0 if this torch has none."""
+    """Return the address of DLPack's `dltensor_from_py_object_no_sync`, or 0 if this torch does not offer it."""
     capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     try:
         table = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
     except ValueError:
         return 0
-    if ctypes.c_uint32.from_address(table).value != 1:  # another major version may lay the table out anew
+    if ctypes.c_uint32.from_address(table).value != 1:  # another major version may have a different table layout
         return 0
     return (ctypes.c_void_p * 6).from_address(table)[5] or 0
 
 
 def _impl_word() -> int:
-    """The index of the word in a Python tensor that points to its C++ part, or 0 if unknown.
+    """Return the index of the word in a Python tensor that points to the C++ TensorImpl, or 0 if unknown.
 
-    It moves between builds of torch and of Python, so a sample is searched for it.
+    The index differs between builds of torch and of Python, so this function searches a sample tensor.
     """
     sample = torch.empty(0, device="cpu")
     words = list((ctypes.c_void_p * (torch._C.TensorBase.__basicsize__ // 8)).from_address(id(sample)))
@@ -60,9 +60,9 @@ def _impl_word() -> int:
 
 @functools.cache
 def _negation_bit() -> int:
-    """The offset in bits of the negation flag in a tensor's C++ part, or 0 if unknown.
+    """Return the offset in bits of the lazy negation flag in a TensorImpl, or 0 if unknown.
 
-    It is the one bit that changes when a sample is lazily negated.
+    The flag is found as the only bit that changes when a sample tensor is lazily negated.
     """
     sample = torch.empty(0, device="cpu")
     for offset in range(0, _MOST_IMPL_BYTES, 8):
@@ -76,7 +76,7 @@ def _negation_bit() -> int:
 
 @functools.cache
 def _storage_words() -> tuple[int, int, int]:
-    """The indices of the words that _STORAGE_WORDS names, or zeros if a sample does not show them."""
+    """Return the word indices of a TensorImpl's storage, and of the storage's address and size, or zeros."""
     sample = torch.empty(12345, dtype=torch.uint8, device="cpu")
     storage = sample.untyped_storage()
     of_tensor, of_storage = (list((ctypes.c_size_t * 8).from_address(each._cdata)) for each in (sample, storage))
@@ -91,7 +91,7 @@ def offered() -> dict[str, int]:
     return {
         **{name: id(value) for name, value in _OBJECTS.items()},
         "describe": _describe_function(),
-        "type_word": object.__basicsize__ // 8 - 1,  # the header's last, which lies further on without the GIL
+        "type_word": object.__basicsize__ // 8 - 1,  # ob_type ends the header, which is longer without the GIL
         "impl_word": _impl_word(),
         "negation_bit": _negation_bit(),
         **dict(zip(_STORAGE_WORDS, _storage_words(), strict=True)),
@@ -106,13 +106,13 @@ class _MethodDef(ctypes.Structure):
 
 @functools.cache
 def _definition_of(address: int) -> _MethodDef:
-    """Cached, because it must outlive every function that is made from it."""
+    """Return a PyMethodDef for the C function at `address`. The cache keeps the struct alive, as CPython requires."""
     takes_one_object = 8  # METH_O
     return _MethodDef(b"opbuild_apply", address, takes_one_object)
 
 
 def as_built_in(address: int) -> Callable[[object], int]:
-    """A Python function for the native `apply` at this address."""
+    """Wrap the native `apply` at this address as a built-in function, which is quicker to call than ctypes."""
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
     make = signature(("PyCFunction_NewEx", ctypes.pythonapi))
     function: Callable[[object], int] = make(ctypes.addressof(_definition_of(address)), None, None)

@@ -1,4 +1,4 @@
-"""The rows of one step. Every tensor is checked before any kernel runs, so a refused step changes nothing."""
+"""Builds the table that the kernels step. All tensors are checked first, so a refused step changes nothing."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from opbuild.optim.kernels import abi, codes, hyperparameters, tensors
-from opbuild.optim.kernels.library import Kernel, torch_device
+from opbuild.optim.kernels.device_kernel import Kernel, torch_device
 
 _ARRAYS = ("param", "grad", "exp_avg", "exp_avg_sq", "copy")
 
 
 class Codes(NamedTuple):
-    """One parameter's 8-bit moments. The blocks run through `dims`, from the outermost to the innermost."""
+    """One parameter's 8-bit moments. `dims` lists the dimensions in the blocks' order, outermost first."""
 
     words: Tensor
     scales: Tensor
@@ -31,12 +31,12 @@ def _array(kind: Any, count: int) -> Any:
     return kind * count  # ctypes alone would build this type again after each garbage collection
 
 
-def _room_for(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+def _empty_with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
 
 
 class Table:
-    """One row for each parameter, in the optimizer's order, whichever way the row was filled."""
+    """The kernels' input for one step: an abi.Row for each parameter, in the optimizer's order."""
 
     def __init__(self, count: int, groups: Sequence[abi.Group], *, tensor_counters: bool = False) -> None:
         self.rows = _array(abi.Row, count)()
@@ -44,8 +44,8 @@ class Table:
         self.devices: set[int] = set()
         self.cpu_elements = 0
         self.tensor_counters = tensor_counters
-        self.held: list[object] = []  # keeps alive all that the rows point to
-        self._stand_ins: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by row: a tensor, and what the kernel gets
+        self.held: list[object] = []  # keeps alive the objects that the rows point to
+        self._staged: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by row: each tensor and its staging copy
 
     def put(
         self,
@@ -64,7 +64,7 @@ class Table:
     ) -> None:
         """Fill a row with tensors of any layout. With abi.MASTER, `param` is the master and `copy` the weight.
 
-        `run` will write `step` to `counter`: a float32 CPU tensor with `tensor_counters`, and else a state.
+        `run` will write `step` to `counter`, which is a float32 CPU tensor with `tensor_counters`, and else a state.
         """
         is_master = copy is not None and options & abi.MASTER
         named = {"master_param" if is_master else "param": param, "grad": grad}
@@ -83,7 +83,7 @@ class Table:
         if not param.numel():
             return
 
-        # A tensor whose strides differ from the weight's, or the blocks', goes through a copy, which only it pays for.
+        # The kernel walks all arrays in one order. A tensor with other strides is staged through a temporary copy.
         if isinstance(moments, Codes):
             order, moment_dtype = tensors.strides_in_order(weight.shape, moments.dims), abi.CODES
         else:
@@ -94,10 +94,10 @@ class Table:
             in_place = tensors.is_usable_in_place(tensor, strides)
             if role == "grad":
                 if not in_place or any(tensors.overlap(tensor, other) for other in written):
-                    tensor = _room_for(tensor, strides).copy_(tensor.detach())
+                    tensor = _empty_with_strides(tensor, strides).copy_(tensor.detach())
             elif not in_place:
-                original, tensor = tensor.detach(), _room_for(tensor, strides)
-                self._stand_ins.setdefault(index, []).append((original, tensor))
+                original, tensor = tensor.detach(), _empty_with_strides(tensor, strides)
+                self._staged.setdefault(index, []).append((original, tensor))
             self.held.append(tensor)
             setattr(row, field, tensor.data_ptr())
         if param.dtype == torch.float32 and moment_dtype != abi.BFLOAT16:
@@ -112,11 +112,11 @@ class Table:
         return abi.Call(first, ctypes.addressof(self.groups), count=len(rows), scale=scale, device=device)
 
     def piece(self, index: int, start: int, out: Tensor) -> Table:
-        """A table for part of an fp32 row on the CPU, which writes that part to `out` in bf16 too."""
+        """Return a table for the part of an fp32 CPU row from `start`. Its step also writes the part to `out`."""
         piece = Table(1, self.groups, tensor_counters=self.tensor_counters)
         piece.rows[0] = self.rows[index]
         piece.devices, piece.cpu_elements = {abi.CPU}, out.numel()
-        piece._stand_ins = {0: self._stand_ins.get(index, [])}
+        piece._staged = {0: self._staged.get(index, [])}
         row = piece.rows[0]
         _, grad_dtype, moment_dtype, _ = abi.dtypes_of(row.format)
         if start:  # an empty row has no addresses to move
@@ -129,14 +129,14 @@ class Table:
         row.format = abi.make_format(abi.FLOAT32, grad_dtype, moment_dtype, abi.BFLOAT16)
         return piece
 
-    def _stretches(self, rows: range) -> list[range]:
-        """Cut the rows so that each with a stand-in is alone.
+    def _segments(self, rows: range) -> list[range]:
+        """Split `rows` into ranges, so that each row with a staging copy is alone in its range.
 
-        Its tensors are then copied in and out at its own turn, which matters where parameters overlap.
+        Such a row is then copied in and out right around its own update, which matters if parameters overlap.
         """
-        if not self._stand_ins:
+        if not self._staged:
             return [rows]
-        cuts = {cut for index in self._stand_ins if index in rows for cut in (index, index + 1)}
+        cuts = {cut for index in self._staged if index in rows for cut in (index, index + 1)}
         return list(itertools.starmap(range, itertools.pairwise(sorted({rows.start, *cuts, rows.stop}))))
 
     def _launch(self, kernel: Kernel, entry: str, stream: int, rows: range, scale: float | Tensor) -> abi.Launch:
@@ -144,41 +144,41 @@ class Table:
         if isinstance(scale, Tensor):
             self.held.append(local := scale.to(torch_device(kernel.device), torch.float32))
             call.scale_at = local.data_ptr()
-        if kernel.device != abi.CPU:  # a GPU takes several launches for many rows, and any of them may fail
+        if kernel.device != abi.CPU:  # a GPU may need several launches and fail midway, so track the queued rows
             self.held.append(queued := _array(ctypes.c_bool, len(rows))())
             call.queued = ctypes.addressof(queued)
         launch = kernel.launch_of(entry, call, stream, self.cpu_elements)
-        if rows.start in self._stand_ins and self.rows[rows.start].device == kernel.device:
-            pairs = self._stand_ins[rows.start]
-            launch.copies_in = [functools.partial(Tensor.copy_, stand_in, tensor) for tensor, stand_in in pairs]
-            launch.copies_out = [functools.partial(Tensor.copy_, tensor, stand_in) for tensor, stand_in in pairs]
+        if rows.start in self._staged and self.rows[rows.start].device == kernel.device:
+            pairs = self._staged[rows.start]
+            launch.copies_in = [functools.partial(Tensor.copy_, staging, tensor) for tensor, staging in pairs]
+            launch.copies_out = [functools.partial(Tensor.copy_, tensor, staging) for tensor, staging in pairs]
         self.held += (call, launch)
         return launch
 
     def run(self, kernels: Mapping[int, Kernel], entry: str, scale: float | Tensor, rows: range | None = None) -> None:
-        """Change the tensors and their counters in one native call, which no signal handler can enter.
+        """Update the tensors and their step counts in one native call, which no signal handler can interrupt.
 
-        A tensor `scale` is read by the kernel itself, so that a GPU's need not come to the host.
+        If `scale` is a tensor the kernel reads it on the device, so the host does not wait for a GPU.
         """
         if not self.devices:
             return
-        stretches = self._stretches(range(len(self.rows)) if rows is None else rows)
-        launches, launchers = _array(abi.Launch, len(self.devices) * len(stretches))(), list[Kernel]()
+        segments = self._segments(range(len(self.rows)) if rows is None else rows)
+        launches, launchers = _array(abi.Launch, len(self.devices) * len(segments))(), list[Kernel]()
         commit = abi.Commit(ctypes.addressof(launches), len(launches), self.tensor_counters, entry == "undo")
         with contextlib.ExitStack() as stack:
             for device in self.devices:
                 stream = stack.enter_context(kernels[device].entered())
-                for stretch in stretches:
-                    launches[len(launchers)] = self._launch(kernels[device], entry, stream, stretch, scale)
+                for segment in segments:
+                    launches[len(launchers)] = self._launch(kernels[device], entry, stream, segment, scale)
                     launchers.append(kernels[device])
-            with torch._C.DisableTorchFunction():  # or a copy could run Python code
+            with torch._C.DisableTorchFunction():  # otherwise a staging copy could run a subclass's Python code
                 launchers[0].commit(commit)
         for kernel, launch in zip(launchers, launches, strict=True):
             kernel.check(launch.status)
 
 
 def _shaped_like(tensor: Any, param: Any) -> Any:
-    """DeepSpeed pairs flat buffers with shaped tensors."""
+    """View `tensor` in the parameter's shape if the sizes match. DeepSpeed mixes flat buffers and shaped tensors."""
     are_tensors = isinstance(tensor, Tensor) and isinstance(param, Tensor)
     if are_tensors and tensor.shape != param.shape and tensor.numel() == param.numel() and not tensor.is_sparse:
         return tensor.detach().view(param.shape)
@@ -195,7 +195,10 @@ def uniform_table(
     state: dict[str, Any] | None = None,
     options: int = 0,
 ) -> Table:
-    """Each row is a parameter, its gradient, its two moments and perhaps a 16-bit copy. `state` gets the count."""
+    """Return a table whose rows share one step count and one group, as in DeepSpeed's native calls.
+
+    Each row is a parameter, its gradient, its two moments and perhaps a 16-bit copy. `state` receives the step count.
+    """
     step = hyperparameters.whole_number("step", step, 1)
     if entry == "undo":
         hyperparameters.check_reversible(group)

@@ -1,4 +1,4 @@
-"""The rules for the tensors of one parameter, with their messages."""
+"""Checks that the kernels can step the tensors of one parameter, and words the errors."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _DESCRIPTION = ("__torch_dispatch__", "data_ptr", "device", "get_device", "dtype
 
 
 def is_wrapper(tensor: Tensor) -> bool:
+    """Return whether the tensor's class overrides __torch_dispatch__, and so may have no memory of its own."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
@@ -25,9 +26,9 @@ def has_a_kernels_device(tensor: Tensor) -> bool:
     return tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)
 
 
-@functools.cache  # the native code relies on this to keep each type alive
+@functools.cache  # the native code relies on this cache to keep each type alive
 def kind_of_type(kind: type) -> int:
-    """Whether the native code may read tensors of this type itself. It cannot see what a subclass overrides."""
+    """Tell the native code whether it may read this type's tensors directly, bypassing a subclass's overrides."""
     if kind is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None):
         return abi.SHARDED
     if not issubclass(kind, Tensor) or any(getattr(kind, name) is not getattr(Tensor, name) for name in _DESCRIPTION):
@@ -37,7 +38,10 @@ def kind_of_type(kind: type) -> int:
 
 @functools.cache
 def has_own_torch_function(kind: type[Tensor]) -> bool:
-    """Such a subclass may answer for `.grad` itself. The inherited one only converts results, and slowly."""
+    """Return whether the type overrides __torch_function__, and so may compute `.grad` itself.
+
+    The inherited __torch_function__ only converts results, slowly, so the gatherer turns it off.
+    """
     function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
     return function not in (Tensor.__torch_function__.__func__, torch.nn.Parameter.__torch_function__)  # type: ignore[attr-defined]
 
@@ -48,7 +52,7 @@ def end_of_storage(tensor: Tensor) -> int:
 
 
 def _extent(tensor: Tensor) -> tuple[int, bool]:
-    """How many elements the tensor spans, and whether two indices may share one."""
+    """Return how many elements of memory the tensor spans, and whether two indices may share an address."""
     if tensor.is_contiguous():
         return tensor.numel(), False
     span, shared = 1, False
@@ -59,6 +63,7 @@ def _extent(tensor: Tensor) -> tuple[int, bool]:
 
 
 def _flaw(role: str, tensor: Any, like: Tensor) -> str:
+    """Return why the kernels cannot take `tensor` in this role beside the parameter `like`, or "" if they can."""
     is_written = role != "grad"
     if not isinstance(tensor, Tensor):
         return f"is {type(tensor).__name__}, not a tensor"
@@ -91,7 +96,7 @@ def check_tensor(where: str, role: str, tensor: Any, like: Tensor) -> None:
 
 
 def check_together(where: str, tensors: Mapping[str, Tensor], weight: Tensor) -> None:
-    """`tensors` are by role, in the order of a row: what is updated, its gradient, its moments, and any copy."""
+    """Raise unless the tensors fit together. They are keyed by role, in a row's order: weight, grad, moments, copy."""
     for role, tensor in tensors.items():
         check_tensor(where, role, tensor, weight)
     updated, _, exp_avg, exp_avg_sq, *copy = tensors.values()
@@ -108,25 +113,25 @@ def check_together(where: str, tensors: Mapping[str, Tensor], weight: Tensor) ->
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
-    """Certain overlap only: strided views of one buffer may interleave."""
+    """Return True only if the tensors certainly overlap. Strided views of one buffer may interleave without overlap."""
     first, second = (a, b) if a.data_ptr() <= b.data_ptr() else (b, a)
     solid = _extent(first)[0] == first.numel()
     return second.data_ptr() - first.data_ptr() < (first.nbytes if solid else 1)
 
 
 def strides_in_order(shape: Sequence[int], dims: Sequence[int] | None = None) -> Sequence[int]:
-    """Those of a dense tensor with these dimensions from the outermost in memory, by default a contiguous one."""
+    """Return the strides of a dense tensor with `dims` from outermost to innermost, by default contiguous."""
     return torch.empty_permuted(shape, list(dims or range(len(shape))), device="meta").stride()
 
 
 def dense_strides(tensor: Tensor) -> Sequence[int]:
-    """Its own if its elements fill their memory with no gap, and else those of a contiguous tensor of its shape."""
+    """Return the tensor's strides if its elements fill their memory with no gap, and else contiguous strides."""
     is_dense = _extent(tensor) == (tensor.numel(), False)
     return tensor.stride() if is_dense else strides_in_order(tensor.shape)
 
 
 def is_usable_in_place(tensor: Tensor, strides: Sequence[int]) -> bool:
-    """Whether a kernel finds the tensor's values at its address, in the order that `strides` gives."""
+    """Return whether a kernel can read the tensor's values at its address, in the order that `strides` gives."""
     if is_wrapper(tensor) or tensor.is_neg() or not tensor.data_ptr() or tensor.data_ptr() % tensor.element_size():
         return False
     own = tensor.stride()

@@ -1,4 +1,4 @@
-"""Steps known values with a new library before it is published. It runs in a child process, with no torch."""
+"""Checks a new library against known values before it is published. This runs in a child process, with no torch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _GPU_OUT_OF_MEMORY = 2
 
 
 class _Unavailable(Exception):
-    """The GPU cannot be had just now, which says nothing about the library."""
+    """A sign that the GPU cannot be used right now, which says nothing about the library."""
 
 
 class _BorrowedGpu:
@@ -31,7 +31,7 @@ class _BorrowedGpu:
         self._call("cuDeviceGet", ctypes.byref(device), ordinal)
         self._call("cuDeviceGetAttribute", ctypes.byref(mode), _COMPUTE_MODE, device)
         if mode.value != _SHARED_BY_ALL:
-            raise _Unavailable  # a context here would keep out the rank that the GPU is meant for
+            raise _Unavailable  # a context here would lock the job's own rank out of a GPU in exclusive mode
         self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
         self._call("cuCtxPushCurrent_v2", context)
 
@@ -46,13 +46,13 @@ class _BorrowedGpu:
         self._call("cuMemAlloc_v2", ctypes.byref(address), size)
         self._call("cuMemcpyHtoD_v2", address, on_host, size)
         yield address.value
-        # This waits for the kernels, so it is where a fault in one of them shows.
+        # This copy waits for the kernels, so a fault in any kernel is reported here.
         if status := self._driver.cuMemcpyDtoH_v2(on_host, address, size):
             raise OpBuildError("a kernel failed", found=f"CUDA error {status} after one small step")
 
 
 def _on_a_gpu(library: AdamLibrary, archs: tuple[gpu.CudaArch, ...], built_with: gpu.Version) -> Problem | None:
-    """With no GPU that fits and is free, the check waits for the library's first use."""
+    """Check the library on the first GPU that it fits. If there is none or it is busy, the first use checks instead."""
     gpus = gpu_probe.probe_in_this_process()
     for ordinal, (_, capability) in enumerate(gpus.devices):
         if gpu.best_image(archs, built_with, capability, gpus.driver):

@@ -12,19 +12,19 @@ from opbuild.base.system import kernel_files
 
 
 class Cores(NamedTuple):
-    """Counts of physical cores, and of the ranks that compete for them."""
+    """The numbers of physical cores that this rank and its job may use, and of the ranks that compete for them."""
 
-    own: int
-    job: int  # of all this node's ranks: more than `own` if this rank is bound to a part of them
+    own: int  # the cores that this rank may run on
+    job: int  # the cores of all ranks on this node: more than `own` if this rank is bound to a subset
     quota: int | None  # a container's CPU limit
-    sharers: int | None = None  # the ranks that run on the `own` cores, with this one; None if spread evenly
+    sharers: int | None = None  # the ranks on the `own` cores, counting this rank; None if ranks are spread evenly
     claimed: int = 0  # how many of the job's cores some rank is known to be bound to
 
 
 def physical(cpus: Iterable[int]) -> frozenset[int]:
-    """The cores of these CPUs, each named by its first CPU.
+    """Return the physical cores of these logical CPUs, each core named by its first CPU.
 
-    Two hardware threads of a core share its divider and its path to memory, so they count once.
+    Two hardware threads of a core share its divide unit and its path to memory, so they count once.
     """
     core_of: dict[int, int] = {}
     for cpu in cpus:
@@ -36,7 +36,7 @@ def physical(cpus: Iterable[int]) -> frozenset[int]:
 
 
 def _openmp_cpus() -> set[int]:
-    """The CPUs that torch's OpenMP spreads its threads over. Empty if torch has not been imported."""
+    """Return the CPUs in the places of torch's OpenMP, or an empty set if torch has not been imported."""
     try:
         openmp = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
         places = openmp.omp_get_num_places()
@@ -51,8 +51,8 @@ def _openmp_cpus() -> set[int]:
 
 
 def own() -> frozenset[int]:
-    """The cores that this process's threads may run on."""
+    """Return the cores that this process's threads may run on."""
     cpus = os.sched_getaffinity(0)
-    if settings.openmp_binds_threads():  # OpenMP pins the thread that loads it to the first of its places
+    if settings.openmp_binds_threads():  # OpenMP has then narrowed the main thread's affinity to its first place
         cpus = cpus | _openmp_cpus()
     return physical(cpus)

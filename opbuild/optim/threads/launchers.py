@@ -1,4 +1,4 @@
-"""Tells from their variables which launchers started this process, and how many ranks each started on this node."""
+"""Tells from environment variables which launchers started this process, and how many ranks each has on this node."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from opbuild.base import settings
 
 _MPI_COUNTS = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE", "PALS_LOCAL_SIZE")
-# torchrun's count and deepspeed's. Scripts set these too, so each has a second variable that only the launcher sets.
+# The rank counts of torchrun and deepspeed. Scripts set these too, so each maps to a variable that no script sets.
 _TORCH_COUNTS = {"LOCAL_WORLD_SIZE": "TORCHELASTIC_RUN_ID", "LOCAL_SIZE": "CROSS_RANK"}
 _SLURM_COUNTS = "SLURM_STEP_TASKS_PER_NODE"
 
@@ -18,7 +18,7 @@ class Launcher(NamedTuple):
 
     kind: Literal["slurm", "mpi", "torch"]
     ranks: int
-    variable: str  # one that its ranks have, and that it lacks itself
+    variable: str  # an environment variable that the ranks have and the launcher's own process lacks
 
 
 def _number(name: str) -> int | None:
@@ -43,27 +43,28 @@ def _mpi() -> Launcher | None:
 
 
 def _outer() -> Launcher | None:
-    """mpirun comes before srun, which it uses in an allocation only to start its own daemons."""
+    """Return mpirun or srun. If both are present prefer mpirun, which uses srun only to start its own daemons."""
     mpi, slurm = _mpi(), _slurm()
     if mpi and slurm and mpi.ranks == slurm.ranks and mpi.variable == "OMPI_COMM_WORLD_LOCAL_SIZE":
-        is_a_scripts_copy = not settings.text("OMPI_UNIVERSE_SIZE")  # mpirun sets both
+        is_a_scripts_copy = not settings.text("OMPI_UNIVERSE_SIZE")  # a real mpirun also sets this
         return slurm if is_a_scripts_copy else mpi
     return mpi or slurm
 
 
 def _torch(outer: Launcher | None) -> Launcher | None:
+    """Return torchrun or DeepSpeed's launcher, if either started this process."""
     counts = {name: ranks for name in _TORCH_COUNTS if (ranks := _number(name))}
     for name, ranks in counts.items():
         if settings.text(_TORCH_COUNTS[name]):
             return Launcher("torch", ranks, _TORCH_COUNTS[name])
     for name, ranks in counts.items():
-        if not outer or ranks != outer.ranks:  # an equal count is a script's copy of the outer one
+        if not outer or ranks != outer.ranks:  # an equal count is a script's copy of the outer launcher's count
             return Launcher("torch", ranks, name)
     return None
 
 
 def _in_sruns_terminal() -> bool:
-    """The variable alone does not tell: the steps that are started from that terminal inherit it."""
+    """Return whether this process runs in `srun --pty`'s terminal. Later steps inherit the variable, but no tty."""
     if not settings.text("SLURM_PTY_PORT"):
         return False
     from opbuild.optim.threads import processes
@@ -72,7 +73,7 @@ def _in_sruns_terminal() -> bool:
 
 
 def probe() -> tuple[Launcher, ...]:
-    """The launchers, outermost first. There are two where each task of srun or mpirun is a torchrun."""
+    """Return the launchers, outermost first. There are two if each task of srun or mpirun is a torchrun."""
     outer = _outer()
     inner = _torch(outer)
     if inner and outer and outer.kind == "slurm" and _in_sruns_terminal():
@@ -81,7 +82,7 @@ def probe() -> tuple[Launcher, ...]:
 
 
 def is_one_of_many() -> bool:
-    """Whether the job has other ranks, which a launcher that is not known here may have put on this node."""
+    """Return whether the job has other ranks, which an unknown launcher may have put on this node."""
     return any((_number(name) or 0) > 1 for name in ("WORLD_SIZE", "PMI_SIZE"))
 
 
@@ -90,21 +91,21 @@ def has_mpi_variables() -> bool:
 
 
 def mpi_says_it_binds() -> bool:
-    """Whether Open MPI 4 or Intel MPI has left word that it bound this rank."""
+    """Return whether a variable of Open MPI 4 or Intel MPI says that this rank was bound to cores."""
     return bool(settings.text("OMPI_MCA_orte_bound_at_launch") or settings.text("I_MPI_PIN_INFO"))
 
 
 def slurm_cpu_count() -> int | None:
-    """How many of this node's CPUs Slurm has granted."""
+    """Return how many of this node's CPUs Slurm has granted, or None outside Slurm."""
     return _number("SLURM_CPUS_ON_NODE")
 
 
 def slurm_bindings(tasks: int) -> list[frozenset[int]]:
-    """The CPUs that srun bound each task of this node to, this task's first. Empty if it does not say."""
+    """Return the CPUs that srun bound each task on this node to, this task first, or [] if srun does not say."""
     listed, task = settings.text("SLURM_CPU_BIND_LIST"), _number("SLURM_LOCALID")
     is_masks = settings.text("SLURM_CPU_BIND_TYPE").startswith("mask_cpu")
     if task is None or not is_masks or not re.fullmatch(r"(0x)?[0-9a-fA-F]+(,(0x)?[0-9a-fA-F]+)*", listed):
         return []
     masks = [int(mask, 16) for mask in listed.split(",")]
     bindings = [frozenset(cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1) for mask in masks]
-    return [bindings[(task + n) % tasks % len(bindings)] for n in range(tasks)]  # srun repeats a list that is short
+    return [bindings[(task + n) % tasks % len(bindings)] for n in range(tasks)]  # srun cycles through a short list

@@ -1,4 +1,4 @@
-"""The rule for how many threads a CPU step uses. The native code asks it too, and has no rule of its own."""
+"""Decides how many threads a CPU step uses. The native code calls this rule too, and has no rule of its own."""
 
 from __future__ import annotations
 
@@ -14,20 +14,20 @@ from opbuild.optim.threads import cores as cores_probe
 from opbuild.optim.threads import launchers
 from opbuild.optim.threads.cores import Cores
 
-LARGE_STEP = 1 << 22  # elements
+LARGE_STEP = 1 << 22  # from this many elements, a step on one thread is worth a notice
 
 _notice_given = threading.Lock()  # taken, and never released, by the step that gives the notice
 _WIDEN_THE_BINDING = "give each rank more cores (srun -c N, mpirun --bind-to none, torchrun without OMP_PROC_BIND)"
 
 
 class Policy(NamedTuple):
-    """A step follows torch.get_num_threads(), up to `most`, and takes `instead_of_one` where that is 1."""
+    """A rule for a step's threads: torch's thread count up to `most`, or `instead_of_one` if torch's count is 1."""
 
     instead_of_one: int
     most: int
-    reason: str  # for `most`; reason_for() explains any count
-    fixed: bool = False
-    available: int = 1  # the cores that this process could have without taking another rank's or passing a quota
+    reason: str  # explains `most`
+    fixed: bool = False  # OPBUILD_NUM_THREADS sets the count, and torch's count is ignored
+    available: int = 1  # the cores that this process could have without taking another rank's or exceeding a quota
     torchs_reason: str = "torch's thread count"
 
     def count_for(self, torch_threads: int) -> int:
@@ -36,11 +36,11 @@ class Policy(NamedTuple):
         return min(torch_threads, self.most)
 
     def reason_for(self, torch_threads: int) -> str:
-        """Why count_for() gives what it gives."""
+        """Return the explanation for the result of `count_for`."""
         return self.reason if self.count_for(torch_threads) == self.most else self.torchs_reason
 
     def count_for_step(self, torch_threads: int, elements: int) -> int:
-        """The same as count_for(). The process's first large step that leaves cores idle on one thread says so."""
+        """Return `count_for`'s result. Announce, once, a large step that gets one thread while cores are free."""
         count = self.count_for(torch_threads)
         if count == 1 and elements >= LARGE_STEP and self.available > 1 and _notice_given.acquire(blocking=False):
             fix = _WIDEN_THE_BINDING if self.most == 1 else f"set OPBUILD_NUM_THREADS={min(self.available, self.most)}"
@@ -56,7 +56,7 @@ def _counted(number: int, noun: str) -> str:
 
 
 def _share(ranks: int, cores: Cores) -> tuple[int, str]:
-    """How many cores are this rank's, and why."""
+    """Return this rank's share of the cores, and the explanation."""
     sharers = cores.sharers or math.ceil(ranks * cores.own / cores.job)
     share = max(1, cores.own // sharers)
     among = f"among {_counted(ranks, 'rank')}"
@@ -69,7 +69,7 @@ def _share(ranks: int, cores: Cores) -> tuple[int, str]:
 
 
 def decide(asked: int | None, omp_num_threads: str, ranks: int | None, cores: Cores, *, mpi: bool = False) -> Policy:
-    """`ranks` counts those of this node, and is None without a launcher."""
+    """Return the policy. `asked` is OPBUILD_NUM_THREADS; `ranks` counts this node's, or is None with no launcher."""
     if asked:
         return Policy(asked, asked, "OPBUILD_NUM_THREADS", fixed=True)
     torchs = "torch's thread count" + (f", with OMP_NUM_THREADS={omp_num_threads}" if omp_num_threads else "")
@@ -95,12 +95,12 @@ def decide(asked: int | None, omp_num_threads: str, ranks: int | None, cores: Co
 
 @functools.cache
 def _ranks_and_cores() -> tuple[int | None, Cores]:
-    """The ranks on this node, or None without a launcher, and their cores. Worked out once in each process."""
+    """Return the number of ranks on this node, or None without a launcher, and the counts of their cores."""
     started_by = launchers.probe()
     if not started_by:
         count = len(cores_probe.own())
         return None, Cores(count, count, cgroups.quota())
-    from opbuild.optim.threads import placement  # it needs psutil, which is slow to import
+    from opbuild.optim.threads import placement  # this module needs psutil, which is slow to import
 
     return math.prod(launcher.ranks for launcher in started_by), placement.probe(started_by)
 
@@ -109,7 +109,7 @@ host.after_fork(_ranks_and_cores.cache_clear)
 
 
 def current() -> Policy:
-    """The policy for this process, with the settings as they are now."""
+    """Return the policy for this process under the current settings."""
     ranks, cores = _ranks_and_cores()
     omp_num_threads = settings.text("OMP_NUM_THREADS")
     policy = decide(settings.num_threads(), omp_num_threads, ranks, cores, mpi=launchers.has_mpi_variables())

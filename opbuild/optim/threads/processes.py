@@ -1,4 +1,4 @@
-"""The tree of processes around this one, from psutil. A process that cannot be seen is left out."""
+"""Reads the process tree with psutil, and leaves out any process that cannot be inspected."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import psutil
 
-_UNSEEN = (psutil.Error, OSError)  # it has ended, it is another user's, or there is no /proc
+_UNSEEN = (psutil.Error, OSError)  # the process has ended or is another user's, or there is no /proc
 
 
 class Process(NamedTuple):
-    """One process, as it was when it was found."""
+    """A snapshot of one process."""
 
     pid: int
     parent: int
@@ -25,15 +25,15 @@ class Process(NamedTuple):
         return False
 
     def cpus(self) -> frozenset[int]:
-        """The CPUs that its main thread may run on. Empty if it has ended."""
+        """Return the CPUs that the process's main thread may run on, or an empty set if the process has ended."""
         with contextlib.suppress(*_UNSEEN):
             return frozenset(psutil.Process(self.pid).cpu_affinity() or ())
         return frozenset()
 
     def started_without(self, variable: str) -> bool:
-        """Whether its first environment is known to have lacked this variable.
+        """Return whether the process is known to have started without this environment variable.
 
-        Another user's cannot be read, and a process that sets its title wipes its own.
+        Return False if unknown: another user's environment is unreadable, and setting a process's title wipes it.
         """
         with contextlib.suppress(*_UNSEEN):
             environment = psutil.Process(self.pid).environ()
@@ -50,10 +50,10 @@ def _find(pid: int) -> Process | None:
 
 
 def lineage() -> list[Process]:
-    """This process, its parent, and so on upwards."""
+    """Return this process, its parent, and all further ancestors."""
     process = _find(os.getpid())
     if process and process.parent != os.getppid():
-        return []  # /proc belongs to another PID namespace, where this number is a stranger's
+        return []  # /proc belongs to another PID namespace, where our pid names a different process
     found: list[Process] = []
     while process and process not in found:
         found.append(process)
@@ -61,11 +61,14 @@ def lineage() -> list[Process]:
     return found
 
 
-def counterparts(line: Sequence[Process]) -> list[Process]:
-    """The processes that descend from the last of `line` through programs of the same names as its first does."""
+def counterparts(chain: Sequence[Process]) -> list[Process]:
+    """Return the launcher's descendants that look like this rank: the programs on their path have the same names.
+
+    `chain` runs from this rank up to the launcher.
+    """
     everyone = list(filter(None, map(_find, psutil.pids())))
-    generation = [line[-1]]
-    for model in reversed(line[:-1]):
+    generation = [chain[-1]]
+    for model in reversed(chain[:-1]):
         parents = {process.pid for process in generation}
         generation = [process for process in everyone if process.parent in parents and process.name == model.name]
     return generation

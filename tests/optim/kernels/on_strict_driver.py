@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import opbuild
-from opbuild.optim.kernels import library, python_api
-from opbuild.optim.step import Step
+from opbuild.optim.kernels import device_kernel, python_api
+from opbuild.optim.step import PendingStep
 from tests import adam
 from tests.adam import after_steps, assert_same_bits
 from tests.optim.kernels import on_any_launcher, pretend_gpus
@@ -62,12 +62,12 @@ opening = [("cuDevicePrimaryCtxRetain", 0), ("cuCtxPushCurrent_v2", 0), ("cuModu
 for function, after in [*opening, ("cuModuleGetFunction", 0), ("cuModuleGetFunction", 12)]:
     driver.fake_fail(function.encode(), after, 999)
     with pytest.raises(opbuild.OpBuildError, match="(?s)failed on cuda:0.*CUDA error 999: a stand-in's failure"):
-        library.kernel_for(0)
+        device_kernel.kernel_for(0)
     assert (driver.fake_retained(0), driver.fake_modules(), current_context()) == (0, 0, None), function
 
 # The first use launches every kernel, and each device gets the image that the runs-on rule gives it.
 for ordinal in range(3):
-    library.kernel_for(ordinal)
+    device_kernel.kernel_for(ordinal)
     assert driver.fake_kernels_never_launched() == 0
 assert [driver.fake_loaded_arch(ordinal) for ordinal in range(3)] == [90, 80, -90]
 
@@ -113,10 +113,10 @@ if python_api._describe_function():
     module.multi_tensor_adam(1, None, copies, *numbers)
     expected = after_steps(opbuild.FusedAdam(adam.simple()))
     with pretend_gpus.every_plain_tensor_on(1):
-        library.kernel_for(1)  # binding it anew checks each of its kernels, with launches of its own
+        device_kernel.kernel_for(1)  # binding it anew checks each of its kernels, with launches of its own
         optimizer, before = opbuild.FusedAdam(adam.simple()), driver.fake_launches(1)
         optimizer.step()
-        Step._add = None  # the path through Python
+        PendingStep._add = None  # the path through Python
         assert_same_bits(after_steps(optimizer, 2), expected)
         module.multi_tensor_adam(1, None, lists, *numbers)
         assert driver.fake_launches(1) == before + 4

@@ -10,7 +10,7 @@ import opbuild
 from opbuild.base.targets import gpu
 from opbuild.cache.store.layout import Entry
 from opbuild.jit.loading.op import LoadedOp
-from opbuild.optim.kernels import library, loading
+from opbuild.optim.kernels import device_kernel, loading
 from tests import adam
 from tests.optim.kernels import on_any_launcher, pretend_gpus
 
@@ -34,9 +34,9 @@ def fail_after(count, code=222):
 
 fail_after(0, 209)
 with pytest.raises(opbuild.OpBuildError, match="(?s)error 209.*TORCH_CUDA_ARCH_LIST"):
-    library.kernel_for(0, bits)
+    device_kernel.kernel_for(0, bits)
 error.value = 0
-library.kernel_for(0, bits)
+device_kernel.kernel_for(0, bits)
 assert stream.value == 4321
 with pytest.raises(opbuild.OpBuildError, match=r"cannot step on cuda:1, Fake 61 \(sm_61\)"):
     opbuild.FusedAdam(pretend_gpus.on_gpu(adam.simple(), 0, 1), optim_bits=bits)

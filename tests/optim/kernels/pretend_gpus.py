@@ -10,7 +10,7 @@ import types
 import torch
 
 from opbuild.optim import norm, sharding
-from opbuild.optim.kernels import library, python_api, table
+from opbuild.optim.kernels import device_kernel, python_api, table
 
 streams = {}  # the current one of each device
 
@@ -35,7 +35,7 @@ def install():
     torch.cuda.device = lambda ordinal: contextlib.nullcontext()
     torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.current_stream = lambda ordinal: types.SimpleNamespace(cuda_stream=streams.get(ordinal, 0))
-    for module in (library, table, norm, sharding):
+    for module in (device_kernel, table, norm, sharding):
         module.torch_device = lambda ordinal: torch.device("cpu")
 
 
@@ -54,11 +54,11 @@ def every_plain_tensor_on(ordinal):
 
     python_api._describe_function = lambda: ctypes.cast(describe, ctypes.c_void_p).value
     torch.Tensor.get_device, torch.Tensor.is_cuda = lambda _: ordinal, True
-    library.kernel_of.cache_clear()
+    device_kernel.kernel_of.cache_clear()
     try:
         yield
     finally:
         del torch.Tensor.get_device, torch.Tensor.is_cuda
         python_api._describe_function = real_function
-        library.kernel_of.cache_clear()
-        library.kernel_for(ordinal)  # binds the real function again
+        device_kernel.kernel_of.cache_clear()
+        device_kernel.kernel_for(ordinal)  # binds the real function again

@@ -15,8 +15,8 @@ import torch
 
 import opbuild
 from opbuild.frontends.adam_modules import CpuAdamModule
-from opbuild.optim.kernels import abi, c_interface, library, loading, python_api
-from opbuild.optim.step import Step
+from opbuild.optim.kernels import abi, c_interface, device_kernel, loading, python_api
+from opbuild.optim.step import PendingStep
 from opbuild.optim.threads import policy as threads
 from opbuild.optim.threads.cores import Cores
 from tests import adam, support
@@ -56,7 +56,7 @@ def outcomes(make_call):
         module = type(opbuild.CPUAdamBuilder().load())(loading.loaded("cpu_adam"), {0: False, 1: True})
         name, arguments = make_call()
         if is_native:
-            module._settle = lambda *_: "declined"
+            module._finish_in_python = lambda *_: "declined"
         else:
             module._apply = lambda _: abi.DECLINED
         try:
@@ -123,7 +123,7 @@ def test_ordinary_parameters_never_take_the_path_through_python_after_their_firs
     image = adam.noise(0, 2, 3, 4, 5, dtype=dtype).contiguous(memory_format=torch.channels_last)
     optimizer = make([*adam.simple(sizes=(5, 0, 70), dtype=dtype), adam.parameter(image, image.clone())], **options)
     optimizer.step()
-    monkeypatch.setattr(Step, "_add", lambda *_: pytest.fail("the native gatherer declined"))
+    monkeypatch.setattr(PendingStep, "_add", lambda *_: pytest.fail("the native gatherer declined"))
     optimizer.step()
     assert {int(state["step"]) for state in optimizer.state.values()} == {2}
 
@@ -161,7 +161,7 @@ def test_the_library_imports_all_that_python_offers(op):
 
 
 def test_deepspeeds_multi_tensor_call_takes_the_native_path(monkeypatch):
-    monkeypatch.setattr(library.Kernel, "launch_of", lambda *_: pytest.fail("the native path declined"))
+    monkeypatch.setattr(device_kernel.Kernel, "launch_of", lambda *_: pytest.fail("the native path declined"))
     lists = [[torch.ones(5)] for _ in range(4)]
     opbuild.FusedAdamBuilder().load().multi_tensor_adam(1, None, lists, 0.1, 0.9, 0.99, 1e-8, 1, 1, 1, 0.0)
     assert (lists[1][0] < 1).all()

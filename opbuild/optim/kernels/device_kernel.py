@@ -1,4 +1,4 @@
-"""The kernel of one device: how a call reaches it, and its check against known values before it meets a weight."""
+"""Prepares a loaded Adam library for one device, and checks it against known values before its first real step."""
 
 from __future__ import annotations
 
@@ -32,11 +32,11 @@ class Kernel:
         self._library = AdamLibrary(op.handle, f"{op.manifest.op} ({op.info.target})")
         self.sum_slots = self._library.sum_slots
         self._addresses = {"step": address_of(op.handle, "opbuild_step")}
-        self._threads_for: Callable[[int, int], int] | None = None  # of torch's count and a step's elements
+        self._threads_for: Callable[[int, int], int] | None = None  # (torch's threads, elements) -> threads
         python_api.bind(op.handle)
-        holding = ctypes.PyDLL(op.handle._name, handle=op.handle._handle)
-        self.collect = declare(holding, "collect", None, POINTER(abi.Gathering))
-        self.commit = declare(holding, "commit", None, POINTER(abi.Commit))
+        with_gil = ctypes.PyDLL(op.handle._name, handle=op.handle._handle)
+        self.collect = declare(with_gil, "collect", None, POINTER(abi.Gathering))
+        self.commit = declare(with_gil, "commit", None, POINTER(abi.Commit))
         self.apply = python_api.as_built_in(address_of(op.handle, "opbuild_apply"))
         with self.entered() as stream:
             self._session = self._open_device()
@@ -48,11 +48,11 @@ class Kernel:
             raise problem.about(self.info.path).error(summary)
 
     def entered(self) -> AbstractContextManager[int]:
-        """Makes the device current, and gives the stream to queue on. Raises if no step may start now."""
+        """Return a context that makes the device current and yields its stream, or raises if no step may start."""
         return _NO_STREAM
 
     def call_target(self, entry: str, stream: int = 0) -> bytes:
-        """All that `apply` needs besides a call's own arguments. It is valid while this kernel lives."""
+        """Return the abi.CallTarget for the native `apply`, as bytes. The bytes are valid while this kernel lives."""
         count_threads = id(self._threads_for) if self._threads_for else None
         address = self._addresses[entry]
         return bytes(abi.CallTarget(address, stream, self._session, count_threads, self.device, entry == "undo"))
@@ -69,7 +69,7 @@ class Kernel:
         call.stream, call.session = stream, self._session
 
     def launch_of(self, entry: str, call: abi.Call, stream: int, elements: int) -> abi.Launch:
-        """For `commit`. It is valid while `call` lives."""
+        """Return the abi.Launch that `commit` needs to run `call`. The caller must keep `call` alive."""
         self._complete(call, stream, elements)
         return abi.Launch(self._addresses[entry], ctypes.addressof(call))
 
@@ -86,19 +86,19 @@ class Kernel:
 
 
 class CpuKernel(Kernel):
-    """cpu_adam, on this process's share of the cores."""
+    """The cpu_adam library, which runs on this process's share of the cores."""
 
     def __init__(self, op: LoadedOp) -> None:
         super().__init__(op, abi.CPU)
         if hasattr(op.handle, "opbuild_undo"):  # 8-bit moments cannot be rolled back
             self._addresses["undo"] = address_of(op.handle, "opbuild_undo")
-        # The cache answers the native code without a Python frame, which would show on small tensors.
+        # The native code calls this function. A cache hit needs no Python frame, which would slow small steps.
         self._threads_for = functools.lru_cache(maxsize=256)(policy.current().count_for_step)
         pool.bind(op.handle)
 
 
 class CudaKernel(Kernel):
-    """fused_adam on one GPU, whichever compiler built it."""
+    """The fused_adam library on one GPU, whether nvcc or NVRTC built it."""
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[int]:
@@ -127,7 +127,7 @@ class CudaKernel(Kernel):
 @functools.cache
 @host.forks_postponed()
 def kernel_of(op: LoadedOp, device: int) -> Kernel:
-    """The kernel that all this process's optimizers share for one library and one device."""
+    """Return the kernel for one library and one device. All optimizers in this process share that kernel."""
     return CpuKernel(op) if device == abi.CPU else CudaKernel(op, device)
 
 
