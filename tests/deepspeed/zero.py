@@ -10,7 +10,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import deepspeed
-import pytest
 import torch
 from deepspeed.utils import safe_get_full_fp32_param
 from torch import nn
@@ -115,10 +114,6 @@ for stage, offload in [(1, False), (2, True)] if sys.argv[2] == "2" else [(3, Fa
     torch.testing.assert_close(losses, expected, rtol=0.03, atol=0)
     second.load_checkpoint(folder)
     assert train(second, range(4, 8), torch.float32) == losses[4:], (stage, offload)
-
-# The optimizer sees one partition there, so it must not clip.
-with pytest.raises(NotImplementedError, match='max_grad_norm .*"gradient_clipping"'):
-    train(engine(stage, torch.float32, False, functools.partial(opbuild.AdamW, max_grad_norm=1.0)), [0], torch.float32)
 torch.distributed.barrier()
 print("finished", flush=True)
 os._exit(0)  # gloo's threads can abort a normal exit

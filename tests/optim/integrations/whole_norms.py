@@ -1,4 +1,4 @@
-"""Run by test_sharding.py on two ranks: max_grad_norm and checkpoints under FSDP1 and ZeroRedundancyOptimizer."""
+"""Run by test_guards.py on two ranks: max_grad_norm and checkpoints under FSDP1 and ZeroRedundancyOptimizer."""
 
 import copy
 import functools
@@ -6,6 +6,7 @@ import gc
 import itertools
 import os
 import warnings
+from datetime import timedelta
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from tests import adam
 from tests.adam import BF16, F16, F32
 
 warnings.simplefilter("ignore")
-dist.init_process_group("gloo")
+dist.init_process_group("gloo", timeout=timedelta(minutes=2))  # a guard that has gone blind can leave a rank waiting
 rank, CPU = dist.get_rank(), torch.device("cpu")
 HYPER = {"lr": 0.01, "weight_decay": 0.1, "eps": 1e-3}
 KINDS = (opbuild.AdamW, opbuild.CPUAdam, opbuild.FusedAdam)

@@ -1,4 +1,4 @@
-"""Run by test_sharding.py on two ranks: torch's ways to resume, into an optimizer with other options."""
+"""Run by test_guards.py on two ranks: torch's ways to resume, into an optimizer with other options."""
 
 import copy
 import itertools
