@@ -26,7 +26,7 @@ from opbuild.toolchain import torch_build
 OLDEST, NEWEST = (0, 16), (0, 20)
 _THEIR_BUILDER = "DeepSpeed's own builder"
 
-_Patch = tuple[type, str, Callable[..., Any]]  # a class, and the name and the new value of one of its methods
+_Patch = tuple[type, str, Callable[..., Any]]  # a class, a method's name, and the method's replacement
 
 
 def _is_tested(version: str) -> bool:
@@ -192,7 +192,7 @@ def _for_the_adam_classes(ours: tuple[str, ...]) -> Iterator[_Patch]:
     if "cpu_adam" in ours:
         yield classes.DeepSpeedCPUAdam, "__init__", optimizers.patched_cpu_adam_init(classes.DeepSpeedCPUAdam.__init__)
     if "fused_adam" in ours:
-        # torch wraps a class's `step` for its hooks when the first optimizer is made, which may have happened already.
+        # Wrap the new `step` for torch's hooks here, as optimizers that already exist would otherwise skip the hooks.
         step: Any = torch.optim.Optimizer.profile_hook_step(optimizers.fused_adam_step)
         step.hooked = True
         yield classes.FusedAdam, "step", step

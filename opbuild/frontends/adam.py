@@ -27,7 +27,7 @@ def _cpu_module(op: LoadedOp) -> CpuAdamModule:
 
 
 class _AdamBuilder(OpBuilder):
-    """A builder that describes one of opbuild's own ops. Overriding its lists does not change what is built."""
+    """A builder that describes one of opbuild's own ops. Overriding its methods does not change the build."""
 
     def _spec(self) -> OpSpec:
         return definitions.named(self.NAME)

@@ -16,7 +16,7 @@ from opbuild.optim.kernels import device_kernel, hyperparameters, loading
 from opbuild.optim.kernels.abi import CPU, DECLINED
 from opbuild.optim.kernels.device_kernel import Kernel
 
-# How many arguments follow optimizer_id: those of a plain update, then grad_scale, then the 16-bit copy.
+# The number of arguments after optimizer_id: for a plain update, with grad_scale, and with a 16-bit copy as well.
 _PLAIN, _SCALED, _WITH_COPY = 11, 12, 13
 
 

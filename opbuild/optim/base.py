@@ -119,8 +119,8 @@ class AdamBase(Resumable):
         if limit is not None and not self.state and set_state_dict.is_making_a_template():
             limit = None  # ranks that already have a state skip this step, so summing the norm would hang
 
-        # GradScaler sets these two attributes around the call. Reading them waits for a GPU, as GradScaler itself
-        # does with most optimizers, because the counters are kept on the host.
+        # GradScaler sets `found_inf` and `grad_scale` before it calls `step`. Reading them waits for the GPU, but is
+        # needed because the step counts are on the host. GradScaler waits in the same way with most optimizers.
         if self.amp_scaling:
             if getattr(self, "found_inf", False):
                 self.grad_norm = (

@@ -199,7 +199,7 @@ def _refusing_together(wrapper: Any) -> Iterator[None]:
 
 
 class Resumable(CheckedGroups):
-    """An optimizer that converts each state that it loads to the kind that its own options ask for."""
+    """An optimizer that converts each loaded state to the dtypes and the bits that its own options ask for."""
 
     _PICKLED: tuple[str, ...] = (
         *("fp32_optimizer_states", "max_grad_norm", "master_weights", "stochastic_rounding", "amp_scaling"),

@@ -118,7 +118,7 @@ class CPUAdam(DeepSpeedStyleAdam):
         with signals.held_back(), torch.no_grad():
             for index, param in enumerate(step.by_row()):
                 row = step.table.rows[index]
-                if row.counter and not row.numel:  # an empty parameter has no piece, but its step counts
+                if row.counter and not row.numel:  # an empty parameter has no piece, but its step count must advance
                     nothing = torch.empty(0, dtype=torch.bfloat16, device="cpu")
                     step.table.piece(index, 0, nothing).run(self._kernels, "step", scale)
                 for start in range(0, row.numel, size):

@@ -106,7 +106,7 @@ class CheckedGroups(torch.optim.Optimizer):
 
     def _check_keys(self, group: Mapping[str, Any], *, is_stepping: bool) -> None:
         for name in () if self._LIKE_TORCH else _ONLY_LIKE_TORCH:
-            # torch.compile writes `capturable` into the groups. A real capture is refused by the kernel.
+            # Allow `capturable` during a step, as torch.compile sets it. The kernel refuses a real CUDA graph capture.
             if group.get(name) and not (name == "capturable" and is_stepping):
                 raise self._refuse(name)
         for name in OF_THE_WHOLE_OPTIMIZER:
@@ -161,7 +161,7 @@ class CheckedGroups(torch.optim.Optimizer):
             for param in (param for param in group["params"] if wrappers.has_fsdp1([param])):
                 if options.optim_bits == 8:
                     raise NotImplementedError("FSDP1 cannot save a state with optim_bits=8; use FSDP2, or 32 bits")
-                if not hasattr(param, "_is_flat_param"):  # use_orig_params=True
+                if not hasattr(param, "_is_flat_param"):  # an original parameter, so FSDP1 has use_orig_params=True
                     kinds.setdefault(param.dtype, set()).add((options.moment_dtype(param), options.gives_master(param)))
         if any(len(found) > 1 or (dtype, True) in found for dtype, found in kinds.items()):
             raise NotImplementedError(

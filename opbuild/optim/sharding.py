@@ -54,7 +54,7 @@ def zeros_sharded_like(param: Any, whole: Tensor, part: Tensor, placements: tupl
     if is_sharded(param):
         from torch.distributed.tensor import DTensor
 
-        # from_local would move real memory to the mesh's device, and an offloaded parameter is not there.
+        # Wrap the meta tensor: from_local would move real memory to the mesh's GPU, even for an offloaded parameter.
         part = DTensor.from_local(part, param.device_mesh, placements, shape=whole.shape, stride=whole.stride())
     return torch.zeros_like(part, device=param.device)
 

@@ -115,7 +115,7 @@ def completed(
     states = {}
     for key, param in zip((key for group in groups for key in group["params"]), params, strict=False):
         names = names_by_key.get(key, ())
-        arrived = template.get(param, {}) if isinstance(key, str) else {}  # torch matches by name, not by number
+        arrived = template.get(param, {}) if isinstance(key, str) else {}  # torch's template matches only named keys
         state = {name: value for name, value in saved["state"].get(key, {}).items() if name in names}
         if missing := [name for name in names if name not in arrived]:
             found = shared({name: given.get(key, {}).get(name) for name in missing})

@@ -11,7 +11,7 @@ FLOAT32, BFLOAT16, FLOAT16, ABSENT = range(4)
 CODES = ABSENT  # in the place of the moments' dtype, this value means 8-bit codes
 STOCHASTIC, MASTER = 1 << 8, 1 << 9
 ANY_FORMAT, ANY_CODED_FORMAT = 0xFFFFFFFF, 0xFFFFFFFE
-ORDINARY, SHARDED, UNKNOWN = range(3)  # what the native code may assume of a type of tensor
+ORDINARY, SHARDED, UNKNOWN = range(3)  # the results of tensors.kind_of_type: plain tensor, DTensor, or left to Python
 
 
 def make_format(param: int, grad: int, moments: int, copy: int = ABSENT) -> int:

@@ -13,7 +13,7 @@ _PACKAGE = Path(__file__).parents[2]
 # An installed package holds csrc; in a checkout csrc lies beside the package.
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
-# No C++ runtime is linked, so conda's older libstdc++ cannot matter. Fast-math is also cancelled at the link,
+# No C++ runtime is linked, so conda's older libstdc++ cannot matter. Fast-math is turned off for the link too,
 # where it would add start-up code that flushes subnormals in the whole process.
 _EXACT = ("-O2", "-fno-fast-math", "-fno-unsafe-math-optimizations")
 _HOST = (

@@ -25,7 +25,7 @@ def torch_device(device: int) -> torch.device:
 
 
 class Kernel:
-    """One library, made ready for one device. The GIL is released only while an entry point runs."""
+    """A loaded library, ready to step one device's tensors. The GIL is released only while an entry point runs."""
 
     def __init__(self, op: LoadedOp, device: int) -> None:
         self.info, self.device, self._op = op.info, device, op
@@ -131,7 +131,7 @@ def kernel_of(op: LoadedOp, device: int) -> Kernel:
     return CpuKernel(op) if device == abi.CPU else CudaKernel(op, device)
 
 
-host.after_fork(kernel_of.cache_clear)  # the child may have other cores
+host.after_fork(kernel_of.cache_clear)  # a forked child may have other cores, so it must count its threads anew
 
 
 def kernel_for(device: int, optim_bits: int = 32) -> Kernel:

@@ -1,4 +1,4 @@
-"""Checks hyper-parameters, step counts and boolean options, and words the errors."""
+"""Checks hyper-parameters, step counts and boolean options, and raises ValueError for a bad value."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Checks that the kernels can step the tensors of one parameter, and words the errors."""
+"""Checks that the kernels can step the tensors of one parameter, and says why if they cannot."""
 
 from __future__ import annotations
 

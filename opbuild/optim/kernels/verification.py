@@ -23,7 +23,7 @@ class _Unavailable(Exception):
 
 
 class _BorrowedGpu:
-    """One GPU's primary context, made current through the driver alone."""
+    """A GPU's primary context, which is made current through the CUDA driver, without torch."""
 
     def __init__(self, ordinal: int) -> None:
         self._driver = ctypes.CDLL("libcuda.so.1")

@@ -102,7 +102,7 @@ def probe(started_by: Sequence[Launcher]) -> Cores:
 
     if any(own_count < allocation.cores for allocation in allocations):
         seen, ranks = _seen_bindings(started_by, lineage), math.prod(launcher.ranks for launcher in started_by)
-        if own_count < job:  # then a rank that still has all the job's cores has yet to bind itself
+        if own_count < job:  # ranks are being bound, so skip any rank that is still unbound
             seen = [binding for binding in seen if len(binding) < job]
         if len(seen) == ranks:
             sharers, bindings = _most_on_one_core(own, seen), seen

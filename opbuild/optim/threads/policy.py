@@ -16,7 +16,7 @@ from opbuild.optim.threads.cores import Cores
 
 LARGE_STEP = 1 << 22  # from this many elements, a step on one thread is worth a notice
 
-_notice_given = threading.Lock()  # taken, and never released, by the step that gives the notice
+_notice_given = threading.Lock()  # acquired once and never released, so the notice appears only once
 _WIDEN_THE_BINDING = "give each rank more cores (srun -c N, mpirun --bind-to none, torchrun without OMP_PROC_BIND)"
 
 
@@ -87,8 +87,8 @@ def decide(asked: int | None, omp_num_threads: str, ranks: int | None, cores: Co
         if share == 1:
             available = 1  # more threads would not reach more cores
         return Policy(1, settings.MOST_THREADS, torchs, available=available, torchs_reason=torchs)
-    # The user has not asked for the 1 that torchrun puts in OMP_NUM_THREADS, nor for the 1 that MKL gives torch when
-    # it finds MPI's variables.
+    # Under a launcher, torch's count of 1 is not the user's choice, so use the rank's share instead: torchrun sets
+    # OMP_NUM_THREADS=1, and MKL gives torch one thread when it finds MPI's variables.
     one_is_unasked = ranks is not None and (mpi or omp_num_threads == "1")
     return Policy(share if one_is_unasked else 1, most, reason, available=available, torchs_reason=torchs)
 

@@ -18,7 +18,8 @@ def check_under_deepspeed(name):
     support.need_module("deepspeed")
     one_rank = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "DS_ACCELERATOR": "cpu"}
     loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": support.free_port(), "GLOO_SOCKET_IFNAME": "lo"}
-    assert "finished" in support.run(sys.executable, HERE / "under_deepspeed.py", name, **one_rank, **loopback).stdout
+    done = support.run(sys.executable, HERE / "under_deepspeed.py", name, HF_HUB_OFFLINE=1, **one_rank, **loopback)
+    assert "finished" in done.stdout
 
 
 def test_the_optimizer_notices_fsdp1_zero_redundancy_and_pipeline_stages():
@@ -36,6 +37,7 @@ def test_max_grad_norm_is_refused_on_deepspeeds_partitions():
 
 @pytest.mark.deepspeed
 def test_our_optimizer_says_what_accelerates_swap_drops():
+    support.need_module("transformers")  # Accelerate's DeepSpeed plugin imports it
     support.need_module("accelerate")
     check_under_deepspeed("swap_of_our_optimizer")
 
