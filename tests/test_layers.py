@@ -24,7 +24,7 @@ def test_one_module_starts_processes():
 
 
 def test_only_the_integrations_look_at_a_callers_frame_or_at_the_heap():
-    readers = files_with(r"_getframe|walk_stack|f_back|inspect\.(stack|currentframe)|gc\.get_", "**/*.py")
+    readers = files_with(r"_getframe|walk_stack|\bf_back|inspect\.(stack|currentframe)|gc\.get_", "**/*.py")
     assert readers
     assert not {file for file in readers if "/integrations/" not in file}
 

@@ -32,7 +32,7 @@ def fails_in_0_17(reason):
 
 
 @pytest.fixture(autouse=True)
-def _deepspeed(monkeypatch, tmp_path, unoptimised):
+def _deepspeed(monkeypatch, tmp_path):
     support.need_module("deepspeed")
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "stock"))

@@ -15,7 +15,7 @@ from tests.support import cli_json, python
 
 pytestmark = pytest.mark.nvrtc
 DRY_RUN = ("prebuild", "fused_adam", "--cuda-arch", "9.0", "--dry-run")
-FIRST_USE = "from tests.optim.kernels import pretend_gpus as p; p.install(); p.library.kernel_for(0)"
+FIRST_USE = "from tests.optim.kernels import pretend_gpus as p; p.install(); p.device_kernel.kernel_for(0)"
 
 
 @pytest.fixture(scope="module")

@@ -105,7 +105,7 @@ def test_a_recording_that_cannot_be_written_or_read_is_one_error(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_a_two_rank_deepspeed_job_is_recorded_replayed_and_run_with_no_compiler(tmp_path, unoptimised):
+def test_a_two_rank_deepspeed_job_is_recorded_replayed_and_run_with_no_compiler(tmp_path):
     support.need_module("deepspeed")
     files = {"native.cpp": support.c_module("native", 1), "inline.txt": support.c_module("inline_op", 2)}
     first = write(tmp_path / "first", files | {"job.py": Path(__file__).with_name("job.py").read_text()})
