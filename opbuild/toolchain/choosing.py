@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opbuild.base import settings
@@ -54,7 +53,9 @@ def choose(request: Request) -> Toolchain:
     refusals: list[Problem] = []  # against each pair of an nvcc and a host compiler
     for choice in choices:
         if not isinstance(choice.compiler, Toolkit):
-            why = _why_not_nvcc([*refusals, *rejections], is_allowed="nvcc" in request.cuda_compilers)
+            why = "OPBUILD_CUDA_COMPILER asks for it"
+            if "nvcc" in request.cuda_compilers:
+                why = f"no nvcc suits: {against[0]}" if (against := refusals or rejections) else "there is no nvcc"
             choice = replace(choice, notes=(f"NVRTC is used because {why}", *choice.notes))
             return replace(plain, cuda=choice, why_not_nvcc=why, passed_over=(*rejections, *refusals))
         if chosen := _with_host_compiler(plain, choice, request, refusals):
@@ -116,9 +117,3 @@ def _named_host(in_flags: Words, *, uses_torch: bool) -> Words:
     variables = (*(["CC"] if uses_torch else []), "NVCC_CCBIN", "CUDAHOSTCXX")
     named = in_flags or next(filter(None, map(settings.words, variables)), ())
     return (os.path.join(named[0], "g++"),) if named and os.path.isdir(named[0]) else named  # nvcc takes a folder too
-
-
-def _why_not_nvcc(against_each: Sequence[Problem], *, is_allowed: bool) -> str:
-    if not is_allowed:
-        return "OPBUILD_CUDA_COMPILER asks for it"
-    return f"no nvcc suits: {against_each[0]}" if against_each else "there is no nvcc"

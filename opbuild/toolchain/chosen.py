@@ -35,15 +35,6 @@ class Identity(NamedTuple):
     is_clang: bool  # of the C++ compiler, or of nvcc's host compiler
 
 
-def programs_in(command: Words) -> Words:
-    """Return the compiler of a command, after any launcher such as ccache."""
-
-    def is_a_program(word: str) -> bool:
-        return not (word.startswith(("-", "@")) or word.endswith((".o", ".cu", *options.SOURCES)))
-
-    return (command[0], *itertools.takewhile(is_a_program, command[1:]))
-
-
 @dataclass(frozen=True)
 class Toolchain:
     """The tools of one build. `choosing.choose` makes a Toolchain for run-time builds and for packages alike."""
@@ -95,14 +86,19 @@ class Toolchain:
         return found
 
     def is_nvcc(self, command: Words) -> bool:
-        if self.cxx and command[: len(self.cxx)] == self.cxx:
+        if (names := self.compiler_in(command)) == self.cxx:
             return False
-        names = programs_in(command)
         return bool(self.toolkit and self.toolkit.nvcc in names) or any("nvcc" in Path(each).name for each in names)
 
     def compiler_in(self, command: Words) -> Words:
-        """Return the start of the command that names its C++ compiler, with any flags that CXX holds."""
-        return self.cxx if self.cxx and command[: len(self.cxx)] == self.cxx else programs_in(command)
+        """Return the command's leading words: any wrapper such as ccache, the compiler, and any flags from CXX."""
+
+        def is_a_program(word: str) -> bool:
+            return not (word.startswith(("-", "@")) or word.endswith((".o", ".cu", *options.SOURCES)))
+
+        if self.cxx and command[: len(self.cxx)] == self.cxx:
+            return self.cxx
+        return (command[0], *itertools.takewhile(is_a_program, command[1:]))
 
     def describe(self, trial: compiler.Trial, search_paths: Mapping[str, str]) -> dict[str, object]:
         """Return the toolchain's part of an entry's key. It holds no path, so equal tools give equal entries anywhere.

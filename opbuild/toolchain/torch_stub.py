@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import importlib.util
 import os
 import sys
 from types import ModuleType, SimpleNamespace
+
+from opbuild.toolchain import torch_build
 
 
 def _module(name: str, **contents: object) -> ModuleType:
@@ -25,13 +26,11 @@ def install() -> None:
     """Make `torch` and `torch.utils` empty packages over torch's real files."""
     if "torch" in sys.modules:
         return  # a site's start-up code has paid for it already
-    spec = importlib.util.find_spec("torch")
-    if not spec or not spec.origin:
-        raise ImportError("torch is not installed")
-    folder = os.path.dirname(spec.origin)
+    folder = str(torch_build.probe().folder)
+    init = os.path.join(folder, "__init__.py")
     utils = _module("torch.utils", __path__=[os.path.join(folder, "utils")])
     absent = SimpleNamespace(_is_compiled=lambda: False, get_arch_list=list)
-    _module("torch", __path__=[folder], __file__=spec.origin, utils=utils, cuda=absent, xpu=absent, _is_a_stub=True)
+    _module("torch", __path__=[folder], __file__=init, utils=utils, cuda=absent, xpu=absent, _is_a_stub=True)
     _module("torch._utils_internal", get_file_path=lambda *parts: os.path.join(os.path.dirname(folder), *parts))
     # torch's own lock imports torch._C, and no other process knows the build folder.
     _module("torch.utils._filelock", FileLock=contextlib.nullcontext)

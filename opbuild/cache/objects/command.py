@@ -54,7 +54,8 @@ class CommandResult(NamedTuple):
     problem: Problem | None = None  # why it failed
     dependencies: Dependencies | None = None  # of a compile that succeeded
     was_reused: bool = False
-    files: Mapping[str, str] = {}  # the text of each file that was made for these words
+    files: Mapping[str, str] = {}  # the name and the text of each header that was generated for this command
+    peak: int = 0  # the most memory that the command used, in bytes
 
     @property
     def line(self) -> str:
@@ -69,10 +70,12 @@ class Depfile(NamedTuple):
     targets: Sequence[str]  # in make's syntax
     has_phony_rules: bool  # as -MP asks
 
-    def text(self, source: str, headers: Sequence[str]) -> str:
-        names = list(map(_for_make, (source, *headers)))
+    def write(self, cwd: Path, command: Command, read: set[str]) -> None:
+        headers = sorted(read - {str(command.source)})
+        names = list(map(_for_make, (command.input, *headers)))
         phony_rules = [f"{name}:\n" for name in names[1:]] if self.has_phony_rules else []
-        return "".join([" ".join(self.targets), ": ", " \\\n ".join(names), "\n", *phony_rules])
+        text = "".join([" ".join(self.targets), ": ", " \\\n ".join(names), "\n", *phony_rules])
+        (cwd / self.path).write_bytes(os.fsencode(text))
 
 
 class Written(NamedTuple):

@@ -16,12 +16,12 @@ from opbuild.base.system import children
 from opbuild.base.targets import gpu
 from opbuild.cache.deps.folders import HEADER
 from opbuild.cache.deps.recorder import Files
-from opbuild.cache.deps.tracker import Tracker
+from opbuild.cache.deps.tracker import Tracker, named_in
 from opbuild.cache.objects.command import Command, CommandResult
 from opbuild.cache.objects.dependency_finder import DependencyFinder
 from opbuild.cache.objects.progress import Activity
 from opbuild.cache.objects.scheduler import Scheduler, job_count
-from opbuild.cache.objects.stored import Bucket
+from opbuild.cache.objects.stored import StoredObjects
 from opbuild.cache.objects.workspace import Workspace
 from opbuild.errors import SourcesChanged, logger
 from opbuild.toolchain.flags import options
@@ -56,44 +56,41 @@ class Core:
     def _fast(self) -> FastCompiler:
         from opbuild.cache.objects.fast.compiler import FastCompiler  # a build of our own kernels does not wait for it
 
-        return FastCompiler(self.workspace, self._run, self._may_be_stored)
+        return FastCompiler(self.workspace, self.run, self._may_be_stored)
 
     def make(self, command: Command) -> CommandResult:
         """Leave the command's object at its output, or say why not. Raise SourcesChanged if an input changes."""
-        if not (bucket := self._bucket_for(command)):
+        if not (stored := self._stored_for(command)):
             return self._compile_and_keep(command, None)
-        if not (stored := bucket.fetch()):
-            with bucket.lock(self._activity.is_working):
-                if not (stored := bucket.fetch()):  # another build may have stored the object meanwhile
-                    return self._compile_and_keep(command, bucket)
-        return stored
+        if not (reused := stored.fetch()):
+            with stored.lock(self._activity.is_working):
+                if not (reused := stored.fetch()):  # another build may have stored the object meanwhile
+                    return self._compile_and_keep(command, stored)
+        return reused
 
-    def run(self, words: Sequence[str], stdout_to: str = "") -> CommandResult:
-        """Run a command that is not tracked, such as a link."""
-        return self._run(words, stdout_to)[0]
-
-    def _bucket_for(self, command: Command) -> Bucket | None:
+    def _stored_for(self, command: Command) -> StoredObjects | None:
         """Return None if no stored object could stand for this compile."""
         flags = command.compiler
         if self._is_generated(command) or options.any_has(Trait.LEAVES_FILES, flags):
             return None
         inputs = self._finder.inputs_of(command)
-        return None if options.why_untrackable(flags) else Bucket(self.workspace, command, inputs)
+        return None if options.why_untrackable(flags) else StoredObjects(self.workspace, command, inputs)
 
     def _may_be_stored(self, command: Command) -> bool:
-        return bool((bucket := self._bucket_for(command)) and bucket.versions_of_todays_source())
+        return bool((stored := self._stored_for(command)) and stored.versions_of_todays_source())
 
     def _is_generated(self, command: Command) -> bool:
         return command.source.parent == self.workspace.folder
 
-    def _compile_and_keep(self, command: Command, bucket: Bucket | None) -> CommandResult:
-        tracker = Tracker(self._finder.inputs_of(command), self.workspace.owners)
-        tracker.look_ahead(HEADER, self._finder.named_in_flags(command))
+    def _compile_and_keep(self, command: Command, stored: StoredObjects | None) -> CommandResult:
+        inputs = self._finder.inputs_of(command)
+        tracker = Tracker(inputs, self.workspace.owners)
+        tracker.look_ahead(HEADER, named_in(inputs.cxx_flags))
         is_on_torch = not _HEAVY_LIBRARIES.isdisjoint(tracker.files.scanner.first_parts)
         is_heavy = command.is_cuda or is_on_torch
-        expected_peak = (bucket and bucket.last_peak()) or self._guesses[is_heavy]
-        result, peak = self._compile_with_room(command, expected_peak, tracker.files if is_on_torch else None)
-        self._guesses[is_heavy] = max(self._guesses[is_heavy], peak)
+        expected_peak = (stored and stored.last_peak()) or self._guesses[is_heavy]
+        result = self._compile_with_room(command, expected_peak, tracker.files if is_on_torch else None)
+        self._guesses[is_heavy] = max(self._guesses[is_heavy], result.peak)
         if result.problem or self._is_generated(command):
             return result
         try:
@@ -102,39 +99,38 @@ class Core:
         finally:
             if changes := tracker.changes():  # which also explains any failure to read a file
                 raise SourcesChanged.during_build(self.workspace.label, *changes)
-        if bucket and not dependencies.holds_the_time:
-            bucket.keep(record, system, dependencies, result.printed, peak)
+        if stored and not dependencies.holds_the_time:
+            stored.keep(record, system, dependencies, result)
         return result._replace(dependencies=dependencies)
 
-    def _compile_with_room(
-        self, command: Command, expected_peak: int, files: Files | None
-    ) -> tuple[CommandResult, int]:
+    def _compile_with_room(self, command: Command, expected_peak: int, files: Files | None) -> CommandResult:
         """Compile when the scheduler allows it. A compile that is killed for memory runs once more, alone.
 
         `files` are given for a source that is worth the search for a fast command.
         """
         with self._scheduler.slot(expected_peak * _threads_of(command)):
-            result, peak = self._compile(command, files)
+            result = self._compile(command, files)
         if result.problem and result.problem.kind is Kind.MEMORY:
             self._scheduler.note_a_kill()
             op, name = self.workspace.label, command.source.name
             logger.warning("opbuild: %s: %s seems to lack memory, so it is compiled again, alone", op, name)
             one_thread = options.without(Trait.THREADS, command.compiler) if command.is_cuda else command.compiler
             with self._scheduler.slot(math.inf):
-                result, peak = self._compile(command._replace(compiler=one_thread))
-        return result, peak
+                result = self._compile(command._replace(compiler=one_thread))
+        return result
 
-    def _compile(self, command: Command, files: Files | None = None) -> tuple[CommandResult, int]:
+    def _compile(self, command: Command, files: Files | None = None) -> CommandResult:
         workspace = self.workspace
         if lasting := workspace.lasting_outputs.get(command.output):  # tools name what they leave after the object
-            result, peak = self._run((*command.words[:-1], lasting))
+            result = self.run((*command.words[:-1], lasting))
             if not result.problem:
                 shutil.move(lasting, workspace.cwd / command.output)
-            return result, peak
-        return self._fast.compile(command, files) if files else self._run(command.words)
+            return result
+        return self._fast.compile(command, files) if files else self.run(command.words)
 
-    def _run(self, words: Sequence[str], stdout_to: str = "") -> tuple[CommandResult, int]:
+    def run(self, words: Sequence[str], stdout_to: str = "") -> CommandResult:
+        """Run a command with no cache and no tracking, as a link needs."""
         output, status, peak = children.run_measured(words, self.workspace.cwd, stdout_to)
         printed, place = self.workspace.with_real_paths(output), self.workspace.folder.parent
         problem = diagnose.from_output(printed, place, otherwise=diagnose.ending(status)) if status else None
-        return CommandResult(tuple(words), printed, status, problem), peak
+        return CommandResult(tuple(words), printed, status, problem, peak=peak)

@@ -42,9 +42,6 @@ class DependencyFinder:
     def inputs_of(self, command: Command) -> BuildInputs:
         return BuildInputs((command.source,), cxx_flags=self._flags_of(command.compiler))
 
-    def named_in_flags(self, command: Command) -> Dependencies:
-        return tracker.named_in(self._flags_of(command.compiler))
-
     def _searched_by(self, command: Command) -> list[str]:
         if command.compiler not in self._search_folders:
             searched = map(self._workspace.real_path, self._workspace.preprocessor(command).search_folders())
@@ -54,15 +51,13 @@ class DependencyFinder:
 
     def after(self, command: Command, files: Files, of_fast_command: Dependencies | None = None) -> Dependencies:
         """Return what a compile that has succeeded depends on. A fast command counts as the ordinary one."""
-        workspace, found = self._workspace, self.named_in_flags(command)
+        workspace, found = self._workspace, tracker.named_in(self._flags_of(command.compiler))
         found.shortcuts = of_fast_command.shortcuts if of_fast_command else set()
         listed = of_fast_command.listed if of_fast_command else workspace.take_depfile(command.depfile)
         found.listed = {path for path in listed if not path.startswith(f"{workspace.folder}/")}
         if str(command.source) not in found.listed:
-            needed, fix = (
-                "a compiler that lists what it reads, with -MD",
-                "take the options that start with -M out of its flags",
-            )
+            needed = "a compiler that lists what it reads, with -MD"
+            fix = "take the options that start with -M out of its flags"
             raise Unsupported(f"cannot tell what {workspace.label} was built from", needed, fix=fix)
         own = set(filter(files.is_own, found.listed))
         for path in own:

@@ -8,7 +8,6 @@ import logging
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from opbuild.errors import announce, logger
 
@@ -19,18 +18,18 @@ _IDLE_GRACE = 20
 _LONGEST_OTHER_STEP = 120  # planning or verifying, which run an op's own Python code and may hang in it
 _BETWEEN_SAMPLES = 2
 _BUSY = 0.1  # of one CPU
-_EVENTS = "scratch/events"  # a file in the build folder, with one line of JSON for each event
-_COMPILED, _REUSED = "compiled", "reused"
+EVENTS = "scratch/events"  # a file in the build folder, with one line of JSON for each event
+COMPILED, REUSED = "compiled", "reused"
 
 
 def _send(kind: str | int, text: str = "") -> None:
     """Add an event, from the process that works in the build folder. The kind of a log message is its level."""
-    with open(_EVENTS, "a") as events:
+    with open(EVENTS, "a") as events:
         events.write(f"{json.dumps([kind, text])}\n")
 
 
 def note_one_done(*, was_reused: bool = False) -> None:
-    _send(_REUSED if was_reused else _COMPILED)
+    _send(REUSED if was_reused else COMPILED)
 
 
 class _LogSender(logging.Handler):
@@ -42,27 +41,6 @@ class _LogSender(logging.Handler):
 def send_the_log_to_the_parent() -> None:
     logger.handlers, logger.propagate = [_LogSender()], False
     logger.setLevel(logging.INFO)
-
-
-class Events:
-    """Reads what the process in a build folder reports from now on."""
-
-    def __init__(self, folder: Path) -> None:
-        self._path, self._position = folder / _EVENTS, 0
-        self._path.write_bytes(b"")
-        self.compiled = self.reused = 0
-
-    def read_new_messages(self) -> list[tuple[int, str]]:
-        """Count the files that have been done since the last call, and return the new messages with their levels."""
-        with contextlib.suppress(OSError), open(self._path, "rb") as file:
-            file.seek(self._position)
-            lines = [line for line in file if line.endswith(b"\n")]
-            self._position += sum(map(len, lines))
-            events = list(map(json.loads, lines))
-            self.compiled += events.count([_COMPILED, ""])
-            self.reused += events.count([_REUSED, ""])
-            return [(kind, text) for kind, text in events if isinstance(kind, int)]
-        return []
 
 
 class Progress:

@@ -55,9 +55,6 @@ class Scheduler:
             if not self._is_cancelled[thread]:
                 self.cancel_requests()
             raise
-        finally:
-            with self._changed:
-                del self._is_cancelled[thread]
 
     @contextlib.contextmanager
     def slot(self, peak: float) -> Iterator[None]:

@@ -19,7 +19,7 @@ from opbuild.base.diagnostics import diagnose
 from opbuild.base.system import children
 from opbuild.cache.deps.inputs import Words
 from opbuild.cache.objects import launcher, progress
-from opbuild.cache.objects.command import Command, CommandResult, Depfile, take_apart
+from opbuild.cache.objects.command import Command, CommandResult, take_apart
 from opbuild.cache.objects.core import Core
 from opbuild.cache.objects.scheduler import Cancelled, Scheduler, job_count
 from opbuild.cache.objects.workspace import Workspace
@@ -55,11 +55,6 @@ class Server:
             self._abbreviations[text := f"--opbuild-flags-{len(self._abbreviations)}"] = flags
         return [text.replace("$", "$$")] if flags else []
 
-    def _core_in(self, cwd: str) -> Core:
-        if cwd not in self._cores:
-            self._cores.setdefault(cwd, Core(replace(self.workspace, runs_in=Path(cwd), commands=()), self.scheduler))
-        return self._cores[cwd]
-
     def _can_stand_in(self, command: Command, variables: Mapping[str, str]) -> bool:
         """Return whether a compile in this process gives the object that the caller's variables would give."""
         theirs = identity.read_by_compilers(variables, search_paths=True)
@@ -68,7 +63,9 @@ class Server:
 
     def _run(self, cwd: str, words: Words, variables: Mapping[str, str]) -> CommandResult | None:
         """Run a command, or return None to leave it to its launcher."""
-        core = self._core_in(cwd)
+        if cwd not in self._cores:
+            self._cores.setdefault(cwd, Core(replace(self.workspace, runs_in=Path(cwd), commands=()), self.scheduler))
+        core = self._cores[cwd]
         workspace, is_private = core.workspace, not core.workspace.runs_in
         written = take_apart(words if is_private else _with_response_files(words, workspace), workspace.cwd)
         if not (written and (command := workspace.command_for(written)) and self._can_stand_in(command, variables)):
@@ -88,7 +85,7 @@ class Server:
             return None
         progress.note_one_done(was_reused=result.was_reused)
         if written.depfile and result.dependencies and not is_private:  # nobody reads a private folder's depfiles
-            _write(written.depfile, workspace.cwd, command, result.dependencies.listed)
+            written.depfile.write(workspace.cwd, command, result.dependencies.listed)
         return result
 
     def _answer(self, cwd: str, words: Words, variables: Mapping[str, str]) -> tuple[int, bytes] | None:
@@ -145,8 +142,3 @@ def _with_response_files(words: Words, workspace: Workspace) -> Words:
     with contextlib.suppress(OpBuildError):
         return tuple(map(str, flag_words.with_response_files(workspace.label, words, workspace.cwd)))
     return words[:1]
-
-
-def _write(depfile: Depfile, cwd: Path, command: Command, read: set[str]) -> None:
-    headers = sorted(read - {str(command.source)})
-    (cwd / depfile.path).write_bytes(os.fsencode(depfile.text(command.input, headers)))

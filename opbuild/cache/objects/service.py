@@ -6,7 +6,10 @@ build, and `batch.run_all` for a setup.py.
 
 from __future__ import annotations
 
+import collections
+import json
 import logging
+import os
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -34,24 +37,28 @@ def run(
     log: Callable[[int, str], None] = logger.log,
 ) -> _Outcome:
     """Return what the driver returns. The child must work in the workspace's folder."""
-    events, activity = progress.Events(workspace.folder), activity or Activity()
+    done, activity = collections.Counter[str](), activity or Activity()
 
     def relay(_: bytes = b"") -> None:
-        done_before = events.compiled + events.reused
-        for level, message in events.read_new_messages():
-            if level >= logging.WARNING:
+        while (line := events.readline()).endswith(b"\n"):
+            kind, message = json.loads(line)
+            if isinstance(kind, str):
+                done[kind] += 1
+                activity.note_a_sign()
+                continue
+            if kind >= logging.WARNING:
                 shown.clear()
-            log(level, message)
-        if events.compiled + events.reused != done_before:
-            activity.note_a_sign()
-        shown.update(events.compiled, events.reused)
+            log(kind, message)
+        events.seek(-len(line), os.SEEK_CUR)  # a half-written line is read again next time
+        shown.update(done[progress.COMPILED], done[progress.REUSED])
 
-    activity.watch(child.pid)
-    child.watch(relay)
-    try:
-        return child.call(_drive, workspace, driver)
-    finally:
-        child.watch(lambda _: None)
-        relay()
-        activity.watch(None)
-        shown.clear()
+    with open(workspace.folder / progress.EVENTS, "w+b") as events:
+        activity.watch(child.pid)
+        child.watch(relay)
+        try:
+            return child.call(_drive, workspace, driver)
+        finally:
+            child.watch(lambda _: None)
+            relay()
+            activity.watch(None)
+            shown.clear()

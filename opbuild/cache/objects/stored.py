@@ -9,7 +9,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ def _rebased(value: Any, replacements: Iterable[tuple[str, str]]) -> Any:
     return json.loads(text)
 
 
-class Bucket:
+class StoredObjects:
     """The stored objects of one command. `inputs` are its source and flags, with real paths."""
 
     def __init__(self, workspace: Workspace, command: Command, inputs: BuildInputs) -> None:
@@ -127,20 +127,18 @@ class Bucket:
         peaks = (records.read(version / _NOTE).get("peak") for version in self._versions()[:1])
         return next((peak for peak in peaks if isinstance(peak, int)), None)
 
-    @contextlib.contextmanager
-    def lock(self, is_working: Callable[[], bool]) -> Iterator[None]:
-        """Wait for any other build that is compiling this command, and keep others waiting."""
+    def lock(self, is_working: Callable[[], bool]) -> contextlib.AbstractContextManager[object]:
+        """Return the lock that lets only one build at a time compile this command."""
         name = f"{self._workspace.label}-object-{self._key}"
-        with lock.take_turn(self._store, self._source.name, name, is_working, is_minor=True):
-            yield
+        return lock.take_turn(self._store, self._source.name, name, is_working, is_minor=True)
 
-    def keep(self, record: Record, system: stamps.Stamps, dependencies: Dependencies, printed: str, peak: int) -> None:
+    def keep(self, record: Record, system: stamps.Stamps, dependencies: Dependencies, result: CommandResult) -> None:
         read = {"record": record, "dependencies": dependencies.to_json(), "base": self._checkout}
         try:
             read["versioned"] = self._digest_of_versioned(dependencies)
             note = _rebased(read | {"system": system}, self._marks)
             name = self._start_of_name() + digest.for_value([read, stamps.without_times(system)])[: SHORT // 2]
-            note |= {"sha256": digest.for_file(self._output), "printed": printed, "peak": peak}
+            note |= {"sha256": digest.for_file(self._output), "printed": result.printed, "peak": result.peak}
             with publish.staging(self._store) as staging:
                 os.mkdir(version := staging / "object")
                 shutil.copyfile(self._output, version / _OBJECT)

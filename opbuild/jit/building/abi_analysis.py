@@ -30,7 +30,7 @@ _TORCH_TARGET, _PYTHON_TARGET = "TORCH_FEATURE_VERSION", "Py_LIMITED_API"
 _OF_PYTHON = re.compile(r"_?Py[A-Z_]")
 
 
-class UnitsFiles(NamedTuple):
+class CompiledUnit(NamedTuple):
     """What is known of one compiled source."""
 
     preprocessor: Preprocessor
@@ -38,11 +38,11 @@ class UnitsFiles(NamedTuple):
     own_mentions: IncludeNames  # the names in those that are the op's own
 
 
-def _names(units: Iterable[UnitsFiles], name_of: Callable[[str], str]) -> set[str]:
+def _names(units: Iterable[CompiledUnit], name_of: Callable[[str], str]) -> set[str]:
     return {name for unit in units for name in map(name_of, unit.listed) if name}
 
 
-def _most_telling(names: set[str], units: Iterable[UnitsFiles]) -> str:
+def _most_telling(names: set[str], units: Iterable[CompiledUnit]) -> str:
     """Return a header that the op includes itself, if there is any."""
     included = names & set[str]().union(*(unit.own_mentions.searched for unit in units))
     return min(included or names, key=lambda name: (len(name), name))
@@ -53,7 +53,7 @@ def _symbol(name: str) -> str:
 
 
 def _targets(
-    units: Iterable[UnitsFiles], macro: str, name_of: Callable[[str], str]
+    units: Iterable[CompiledUnit], macro: str, name_of: Callable[[str], str]
 ) -> tuple[list[int | None], set[str]]:
     """Return the macro's value in each unit that uses the interface, and all the words that its headers gave."""
     values, declared = [], set[str]()
@@ -66,7 +66,7 @@ def _targets(
 
 
 def _torch_constraint(
-    units: list[UnitsFiles], headers: HeaderNames, symbols: set[str], through: str
+    units: list[CompiledUnit], headers: HeaderNames, symbols: set[str], through: str
 ) -> VersionConstraint:
     torch, names = torch_build.probe(), _names(units, headers.torchs)
     tested = {name for unit in units for name in unit.own_mentions.tested} - names
@@ -86,18 +86,17 @@ def _torch_constraint(
 
 
 def _python_constraint(
-    units: list[UnitsFiles], headers: HeaderNames, symbols: set[str], through: str
+    units: list[CompiledUnit], headers: HeaderNames, symbols: set[str], through: str
 ) -> VersionConstraint:
-    this_one, names = torch_build.probe().python, _names(units, headers.pythons)
+    this_python, names = torch_build.probe().python, _names(units, headers.pythons)
     is_whole_api = any(name.startswith(("cpython/object.h", "internal/")) for name in names)
     if through or is_whole_api or (names and not limited_api_version()):
-        return VersionConstraint(this_one, because=through or _most_telling(names, units))
+        return VersionConstraint(this_python, because=through or _most_telling(names, units))
     values, declared = _targets(units, _PYTHON_TARGET, headers.pythons)
-    undeclared = symbols - declared
-    if undeclared or None in values:
-        return VersionConstraint(
-            this_one, because=_symbol(min(undeclared)) if undeclared else _most_telling(names, units)
-        )
+    if undeclared := symbols - declared:
+        return VersionConstraint(this_python, because=_symbol(min(undeclared)))
+    if None in values:
+        return VersionConstraint(this_python, because=_most_telling(names, units))
     if not names:
         return VersionConstraint()
     # Whatever the macro says, newer headers hold code that an older Python cannot run, as Py_RETURN_NONE does in 3.12.
@@ -105,7 +104,7 @@ def _python_constraint(
     return VersionConstraint(oldest=oldest, because=f"{_most_telling(names, units)} with {_PYTHON_TARGET}")
 
 
-def requirements_of(library: Path, units: list[UnitsFiles], linked: Iterable[str]) -> AbiRequirements:
+def requirements_of(library: Path, units: list[CompiledUnit], linked: Iterable[str]) -> AbiRequirements:
     """Return which torches and Pythons the library serves. `linked` are the files that the linker read."""
     headers = HeaderNames(torch_build.probe().folder, (path for unit in units for path in unit.listed))
     imports = elf.imports_of(library)

@@ -8,30 +8,22 @@ import shutil
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from opbuild.base import settings
 from opbuild.base.diagnostics import diagnose
-from opbuild.base.system import digest, elf, scratch
+from opbuild.base.system import scratch
 from opbuild.cache.deps import folders
 from opbuild.cache.objects.progress import Activity
 from opbuild.cache.store import header_room, lock, logs, places, publish, size_limit
 from opbuild.cache.store.layout import Entry, Origin, Store
-from opbuild.cache.store.manifest import Manifest
 from opbuild.errors import OpBuildError, announce, logger
 from opbuild.jit.building import clangd, runner, verify
-from opbuild.jit.building.compiling import Compilation, Compiled
+from opbuild.jit.building.compiling import Compilation
 from opbuild.jit.building.plan import Plan
 from opbuild.jit.loading import known_limits, opening, selection
 from opbuild.jit.loading.op import LoadedOp
+from opbuild.jit.loading.search import Search
 from opbuild.jit.spec import OpRequest, OpSpec
-
-
-class Opener(NamedTuple):
-    """What a process that will run the op has met so far."""
-
-    unopenable: Collection[Path]  # entries
-    open_already: Collection[LoadedOp]
 
 
 class BuildLock:
@@ -80,26 +72,29 @@ def locked(spec: OpSpec, store: Store, identity: str) -> Iterator[BuildLock]:
 
 
 def build(
-    plan: Plan, request: OpRequest, held: BuildLock, worker: runner.Worker, opener: Opener | None = None
+    plan: Plan, request: OpRequest, held: BuildLock, worker: runner.Worker, search: Search | None = None
 ) -> LoadedOp:
-    """Compile, link, verify and publish. With an `opener`, also open the op, and survive a failure to keep it."""
+    """Compile, link, verify and publish the op.
+
+    A load passes its `search`. The op is then opened too, and is returned even if it cannot be stored.
+    """
     _announce(plan)
     started, commands = time.monotonic(), worker.commands_for(plan)
     if (folder := plan.inputs.build_directory) and os.access(folder, os.W_OK):
         clangd.write_database([commands], Path(folder, "compile_commands.json"))
 
-    compiled = Compilation(plan, commands, worker, held.cache, precompiles=request.precompiles).run(held.activity)
-    held.has_compiled, log = True, logs.keep(held.cache, plan.op, compiled.log)
+    compilation = Compilation(plan, commands, worker, held.cache, precompiles=request.precompiles)
+    built, log = compilation.run(held.activity, is_shipped=held.store.origin.is_shipped)
+    held.has_compiled, kept = True, logs.keep(held.cache, plan.op, log)
     if request.verbose:
-        announce(f"{f'this log is kept in {log}' if log else 'the build ran these commands'}\n{compiled.log.rstrip()}")
+        announce(f"{f'this log is kept in {kept}' if kept else 'the build ran these commands'}\n{log.rstrip()}")
 
-    built = Entry(compiled.library.parent, Origin.BUILT, _describe(plan, compiled, held.store))
-    for op in opener.open_already if opener and plan.why_untrackable else ():
+    for op in search.open_already.values() if search and plan.why_untrackable else ():
         if (op.manifest.source_digest, op.manifest.code_sha256) == (plan.source_digest, built.manifest.code_sha256):
-            return op  # a second copy could not register its operators
-    built = verify.in_a_child(plan, built, is_opened_here=bool(opener))
+            return op  # this code is open already, and a second copy could not register its operators
+    built = verify.in_a_child(plan, built, is_opened_here=bool(search))
 
-    op = _open_and_publish(plan, built, held.store, opener.unopenable) if opener else _publish(built, held.store)
+    op = _open_and_publish(plan, built, held.store, search.unopenable) if search else _publish(built, held.store)
     if held.store == held.cache:
         size_limit.note_growth(held.cache, op.info.path.parent)
     logger.info("built %s in %.1f s", op.info.path, time.monotonic() - started)
@@ -123,31 +118,6 @@ def _announce(plan: Plan) -> None:
     untracked = [f"it is built each time, as {plan.why_untrackable}"] if plan.why_untrackable else []
     for note in dict.fromkeys((*plan.notes, *(toolchain.cuda.changes if toolchain.cuda else ()), *untracked)):
         logger.warning("opbuild: %s: %s", plan.op, note)
-
-
-def _describe(plan: Plan, compiled: Compiled, store: Store) -> Manifest:
-    provenance = compiled.provenance.timeless if store.origin.is_shipped else compiled.provenance
-    return Manifest(
-        op=plan.op,
-        key=plan.key,
-        source_digest=plan.source_digest,
-        machine=plan.target.machine,
-        cpu_target=plan.target.name,
-        cpu_features=plan.trial.features,
-        cuda_archs=plan.toolchain.archs,
-        cuda_version=plan.toolchain.cuda_version,
-        glibc=elf.glibc_needed(compiled.library),
-        abi=plan.abi,
-        library_sha256=digest.for_file(compiled.library),
-        library_size=compiled.library.stat().st_size,
-        built_with=plan.key_inputs | ({"torch_headers": compiled.torch_headers} if plan.spec.uses_torch else {}),
-        looked_for=compiled.looked_for,
-        library_facts=elf.facts_of(compiled.library),
-        ties=compiled.abi,
-        code_sha256=elf.code_digest(compiled.library),
-        provenance=None if plan.spec.serves_any_toolchain else provenance,
-        shortcuts=compiled.shortcuts,
-    )
 
 
 def _not_kept(built: Entry, store: Store, error: OSError) -> OpBuildError:

@@ -12,16 +12,12 @@ from opbuild.jit.building.commands import GCC_ONLY_FLAGS, Commands
 from opbuild.toolchain.flags.options import Trait, having
 
 
-def _with_real_paths(commands: Commands, unit: Command) -> list[str]:
-    """Return the unit's command, without the links and the including file that exist only in the build folder."""
-    real = commands.links | {f"-I{name}": f"-I{folder}" for name, folder in commands.links.items()}
-    real |= {unit.input: str(unit.source)}
-    return [real.get(word, word) for word in unit.words]
-
-
 def _as_clang_takes_it(commands: Commands, unit: Command) -> list[str]:
     """Return the unit's command, less the flags that clang would refuse. Of nvcc's it knows only the preprocessor's."""
-    command = _with_real_paths(commands, unit)
+    # The symlinks and the stand-in file exist only in the build folder.
+    real = commands.links | {f"-I{name}": f"-I{folder}" for name, folder in commands.links.items()}
+    real |= {unit.input: str(unit.source)}
+    command = [real.get(word, word) for word in unit.words]
     if not unit.is_cuda:
         return [word for word in command if word not in GCC_ONLY_FLAGS]
     kept = []

@@ -18,14 +18,14 @@ from opbuild.cache.deps.inputs import Words
 from opbuild.cache.objects.command import Command
 from opbuild.cache.objects.scheduler import job_count
 from opbuild.errors import Unsupported
+from opbuild.jit.building import images
 from opbuild.jit.building.plan import Plan
 from opbuild.toolchain import mends
 from opbuild.toolchain.cuda.toolkit import Toolkit
 from opbuild.toolchain.flags import flag_paths, options
 from opbuild.toolchain.flags.options import Trait
 
-DEVICE_LINKED = "dlink.o"  # as cpp_extension names it
-IMAGES_SOURCE = "images.cpp"  # NVRTC's results, which the build writes into its folder
+_DEVICE_LINKED = "dlink.o"  # as cpp_extension names it
 # Two habits of gcc would let one version of an op depend on another. With unique symbols, an edited op uses the inline
 # statics of the version loaded before it. With canonical paths, a header that is reached through `..` is listed by a
 # path that a copy of the project does not share.
@@ -58,7 +58,7 @@ class Commands:
         self.files: dict[str, str] = {}  # the text of each
         self.stand_ins: dict[str, Path] = {}  # the source that each of those includes, if it does
         self.library = f"{plan.op}.so"
-        sources = [*plan.sources, *([Path(IMAGES_SOURCE)] if plan.toolchain.nvrtc else [])]
+        sources = [*plan.sources, *([Path(images.SOURCE)] if plan.toolchain.nvrtc else [])]
         kit = plan.toolchain.toolkit
         self.nvcc = (*kit.launcher, kit.nvcc) if kit else ()
         self.cxx_flags = options.without(Trait.DEPFILE, self._cxx_flags())
@@ -68,14 +68,13 @@ class Commands:
         self.link_flags = self._link_flags()
 
     @property
-    def link(self) -> Words:
-        objects = [*(unit.output for unit in self.units), *([DEVICE_LINKED] if self.device_link_flags else [])]
-        return (*self._toolchain.cxx, *objects, *self.link_flags, "-o", self.library)
-
-    @property
     def in_order(self) -> list[Words]:
-        device_link = (*self.nvcc, *(unit.output for unit in self.units), "-o", DEVICE_LINKED, *self.device_link_flags)
-        return [*(unit.words for unit in self.units), *([device_link] if self.device_link_flags else []), self.link]
+        """Return the compiles, then any device link, and the link last."""
+        commands, objects = [unit.words for unit in self.units], [unit.output for unit in self.units]
+        if self.device_link_flags:
+            commands.append((*self.nvcc, *objects, "-o", _DEVICE_LINKED, *self.device_link_flags))
+            objects.append(_DEVICE_LINKED)
+        return [*commands, (*self._toolchain.cxx, *objects, *self.link_flags, "-o", self.library)]
 
     @property
     def torch_folders(self) -> list[str]:
@@ -172,7 +171,7 @@ class Commands:
         # The linker lists each file that it reads, and with the flag twice the members of archives too.
         return ("-shared", *words, "-Wl,--trace,--trace")
 
-    def shell_lines(self, more_files: Mapping[str, str] = {}) -> list[str]:
+    def shell_lines(self, more_files: Mapping[str, str]) -> list[str]:
         """Return shell commands that make the links and files, so that the rest can be pasted in any empty folder."""
         lines = [shlex.join(["ln", "-s", folder, name]) for name, folder in self.links.items()]
         files = {**self.files, **more_files}

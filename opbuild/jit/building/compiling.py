@@ -5,16 +5,13 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from opbuild.base import settings
 from opbuild.base.diagnostics import diagnose
-from opbuild.base.system import stamps
+from opbuild.base.system import digest, elf, stamps
 from opbuild.cache.deps import lists
 from opbuild.cache.deps.folders import HEADER, LIBRARY
-from opbuild.cache.deps.freshness import Record
 from opbuild.cache.deps.include_names import IncludeNames
 from opbuild.cache.deps.recorder import Dependencies
 from opbuild.cache.deps.tracker import Tracker, named_in
@@ -22,7 +19,8 @@ from opbuild.cache.objects.progress import Activity
 from opbuild.cache.objects.workspace import Workspace
 from opbuild.cache.store import logs, provenance
 from opbuild.cache.store.abi import AbiRequirements
-from opbuild.cache.store.layout import Store
+from opbuild.cache.store.layout import Entry, Origin, Store
+from opbuild.cache.store.manifest import Manifest
 from opbuild.errors import OpBuildError, SourcesChanged, Unsupported, announce
 from opbuild.jit.building import abi_analysis, left_files
 from opbuild.jit.building.commands import Commands
@@ -33,18 +31,6 @@ from opbuild.toolchain.flags.options import Trait
 
 _SLOW = 8  # seconds
 _announce_once = functools.cache(announce)
-
-
-class Compiled(NamedTuple):
-    """What a build left. The library lasts as long as the worker."""
-
-    library: Path
-    looked_for: tuple[Record, ...]
-    abi: AbiRequirements
-    provenance: provenance.Provenance
-    shortcuts: tuple[str, ...]
-    torch_headers: str  # a digest of them all, if any was read
-    log: str  # the commands, and all that the compilers printed
 
 
 class Compilation:
@@ -71,7 +57,7 @@ class Compilation:
         )
         self._tracker = Tracker(plan.inputs, self._workspace.owners)
 
-    def run(self, activity: Activity) -> Compiled:
+    def run(self, activity: Activity, *, is_shipped: bool) -> tuple[Entry, str]:
         """Raise SourcesChanged if any input changes meanwhile, whether or not the commands succeed."""
         plan, started = self._plan, time.monotonic()
         self._tracker.look_ahead(HEADER, named_in((*plan.cxx_flags, *plan.nvcc_flags)))
@@ -81,19 +67,21 @@ class Compilation:
         try:
             outcome = self._worker.run(plan, self._commands, self._workspace, activity)
             log = f"# {plan.op} for {plan.label} with {plan.tools}\n{outcome.transcript}"
-            compiled = None if outcome.problem else self._recorded(outcome, log)
+            manifest = None if outcome.problem else self._manifest(outcome, is_shipped=is_shipped)
         finally:
             if changes := self._tracker.changes():  # which also explains any failure to read a file
                 raise SourcesChanged.during_build(plan.op, *changes)
-        if not compiled:
+        if not manifest:
             raise self._failure(outcome, log)
-        if time.monotonic() - started > _SLOW and not self._workspace.lighter_headers:
-            _suggest_fast_builds(path for each in outcome.dependencies.values() for path in each.listed)
-        return compiled
+        read = (path for each in outcome.dependencies.values() for path in each.listed)
+        is_slow = time.monotonic() - started > _SLOW and not self._workspace.lighter_headers
+        if is_slow and any(path.endswith("/torch/all.h") for path in read):
+            _announce_once("OPBUILD_FAST_BUILD=1 would make such a build quicker, by reading fewer of torch's headers")
+        return Entry(self._worker.folder, Origin.BUILT, manifest), log
 
     def _named_in_link(self) -> Dependencies:
         named = named_in(self._plan.inputs.link_flags)
-        for library in flag_words.libraries_in(self._commands.link):
+        for library in flag_words.libraries_in(self._commands.in_order[-1]):
             exact = library.startswith(":")
             named.from_flags.searched |= {library[1:]} if exact else {f"lib{library}.so", f"lib{library}.a"}
         return named
@@ -109,7 +97,7 @@ class Compilation:
             linked.from_flags.searched |= {f"{stem}.a", f"{stem}.so"} if ending in (".a", ".so") else {name}
         return linked
 
-    def _recorded(self, outcome: Outcome, log: str) -> Compiled:
+    def _manifest(self, outcome: Outcome, *, is_shipped: bool) -> Manifest:
         plan, tracker, library = self._plan, self._tracker, self._worker.folder / self._commands.library
         compiled, linked = named_in((*plan.cxx_flags, *plan.nvcc_flags)), self._read_by_link(outcome.linker_output)
         for dependencies in outcome.dependencies.values():
@@ -123,11 +111,31 @@ class Compilation:
         files = {**self._programs, **tracker.system_stamps(compiled), **tracker.system_stamps(linked), **left}
         has_debug_paths = any(options.any_has(Trait.HOLDS_PATHS, unit.compiler) for unit in self._commands.units)
         place = provenance.place_of(plan.inputs) if compiled.holds_paths or has_debug_paths or self._left.folder else ""
-        built_with = provenance.Provenance(self._selection, files, place, plan.why_untrackable)
-        abi = self._abi(library, outcome, linked) if plan.spec.uses_torch else AbiRequirements()
+        history = provenance.Provenance(self._selection, files, place, plan.why_untrackable)
+        history = history.timeless if is_shipped else history
         torch = plan.toolchain.torch
         headers = torch.headers_digest() if torch and any(map(tracker.files.is_versioned, compiled.listed)) else ""
-        return Compiled(library, looked_for, abi, built_with, tuple(sorted(compiled.shortcuts)), headers, log)
+        return Manifest(
+            op=plan.op,
+            key=plan.key,
+            source_digest=plan.source_digest,
+            machine=plan.target.machine,
+            cpu_target=plan.target.name,
+            cpu_features=plan.trial.features,
+            cuda_archs=plan.toolchain.archs,
+            cuda_version=plan.toolchain.cuda_version,
+            glibc=elf.glibc_needed(library),
+            abi=plan.abi,
+            library_sha256=digest.for_file(library),
+            library_size=library.stat().st_size,
+            built_with=plan.key_inputs | ({"torch_headers": headers} if plan.spec.uses_torch else {}),
+            looked_for=looked_for,
+            library_facts=elf.facts_of(library),
+            ties=self._abi(library, outcome, linked) if plan.spec.uses_torch else AbiRequirements(),
+            code_sha256=elf.code_digest(library),
+            provenance=None if plan.spec.serves_any_toolchain else history,
+            shortcuts=tuple(sorted(compiled.shortcuts)),
+        )
 
     def _abi(self, library: Path, outcome: Outcome, linked: Dependencies) -> AbiRequirements:
         files, units = self._tracker.files, []
@@ -135,7 +143,7 @@ class Compilation:
             dependencies, own_names = outcome.dependencies[unit.output], IncludeNames()
             for names in (dependencies.from_macros, *map(files.in_header, filter(files.is_own, dependencies.listed))):
                 own_names.update(names)
-            units.append(abi_analysis.UnitsFiles(self._workspace.preprocessor(unit), dependencies.listed, own_names))
+            units.append(abi_analysis.CompiledUnit(self._workspace.preprocessor(unit), dependencies.listed, own_names))
         return abi_analysis.requirements_of(library, units, linked.listed)
 
     def _failure(self, outcome: Outcome, log: str) -> OpBuildError:
@@ -144,9 +152,3 @@ class Compilation:
         found = diagnose.findings(outcome.transcript, problem, self._tracker.files.is_own)
         summary, kept = f"cannot build {plan.op} for {plan.label}", logs.keep(self._cache, plan.op, log)
         return problem.error(summary, found=found, log=kept, terms=plan.spec.terms)
-
-
-def _suggest_fast_builds(read: Iterable[str]) -> None:
-    """Suggest OPBUILD_FAST_BUILD once, if the build read torch/all.h."""
-    if any(path.endswith("/torch/all.h") for path in read):
-        _announce_once("OPBUILD_FAST_BUILD=1 would make such a build quicker, by reading fewer of torch's headers")

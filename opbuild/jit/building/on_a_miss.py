@@ -43,9 +43,7 @@ def _build(search: Search, request: OpRequest) -> LoadedOp:
                 logger.warning("opbuild: %s", problem)
             for reason in search.reasons(Situation.CAN_BUILD) if logger.isEnabledFor(logging.INFO) else ():
                 logger.info("passed over %s", reason)
-            return build.build(
-                plan, request, held, worker, build.Opener(search.unopenable, search.open_already.values())
-            )
+            return build.build(plan, request, held, worker, search)
 
 
 def build_or_fall_back(search: Search, request: OpRequest) -> LoadedOp:

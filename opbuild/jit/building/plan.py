@@ -19,7 +19,6 @@ from opbuild.toolchain import compiler, mends
 from opbuild.toolchain.chosen import Toolchain
 from opbuild.toolchain.compiler import Trial, Words
 from opbuild.toolchain.cpu import Cpu
-from opbuild.toolchain.cuda.images import NvrtcJob
 from opbuild.toolchain.flags import options
 
 
@@ -103,11 +102,6 @@ class Plan:
         """Return NVRTC's flags. NVRTC runs once for each architecture, and gets only that architecture's option."""
         for_archs = map(gpu.nvrtc_option, self.toolchain.archs)
         return (*self.nvrtc_inputs.flags, *for_archs) if self.nvrtc_inputs else ()
-
-    def nvrtc_job(self, output: str, *, workers: int) -> NvrtcJob | None:
-        if not ((nvrtc := self.toolchain.nvrtc) and (inputs := self.nvrtc_inputs)):
-            return None
-        return NvrtcJob(nvrtc.path, inputs.device_source, inputs.flags, self.toolchain.archs, output, workers)
 
     @property
     def link_flags(self) -> tuple[str, ...]:

@@ -33,14 +33,23 @@ def make(
     None, the result need not run here.
     """
     spec = wanted.spec
-    toolchain = choosing.choose(_toolchain_request(spec, spec.inputs_for(targets[0]), gpus, archs))
+    inputs = spec.inputs_for(targets[0])
+    request = choosing.Request(
+        spec.name,
+        uses_torch=spec.uses_torch,
+        cuda=_cuda_request(spec, inputs, gpus, archs) if spec.cuda else None,
+        cuda_compilers=requirements.cuda_compilers_for(spec),
+        cuda_home=inputs.cuda_home,
+        nvcc_host=inputs.nvcc_host,
+        exact_math=spec.exact_math,
+    )
+    toolchain = choosing.choose(request)
     wanted.check_buildable()
 
     def try_target(target: CpuTarget) -> Trial:
         inputs = spec.inputs_for(target)
-        own, for_nvcc = map(
-            resolving.code_generation, (inputs.cxx_flags, resolving.for_host_compiler(inputs.nvcc_flags))
-        )
+        own = resolving.code_generation(inputs.cxx_flags)
+        for_nvcc = resolving.code_generation(resolving.for_host_compiler(inputs.nvcc_flags))
         may_exceed = bool(resolving.features_turned_on((*own, *for_nvcc)))
         return compiler.try_target(toolchain.cxx, target, own, for_nvcc=for_nvcc, may_exceed=may_exceed)
 
@@ -54,20 +63,6 @@ def make(
         trial=trial,
         search_paths=settings.compiler_search_paths(),
         rejections=(*better_targets, *toolchain.passed_over),
-    )
-
-
-def _toolchain_request(
-    spec: OpSpec, inputs: BuildInputs, gpus: Gpus | None, archs: tuple[CudaArch, ...]
-) -> choosing.Request:
-    return choosing.Request(
-        spec.name,
-        uses_torch=spec.uses_torch,
-        cuda=_cuda_request(spec, inputs, gpus, archs) if spec.cuda else None,
-        cuda_compilers=requirements.cuda_compilers_for(spec),
-        cuda_home=inputs.cuda_home,
-        nvcc_host=inputs.nvcc_host,
-        exact_math=spec.exact_math,
     )
 
 

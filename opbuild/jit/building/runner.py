@@ -20,13 +20,13 @@ from opbuild.cache.objects.progress import Activity, Progress
 from opbuild.cache.objects.scheduler import job_count
 from opbuild.cache.objects.workspace import Workspace
 from opbuild.errors import Unsupported, logger
-from opbuild.jit.building import worker
-from opbuild.jit.building.commands import IMAGES_SOURCE, BaseFlags, Commands
+from opbuild.jit.building import images, worker
+from opbuild.jit.building.commands import BaseFlags, Commands
 from opbuild.jit.building.plan import Plan
 
 _CXX, _NVCC = "bin/launch-c++", "bin/launch-nvcc"
 _SAFE_FOR_NINJA = r"[\w./+@%, =-]+"  # cpp_extension pastes a source's path into ninja's file, and escapes only spaces
-_MADE_BY_ANY_BUILD = {"build.ninja", ".ninja_log", ".ninja_deps", IMAGES_SOURCE}
+_MADE_BY_ANY_BUILD = {"build.ninja", ".ninja_log", ".ninja_deps", images.SOURCE}
 
 _Result = TypeVar("_Result")
 
@@ -121,15 +121,14 @@ class Worker:
             "cuda_dlink_post_cflags": commands.device_link_flags,
             "ldflags": commands.link_flags,
         }
-        sources, objects = list(map(self._name_for_ninja, commands.units)), [unit.output for unit in commands.units]
+        sources = list(map(self._name_for_ninja, commands.units))
         jobs = min(job_count(plan.toolchain.cxx), len(sources))
-        nvrtc = plan.nvrtc_job(IMAGES_SOURCE, workers=job_count())
-        return worker.NinjaJob(sources, objects, commands.library, flags, jobs, nvrtc)
+        return worker.NinjaJob(sources, commands.library, flags, jobs, plan.nvrtc_inputs)
 
     def run(self, plan: Plan, commands: Commands, workspace: Workspace, activity: Activity) -> Outcome:
         job, crash = self._lay_out(plan, commands), ""
         ours = {*os.listdir(self.folder), *_MADE_BY_ANY_BUILD, *(unit.depfile for unit in commands.units)}
-        shown = Progress(plan.op, len(job.sources) + len(job.nvrtc.archs if job.nvrtc else ()))
+        shown = Progress(plan.op, len(job.sources) + len(plan.toolchain.archs if job.nvrtc else ()))
         ninja = functools.partial(worker.run_ninja, job)
         try:
             results = self._call(lambda child: service.run(child, workspace, ninja, shown, activity))
@@ -145,10 +144,8 @@ class Worker:
         linker_output = listed + results[commands.library].printed  # an old gold lists its files among its errors
         dependencies = {output: result.dependencies for output, result in results.items() if result.dependencies}
         if any(unit.output not in dependencies for unit in commands.units):
-            needed, fix = (
-                "flags with which a compiler lists what it reads",
-                "take out those that start with -M or -Wp,-M",
-            )
+            needed = "flags with which a compiler lists what it reads"
+            fix = "take out those that start with -M or -Wp,-M"
             raise Unsupported(f"cannot tell what {plan.op} was built from", needed, fix=fix)
         ours.update(results, *(result.files for result in results.values()))
         new_files = {path.name for path in self.folder.iterdir() if path.name not in ours and path.is_file()}

@@ -5,17 +5,21 @@ What this machine cannot run, such as a higher CPU target, is published untried.
 
 from __future__ import annotations
 
-from typing import Any
+import pkgutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from opbuild.base.diagnostics import diagnose
 from opbuild.base.diagnostics.problems import Kind, Problem
 from opbuild.base.system import children, tools
 from opbuild.cache.store.layout import Entry
 from opbuild.errors import NotImportable, NotOpenable, OpBuildError, logger
-from opbuild.jit.building import trial
-from opbuild.jit.building.plan import Plan
 from opbuild.jit.loading import opening, registration, selection
-from opbuild.jit.spec import Result
+from opbuild.jit.spec import OpSpec, Result
 from opbuild.toolchain import cpu as cpu_probe
+
+if TYPE_CHECKING:  # the child process imports this module, and needs no planner
+    from opbuild.jit.building.plan import Plan
 
 
 def _refusal(plan: Plan, entry: Entry, problem: Problem) -> OpBuildError:
@@ -24,16 +28,6 @@ def _refusal(plan: Plan, entry: Entry, problem: Problem) -> OpBuildError:
     summary = f"{plan.op} was built for {plan.label}, but {fault}"
     kind = NotOpenable if plan.spec.result is Result.LIBRARY else NotImportable
     return plan.true_cause(shortened).error(summary, terms=plan.spec.terms, raised_as=kind)
-
-
-def _open_and_verify_in(child: children.Python, plan: Plan, entry: Entry) -> None:
-    spec = plan.spec
-    problem = child.call(trial.open_and_verify, entry, spec)
-    if problem and problem.kind is Kind.SYMBOL and spec.opens_others_first:
-        # As DeepSpeed's async_io does, which takes these from pin_memory.
-        logger.info("%s needs symbols that its builder's load() may supply: %s", plan.op, problem.text)
-    elif problem:
-        raise _refusal(plan, entry, problem)
 
 
 def in_a_child(plan: Plan, entry: Entry, *, is_opened_here: bool) -> Entry:
@@ -54,10 +48,15 @@ def in_a_child(plan: Plan, entry: Entry, *, is_opened_here: bool) -> Entry:
             if registers:
                 found = registration.found_in(child, plan.op, entry.library, all_of_torch=needs_a_verdict)
                 manifest = manifest._replace(registrations=found)
-            if needs_a_verdict:
-                _open_and_verify_in(child, plan, entry._replace(manifest=manifest._replace(registrations=())))
+            unregistered = entry._replace(manifest=manifest._replace(registrations=()))
+            problem = child.call(_open_and_verify, unregistered, plan.spec) if needs_a_verdict else None
     except children.ChildFailed as failure:
         raise _refusal(plan, entry, failure.problem.about("the process that tried it")) from None
+    if problem and problem.kind is Kind.SYMBOL and plan.spec.opens_others_first:
+        # For example, DeepSpeed's async_io takes symbols from its pin_memory op.
+        logger.info("%s needs symbols that its builder's load() may supply: %s", plan.op, problem.text)
+    elif problem:
+        raise _refusal(plan, entry, problem)
     return entry._replace(manifest=manifest)
 
 
@@ -66,4 +65,28 @@ def by_opening(plan: Plan, entry: Entry) -> Any:
     try:
         return opening.open_entry(entry, plan.spec)
     except (OSError, ImportError) as error:
-        raise _refusal(plan, entry, trial.problem_in(error, entry.library)) from None
+        raise _refusal(plan, entry, _why_unopenable(error, entry.library)) from None
+
+
+def _why_unopenable(error: Exception, library: Path) -> Problem:
+    """Return why a library would not open."""
+    if isinstance(error, opening.NothingToLoad):
+        return Problem(Kind.NO_MODULE if isinstance(error, opening.OnlyOperators) else Kind.MODULE, str(error))
+    return diagnose.from_output(str(error), library.parent)
+
+
+def _open_and_verify(entry: Entry, spec: OpSpec) -> Problem | None:
+    """Return why the library does not open or fails its op's own check, or None. It runs in the fresh process."""
+    manifest = entry.manifest
+    try:
+        library = opening.link(entry, spec)
+        if not manifest.cuda_archs:  # the initialiser of a CUDA module may want a GPU, and a build needs none
+            opening.open_entry(entry, spec)
+    except (OSError, ImportError) as error:
+        problem = _why_unopenable(error, entry.library)
+        needs_the_driver = problem.kind is Kind.SHARED_LIBRARY and problem.subject.startswith("libcuda.so")
+        return None if needs_the_driver else problem
+    if not spec.verify:
+        return None
+    found: Problem | None = pkgutil.resolve_name(spec.verify)(library, manifest.cuda_archs, manifest.cuda_version)
+    return found

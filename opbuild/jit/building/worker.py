@@ -12,18 +12,20 @@ import inspect
 import os
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from opbuild.base.diagnostics import diagnose
 from opbuild.base.diagnostics.problems import Kind, Problem
-from opbuild.cache.objects import progress
+from opbuild.cache.deps.inputs import NvrtcInputs
 from opbuild.cache.objects.command import CommandResult
 from opbuild.cache.objects.server import Server
 from opbuild.errors import OpBuildError
+from opbuild.jit.building import images
 from opbuild.toolchain import torch_stub
-from opbuild.toolchain.cuda import images
+from opbuild.toolchain.flags import options
+from opbuild.toolchain.torch_build import CPP_EXTENSION
 
-_CPP_EXTENSION = "torch.utils.cpp_extension"
 _NO_TOOLKIT = "/opbuild-supplies-the-toolkit"
 _SUMMARY = "torch's cpp_extension cannot run a build"
 
@@ -42,7 +44,7 @@ def prepare(*, all_of_torch: bool) -> None:
     try:
         if not all_of_torch:
             torch_stub.install()
-        importlib.import_module(_CPP_EXTENSION)
+        importlib.import_module(CPP_EXTENSION)
     except Exception as error:
         found = f"{type(error).__name__}: {error}"
         if not all_of_torch:
@@ -55,7 +57,7 @@ def prepare(*, all_of_torch: bool) -> None:
 @contextlib.contextmanager
 def _patched(*needed: str, **patches: object) -> Iterator[Any]:
     """Give cpp_extension with these names replaced."""
-    extension = importlib.import_module(_CPP_EXTENSION)
+    extension = importlib.import_module(CPP_EXTENSION)
     for name in (*needed, *patches):
         if not hasattr(extension, name):  # a patch of a name that torch has changed would do nothing, and in silence
             raise Problem(Kind.CHANGED_TORCH, f"{extension.__file__} has no {name}", name).error(_SUMMARY)
@@ -76,19 +78,13 @@ def _stop(**to_be_written: Any) -> None:
 
 
 def _without_toolkit(words: list[str]) -> tuple[str, ...]:
-    kept: list[str] = []
-    for word in words:
-        if _NO_TOOLKIT not in word:
-            kept.append(word)
-        elif kept[-1:] == ["-isystem"]:
-            kept.pop()
-    return tuple(kept)
+    kept = (option for option in options.with_values(words) if _NO_TOOLKIT not in option[-1])
+    return tuple(word for option in kept for word in option)
 
 
 def torchs_flags(name: str, *, with_cuda: bool) -> tuple[tuple[str, ...], ...]:
     """Return the words that `load` would give the C++ compiler, nvcc and the link, less a toolkit and architectures."""
-    with open("empty.cpp", "w"):
-        pass
+    Path("empty.cpp").touch()
     patches: dict[str, object] = {
         "CUDA_HOME": _NO_TOOLKIT,
         "CUDNN_HOME": None,
@@ -111,30 +107,29 @@ class NinjaJob(NamedTuple):
     """What cpp_extension is to write into ninja's file. Its CXX and nvcc are launchers for the real ones."""
 
     sources: list[str]
-    objects: list[str]
     library: str
     flags: dict[str, tuple[str, ...]]  # by the name of cpp_extension's argument
     jobs: int
-    nvrtc: images.NvrtcJob | None  # It runs first, and writes one of the sources.
+    nvrtc: NvrtcInputs | None  # It runs first, and writes one of the sources.
 
 
 def _write_build_file(extension: Any, job: NinjaJob, server: Server) -> None:
     flags = {name: server.for_ninja(words) for name, words in job.flags.items()}
     unused = dict.fromkeys(inspect.signature(extension._write_ninja_file).parameters)
-    files = {"path": "build.ninja", "sources": job.sources, "objects": list(job.objects), "library_target": job.library}
+    objects = [command.output for command in server.workspace.commands]
+    files = {"path": "build.ninja", "sources": job.sources, "objects": objects, "library_target": job.library}
     extension._write_ninja_file(**unused | flags | files | {"with_cuda": bool(job.flags["cuda_cflags"])})
 
 
 def _write_as_bytes(path: str, text: str) -> None:
     """Stand in for cpp_extension's writer, which fails on a path that is not UTF-8."""
-    with open(path, "wb") as file:
-        file.write(os.fsencode(text))
+    Path(path).write_bytes(os.fsencode(text))
 
 
 def run_ninja(job: NinjaJob, server: Server) -> dict[str, CommandResult]:
     """Have cpp_extension write ninja's file and run it. Return the result of each command by its output."""
     gc.enable()
-    if job.nvrtc and not images.build(job.nvrtc, progress.note_one_done):
+    if job.nvrtc and not images.build(job.nvrtc, server.workspace.toolchain):
         return {}
     with _patched("_write_ninja_file", "_run_ninja_build", _maybe_write=_write_as_bytes) as extension:
         _write_build_file(extension, job, server)

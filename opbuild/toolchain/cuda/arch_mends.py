@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from opbuild.base.targets import gpu
 from opbuild.base.targets.gpu import CudaArch, Fit, Gpus, Version
@@ -35,16 +34,9 @@ def for_uncovered(compiler: CudaCompiler, images: Sequence[CudaArch], gpus: Gpus
     }
 
 
-class Architectures(NamedTuple):
-    """The architectures of one nvcc command after its mend."""
-
-    kept: list[Words]  # of the command's own options
-    added: list[CudaArch]
-
-
 def for_named_gpus(
     compiler: CudaCompiler, own: Mapping[Words, Sequence[CudaArch]], named: Sequence[CudaArch]
-) -> Architectures:
+) -> tuple[list[Words], list[CudaArch]]:
     """Keep only the options that are closest to a named GPU, and add the named GPUs that those do not serve.
 
     `own` gives the code that each option builds. An option for several architectures, such as -arch=all, is dropped.
@@ -65,4 +57,4 @@ def for_named_gpus(
     def is_served(arch: CudaArch) -> bool:
         return gpu.merged((*built, arch)) == built if arch.suffix or arch.ptx else has_a_cubin(built, arch)
 
-    return Architectures(kept, [arch for arch in named if not is_served(arch)])
+    return kept, [arch for arch in named if not is_served(arch)]

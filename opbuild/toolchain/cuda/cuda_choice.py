@@ -174,16 +174,6 @@ def _for_these_gpus(own: CudaChoice, request: CudaRequest) -> CudaChoice | Probl
     return replace(choice, dropped=(*own.dropped, *dropped), changes=tuple(changes))
 
 
-def consider(compiler: CudaCompiler, request: CudaRequest) -> CudaChoice | Problem:
-    """Return what this compiler would build, or why it does not suit."""
-    plan_for = _for_these_gpus if request.gpus.devices else _for_other_machines
-    return _why_unsuited(compiler, request) or plan_for(_of_own_flags(compiler, request), request)
-
-
-def _is_chosen_by_user(compiler: CudaCompiler) -> bool:
-    return isinstance(compiler, Toolkit) and compiler.chosen_by_user
-
-
 def _drawbacks(choice: CudaChoice, request: CudaRequest) -> dict[str, int]:
     """Return what would make a choice lose even to NVRTC, gravest first.
 
@@ -192,11 +182,11 @@ def _drawbacks(choice: CudaChoice, request: CudaRequest) -> dict[str, int]:
     on_each_gpu = gpu.fits(choice.archs, choice.compiler.version, request.gpus)
     # With no driver to ask, all that is known of the nodes' driver is that it runs torch.
     may_be_too_new = not request.gpus.driver and 0 < request.torch_cuda[0] < choice.compiler.version[0]
-    is_free = not _is_chosen_by_user(choice.compiler)
+    is_our_pick = not (isinstance(choice.compiler, Toolkit) and choice.compiler.chosen_by_user)
     return {
         "does not build for every GPU here": on_each_gpu.count(Fit.NONE),
-        "has only PTX for a GPU here": is_free * on_each_gpu.count(Fit.PTX),
-        f"needs a newer driver than torch's CUDA {dotted(request.torch_cuda)} does": is_free * may_be_too_new,
+        "has only PTX for a GPU here": is_our_pick * on_each_gpu.count(Fit.PTX),
+        f"needs a newer driver than torch's CUDA {dotted(request.torch_cuda)} does": is_our_pick * may_be_too_new,
     }
 
 
@@ -219,9 +209,14 @@ def choose(compilers: Sequence[CudaCompiler], request: CudaRequest) -> tuple[lis
         is_for_no_gpu = bool(request.listed) and not request.wanted
     if is_for_no_gpu:
         raise OpBuildError(request.summary, request.gpus_needed, fix="build it for another GPU")
-    verdicts = [(compiler, consider(compiler, request)) for compiler in compilers]
-    rejections = [verdict.about(compiler) for compiler, verdict in verdicts if isinstance(verdict, Problem)]
-    suited = [verdict for _, verdict in verdicts if isinstance(verdict, CudaChoice)]
+    complete = _for_these_gpus if request.gpus.devices else _for_other_machines
+    suited, rejections = [], []
+    for compiler in compilers:
+        verdict = _why_unsuited(compiler, request) or complete(_of_own_flags(compiler, request), request)
+        if isinstance(verdict, Problem):
+            rejections.append(verdict.about(compiler))
+        else:
+            suited.append(verdict)
     # A toolkit that the user names is the only one, whether or not it suits.
     named = next((each for each in compilers if isinstance(each, Toolkit) and each.chosen_by_user), None)
     choices = [each for each in suited if not named or each.compiler is named or isinstance(each.compiler, Nvrtc)]

@@ -87,10 +87,8 @@ def place_of_nvcc(command: Words) -> int:
 
 def _named_by_torchs_variable(command: Words) -> Toolkit:
     place = place_of_nvcc(command)
-    nvcc, launcher = (
-        programs.locate(command[place]) or command[place],
-        programs.located(command[:place]) or command[:place],
-    )
+    nvcc = programs.locate(command[place]) or command[place]
+    launcher = programs.located(command[:place]) or command[:place]
     return Toolkit(nvcc, "PYTORCH_NVCC", chosen_by_user=True, launcher=launcher, flags=command[place + 1 :])
 
 

@@ -76,18 +76,18 @@ def starting_at(folder: str | os.PathLike[str], words: Iterable[str]) -> list[Wo
     return list(map(Word, flag_paths.rewritten(whole_words, moved)))
 
 
-def words_of_response_file(text: str) -> list[str]:
-    """Split the text as gcc, clang and the linkers do.
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\(.)", r"\1", text, flags=re.DOTALL)
 
-    Unlike in a shell, a backslash escapes any character, anywhere.
-    """
+
+def words_of_response_file(text: str) -> list[str]:
+    """Split the text as gcc, clang and linkers do. Unlike in a shell, a backslash escapes any character anywhere."""
 
     def unquoted(part: re.Match[str]) -> str:
-        return part[1] or re.sub(r"\\(.)", r"\1", part[2] or part[3] or "", flags=re.DOTALL)
+        return part[1] or _unescaped(part[2] or part[3] or "")
 
-    return [
-        re.sub(_QUOTED_PART, unquoted, word, flags=re.DOTALL) for word in re.findall(_WORD_IN_A_FILE, text, re.DOTALL)
-    ]
+    words = re.findall(_WORD_IN_A_FILE, text, re.DOTALL)
+    return [re.sub(_QUOTED_PART, unquoted, word, flags=re.DOTALL) for word in words]
 
 
 def words_of_options_file(text: str) -> list[str]:
@@ -96,9 +96,7 @@ def words_of_options_file(text: str) -> list[str]:
     Single quotes are ordinary characters. nvcc first takes out one level of backslashes, and then each double quote
     that no backslash protects.
     """
-    words = (
-        re.sub(r"\\(.)", r"\1", word, flags=re.DOTALL) for word in re.findall(_WORD_IN_NVCCS_FILE, text, re.DOTALL)
-    )
+    words = map(_unescaped, re.findall(_WORD_IN_NVCCS_FILE, text, re.DOTALL))
     return [re.sub(r'(\\.)|"', r"\1", word, flags=re.DOTALL) for word in words]
 
 

@@ -74,14 +74,6 @@ def resolve_cxx(op: str, flags: Iterable[object]) -> Resolved:
     return resolved
 
 
-def _take_host_flags(resolved: Resolved, value: str) -> None:
-    for flag in re.findall(r"[^\s,'\"]+", value):
-        if _names_a_machine(flag):
-            resolved.cpu_flags += (flag,)
-        else:
-            resolved.flags += (f"-Xcompiler={flag}",)
-
-
 def resolve_nvcc(op: str, flags: Iterable[object], *, exact_math: bool = False) -> Resolved:
     resolved, for_gpus = Resolved(), list[str]()
     for option, value in options(op, flags):
@@ -96,7 +88,11 @@ def resolve_nvcc(op: str, flags: Iterable[object], *, exact_math: bool = False) 
         elif exact_math and re.fullmatch(_INEXACT, option):
             resolved.notes += (f"{option} is left out, as it would change results",)
         elif option in having(Trait.TO_HOST):
-            _take_host_flags(resolved, value or "")
+            for flag in re.findall(r"[^\s,'\"]+", value or ""):
+                if _names_a_machine(flag):
+                    resolved.cpu_flags += (flag,)
+                else:
+                    resolved.add("-Xcompiler", flag)
         elif option in ("-I", "-isystem") and value and not os.path.exists(value):  # nvcc takes a list
             for folder in value.split(","):
                 resolved.add(option, folder)

@@ -6,8 +6,7 @@ import contextlib
 import functools
 import re
 import threading
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable
 
 from opbuild.base.diagnostics.problems import Kind
 from opbuild.base.system import digest
@@ -17,7 +16,7 @@ from opbuild.cache.objects.command import Command, CommandResult
 from opbuild.cache.objects.fast import lighter, precompiled
 from opbuild.cache.objects.fast.job import HeaderJob, shared_words, write_files
 from opbuild.cache.objects.fast.lighter import LighterSet, NeedsTheRest
-from opbuild.cache.objects.fast.precompiled import PrecompiledHeader
+from opbuild.cache.objects.fast.precompiled import PrecompiledHeader, Run
 from opbuild.cache.objects.scheduler import job_count
 from opbuild.cache.objects.workspace import CheckoutUse, Workspace
 from opbuild.cache.store.manifest import LIGHTER_HEADERS, PRECOMPILED_HEADER
@@ -29,28 +28,6 @@ _LATE_COLLECTION = "--param=ggc-min-heapsize=786432"
 _USES_THAT_PAY = {False: 4, True: 2}
 # An error that names its flag is among these, as gcc's precompiled header forgets which warnings a pragma has silenced.
 _MAY_BLAME_THE_HEADER = re.compile(r"(?i)pch|precompiled|pragma|error: .*\[-|internal compiler error|please submit")
-
-Run = Callable[[Words], tuple[CommandResult, int]]
-
-
-class FastCommand(NamedTuple):
-    """What a compile uses besides its own flags."""
-
-    precompiled: PrecompiledHeader | None = None
-    lighter: LighterSet | None = None
-
-    @property
-    def flags(self) -> Words:
-        return next((each.flags for each in self if each), ())
-
-    @property
-    def files(self) -> Mapping[str, str]:
-        return self.lighter.files if self.lighter and not self.precompiled else {}
-
-    @property
-    def shortcuts(self) -> set[str]:
-        used = {PRECOMPILED_HEADER: self.precompiled, LIGHTER_HEADERS: self.lighter}
-        return {name for name, is_used in used.items() if is_used}
 
 
 def _about(job: HeaderJob, topic: str) -> list[str]:
@@ -127,73 +104,70 @@ class FastCompiler:
     ) -> PrecompiledHeader | None:
         """Return one that has passed its checks. It is made if it `is_due`, or if this build will win back its time."""
         opening_digest = light.rests[-1].opening_digest if light else job.ordinary[-1].opening_digest
-        header = PrecompiledHeader(job, self._workspace.cache, opening_digest, light.headers if light else {})
+        header = PrecompiledHeader(job, opening_digest, light.headers if light else {})
         if not header.is_whole():
             pays = is_due or self._do_enough_open_alike(job, light.name if light else "")
             if not (pays and header.make(self._run)):
                 return None
         return header if header.gives_the_same_tokens() else None
 
-    def _choose(self, job: HeaderJob) -> FastCommand:
+    def _choose(self, job: HeaderJob) -> tuple[PrecompiledHeader | None, LighterSet | None]:
         """Return the quickest command that has passed its checks. A lone, new source is not even preprocessed."""
         workspace, is_edited, may_precompile = self._workspace, False, False
         if precompiled.is_possible(job):
             is_edited = workspace.checkout_use is CheckoutUse.IN_USE and _is_being_edited(job)
             has_company = len(self._cpp_sources) >= _sources_that_pay(job)
-            may_exist = precompiled.may_exist(job, workspace.cache)
+            may_exist = precompiled.may_exist(job)
             may_precompile = workspace.precompiles or is_edited or has_company or may_exist
         may_lighten = workspace.lighter_headers and not job.recall(_about(job, "needs all"))
         if not (may_precompile or may_lighten) or not job.ordinary:
-            return FastCommand()
+            return None, None
 
         is_due, refusal = (_keeps_its_opening(job) and is_edited) or workspace.precompiles, None
         for light in lighter.sets_for(job) if may_lighten else ():
             try:
                 light.check_names()
                 if may_precompile and (header := self._precompiled_header(job, light, is_due=is_due)):
-                    return FastCommand(header, light)
+                    return header, light
                 light.check_tokens()
-                return FastCommand(lighter=light)
+                return None, light
             except NeedsTheRest as reason:
                 refusal = reason
         if refusal:
             _say_why_all(job, refusal)
-        return FastCommand(self._precompiled_header(job, None, is_due=is_due) if may_precompile else None)
+        return (self._precompiled_header(job, None, is_due=is_due) if may_precompile else None), None
 
-    def _run_with(self, job: HeaderJob, flags: Words) -> tuple[CommandResult, int]:
+    def _run_with(self, job: HeaderJob, flags: Words) -> CommandResult:
         late_collection = () if job.is_clang else (("-Xcompiler=" if job.command.is_cuda else "") + _LATE_COLLECTION,)
         return self._run(job.command._replace(compiler=job.compiler_with((*flags, *late_collection))).words)
 
-    def compile(self, command: Command, files: Files) -> tuple[CommandResult, int]:
-        """Return the result and the peak of memory. A fast command's result lists what the ordinary one reads."""
+    def compile(self, command: Command, files: Files) -> CommandResult:
+        """Compile the source. After a fast command, the result lists the files that the ordinary command reads."""
         job = HeaderJob(self._workspace, command, files)
         (self._workspace.folder / "scratch").mkdir(exist_ok=True)
         try:
-            fast = self._choose(job)
-            write_files(self._workspace.folder, fast.files)
+            header, light = self._choose(job)
+            generated = light.files if light and not header else {}
+            write_files(self._workspace.folder, generated)
         except (OSError, OpBuildError, ValueError, LookupError) as error:  # a raw string can look like a line marker
             logger.info("%s gets the ordinary command: %s", command.source, error)
-            fast = FastCommand()
-        result, peak = self._run_with(job, fast.flags)
-        if not fast.shortcuts:
-            return result, peak
-        if not result.problem:
-            as_if_ordinary = Dependencies(job.listed, shortcuts=fast.shortcuts)
-            return result._replace(dependencies=as_if_ordinary, files=fast.files), peak
-        if result.problem.kind is Kind.MEMORY or _is_the_sources_mistake(fast, result):
-            return result, peak
+            header, light = None, None
+        if not (shortcut := header or light):
+            return self._run_with(job, ())
 
-        result, peak = self._run_with(job, ())
-        if not result.problem and fast.lighter:
+        result = self._run_with(job, shortcut.flags)
+        if not result.problem:
+            used = {name for name, is_used in ((PRECOMPILED_HEADER, header), (LIGHTER_HEADERS, light)) if is_used}
+            return result._replace(dependencies=Dependencies(job.listed, shortcuts=used), files=generated)
+        # With an intact precompiled header, the ordinary command would see the same tokens and give the same error.
+        blames_the_source = "error: " in result.printed and not _MAY_BLAME_THE_HEADER.search(result.printed)
+        if result.problem.kind is Kind.MEMORY or (blames_the_source and header and not light and header.is_whole()):
+            return result
+
+        result = self._run_with(job, ())
+        if not result.problem and light:
             _say_why_all(job, "it does not compile with fewer")
             job.remember(_about(job, "needs all"), True)
-        elif not result.problem and fast.precompiled:
-            fast.precompiled.discard()
-        return result, peak
-
-
-def _is_the_sources_mistake(fast: FastCommand, failure: CommandResult) -> bool:
-    """Return whether the ordinary command would fail alike, as it would see the same tokens."""
-    if fast.lighter or not (fast.precompiled and fast.precompiled.is_whole()):
-        return False
-    return "error: " in failure.printed and not _MAY_BLAME_THE_HEADER.search(failure.printed)
+        elif not result.problem and header:
+            header.discard()
+        return result

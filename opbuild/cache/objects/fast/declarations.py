@@ -47,8 +47,8 @@ def _headings(code: str) -> Iterator[tuple[tuple[str, ...], str, str | None]]:
             depth += (sign == "{") - (sign == "}")
         elif sign == "}":
             del scopes[-1:]
-        elif sign == "{" and (opening := _NAMESPACE.fullmatch(text)):
-            scopes.append([] if opening[1] else WORD.findall(opening[2] or ""))
+        elif sign == "{" and (namespace := _NAMESPACE.fullmatch(text)):
+            scopes.append([] if namespace[1] else WORD.findall(namespace[2] or ""))
         else:
             depth = int(sign == "{")
             yield tuple(name for scope in scopes for name in scope), text, following if depth else None

@@ -5,8 +5,10 @@ It is found by what the preprocessor makes of the opening today, so no change of
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
+import re
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,11 +17,11 @@ from opbuild.base import settings
 from opbuild.base.system import digest, records
 from opbuild.cache.deps.inputs import Words
 from opbuild.cache.objects.command import CommandResult
-from opbuild.cache.objects.fast import exactness
+from opbuild.cache.objects.fast import declarations
 from opbuild.cache.objects.fast.job import NAME_FLAG, HeaderJob, write_files
 from opbuild.cache.objects.fast.preprocessed import code_in, digest_of
 from opbuild.cache.store import header_room, lock, publish, size_limit
-from opbuild.cache.store.layout import SHORT, Store
+from opbuild.cache.store.layout import SHORT
 from opbuild.errors import logger
 from opbuild.toolchain.flags import flag_paths
 from opbuild.toolchain.flags.options import Trait, having
@@ -31,6 +33,17 @@ _SHORTEST_OPENING = 2 << 20  # characters. Below that, the checks cost as much a
 _BYTES_PER_CHARACTER = {_IMAGE_OF_GCC: 48, _IMAGE_OF_CLANG: 11}
 # These wrappers cannot keep or spread a compile that uses a precompiled header.
 _WRAPPERS = ("ccache", "distcc", "icecc")
+_PRAGMA = re.compile(r"\n *#pragma +(?:GCC +|clang +)?(\w+)(.*)")
+# These apply to the next statement, or only silence a warning.
+_WITHOUT_STATE = re.compile(
+    r"(?:unroll|nounroll|loop|ivdep|novector|message|warning|region|endregion|mark|nv_\w+|diag_\w+)\b"
+    r"|diagnostic +(?:ignored|warning|push|pop)|omp +(?!declare|begin|requires)"
+)
+_OF_OPTIONS = ("push_options", "pop_options", "target", "optimize")
+_MOST_NAMES = 100  # each costs a search through the opening
+
+
+Run = Callable[[Words], CommandResult]
 
 
 def is_possible(job: HeaderJob) -> bool:
@@ -40,9 +53,39 @@ def is_possible(job: HeaderJob) -> bool:
     return not (job.command.is_cuda or forces_a_header or any(name in programs for name in _WRAPPERS))
 
 
-def may_exist(job: HeaderJob, cache: Store) -> bool:
+def may_exist(job: HeaderJob) -> bool:
     """Return whether the cache has any for these flags. No tool runs."""
-    return any(cache.headers.glob(f"{job.flags_key[: SHORT // 2]}*/{_SEAL}"))
+    return any(job.workspace.cache.headers.glob(f"{job.flags_key[: SHORT // 2]}*/{_SEAL}"))
+
+
+def _leaves_a_pragma_in_force(opening: str) -> bool:
+    """Return whether one such as `pack` would still apply after the opening. A precompiled header may lose that."""
+    depths = collections.Counter[str]()
+    for name, rest in _PRAGMA.findall(opening):
+        kind, words = "options" if name in _OF_OPTIONS else name, re.findall("[a-z]+", name + rest)
+        if _WITHOUT_STATE.match(name + rest):
+            continue
+        if "push" in words or "pop" in words:
+            depths[kind] += 1 if "push" in words else -1
+        elif not depths[kind]:
+            return True
+    return any(depths.values())
+
+
+def _may_change_its_templates(opening: str, later_code: str) -> bool:
+    """Return whether the later code declares anything that a template of the opening could see when it is instantiated.
+
+    That is whatever lies in one of the opening's namespaces; and in the global one an operator, a specialisation, or a
+    name that the opening calls or announces.
+    """
+    patterns = set()
+    for name, namespaces, _ in declarations.declared_in(later_code):
+        if not (namespaces or name):
+            return True
+        # Each starts with the word itself, for which a search is quick.
+        word = namespaces[0] if namespaces else name
+        patterns.add(rf"{word}(?<=namespace {word})\b" if namespaces else rf"{word}(?<![\w:.>]{word})\s*[(<;]")
+    return len(patterns) > _MOST_NAMES or any(re.search(pattern, opening) for pattern in patterns)
 
 
 def _checksum(folder: Path) -> int:
@@ -61,17 +104,17 @@ class PrecompiledHeader:
     `opening_digest` is that of the opening as it reads with the `lighter` headers, if there are any.
     """
 
-    def __init__(self, job: HeaderJob, cache: Store, opening_digest: str, lighter: Mapping[str, str]) -> None:
-        self._job, self._cache, self._opening_digest, self._lighter = job, cache, opening_digest, lighter
+    def __init__(self, job: HeaderJob, opening_digest: str, lighter: Mapping[str, str]) -> None:
+        self._job, self._cache, self._opening_digest, self._lighter = job, job.workspace.cache, opening_digest, lighter
         [self._unit] = job.ordinary
         self._later_code = code_in(self._unit.after_opening)
         self._image = _IMAGE_OF_CLANG if job.is_clang else _IMAGE_OF_GCC
         self._opening = "".join(piece.text for piece in self._unit.in_opening)
         # clang can instantiate the headers' templates in advance. They then do not see what the source declares.
         later = "\n".join(self._later_code)
-        self._instantiates = job.is_clang and not exactness.may_change_its_templates(self._opening, later)
+        self._instantiates = job.is_clang and not _may_change_its_templates(self._opening, later)
         self._key = digest.for_value([job.flags_key, job.real_flags, opening_digest, lighter, self._instantiates])
-        self.folder = cache.headers / (job.flags_key[: SHORT // 2] + self._key[: SHORT // 2])
+        self.folder = self._cache.headers / (job.flags_key[: SHORT // 2] + self._key[: SHORT // 2])
         self._search = (f"-I{self.folder / _LIGHTER}",) if lighter else ()
         self._by_name = (*self._search, "-include", str(self.folder / _HEADER))
 
@@ -109,9 +152,9 @@ class PrecompiledHeader:
         with contextlib.suppress(OSError):
             publish.withdraw(self._cache, self.folder)
 
-    def make(self, run: Callable[[Words], tuple[CommandResult, int]]) -> bool:
+    def make(self, run: Run) -> bool:
         """Precompile the opening if that is exact, it is long, and there is room. Return whether it is whole now."""
-        if (length := len(self._opening)) < _SHORTEST_OPENING or exactness.leaves_a_pragma_in_force(self._opening):
+        if (length := len(self._opening)) < _SHORTEST_OPENING or _leaves_a_pragma_in_force(self._opening):
             return False
         with lock.take_turn(self._cache, "a precompiled header", f"header-{self.folder.name}", lambda: True):
             if self.is_whole():
@@ -129,7 +172,7 @@ class PrecompiledHeader:
                 self.discard()
         return False
 
-    def _precompile(self, run: Callable[[Words], tuple[CommandResult, int]], limit: int) -> None:
+    def _precompile(self, run: Run, limit: int) -> None:
         """Raise OSError if that fails. The compiler notes the paths of what it reads, so the text goes there first."""
         job, header = self._job, str(self.folder / _HEADER)
         assert self._unit.opening
@@ -145,7 +188,7 @@ class PrecompiledHeader:
             manner = ["-Xclang", "-fno-pch-timestamp"] if job.is_clang else []
             manner += ["-fpch-instantiate-templates"] if self._instantiates else []
             image = staging / "image"
-            result, _ = run((*compiler, *manner, "-x", "c++-header", header, "-o", str(image)))
+            result = run((*compiler, *manner, "-x", "c++-header", header, "-o", str(image)))
             if result.problem:
                 raise OSError(str(result.problem))
             # The opening may use the op's name, and a header may have changed meanwhile.

@@ -4,26 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 from opbuild.base.targets import gpu
+from opbuild.cache.deps.inputs import NvrtcInputs
+from opbuild.cache.objects import progress
+from opbuild.cache.objects.scheduler import job_count
+from opbuild.toolchain.chosen import Toolchain
 from opbuild.toolchain.cuda.nvrtc_library import NvrtcError, NvrtcLibrary
 
+SOURCE = "images.cpp"  # the generated source, in the build folder
 _BYTES_IN_A_LINE = 2048
 _ESCAPES = [f"\\{byte:o}" for byte in range(256)]
-
-
-class NvrtcJob(NamedTuple):
-    """What the worker needs to be told."""
-
-    library: str
-    source: Path
-    flags: tuple[str, ...]
-    archs: tuple[gpu.CudaArch, ...]
-    output: str
-    workers: int
 
 
 def _as_source(images: dict[str, bytes]) -> str:
@@ -41,30 +33,31 @@ def _as_source(images: dict[str, bytes]) -> str:
     return "\n".join([*lines, "  return nullptr;", "}", ""])
 
 
-def build(job: NvrtcJob, note_one_done: Callable[[], None]) -> bool:
+def build(inputs: NvrtcInputs, toolchain: Toolchain) -> bool:
     """Write the source, or print NVRTC's complaint and return False. It runs in the worker."""
     from concurrent.futures import ThreadPoolExecutor
 
-    library = NvrtcLibrary(job.library)
+    assert toolchain.nvrtc
+    library = NvrtcLibrary(toolchain.nvrtc.path)
     # Through a link, so that no path of this machine can get into the code.
     Path("device").unlink(missing_ok=True)
-    Path("device").symlink_to(job.source.parent)
-    source = os.fsencode(f'#include "device/{job.source.name}"\n')
+    Path("device").symlink_to(inputs.device_source.parent)
+    source = os.fsencode(f'#include "device/{inputs.device_source.name}"\n')
 
     def images_of(arch: gpu.CudaArch) -> dict[str, bytes]:
-        options = [*job.flags, "-I.", gpu.nvrtc_option(arch)]
+        options = [*inputs.flags, "-I.", gpu.nvrtc_option(arch)]
         cubin, ptx = library.compile(source, options)
         sys.stdout.write(f"[nvrtc] {' '.join(options)}\n")
-        note_one_done()
+        progress.note_one_done()
         return {f"sm_{arch.number}": cubin} | ({f"compute_{arch.number}": ptx} if arch.ptx else {})
 
     images: dict[str, bytes] = {}
     try:
-        with ThreadPoolExecutor(job.workers) as pool:
-            for of_one_arch in pool.map(images_of, job.archs):
+        with ThreadPoolExecutor(job_count()) as pool:
+            for of_one_arch in pool.map(images_of, toolchain.archs):
                 images |= of_one_arch
     except NvrtcError as error:
-        print(str(error).replace("./device/", f"{job.source.parent}/"))
+        print(str(error).replace("./device/", f"{inputs.device_source.parent}/"))
         return False
-    Path(job.output).write_text(_as_source(images))
+    Path(SOURCE).write_text(_as_source(images))
     return True
