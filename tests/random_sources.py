@@ -127,7 +127,7 @@ def compared(folder, seed, count, *, set_name, compiler="clang++", flags=()):
     job = fast_builds.job_on_torch(source, compiler, flags)
     light = lighter.LighterSet(job, set_name)
     everywhere = ":: ".join([PARAMETERS, *OPENED, "sparse", ""])  # a namespace that one statement names counts for all
-    bodies = [body for body in bodies if not light.rests[0].first_reached_by(f"{everywhere}; {body}")]
+    bodies = [body for body in bodies if not light.remaining[0].first_reached_by(f"{everywhere}; {body}")]
     counts["refused"] = counts["made"] - len(bodies)
 
     # What does not compile gets the full headers. A mistake inside a template is reported for its first use alone.

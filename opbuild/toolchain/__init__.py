@@ -1,1 +1,1 @@
-"""Finds this machine's CPU, compilers and torch. It needs no op."""
+"""Finds this machine's CPU, compilers and torch, independently of any op."""

@@ -23,13 +23,13 @@ from opbuild.toolchain.flags import resolving
 
 @dataclass(frozen=True)
 class Request:
-    """What a build needs of its tools. The defaults are those of a package."""
+    """A description of the tools that a build needs. The defaults suit a package's build."""
 
-    label: str  # the op or the package, for messages
+    label: str  # the name of the op or the package, for messages
     uses_torch: bool = True
     cuda: CudaRequest | None = None
-    cuda_compilers: tuple[str, ...] = ("nvcc",)  # the kinds that may be chosen
-    cuda_home: str = ""  # what the program has set cpp_extension.CUDA_HOME to
+    cuda_compilers: tuple[str, ...] = ("nvcc",)  # the allowed CUDA compilers: "nvcc", "nvrtc" or both
+    cuda_home: str = ""  # cpp_extension.CUDA_HOME, if the user's program has set it
     nvcc_host: Words = ()  # the host compiler that the op's own flags name
     exact_math: bool = False
 
@@ -45,12 +45,12 @@ def require_cuda_torch(label: str, alternative: str = "") -> None:
 
 
 def choose(request: Request) -> Toolchain:
-    """Return the toolchain for this request, or raise an error that says what is lacking."""
+    """Return the toolchain for this request, or raise an error that says which tool is missing."""
     plain = Toolchain(compiler.require(request.label), torch_build.probe() if request.uses_torch else None)
     if not request.cuda:
         return plain
     choices, rejections = _cuda_choices(request, request.cuda, plain.cxx)
-    refusals: list[Problem] = []  # against each pair of an nvcc and a host compiler
+    refusals: list[Problem] = []  # why each nvcc has refused each host compiler
     for choice in choices:
         if not isinstance(choice.compiler, Toolkit):
             why = "OPBUILD_CUDA_COMPILER asks for it"
@@ -67,7 +67,7 @@ def choose(request: Request) -> Toolchain:
 
 
 def _cuda_choices(request: Request, wanted: CudaRequest, cxx: Words) -> tuple[list[CudaChoice], list[Problem]]:
-    """Inspect each CUDA compiler. Return those that suit, best first, and the reasons against the others."""
+    """Inspect each CUDA compiler. Return the suitable compilers, best first, and why the others were rejected."""
     compilers: list[CudaCompiler] = []
     if "nvcc" in request.cuda_compilers:
         compilers += [toolkit.inspect(candidate, cxx) for candidate in toolkit.candidates(request.cuda_home)]
@@ -85,7 +85,7 @@ def _cuda_choices(request: Request, wanted: CudaRequest, cxx: Words) -> tuple[li
 def _with_host_compiler(
     plain: Toolchain, choice: CudaChoice, request: Request, refusals: list[Problem]
 ) -> Toolchain | None:
-    """Return the toolchain with the first host compiler that this nvcc accepts. Add the others to `refusals`."""
+    """Return the toolchain with the first host compiler that this nvcc accepts. Append each refusal to `refusals`."""
     kit = choice.compiler
     assert isinstance(kit, Toolkit)
     from_variables = (*settings.words("NVCC_PREPEND_FLAGS"), *settings.words("NVCC_APPEND_FLAGS"))
@@ -113,7 +113,7 @@ def _with_host_compiler(
 
 
 def _named_host(in_flags: Words, *, uses_torch: bool) -> Words:
-    """Return the host compiler that nvcc is told to use, if any. torch tells it CC, which the op's flags overrule."""
+    """Return the host compiler that the op's flags or else the variables name. CC counts because torch passes it on."""
     variables = (*(["CC"] if uses_torch else []), "NVCC_CCBIN", "CUDAHOSTCXX")
     named = in_flags or next(filter(None, map(settings.words, variables)), ())
-    return (os.path.join(named[0], "g++"),) if named and os.path.isdir(named[0]) else named  # nvcc takes a folder too
+    return (os.path.join(named[0], "g++"),) if named and os.path.isdir(named[0]) else named  # -ccbin may be a folder

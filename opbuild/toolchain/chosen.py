@@ -29,10 +29,10 @@ _NATIVE = "-march=native"
 
 
 class Identity(NamedTuple):
-    """What the programs behind one compile command are."""
+    """The identity of the programs that one compile command runs."""
 
-    digest: str  # goes into the key of each object. It holds no path of the Python environment.
-    is_clang: bool  # of the C++ compiler, or of nvcc's host compiler
+    digest: str  # part of each object's key; the same in every Python environment with equal tools
+    is_clang: bool  # whether the C++ compiler, or nvcc's host compiler, is clang
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Toolchain:
     nvcc_flags: Words = ()  # from NVCC_PREPEND_FLAGS and NVCC_APPEND_FLAGS
     wheels: tuple[str, ...] = ()  # the folders of NVIDIA's wheels. Set only together with a toolkit.
     why_not_nvcc: str = ""  # Set only together with NVRTC.
-    passed_over: tuple[Problem, ...] = ()  # the reason against each CUDA compiler or host compiler that was not chosen
+    passed_over: tuple[Problem, ...] = ()  # why each other CUDA compiler or host compiler was rejected
 
     @property
     def toolkit(self) -> Toolkit | None:
@@ -66,16 +66,16 @@ class Toolchain:
         return self.cuda.compiler.version if self.cuda else (0, 0)
 
     def cuda_header_folders(self, users: Iterable[str] = ()) -> list[str]:
-        """Return the toolkit's folders, then the user's, then those of the wheels, which have cuBLAS's headers."""
+        """Return CUDA's include folders: the toolkit's, then the user's, then the wheels', which have cuBLAS."""
         if not self.toolkit:
             return []
         for_torch = (*users, *(f"{wheel}/include" for wheel in self.wheels)) if self.torch else ()
         folders = dict.fromkeys((*self.toolkit.include_dirs, *for_torch))
-        # Naming /usr/include would break the #include_next of the C++ library.
+        # Passing /usr/include with -isystem would break #include_next in the C++ standard library.
         return [folder for folder in folders if folder != "/usr/include" and os.path.isdir(folder)]
 
     def cuda_libraries(self, users: Iterable[str] = ()) -> dict[str, str]:
-        """Return the path of each CUDA library by its name for -l. The folders rank as in `cuda_header_folders`."""
+        """Map each CUDA library's -l name to its path. Folders are searched in the order of `cuda_header_folders`."""
         found: dict[str, str] = {}
         of_toolkit = self.toolkit.library_dirs if self.toolkit else ()
         for folder in (*of_toolkit, *users, *(f"{wheel}/lib" for wheel in self.wheels)):
@@ -101,9 +101,9 @@ class Toolchain:
         return (command[0], *itertools.takewhile(is_a_program, command[1:]))
 
     def describe(self, trial: compiler.Trial, search_paths: Mapping[str, str]) -> dict[str, object]:
-        """Return the toolchain's part of an entry's key. It holds no path, so equal tools give equal entries anywhere.
+        """Return the toolchain's part of an entry's key, which has no paths and so is equal for equal tools anywhere.
 
-        The macros of the trial stand for the compiler, and for whatever its wrapper adds.
+        The trial's predefined macros identify the compiler, including any flags that a wrapper script adds.
         """
         flags_in_cxx = [word for word in self.cxx if word.startswith("-")]
         return {
@@ -124,16 +124,16 @@ class Toolchain:
 
     @staticmethod
     def flags_for_identity(flags: Words) -> Words:
-        """Return the few flags that `identify` heeds, so that commands that differ in others can share its answer."""
+        """Return only the flags that affect `identify`, so that most commands can share one cached answer."""
         wanted = (option for option in options.with_values(flags, also=("-B",)) if _CHOOSES_PROGRAMS.search(option[0]))
         is_native = any("=native" in word.lower() or "-xhost" in word.lower() for word in flags)
         return (*(word for option in wanted for word in option), *([_NATIVE] if is_native else []))
 
     def identify(self, command: Words) -> Identity:
-        """Ask the programs of a compile command what they are. Pass only the `flags_for_identity` after them."""
+        """Run the programs of a compile command to identify them. `command` should have only `flags_for_identity`."""
         is_nvcc = self.is_nvcc(command)
         hosts = self._hosts_of_nvcc(command) if is_nvcc else [self.compiler_in(command)]
-        predefined = list(map(compiler.predefined, hosts))  # They show what a wrapper adds.
+        predefined = list(map(compiler.predefined, hosts))  # The macros reveal flags that a wrapper adds.
         facts = [
             self.torch.abi if self.torch else "",
             hosts,
@@ -146,14 +146,14 @@ class Toolchain:
         return Identity(digest.for_value(facts), is_clang="__clang__" in predefined[0])
 
     def _hosts_of_nvcc(self, command: Words) -> list[Words]:
-        """Return the host compiler that the command names, or else gcc; and the chosen host compiler."""
+        """Return the host compiler that the command names (gcc by default), and the toolchain's host compiler."""
         named = options.values_of(Trait.HOST, command)[-1:] or ["gcc"]
         if os.path.isdir(named[0]):
             named = [os.path.join(named[0], "gcc")]
         return list(dict.fromkeys(filter(None, (tuple(named), self.nvcc_host))))
 
     def _nvcc_identity(self, command: Words) -> list[object]:
-        """Describe nvcc's programs. Those from a wheel go by size and version, as pip gives each copy its own time."""
+        """Describe nvcc's programs. A wheel's files count by size and version, as each pip install gives new times."""
         called, chosen = programs.locate(command[place_of_nvcc(command)]), self.toolkit.nvcc if self.toolkit else None
         nvccs = sorted({os.path.realpath(nvcc) for nvcc in (called, chosen) if nvcc})
         wheels = tuple(f"{os.path.realpath(wheel)}/" for wheel in self.wheels)

@@ -1,4 +1,4 @@
-"""Finds host compilers, and asks one what it really does with a target's flags."""
+"""Finds C++ compilers, and tests what a compiler really does with a CPU target's flags."""
 
 from __future__ import annotations
 
@@ -23,15 +23,15 @@ FIX_INSTALL = "install g++ (apt install g++, or conda install cxx-compiler), set
 
 @dataclass(frozen=True)
 class Trial:
-    """What a compiler made of one target: the flags that were tried last, and its macros or its complaint."""
+    """The result of trying a CPU target on a compiler: the flags used, and the predefined macros or the failure."""
 
     target: CpuTarget
     flags: tuple[str, ...]
     macros: macros.Macros
     problem: Problem | None = None
-    may_exceed: bool = False  # the op's own flags can add features to the target's
-    features_for_nvcc: frozenset[str] = frozenset()  # what its flags for nvcc's host compiler add
-    cpu_model: str = ""  # this CPU's, if the result depends on that
+    may_exceed: bool = False  # whether the op's own flags may enable features beyond the target's
+    features_for_nvcc: frozenset[str] = frozenset()  # the features that the op's flags for nvcc's host compiler enable
+    cpu_model: str = ""  # Set only if the flags depend on this CPU's model, as -march=native does.
 
     @property
     def features(self) -> frozenset[str]:
@@ -49,7 +49,7 @@ def require(op: str) -> Words:
 
 
 def alternatives() -> list[Words]:
-    """Return every installed compiler, newest first within each kind, for an nvcc that refuses the usual one."""
+    """Return every installed g++ and then clang++, newest first, as fallbacks for nvcc's host compiler."""
     names = set()
     for folder in os.get_exec_path():
         if os.path.isdir(folder) and os.access(folder, os.R_OK):
@@ -70,7 +70,7 @@ def version(defined: macros.Macros) -> str:
 
 
 def distinct(commands: Iterable[Words | None]) -> list[Words]:
-    """Return the compilers in order, each once, even if links give it several names."""
+    """Return the compilers in order, without duplicates. A symlink to an earlier compiler is a duplicate."""
     by_program: dict[object, Words] = {}
     for command in filter(None, commands):
         by_program.setdefault((os.path.realpath(command[0]), command[1:]), command)
@@ -78,7 +78,7 @@ def distinct(commands: Iterable[Words | None]) -> list[Words]:
 
 
 def predefined(command: Words) -> macros.Macros:
-    """Return the macros that the compiler defines by itself, less those that tell the time."""
+    """Return the compiler's predefined macros, except __DATE__ and __TIME__."""
     defined = macros.parse(tools.ask([*command, "-x", "c++", "-dM", "-E", os.devnull]).output)
     return without_the_time(defined)
 
@@ -88,7 +88,7 @@ def without_the_time(defined: macros.Macros) -> macros.Macros:
 
 
 def parts(command: Words) -> list[str]:
-    """Return the programs behind the compiler's driver, any of which can be replaced without it."""
+    """Return the assembler, the compiler proper and the linker. Each can be upgraded without the compiler's driver."""
     answers = (tools.ask([*command, f"-print-prog-name={name}"]) for name in ("as", "cc1plus", "ld"))
     return [answer.output.strip().splitlines()[-1] for answer in answers if answer.output.strip()]
 
@@ -104,16 +104,17 @@ def _attempt(command: Words, target: CpuTarget, before: Words, flags: Words) -> 
     return Trial(target, flags, defined, problem)
 
 
-def _as_a_row(command: Words, target: CpuTarget, op_flags: Words, *, may_exceed: bool) -> Trial:
+def _try_exactly(command: Words, target: CpuTarget, op_flags: Words, *, may_exceed: bool) -> Trial:
+    """Try the target's flags, or else a flag for each feature. Turn off extra features unless `may_exceed` is set."""
     trial = _attempt(command, target, op_flags, target.flags)
     if trial.problem and target.features and target.spelled_out:
         spelled = _attempt(command, target, op_flags, target.spelled_out)
-        # If both fail, a failure that may pass is the one to report, so that no limit is recorded.
+        # If both attempts fail, prefer a temporary failure, so that no lasting limit of the compiler is recorded.
         if not spelled.problem or (trial.problem.kind.is_lasting and not spelled.problem.kind.is_lasting):
             trial = spelled
     extra = (trial.features - target.features) & features.OF_X86
     if extra and not (trial.problem or may_exceed) and target.machine == "x86_64":
-        # -mno-<feature> beats any -march, wherever a wrapper puts it.
+        # -mno-<feature> overrides -march in any order, so it also works if a wrapper appends its own -march.
         off = tuple(f"-mno-{feature}" for feature in sorted(extra))
         overridden = _attempt(command, target, op_flags, trial.flags + off)
         if not (overridden.problem and overridden.problem.kind.is_lasting):
@@ -124,12 +125,12 @@ def _as_a_row(command: Words, target: CpuTarget, op_flags: Words, *, may_exceed:
 def try_target(
     command: Words, target: CpuTarget, op_flags: Words, *, for_nvcc: Words = (), may_exceed: bool = False
 ) -> Trial:
-    """Ask the compiler what it makes of a target.
+    """Test whether the compiler builds this target, and with which CPU features.
 
-    `op_flags` and `for_nvcc` are those of the op's flags for this compiler that can change its code.
+    `op_flags` are the op's flags that affect code generation. `for_nvcc` are the same for nvcc's host compiler.
     """
     may_exceed |= target.is_as_asked
-    trial = replace(_as_a_row(command, target, op_flags, may_exceed=may_exceed), may_exceed=may_exceed)
+    trial = replace(_try_exactly(command, target, op_flags, may_exceed=may_exceed), may_exceed=may_exceed)
     if may_exceed and (for_nvcc or target.nvcc_flags) and not trial.problem:
         of_host = _attempt(command, target, for_nvcc, target.nvcc_flags)
         trial = replace(trial, problem=of_host.problem, features_for_nvcc=of_host.features)

@@ -1,6 +1,6 @@
-"""Finds, inside this process, the CPU features that this process may use.
+"""Finds the CPU features that this process may use, by asking the CPU from inside the process.
 
-/proc/cpuinfo will not do: it describes the host under an emulator, and ignores the OS's register state.
+/proc/cpuinfo is not reliable: under an emulator it describes the host, and it ignores which registers the OS saves.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from opbuild.base.targets import cpu as cpu_targets
 from opbuild.base.targets import features as known
 from opbuild.errors import logger
 
-# void f(uint32_t leaf, uint32_t out[4], uint32_t subleaf), twice. Bytes, because no compiler may be present.
+# Machine code for two functions of type void f(uint32_t leaf, uint32_t out[4], uint32_t subleaf). They are given as
+# bytes because the machine may have no compiler.
 _CPUID = bytes.fromhex(
     "53"  # push rbx
     "89f8 89d1 0fa2"  # mov eax, edi; mov ecx, edx; cpuid
@@ -42,7 +43,7 @@ _KERNEL_NAMES = {
 
 
 class Cpu(NamedTuple):
-    """What this process may run: the kind of machine, its usable features, and the C library."""
+    """A description of the code that this process can run: the machine type, the CPU features and the glibc version."""
 
     machine: str
     features: frozenset[str]
@@ -51,16 +52,16 @@ class Cpu(NamedTuple):
     model: str = ""  # a digest that is equal on two CPUs only if -march=native means the same on both
 
     def why_not_runnable(self, machine: str, features: frozenset[str], built_on: object) -> str:
-        """Return why this CPU cannot run such code, or nothing.
+        """Return why this CPU cannot run code that needs these features, or "".
 
-        A feature that cannot be probed is taken to be on the model that it came from.
+        Features that opbuild cannot probe count as present if the code was built on this CPU model.
         """
         if self.model and built_on == self.model:
             features &= known.KNOWN
         return cpu_targets.why_not_runnable(machine, features, self.machine, self.features)
 
 
-_Answer = tuple[frozenset[str], object]  # the features, and whatever else tells one model from another
+_Answer = tuple[frozenset[str], object]  # the features, and other data that identifies the CPU model
 
 
 def decode_x86(cpuid: Callable[[int, int], tuple[int, ...]], saved_state: Callable[[], int]) -> frozenset[str]:
@@ -70,7 +71,7 @@ def decode_x86(cpuid: Callable[[int, int], tuple[int, ...]], saved_state: Callab
         if cpuid(leaf & 0x80000000, 0)[0] >= leaf and has_subleaf:
             value = cpuid(leaf, subleaf)[register]
             features |= {name for name, bit in bits.items() if value >> bit & 1}
-    # Wide registers are usable only if the OS saves them. Without OSXSAVE, even asking is illegal.
+    # Wide registers are usable only if the OS saves them. Without OSXSAVE, the xgetbv instruction itself is illegal.
     state = saved_state() if "xsave" in features else 0
     for bits_needed, starts in known.X86_STATE.items():
         if state & bits_needed != bits_needed:
@@ -114,7 +115,7 @@ def _ask_py_cpuinfo() -> _Answer:
 
     info = cpuinfo.get_cpu_info()
     flags = {_KERNEL_NAMES.get(flag, flag) for flag in info.get("flags", ())}
-    # It cannot see the OS's register state, and AVX-512 is what hypervisors and emulators most often withhold.
+    # Leave out AVX-512: hypervisors and emulators often disable its registers, which py-cpuinfo cannot see.
     return frozenset(flag for flag in flags if not flag.startswith("avx512")), info.get("brand_raw")
 
 

@@ -1,4 +1,4 @@
-"""Tells one toolchain from another: by what would be chosen today, and by the files of the programs that were."""
+"""Identifies a toolchain by the variables and programs that select it, and by its programs' files."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from opbuild.base import settings
 from opbuild.base.system import programs
 
-# The compilers and linkers read these, and so they can change a result. Search paths such as CPATH are missing, as
-# what their folders hold is tracked instead.
+# Compilers and linkers read these variables, so each can change a build's result. Search paths such as CPATH are not
+# listed, because the contents of their folders are tracked instead.
 _HOST_VARIABLES = (
     *("COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS", "SOURCE_DATE_EPOCH", "LD_RUN_PATH", "LDEMULATION"),
-    *("CCACHE_COMPILER", "OMPI_CXX", "OMPI_CXXFLAGS", "MPICH_CXX", "I_MPI_CXX", "PE_ENV"),  # of well-known wrappers
+    *("CCACHE_COMPILER", "OMPI_CXX", "OMPI_CXXFLAGS", "MPICH_CXX", "I_MPI_CXX", "PE_ENV"),  # for compiler wrappers
 )
 _NAME_PROGRAMS_FOR_CUDA = ("CC", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CUDAHOSTCXX")
 _READ_BY_TORCH = ("PYTORCH_NVCC", "CUDA_INC_PATH", "CUDNN_HOME", "CUDNN_PATH")
 _IN_NVCCS_PROFILE = ("INCLUDES", "SYSTEM_INCLUDES", "LIBRARIES", "CUDAFE_FLAGS", "PTXAS_FLAGS")
 _READ_BY_NVCC = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", *_IN_NVCCS_PROFILE)
 _SEARCH_PATHS = ("PATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
-_CALLED_BY_NAME = ("g++", "c++", "clang++", "as", "ld")  # by a wrapper, or by the compiler's driver
+_CALLED_BY_NAME = ("g++", "c++", "clang++", "as", "ld")  # a wrapper or a driver finds these on PATH
 _BEHIND_NVCC = ("ptxas", "cudafe++", "fatbinary", "nvlink", "nvcc.profile", "../nvvm/bin/cicc")
 
 
 def _on_path(words: Iterable[str]) -> list[str]:
-    """Return every program of these names on PATH. A wrapper such as ccache's g++ calls the second of its name."""
+    """Return every match on PATH for these names. Later matches count, since ccache's g++ calls the next g++."""
     names = [word for word in dict.fromkeys(words) if "/" not in word and not word.startswith("-")]
     paths = (os.path.join(folder, name) for name in names for folder in os.get_exec_path())
     return list(dict.fromkeys(os.path.realpath(path) for path in paths if os.access(path, os.X_OK)))
@@ -37,13 +37,13 @@ def _programs_of(command: Sequence[str]) -> list[str]:
 
 
 def read_by_compilers(variables: Mapping[str, str], *, search_paths: bool) -> dict[str, str | None]:
-    """Return the variables that can change what a compile makes, with or without those that name folders to search."""
+    """Return the variables that can change a compile's output. `search_paths` adds PATH, CPATH and the like."""
     names = (*_HOST_VARIABLES, *_READ_BY_NVCC, *(_SEARCH_PATHS if search_paths else ()))
     return {name: variables.get(name) for name in names}
 
 
 def selection(link_flags: Iterable[str], *, cuda: bool, cuda_home: str, nvcc_host: Sequence[str]) -> dict[str, object]:
-    """Return each thing that decides today which tools build and how, by its name. No tool runs."""
+    """Return the programs and variables that now select and configure the tools, by name. This runs no tool."""
     host = programs.cxx() or ()
     linkers = (flag.replace("-fuse-ld=", "ld.") for flag in (*host, *link_flags) if flag.startswith("-fuse-ld="))
     found: dict[str, object] = {"compiler": [*map(os.path.basename, host[:1]), *host[1:], *_programs_of(host)]}
@@ -66,8 +66,8 @@ def selection(link_flags: Iterable[str], *, cuda: bool, cuda_home: str, nvcc_hos
 
 
 def program_files(hosts: Iterable[tuple[str, ...]], flags: Sequence[str]) -> list[str]:
-    """Return the files of the programs that a build with these compilers and flags runs, or would if they existed."""
-    from opbuild.toolchain import compiler  # it runs tools, which a warm load does not
+    """Return the paths of the programs that these compilers run, including paths under -B that do not exist yet."""
+    from opbuild.toolchain import compiler  # imported late, as a warm load does not need it
 
     linker, found = [flag for flag in flags if flag.startswith("-fuse-ld=")], []
     for host in dict.fromkeys(hosts):
@@ -78,5 +78,5 @@ def program_files(hosts: Iterable[tuple[str, ...]], flags: Sequence[str]) -> lis
 
 
 def nvcc_files(nvcc: str) -> list[str]:
-    """Return nvcc and the files beside it that do its work."""
+    """Return the paths of nvcc, of the programs that nvcc calls, and of nvcc's profile."""
     return [nvcc, *(os.path.join(os.path.dirname(nvcc), name) for name in _BEHIND_NVCC)]

@@ -1,6 +1,6 @@
 """Mends compile and link commands that would fail as written. Each mend is a pure function from words to words.
 
-Run-time builds and packages share these mends, and those of architectures in `cuda/arch_mends.py`.
+Run-time builds and packages share these mends. The mends for GPU architectures are in `cuda/arch_mends.py`.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ _LIBRARY_FLAG = re.compile(r"(?<![^,])-l(\w+)(?![^,])")  # a whole word, or an i
 
 
 def with_standard(words: Sequence[str], oldest: int) -> tuple[Words, dict[str, str]]:
-    """Raise each C++ standard before the year `oldest` to that year. Also return each old name with its new name."""
+    """Raise each -std that is older than C++`oldest`. Return the new words, and a map from old to new standards."""
     raised: dict[str, str] = {}
 
     def new_enough(standard: re.Match[str]) -> str:
@@ -33,7 +33,7 @@ def with_standard(words: Sequence[str], oldest: int) -> tuple[Words, dict[str, s
 
 
 def with_libraries(words: Iterable[str], paths: Mapping[str, str]) -> Words:
-    """Replace each -lNAME by the path that `paths` gives. NVIDIA's wheels have libNAME.so.13, which -l would miss."""
+    """Replace each -lNAME by its path in `paths`. NVIDIA's wheels have only libNAME.so.13, which -l would miss."""
     return tuple(_LIBRARY_FLAG.sub(lambda flag: paths.get(flag[1], flag[0]), word) for word in words)
 
 

@@ -1,4 +1,4 @@
-"""Describes the installed torch from its files, which is seconds quicker than importing it."""
+"""Describes the installed torch from its files, which is seconds quicker than importing torch."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ CPP_EXTENSION = "torch.utils.cpp_extension"
 
 
 class TorchBuild(NamedTuple):
-    """Which torch is installed, and where."""
+    """The folder, the version and the build options of the installed torch."""
 
     folder: Path
     version: str
@@ -32,25 +32,25 @@ class TorchBuild(NamedTuple):
 
     @property
     def cxx_standard(self) -> int:
-        """Return the C++ standard that its headers are written for."""
+        """Return the C++ standard that torch's headers are written for."""
         return 20 if self.release >= (2, 12) else 17
 
     @property
     def oldest_accepted_standard(self) -> int:
-        """Return the C++ standard before which its headers stop with an error."""
+        """Return the oldest C++ standard that passes the #error check in torch's headers."""
         header = self.folder / "include/ATen/ATen.h"
         year = re.search(r"__cplusplus < 20([0-9]{2})", header.read_text()) if header.exists() else None
         return int(year[1]) if year else self.cxx_standard
 
     @property
     def header_folders(self) -> tuple[str, ...]:
-        """Return the folders of its headers and of Python's, as BuildExtension names them."""
+        """Return torch's and Python's include folders, spelled as BuildExtension spells them."""
         include = self.folder / "include"
         return str(include), str(include / "torch/csrc/api/include"), sysconfig.get_path("include")
 
     @property
     def numbers(self) -> tuple[int, ...]:
-        """Return its release and its patch level."""
+        """Return the major, minor and patch numbers of torch's version."""
         return tuple(map(int, re.findall(r"[0-9]+", self.version)[:3]))
 
     @property
@@ -59,16 +59,16 @@ class TorchBuild(NamedTuple):
 
     @property
     def python(self) -> str:
-        """Return the ABI of the Python that it runs in."""
+        """Return the ABI tag of the running Python."""
         return str(sysconfig.get_config_var("SOABI") or sys.implementation.cache_tag)
 
     @property
     def abi(self) -> str:
-        """Return what an op that is built with torch's and Python's headers may be tied to."""
+        """Return the torch build and the Python ABI as one string. An op that uses their headers may need both."""
         return f"torch {self.identity}, {self.python}"
 
     def headers_digest(self) -> str:
-        """Return a digest of all its headers, which shows a patch. Reading them takes a tenth of a second."""
+        """Return a digest of all of torch's headers, to detect a patched header. This takes a tenth of a second."""
         paths = (f"{folder}/{name}" for folder, _, names in os.walk(self.folder / "include") for name in names)
         return digest.for_value(sorted(map(digest.for_file, filter(os.path.isfile, paths))))[:16]
 

@@ -1,1 +1,1 @@
-"""Takes compile commands and gives objects. It needs no op."""
+"""Turns compile commands into cached object files, independently of any op."""

@@ -1,4 +1,4 @@
-"""Sends commands that are all known at the start through the launcher, as ninja would, but the longest first."""
+"""Sends a fixed list of commands through the launcher in parallel, starting with the likely slowest."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _likely_cost(command: Command) -> tuple[bool, int]:
 
 
 def _launch(server: Server, command: Command) -> CommandResult | None:
-    """Return the result, with only the package's own files as its dependencies; or None if it was cancelled."""
+    """Run the command, or return None if it was cancelled. The result lists only the package's own dependencies."""
     workspace = server.workspace
     output, status, _ = children.run_measured([*launcher_command(workspace.folder), *command.words], workspace.cwd)
     if not (result := server.results.pop(command.output, None)):  # the launcher has run the command itself
@@ -28,14 +28,14 @@ def _launch(server: Server, command: Command) -> CommandResult | None:
         return None if command.output in server.cancelled else CommandResult(command.words, output, status, problem)
     is_own = Files(Scanner(), workspace.owners, ()).is_own
     listed = result.dependencies.listed if result.dependencies else ()
-    return result._replace(dependencies=Dependencies(set(filter(is_own, listed))))  # the rest is large
+    return result._replace(dependencies=Dependencies(set(filter(is_own, listed))))  # the full list is large
 
 
 def run_all(server: Server) -> dict[Command, CommandResult]:
-    """Run the workspace's commands. None starts after a failure, and such a command has no result."""
+    """Run the workspace's commands. After a failure no further command starts, and skipped commands have no result."""
     commands = sorted(server.workspace.commands, key=_likely_cost, reverse=True)
     jobs, results, has_failed = job_count(server.workspace.toolchain.cxx), {}, threading.Event()
-    # These would have a last round to themselves and leave cores idle, so they share the cores with the round before.
+    # The commands of a last, partial round would leave cores idle. Start them together with the round before.
     left_over = [] if settings.max_jobs() else commands[max(jobs, len(commands) - len(commands) % jobs) :]
 
     def run(command: Command) -> None:

@@ -16,7 +16,7 @@ from opbuild.toolchain.flags import options
 from opbuild.toolchain.flags.options import Trait
 
 _NAME_THE_TARGET = ("-MT", "-MQ", "--dependency-target-name")
-# With any of these, the output is no object, or the depfile is asked for in a rare spelling.
+# With any of these flags, the output is not an object, or the depfile is requested in a rare spelling.
 _NOT_A_PLAIN_COMPILE = re.compile(r"-(?:E|S|MM?|fsyntax-only|-?dryrun|###|MJ.*|M[FTQ].+|Wp,-M.*|)")
 
 
@@ -26,7 +26,7 @@ class Command(NamedTuple):
     compiler: Words  # with all its flags
     input: str
     output: str
-    source: Path  # the input, or the file that the input only includes
+    source: Path  # the real source file. The input is either this file or a stand-in that includes this file.
 
     @property
     def words(self) -> Words:
@@ -46,13 +46,13 @@ class Command(NamedTuple):
 
 
 class CommandResult(NamedTuple):
-    """What came of a command."""
+    """The result of running a command, or of reusing its stored object."""
 
-    words: Words  # as it ran, or as it would have run if its object had not been stored
+    words: Words  # the command that ran, or that the stored object replaced
     printed: str = ""
     status: int = 0
-    problem: Problem | None = None  # why it failed
-    dependencies: Dependencies | None = None  # of a compile that succeeded
+    problem: Problem | None = None  # why the command failed
+    dependencies: Dependencies | None = None  # set after a successful compile
     was_reused: bool = False
     files: Mapping[str, str] = {}  # the name and the text of each header that was generated for this command
     peak: int = 0  # the most memory that the command used, in bytes
@@ -64,11 +64,11 @@ class CommandResult(NamedTuple):
 
 
 class Depfile(NamedTuple):
-    """The list of inputs that a caller has asked the compiler to write."""
+    """The depfile that the calling build system has requested, with flags such as -MD and -MF."""
 
     path: str
     targets: Sequence[str]  # in make's syntax
-    has_phony_rules: bool  # as -MP asks
+    has_phony_rules: bool  # whether -MP was given
 
     def write(self, cwd: Path, command: Command, read: set[str]) -> None:
         headers = sorted(read - {str(command.source)})
@@ -79,9 +79,9 @@ class Depfile(NamedTuple):
 
 
 class Written(NamedTuple):
-    """A compile as a build system wrote it, taken apart."""
+    """The parts of a compile command as a build system wrote it."""
 
-    compiler: Words  # with all its flags but those that name the input, the output and the depfile
+    compiler: Words  # with all flags except the flags that name the input, the output and the depfile
     input: str
     output: str
     depfile: Depfile | None
@@ -92,9 +92,9 @@ def _for_make(path: str) -> str:
 
 
 def _depfile(words: Words, output: str, naming: Sequence[Words]) -> Depfile | None:
-    """Return the depfile that the words ask for. `naming` are their options such as -MT."""
+    """Return the depfile that the words request, or None. `naming` has the options that name its targets, like -MT."""
     values = options.values_of(Trait.DEPFILE, words)
-    if all(values):  # -MF alone asks for nothing
+    if all(values):  # no flag such as -MD was given, and -MF alone requests no depfile
         return None
     path = next(filter(None, reversed(values)), str(Path(output).with_suffix(".d")))
     targets = [_for_make(target) if option == "-MQ" else target for option, target in naming]
@@ -102,14 +102,14 @@ def _depfile(words: Words, output: str, naming: Sequence[Words]) -> Depfile | No
 
 
 def take_apart(words: Words, cwd: Path) -> Written | None:
-    """Return the parts of a command that compiles one source to an object, in any order of its words; or None."""
+    """Return the parts of a command that compiles one source to an object, or None for any other command."""
     flags, sources, outputs, naming = list[Words](), list[str](), list[str](), list[Words]()
     for option in options.with_values(words[1:], also=("-o", *_NAME_THE_TARGET)):
         name = option[0]
         if _NOT_A_PLAIN_COMPILE.fullmatch(name):
             return None
         if name.startswith("-x") and (sources or option[-1].endswith("header")):
-            return None  # after the source, -x would mean something else than before it
+            return None  # moving -x before the source would change its meaning, and a header gives no object
         if name == "-o" or (name.startswith("-o") and name.endswith(".o")):
             outputs.append(option[-1].removeprefix("-o") if len(option) == 1 else option[1])
         elif name in _NAME_THE_TARGET:

@@ -1,4 +1,4 @@
-"""Makes the object of one command: looks it up, waits for room, compiles it, and stores it at once."""
+"""Makes the object of one command: reuses a stored object, or else waits for a slot, compiles and stores."""
 
 from __future__ import annotations
 
@@ -30,13 +30,13 @@ from opbuild.toolchain.flags.options import Trait
 if TYPE_CHECKING:
     from opbuild.cache.objects.fast.compiler import FastCompiler
 
-# The bytes of memory that a command is taken to need until it has run, by whether it is CUDA or reads these libraries.
+# The first estimate of a compile's memory in bytes. The key is True for CUDA and for users of _HEAVY_LIBRARIES.
 _FIRST_GUESSES = {True: 2 << 30, False: 256 << 20}
 _HEAVY_LIBRARIES = {"torch", "aten", "pybind11"}
 
 
 def _threads_of(command: Command) -> int:
-    """Return how many architectures nvcc may compile at once. With 0 it takes every core."""
+    """Return how many architectures nvcc may compile at once. --threads=0 means one for each core."""
     words = command.compiler if command.is_cuda else ()
     counts = map(int, re.findall(r"\0(?:-t|--threads)[\0=]?([0-9]+)(?=\0)", "\0".join((*words, ""))))
     threads = max((count or job_count() for count in counts), default=1)
@@ -44,7 +44,7 @@ def _threads_of(command: Command) -> int:
 
 
 class Core:
-    """Serves the commands of one workspace, each from a thread of its own. It must run in a process of ours."""
+    """The maker of one workspace's objects. Each command has its own thread, in a child process of opbuild's."""
 
     def __init__(self, workspace: Workspace, scheduler: Scheduler) -> None:
         self.workspace, self._scheduler = workspace, scheduler
@@ -54,12 +54,12 @@ class Core:
 
     @functools.cached_property
     def _fast(self) -> FastCompiler:
-        from opbuild.cache.objects.fast.compiler import FastCompiler  # a build of our own kernels does not wait for it
+        from opbuild.cache.objects.fast.compiler import FastCompiler  # imported late: opbuild's kernels do not need it
 
         return FastCompiler(self.workspace, self.run, self._may_be_stored)
 
     def make(self, command: Command) -> CommandResult:
-        """Leave the command's object at its output, or say why not. Raise SourcesChanged if an input changes."""
+        """Write the command's object, or return a result with a problem. Raise SourcesChanged if an input changes."""
         if not (stored := self._stored_for(command)):
             return self._compile_and_keep(command, None)
         if not (reused := stored.fetch()):
@@ -69,7 +69,7 @@ class Core:
         return reused
 
     def _stored_for(self, command: Command) -> StoredObjects | None:
-        """Return None if no stored object could stand for this compile."""
+        """Return the command's stored objects, or None if this compile cannot be cached."""
         flags = command.compiler
         if self._is_generated(command) or options.any_has(Trait.LEAVES_FILES, flags):
             return None
@@ -97,16 +97,16 @@ class Core:
             dependencies = self._finder.after(command, tracker.files, result.dependencies)
             record, system = tracker.record(HEADER, dependencies), tracker.system_stamps(dependencies)
         finally:
-            if changes := tracker.changes():  # which also explains any failure to read a file
+            if changes := tracker.changes():  # a change also explains any error in reading a file
                 raise SourcesChanged.during_build(self.workspace.label, *changes)
         if stored and not dependencies.holds_the_time:
             stored.keep(record, system, dependencies, result)
         return result._replace(dependencies=dependencies)
 
     def _compile_with_room(self, command: Command, expected_peak: int, files: Files | None) -> CommandResult:
-        """Compile when the scheduler allows it. A compile that is killed for memory runs once more, alone.
+        """Compile when the scheduler gives a slot. A compile that is killed for lack of memory runs once more, alone.
 
-        `files` are given for a source that is worth the search for a fast command.
+        Pass `files` to try a fast command, which is worthwhile only for a source with heavy headers.
         """
         with self._scheduler.slot(expected_peak * _threads_of(command)):
             result = self._compile(command, files)
@@ -121,7 +121,7 @@ class Core:
 
     def _compile(self, command: Command, files: Files | None = None) -> CommandResult:
         workspace = self.workspace
-        if lasting := workspace.lasting_outputs.get(command.output):  # tools name what they leave after the object
+        if lasting := workspace.lasting_outputs.get(command.output):  # tools name extra files after the object
             result = self.run((*command.words[:-1], lasting))
             if not result.problem:
                 shutil.move(lasting, workspace.cwd / command.output)

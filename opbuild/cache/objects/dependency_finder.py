@@ -1,4 +1,4 @@
-"""Finds out what one compile has read: from its compiler's list, its preprocessor and the text of its files."""
+"""Finds the dependencies of one compile, from the depfile, the preprocessor and the text of the files."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from opbuild.toolchain.flags.options import Trait
 
 
 class DependencyFinder:
-    """Serves all the commands of one workspace, which mostly search the same folders and read the same headers."""
+    """A finder that one workspace's commands share, since they mostly use the same folders and headers."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
@@ -26,14 +26,14 @@ class DependencyFinder:
         self._flags_of = functools.cache(self._own_flags)
 
     def _own_flags(self, compiler: Words) -> Words:
-        """Return the flags with real paths, less the programs and the folders that are not the op's."""
+        """Return the flags with real paths, without the compilers and the folders of torch, Python and CUDA."""
         workspace = self._workspace
         supplied = {*workspace.owners.versioned, *workspace.owners.stamped}
 
         def real(path: flag_paths.NamedPath) -> str:
             there = workspace.real_path(path)
             if path.is_folder and there in supplied:
-                return "/usr/include"  # which no record holds either
+                return "/usr/include"  # a placeholder: records ignore system folders
             return there if path.is_folder or os.path.isfile(there) else path
 
         flags = itertools.dropwhile(lambda word: not word.startswith("-"), compiler)
@@ -50,7 +50,7 @@ class DependencyFinder:
         return self._search_folders[command.compiler]
 
     def after(self, command: Command, files: Files, of_fast_command: Dependencies | None = None) -> Dependencies:
-        """Return what a compile that has succeeded depends on. A fast command counts as the ordinary one."""
+        """Return a successful compile's dependencies. A fast command gets the dependencies of the ordinary command."""
         workspace, found = self._workspace, tracker.named_in(self._flags_of(command.compiler))
         found.shortcuts = of_fast_command.shortcuts if of_fast_command else set()
         listed = of_fast_command.listed if of_fast_command else workspace.take_depfile(command.depfile)

@@ -1,7 +1,8 @@
-"""Stands in front of a compile command, as ccache would: `python -S launcher.py FOLDER COMMAND...`.
+"""Wraps a compile command, as ccache does: `python -S launcher.py FOLDER COMMAND...`.
 
-It hands the command to the server in FOLDER, and then prints and exits as the compiler did. If the server declines
-the command, this process runs it unchanged. It runs once for each source, so it imports nothing that takes time.
+The launcher sends the command to the server in FOLDER, and then repeats the compiler's output and exit status. If the
+server declines the command, the launcher runs the command unchanged. A launcher starts for each source, so this module
+must import nothing slow.
 """
 
 import _socket
@@ -13,7 +14,7 @@ SOCKET = "scratch/launcher.socket"
 
 
 def _ask_the_server(folder: str, words: list[str]) -> object:
-    """Return the status and the output of the command, or None if the server declines it."""
+    """Return the status and the output of the command, or None if the server declines the command."""
     cwd = os.getcwdb()
     connection = _socket.socket(_socket.AF_UNIX)
     os.chdir(folder)  # a socket's whole path may not be longer than 108 bytes
@@ -36,7 +37,7 @@ def main(folder: str, *words: str) -> int:
         return int(status)
     import signal
 
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # undo Python's SIG_IGN, which the command would inherit
         signal.signal(number, signal.SIG_DFL)
     os.execv("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *words])  # the shell reports a missing program
 

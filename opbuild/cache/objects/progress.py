@@ -1,4 +1,4 @@
-"""Shows that a build is working: to the person who watches it, and to the processes that wait for it."""
+"""Shows a build's progress to the user, and tells processes that wait for its lock whether it is still working."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from collections.abc import Callable
 
 from opbuild.errors import announce, logger
 
-_QUIET_ON_A_TERMINAL = 3  # seconds; a build that is shorter shows nothing
+_QUIET_ON_A_TERMINAL = 3  # seconds; a shorter build shows no progress
 _BETWEEN_LOG_LINES, _LONGEST_SILENCE = 15, 60
-# A launcher such as sccache or distcc works elsewhere, and a slow file system leaves a compiler idle too.
+# Seconds without CPU use that still count as working. sccache, distcc and slow file systems leave a compiler idle.
 _IDLE_GRACE = 20
-_LONGEST_OTHER_STEP = 120  # planning or verifying, which run an op's own Python code and may hang in it
+_LONGEST_OTHER_STEP = 120  # seconds allowed for planning or verifying, in which an op's Python code may hang
 _BETWEEN_SAMPLES = 2
-_BUSY = 0.1  # of one CPU
+_BUSY = 0.1  # the share of one CPU that counts as working
 EVENTS = "scratch/events"  # a file in the build folder, with one line of JSON for each event
 COMPILED, REUSED = "compiled", "reused"
 
 
 def _send(kind: str | int, text: str = "") -> None:
-    """Add an event, from the process that works in the build folder. The kind of a log message is its level."""
+    """Append an event for the parent process. `kind` is COMPILED, REUSED, or the level of the log message `text`."""
     with open(EVENTS, "a") as events:
         events.write(f"{json.dumps([kind, text])}\n")
 
@@ -44,7 +44,7 @@ def send_the_log_to_the_parent() -> None:
 
 
 class Progress:
-    """Shows how many files are done. On a terminal it is one line that changes, and in a log a new line at times."""
+    """A display of how many files are done: one changing line on a terminal, and occasional new lines in a log."""
 
     def __init__(self, op: str, total: int, say: Callable[[str], None] = announce) -> None:
         self._op, self._total, self._say = op, total, say
@@ -84,11 +84,8 @@ class Progress:
 
 
 def _cpu_seconds(pid: int) -> float | None:
-    """Return what a process and all its descendants have used, the finished ones included.
-
-    None if it cannot be seen.
-    """
-    import psutil  # a short build never comes here
+    """Return the CPU time of a process and its descendants, living or ended. Return None if it cannot be read."""
+    import psutil  # imported late, as a short build does not need it
 
     try:
         root = psutil.Process(pid)
@@ -104,7 +101,7 @@ def _cpu_seconds(pid: int) -> float | None:
 
 
 class Activity:
-    """Whether a build is working: its processes have used the CPU, or finished a file, in the last few seconds."""
+    """A monitor of whether a build is working, which means that it has recently used the CPU or finished a file."""
 
     def __init__(self) -> None:
         self._last_sign = self._sampled = time.monotonic()
@@ -112,7 +109,7 @@ class Activity:
         self._used = 0.0
 
     def watch(self, worker: int | None) -> None:
-        """Take this process and its descendants for the build's."""
+        """Count the CPU time of this process and its descendants as the build's work. None stops the counting."""
         if worker != self._worker:
             self._worker, self._used = worker, 0.0
             self.note_a_sign()

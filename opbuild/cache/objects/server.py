@@ -1,4 +1,4 @@
-"""Answers the launchers of one build, in a process of ours whose working directory is the workspace's folder."""
+"""Answers the launchers of one build. The server runs in a child process, in the workspace's private folder."""
 
 from __future__ import annotations
 
@@ -27,49 +27,49 @@ from opbuild.errors import OpBuildError, Unsupported, logger
 from opbuild.toolchain import identity
 from opbuild.toolchain.flags import flag_words
 
-LINKERS_LIST = "scratch/linked.txt"  # gets the standard output of a link in the private folder
+LINKERS_LIST = "scratch/linked.txt"  # receives a run-time link's standard output, which lists the linked files
 _LONGEST_FLAGS = 32 << 10  # bytes; ninja gives its shell the whole line as one argument, and Linux allows 128 KiB
 
 
 def launcher_command(folder: Path) -> list[str]:
-    """Return the words to put before a command, so that the server of this private folder gets it."""
+    """Return the words to put before a command, to send the command to the server of this private folder."""
     return [children.python_program(), "-S", launcher.__file__, str(folder)]
 
 
 class Server:
-    """Gives each compile to a core for its working directory. All the cores share one scheduler."""
+    """The server of one build. It has a Core for each working directory, and all Cores share one scheduler."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace, self.scheduler = workspace, Scheduler(job_count(workspace.toolchain.cxx))
         self.results: dict[str, CommandResult] = {}  # by output, in the order in which the commands ended
-        self.cancelled: set[str] = set()  # the outputs of the commands that did not start, as another had failed
+        self.cancelled: set[str] = set()  # the outputs of the commands that were skipped after a failure
         self.errors: list[OpBuildError] = []
         self._cores = {os.path.realpath(workspace.cwd): Core(workspace, self.scheduler)}
         self._abbreviations: dict[str, Sequence[str]] = {}
         self._expected = {command.output for command in workspace.commands}
 
     def for_ninja(self, flags: Sequence[str]) -> list[str]:
-        """Return the flags as text for ninja's file. One word stands for flags that its shell line could not hold."""
+        """Return the flags as text for build.ninja. Too long or multi-line flags become a word that is expanded later."""
         text = shlex.join(flags)
         if len(os.fsencode(text)) > _LONGEST_FLAGS or re.search(r"[\n\r]", text):
             self._abbreviations[text := f"--opbuild-flags-{len(self._abbreviations)}"] = flags
         return [text.replace("$", "$$")] if flags else []
 
     def _can_stand_in(self, command: Command, variables: Mapping[str, str]) -> bool:
-        """Return whether a compile in this process gives the object that the caller's variables would give."""
+        """Return whether this process's environment gives the same object as the launcher's `variables` would."""
         theirs = identity.read_by_compilers(variables, search_paths=True)
         ours = identity.read_by_compilers(settings.environment(), search_paths=True)
         return command.output in self._expected or theirs == ours
 
     def _run(self, cwd: str, words: Words, variables: Mapping[str, str]) -> CommandResult | None:
-        """Run a command, or return None to leave it to its launcher."""
+        """Run a command, or return None to make the launcher run the command itself."""
         if cwd not in self._cores:
             self._cores.setdefault(cwd, Core(replace(self.workspace, runs_in=Path(cwd), commands=()), self.scheduler))
         core = self._cores[cwd]
         workspace, is_private = core.workspace, not core.workspace.runs_in
         written = take_apart(words if is_private else _with_response_files(words, workspace), workspace.cwd)
         if not (written and (command := workspace.command_for(written)) and self._can_stand_in(command, variables)):
-            if is_private:  # a run-time build needs to know what its link has read
+            if is_private:  # run the link here, as a run-time build needs the link's dependencies
                 return self.results.setdefault(words[words.index("-o") + 1], core.run(words, LINKERS_LIST))
             return None
         try:
@@ -89,7 +89,7 @@ class Server:
         return result
 
     def _answer(self, cwd: str, words: Words, variables: Mapping[str, str]) -> tuple[int, bytes] | None:
-        """Return the status and the output for a launcher. Any error of ours becomes a failure of the command."""
+        """Return the status and the output for a launcher. An error in opbuild is reported as a failed command."""
         try:
             with self.scheduler.request():
                 if not (result := self._run(cwd, words, variables)):
@@ -105,7 +105,7 @@ class Server:
             problem = diagnose.from_os_error(error, self.workspace.folder.parent)
             self.errors.append(problem.error(f"cannot build {self.workspace.label}"))
         except Exception:
-            traceback.print_exc()  # the build's log then has it, and its failure names it
+            traceback.print_exc()  # this puts the traceback into the build's log
             return 1, os.fsencode(traceback.format_exc())
         return 1, os.fsencode(f"{self.errors[-1]}\n")
 
@@ -113,7 +113,7 @@ class Server:
         with contextlib.suppress(OSError):  # the listener has been shut
             while True:
                 connection, _ = listener.accept()
-                # A launcher that is killed must not take this thread with it.
+                # This thread must survive a launcher that is killed in the middle of a request.
                 with contextlib.suppress(OSError, EOFError), connection, connection.makefile("rb") as request:
                     cwd, sent, variables = marshal.loads(request.read())
                     words = (word for each in map(os.fsdecode, sent) for word in self._abbreviations.get(each, [each]))
@@ -122,7 +122,7 @@ class Server:
 
     @contextlib.contextmanager
     def serving(self, launchers: int) -> Iterator[None]:
-        """Answer this many launchers at once, while any others wait. At the end, raise any error of ours."""
+        """Answer up to `launchers` launchers at once during the block. Afterwards, raise opbuild's first error."""
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(launcher.SOCKET)
             listener.listen(socket.SOMAXCONN)
@@ -138,7 +138,7 @@ class Server:
 
 
 def _with_response_files(words: Words, workspace: Workspace) -> Words:
-    """Return the words with each response file read. If one cannot be read, the compiler is left to say so."""
+    """Expand the response files. If a file is unreadable, return no compile, so that the compiler reports the error."""
     with contextlib.suppress(OpBuildError):
         return tuple(map(str, flag_words.with_response_files(workspace.label, words, workspace.cwd)))
     return words[:1]

@@ -1,7 +1,7 @@
 """Runs a build's commands in a child process, and shows their progress and their log messages in this process.
 
-This is the one way to compile. A *driver* starts the commands there, each behind the launcher: ninja for a run-time
-build, and `batch.run_all` for a setup.py.
+Every compile goes through this module. In the child, a *driver* starts each command behind the launcher. The driver is
+ninja for a run-time build, and `batch.run_all` for a setup.py.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def run(
     activity: Activity | None = None,
     log: Callable[[int, str], None] = logger.log,
 ) -> _Outcome:
-    """Return what the driver returns. The child must work in the workspace's folder."""
+    """Call the driver in the child and return its result. The child's working directory must be `workspace.folder`."""
     done, activity = collections.Counter[str](), activity or Activity()
 
     def relay(_: bytes = b"") -> None:

@@ -1,6 +1,7 @@
-"""Keeps each object in the cache, with the record of what its compile read.
+"""Keeps each object in the cache, with the record of the files that its compile read.
 
-A bucket holds the versions of one command. One is reused only if its record passes the same check as an entry's.
+One command can have several stored versions. A version is reused only if its record passes the same freshness check as
+an entry's record.
 """
 
 from __future__ import annotations
@@ -32,13 +33,13 @@ _OBJECT, _NOTE = "unit.o", "read.json"
 
 
 def _marks_for(bases: Sequence[str]) -> list[tuple[str, str]]:
-    """Return each base folder with what stands for it in keys and notes, innermost first. No path holds a zero."""
+    """Pair each folder with its placeholder in keys and notes, longest first. A NUL keeps it apart from real paths."""
     marks = [(base, f"\0{number}") for number, base in enumerate(bases) if base]
     return sorted(marks, key=lambda pair: -len(pair[0]))
 
 
 def _rebased(value: Any, replacements: Iterable[tuple[str, str]]) -> Any:
-    """Return a JSON value, with each of these folders replaced by its partner at the start of each path."""
+    """Return a copy of a JSON value in which each path's leading folder is replaced, by (old, new) pairs."""
     text = json.dumps(value)
     for pair in replacements:
         before, after = (json.dumps(folder)[:-1] for folder in pair)
@@ -58,9 +59,9 @@ class StoredObjects:
 
         words = options.without(Trait.THREADS, command.compiler)
         words = tuple(flag_paths.rewritten(words, lambda path: str(_rebased(path, self._marks))))
-        # The folders count by their real paths too, as a command may name them through links or variables.
+        # The key has the folders' real paths too, as a command may reach a folder through a symlink or a variable.
         paths = [str(command.source), *(folder.path for folder in folders.for_search(folders.HEADER, inputs))]
-        spelling = [command.input] if workspace.runs_in else []  # __FILE__ is as the command has it
+        spelling = [command.input] if workspace.runs_in else []  # __FILE__ keeps the command's spelling
         programs = workspace.identity_of(command).digest
         self._key = digest.for_value(_rebased([words, paths + spelling, programs], self._marks))[:SHORT]
         self._folder = self._store.home / "objects" / workspace.label / self._key
@@ -69,7 +70,7 @@ class StoredObjects:
         return layout.newest_first(self._folder, most=MOST_TRIED)
 
     def _start_of_name(self) -> str:
-        """Return what the names of the versions start with that were compiled from today's source."""
+        """Return the name prefix of every version that was compiled from the source's current text."""
         return digest.for_file(self._source)[: SHORT // 2]
 
     def versions_of_todays_source(self) -> list[Path]:
@@ -84,7 +85,7 @@ class StoredObjects:
         return dependencies.holds_paths or (checkout is CheckoutUse.IN_USE and self._has_debug_paths)
 
     def _digest_of_versioned(self, dependencies: Dependencies) -> str:
-        """Return a digest of the headers of torch's that were read. A patch changes them, and not torch's version."""
+        """Return a digest of the torch headers that the compile read. A patch changes these without a new version."""
         is_versioned = is_under(self._workspace.owners.versioned)
         return stamps.contents_digest(path for path in dependencies.listed if is_versioned(os.path.dirname(path)))
 
@@ -102,7 +103,7 @@ class StoredObjects:
         return dependencies if note.get("versioned") == self._digest_of_versioned(dependencies) else None
 
     def fetch(self) -> CommandResult | None:
-        """Copy a current object to the command's output and return its compile's result, or else return None."""
+        """Copy an up-to-date object to the command's output and return its result. Return None if there is none."""
         scanner = Scanner()
         for version in self.versions_of_todays_source():
             note = records.read(version / _NOTE)
@@ -115,7 +116,7 @@ class StoredObjects:
                     printed = note.get("printed", "")
                     return CommandResult(self._command.words, printed, dependencies=dependencies, was_reused=True)
                 is_damaged = True
-            except OSError:  # it was pruned just now, or the build's own folder is full
+            except OSError:  # the version was pruned just now, or the build folder is full
                 is_damaged = not (version / _OBJECT).exists()
             self._output.unlink(missing_ok=True)
             if is_damaged:
@@ -123,7 +124,7 @@ class StoredObjects:
         return None
 
     def last_peak(self) -> int | None:
-        """Return the bytes of memory that this command took when it last ran, whatever it read then."""
+        """Return the peak memory of this command's last stored compile, in bytes, even if the source has changed."""
         peaks = (records.read(version / _NOTE).get("peak") for version in self._versions()[:1])
         return next((peak for peak in peaks if isinstance(peak, int)), None)
 
@@ -146,5 +147,5 @@ class StoredObjects:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 version.rename(self._folder / name)
             size_limit.note_growth(self._store, self._folder / name)
-        except OSError as error:  # another builder was quicker, or the cache is full: this only saves work
+        except OSError as error:  # another build stored it first, or the cache is full; the build can go on
             logger.info("the object of %s is not kept: %s", self._source, error)

@@ -22,7 +22,7 @@ from opbuild.toolchain.chosen import Identity, Toolchain
 
 
 class CheckoutUse(enum.Enum):
-    """What becomes of the folder that holds the sources. It decides which of its paths an object must have right."""
+    """The fate of the source folder after the build. This decides whether an object may hold another folder's paths."""
 
     IN_USE = "the result runs from there, and its sources get edited and debugged"
     KEPT = "the result is installed elsewhere, but could still open a file beside __FILE__"
@@ -31,22 +31,22 @@ class CheckoutUse(enum.Enum):
 
 @dataclass(frozen=True)
 class Workspace:
-    """All that the core must know besides the commands. It is pickled for the process that serves them."""
+    """The setting in which a Core runs commands. It is pickled and sent to the server's process."""
 
     folder: Path  # private to this build
     label: str  # for messages, and for the name of the cache's folder
     toolchain: Toolchain
     cache: Store
     torch_folders: Sequence[str] = ()  # the folders of torch and of Python, as the commands spell them
-    runs_in: Path | None = None  # the commands' working directory, if it is not `folder`
-    checkout: Path | None = None  # If this is set, objects also serve in other checkouts and other environments.
+    runs_in: Path | None = None  # the commands' working directory, if different from `folder`
+    checkout: Path | None = None  # the project's root. If set, objects are shared between checkouts and environments.
     checkout_use: CheckoutUse = CheckoutUse.IN_USE
-    links: Mapping[str, str] = field(default_factory=dict)  # plain names for folders whose paths a tool cannot take
-    stand_ins: Mapping[str, Path] = field(default_factory=dict)  # files in `folder` that only include a source
-    lasting_outputs: Mapping[str, str] = field(default_factory=dict)  # where objects go whose flags leave files
-    commands: Sequence[Command] = ()  # those that are known in advance. They tell what is worth precompiling.
-    lighter_headers: Path | None = None  # torch's folder, if lighter sets may stand in for its headers
-    precompiles: bool = False  # whether to precompile each C++ source's preamble even if that will not pay
+    links: Mapping[str, str] = field(default_factory=dict)  # symlink name -> folder whose path a tool rejects
+    stand_ins: Mapping[str, Path] = field(default_factory=dict)  # generated file -> the source that it includes
+    lasting_outputs: Mapping[str, str] = field(default_factory=dict)  # output -> its path beside extra files
+    commands: Sequence[Command] = ()  # the commands known in advance, which show what is worth precompiling
+    lighter_headers: Path | None = None  # torch's folder, if lighter headers may replace the full headers
+    precompiles: bool = False  # whether to precompile each C++ source's preamble even if this build gains nothing
 
     @property
     def cwd(self) -> Path:
@@ -84,7 +84,7 @@ class Workspace:
         return functools.cache(self.toolchain.identify)
 
     def identity_of(self, command: Command) -> Identity:
-        """Return what the command's programs are. They are asked once for each set of flags that could change that."""
+        """Return the identity of the command's programs. The answer is cached, as finding it runs the programs."""
         program = self.toolchain.compiler_in(command.compiler)
         located = (str(self.cwd / word) if "/" in word and word[0] != "-" else word for word in program)
         return self._identify((*located, *self.toolchain.flags_for_identity(command.compiler[len(program) :])))
@@ -96,26 +96,26 @@ class Workspace:
         return self.toolchain.compiler_in(command.compiler)
 
     def command_for(self, written: Written) -> Command | None:
-        """Return the compile, or None if the core cannot track it, as with C++ that nvcc compiles."""
+        """Return the Command, or None if its dependencies cannot be tracked, as when nvcc compiles a C++ source."""
         if self.toolchain.is_nvcc(written.compiler) != written.input.endswith(".cu"):
             return None
         name, given = written.input, Path(self.real_path(written.input))
-        if given.parent == self.folder:  # a link there stands for a source whose path ninja cannot take
+        if given.parent == self.folder:  # a symlink there replaces a source whose path ninja cannot take
             name = os.readlink(given) if given.is_symlink() else given.name
         return Command(written.compiler, name, written.output, self.stand_ins.get(name) or Path(self.real_path(name)))
 
     def real_path(self, path: str) -> str:
-        """Return the path by which other processes know a file or a folder that a command names."""
+        """Return the absolute path for a path in a command, with any name from `links` replaced by its folder."""
         first, slash, rest = (path := re.sub(r"^(?:\./+)+(?=.)", "", path)).partition("/")
         return self.links[first] + slash + rest if first in self.links else os.path.join(self.cwd, path)
 
     def with_real_paths(self, output: str) -> str:
-        """Return a tool's output, with each link replaced by the folder that it stands for."""
+        """Return a tool's output, with each name from `links` replaced by its folder."""
         links = self.links
         return re.sub(r"(?<![\w/.])(?:\./)?(\w+)/", lambda at: f"{links[at[1]]}/" if at[1] in links else at[0], output)
 
     def take_depfile(self, depfile: str) -> list[str]:
-        """Remove a depfile and return the real paths in it. Return nothing if the compiler has written none."""
+        """Delete a depfile and return the real paths that it lists, or [] if the compiler wrote no depfile."""
         path = self.cwd / depfile
         text = os.fsdecode(path.read_bytes()) if path.exists() else ""
         path.unlink(missing_ok=True)

@@ -1,1 +1,1 @@
-"""Builds an op's entry: its spec, its plan, its commands, the link and the checks."""
+"""Builds an op's entry: plans the build, runs the commands, checks the library and publishes it."""

@@ -1,7 +1,7 @@
-"""Decides from a build's headers and its library's imports which torches and Pythons the entry can serve.
+"""Decides from a build's headers and its library's imports which torch and Python versions the entry can serve.
 
-Neither suffices alone. Inline code from a header can hold the layout of a type and import nothing, and an archive can
-import what no header of this build declared.
+Both kinds of evidence are needed. Inline code from a header can depend on a type's layout without importing a symbol. A
+static archive can import a symbol that no header of this build declared.
 """
 
 from __future__ import annotations
@@ -31,11 +31,11 @@ _OF_PYTHON = re.compile(r"_?Py[A-Z_]")
 
 
 class CompiledUnit(NamedTuple):
-    """What is known of one compiled source."""
+    """One compiled source, with its preprocessor and the files that it read."""
 
     preprocessor: Preprocessor
     listed: set[str]  # every file that the compiler read
-    own_mentions: IncludeNames  # the names in those that are the op's own
+    own_mentions: IncludeNames  # the header names that the op's own files include or test for
 
 
 def _names(units: Iterable[CompiledUnit], name_of: Callable[[str], str]) -> set[str]:
@@ -43,7 +43,7 @@ def _names(units: Iterable[CompiledUnit], name_of: Callable[[str], str]) -> set[
 
 
 def _most_telling(names: set[str], units: Iterable[CompiledUnit]) -> str:
-    """Return a header that the op includes itself, if there is any."""
+    """Return the header to name as the reason, preferring a header that the op includes directly."""
     included = names & set[str]().union(*(unit.own_mentions.searched for unit in units))
     return min(included or names, key=lambda name: (len(name), name))
 
@@ -55,7 +55,7 @@ def _symbol(name: str) -> str:
 def _targets(
     units: Iterable[CompiledUnit], macro: str, name_of: Callable[[str], str]
 ) -> tuple[list[int | None], set[str]]:
-    """Return the macro's value in each unit that uses the interface, and all the words that its headers gave."""
+    """Return the macro's value in each unit that reads a header that `name_of` accepts, and those headers' words."""
     values, declared = [], set[str]()
     for unit in units:
         if _names([unit], name_of):
@@ -99,13 +99,14 @@ def _python_constraint(
         return VersionConstraint(this_python, because=_most_telling(names, units))
     if not names:
         return VersionConstraint()
-    # Whatever the macro says, newer headers hold code that an older Python cannot run, as Py_RETURN_NONE does in 3.12.
+    # Use this Python's version, not the macro's value: newer headers can hold code that an older Python cannot run,
+    # such as Py_RETURN_NONE in 3.12.
     oldest = limited_api_version()
     return VersionConstraint(oldest=oldest, because=f"{_most_telling(names, units)} with {_PYTHON_TARGET}")
 
 
 def requirements_of(library: Path, units: list[CompiledUnit], linked: Iterable[str]) -> AbiRequirements:
-    """Return which torches and Pythons the library serves. `linked` are the files that the linker read."""
+    """Return which torch and Python versions the library serves. `linked` are the files that the linker read."""
     headers = HeaderNames(torch_build.probe().folder, (path for unit in units for path in unit.listed))
     imports = elf.imports_of(library)
     shared = {os.path.basename(path): path for path in linked if is_shared_library(path)}
@@ -116,10 +117,7 @@ def requirements_of(library: Path, units: list[CompiledUnit], linked: Iterable[s
         return min(users, default="")
 
     def may_be_torchs(symbol: str) -> bool:
-        """Return whether the symbol may be torch's.
-
-        torch's libraries also hold those of others, such as MKL. So whatever nothing else has counts.
-        """
+        """Count any symbol that no other library supplies as torch's, since torch also exports MKL's and others."""
         is_elsewhere = symbol in imports.weak or any(f"{symbol}\0" in names for names in others.values())
         return is_torchs(symbol) or not is_elsewhere
 

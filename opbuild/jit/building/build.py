@@ -1,4 +1,4 @@
-"""Builds an entry. A load, `prebuild` and a wheel all take a turn, look once more, plan, and then call `build`."""
+"""Builds an entry. A load, `prebuild` and a wheel each take the lock, search again, plan, and then call `build`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from opbuild.jit.spec import OpRequest, OpSpec
 
 
 class BuildLock:
-    """The right to build one op into `store`. Objects and logs go to `cache`, whatever the entry is for."""
+    """The lock for building one op into `store`. Objects and logs always go to `cache`, which may be another store."""
 
     def __init__(self, spec: OpSpec, store: Store, cache: Store, name: str) -> None:
         self.store, self.cache = store, cache
@@ -37,7 +37,7 @@ class BuildLock:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[runner.Worker]:
-        """Start a worker, whose imports overlap with the planning. A failure is shared with all who wait."""
+        """Start a worker, which imports while the caller plans. Report any failure to the processes that wait too."""
         self.activity.note_a_sign()
         with self._failure.raised_or_shared():
             try:
@@ -50,7 +50,7 @@ class BuildLock:
 
 
 def _cache_beside(store: Store, stack: contextlib.ExitStack) -> Store:
-    """Return the cache for a build into `store`. If there is none, a shipped store lends a folder for a while."""
+    """Return the cache for a build into `store`. Without a writable cache, use a temporary folder inside `store`."""
     try:
         return places.writable() if store.origin.is_shipped else store
     except OpBuildError:
@@ -102,7 +102,7 @@ def build(
 
 
 def record_any_limit(plan: Plan, required: selection.LoadRequirements, store: Store) -> selection.Rank:
-    """Return the rank of what the plan builds. If that is short of the best, later loads need not plan again."""
+    """Return the rank of the planned entry. Record a rank below the ideal, so that later loads skip planning."""
     rank = selection.rank(
         plan.target.name, plan.trial.cpu_model, plan.toolchain.archs, plan.toolchain.cuda_version, required
     )
@@ -134,9 +134,10 @@ def _publish(built: Entry, store: Store) -> LoadedOp:
 
 
 def _open_and_publish(plan: Plan, built: Entry, store: Store, unopenable: Collection[Path]) -> LoadedOp:
-    """Open the library before the rename, so that one that does not open is never seen and no prune can come between.
+    """Open the library and then publish it, so that a broken library is never visible and pruning cannot interfere.
 
-    Debuggers go by the name under which it was opened. So that name is a link, which follows it to where it ends up.
+    Debuggers read a library from the path by which it was opened. So that path is a symlink, which points first to the
+    staging folder and then to the published entry.
     """
     handle, lasting = None, built._replace(folder=scratch.lasting_name(store.home / "staging"))
     try:

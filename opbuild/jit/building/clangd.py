@@ -13,7 +13,7 @@ from opbuild.toolchain.flags.options import Trait, having
 
 
 def _as_clang_takes_it(commands: Commands, unit: Command) -> list[str]:
-    """Return the unit's command, less the flags that clang would refuse. Of nvcc's it knows only the preprocessor's."""
+    """Return the unit's command without flags that clang rejects. For CUDA, keep only the preprocessor's flags."""
     # The symlinks and the stand-in file exist only in the build folder.
     real = commands.links | {f"-I{name}": f"-I{folder}" for name, folder in commands.links.items()}
     real |= {unit.input: str(unit.source)}
@@ -31,14 +31,11 @@ def _as_clang_takes_it(commands: Commands, unit: Command) -> list[str]:
 
 
 def write_database(builds: Iterable[Commands], path: Path) -> None:
-    """Write the database.
-
-    It needs no build, so it is there even when the sources do not compile. A source's first command counts.
-    """
+    """Write compile_commands.json, with each source's first command. This works even if the sources do not compile."""
     entries: dict[Path, object] = {}
     for commands in builds:
         for unit in commands.units:
-            if unit.source.is_absolute():  # any other is generated in the build folder
+            if unit.source.is_absolute():  # a relative source is generated in the build folder
                 arguments = _as_clang_takes_it(commands, unit)
                 entry = {"directory": str(unit.source.parent), "file": str(unit.source), "arguments": arguments}
                 entries.setdefault(unit.source, entry)

@@ -1,7 +1,4 @@
-"""Makes the commands of a build.
-
-Each is one list of words, which the build runs and the log, --dry-run and clangd show.
-"""
+"""Makes a build's commands. The build, the log, --dry-run and clangd all use the same lists of words."""
 
 from __future__ import annotations
 
@@ -26,18 +23,18 @@ from opbuild.toolchain.flags import flag_paths, options
 from opbuild.toolchain.flags.options import Trait
 
 _DEVICE_LINKED = "dlink.o"  # as cpp_extension names it
-# Two habits of gcc would let one version of an op depend on another. With unique symbols, an edited op uses the inline
-# statics of the version loaded before it. With canonical paths, a header that is reached through `..` is listed by a
-# path that a copy of the project does not share.
+# These flags turn off two defaults of gcc. With unique symbols, an edited op would use the inline statics of the
+# version that was loaded before it. With canonical paths, the depfile would list a header that is reached through `..`
+# by a path that a copy of the project does not share.
 GCC_ONLY_FLAGS = ("-fno-gnu-unique", "-fno-canonical-system-headers")
 _HOST_SCRIPT = "host-c++"
-# The paths that each tool can be given. nvcc pastes them into shell lines of its own, and splits them at commas. clang
-# misspells these few characters in its list of what it read.
+# The paths that are safe for each tool. nvcc pastes paths into its own shell commands, and splits them at commas. clang
+# garbles backslashes, tabs and line breaks in its depfile.
 SAFE_FOR_NVCC, _SAFE_FOR_CXX = r"[\w./+@% -]+", r"[^\\\t\n\r]+"
 
 
 class BaseFlags(NamedTuple):
-    """What each tool gets besides the op's own flags. For an op that uses torch, cpp_extension says what that is."""
+    """The flags that each tool gets besides the op's own. For an op that uses torch, cpp_extension supplies them."""
 
     cxx: Words = ("-fPIC",)
     nvcc: Words = ("-Xcompiler=-fPIC",)
@@ -49,14 +46,14 @@ def is_cuda(source: Path) -> bool:
 
 
 class Commands:
-    """All the commands of one plan, and the few files that they need in the folder where they run."""
+    """The commands of one plan, and the symlinks and files that the commands need in the build folder."""
 
     def __init__(self, plan: Plan, base: BaseFlags) -> None:
         self._plan, self._toolchain, self._base = plan, plan.toolchain, base
         self._cuda_headers = plan.toolchain.cuda_header_folders(plan.inputs.site_include_dirs)
-        self.links: dict[str, str] = {}  # plain names for the folders whose paths a tool cannot take
-        self.files: dict[str, str] = {}  # the text of each
-        self.stand_ins: dict[str, Path] = {}  # the source that each of those includes, if it does
+        self.links: dict[str, str] = {}  # symlink name -> folder whose path a tool cannot take
+        self.files: dict[str, str] = {}  # generated file's name -> its text
+        self.stand_ins: dict[str, Path] = {}  # generated file's name -> the source that it includes
         self.library = f"{plan.op}.so"
         sources = [*plan.sources, *([Path(images.SOURCE)] if plan.toolchain.nvrtc else [])]
         kit = plan.toolchain.toolkit
@@ -99,7 +96,7 @@ class Commands:
         return name
 
     def _folder_for(self, safe: str, folder: str | Path) -> str:
-        """Return the folder's path if that matches `safe`, and else the name of a link to it."""
+        """Return the folder's path if the path matches `safe`, or else the name of a symlink to the folder."""
         return str(folder) if re.fullmatch(safe, str(folder)) else self._link_to(folder)
 
     def _with_safe_folders(self, safe: str, flags: Words) -> list[str]:
@@ -109,7 +106,7 @@ class Commands:
         return flag_paths.rewritten(flags, safe_path)
 
     def _including(self, source: Path, name: str) -> str:
-        """Make a file of this name that includes the source: a header, or one whose path the tool cannot take."""
+        """Add a stand-in file that includes the source, for a source whose suffix or path the tool cannot take."""
         if re.search(r'["\n\r]', source.name):
             needed = "file names without quotes or line breaks"
             raise Unsupported(f"cannot build {self._plan.op}", needed, str(source), "rename the file")
@@ -121,18 +118,18 @@ class Commands:
         plan = self._plan
         own_folders = [f"-I{self._folder_for(_SAFE_FOR_CXX, folder)}" for folder in plan.inputs.include_paths]
         headers = [*own_folders, *mends.as_system_folders(self._cuda_headers)]
-        habits = () if "__clang__" in plan.trial.macros else GCC_ONLY_FLAGS
-        flags = [*habits, *self._base.cxx, *headers, *self._with_safe_folders(_SAFE_FOR_CXX, plan.cxx_flags)]
+        gcc_only = () if "__clang__" in plan.trial.macros else GCC_ONLY_FLAGS
+        flags = [*gcc_only, *self._base.cxx, *headers, *self._with_safe_folders(_SAFE_FOR_CXX, plan.cxx_flags)]
         if any(source.suffix == ".c" for source in plan.sources) and not any(flag.startswith("-x") for flag in flags):
-            flags += ["-x", "c++"]  # as torch's `load` has it, with any driver
+            flags += ["-x", "c++"]  # torch's `load` compiles .c files as C++, whichever driver CXX names
         return flags
 
     def _host_for_nvcc(self) -> list[str]:
-        """Return -ccbin. It takes one plain word, so a compiler with a launcher or flags becomes a script."""
-        host, habits = self._toolchain.nvcc_host, () if self._toolchain.nvcc_calls_clang else GCC_ONLY_FLAGS
+        """Return the -ccbin flags. -ccbin takes one plain word, so a compiler with a wrapper or flags gets a script."""
+        host, gcc_only = self._toolchain.nvcc_host, () if self._toolchain.nvcc_calls_clang else GCC_ONLY_FLAGS
         if len(host) == 1 and re.fullmatch(SAFE_FOR_NVCC, host[0]) and " " not in host[0]:
-            return ["-ccbin", host[0], *(f"-Xcompiler={flag}" for flag in habits)]
-        self.files[_HOST_SCRIPT] = tools.script_for((*host, *habits))
+            return ["-ccbin", host[0], *(f"-Xcompiler={flag}" for flag in gcc_only)]
+        self.files[_HOST_SCRIPT] = tools.script_for((*host, *gcc_only))
         return ["-ccbin", f"./{_HOST_SCRIPT}"]
 
     def _device_link_flags(self) -> Words:
@@ -145,7 +142,7 @@ class Commands:
         for_nvcc = functools.partial(self._folder_for, SAFE_FOR_NVCC)
         base = [for_nvcc(word) if os.path.isabs(word) else word for word in self._base.nvcc]
         base = [word for word in base if word not in plan.inputs.torch_flags_removed]
-        if any(flag.startswith("-std=") for flag in plan.nvcc_flags):  # nvcc complains of a second one
+        if any(flag.startswith("-std=") for flag in plan.nvcc_flags):  # nvcc complains about a second -std
             base = [flag for flag in base if not flag.startswith("-std=")]
         headers = [f"-I{for_nvcc(folder)}" for folder in plan.inputs.include_paths]
         headers += mends.as_system_folders(map(for_nvcc, self._cuda_headers))
@@ -157,7 +154,7 @@ class Commands:
         return [*kit.flags, *self._host_for_nvcc(), *base, *headers, *manner, *own]
 
     def _link_flags(self) -> Words:
-        # The op is to need only those of torch's libraries that it uses, as with Debian's and Ubuntu's gcc.
+        # Link only the torch libraries that the op uses. Debian's and Ubuntu's gcc do so by default.
         of_torch = ["-Wl,--push-state,--as-needed", *self._base.link, "-Wl,--pop-state"] if self._base.link else []
         words = [*self._plan.link_flags, *of_torch]
         if kit := self._toolchain.toolkit:
@@ -168,11 +165,11 @@ class Commands:
                 libraries["cudart"] = str(next(filter(Path.exists, archives)))
             words = list(mends.with_libraries(words, libraries))
             words += [f"-L{folder}" for folder in kit.library_dirs if not flag_paths.is_system_folder(folder)]
-        # The linker lists each file that it reads, and with the flag twice the members of archives too.
+        # --trace lists each file that the linker reads. A second --trace adds the members of archives.
         return ("-shared", *words, "-Wl,--trace,--trace")
 
     def shell_lines(self, more_files: Mapping[str, str]) -> list[str]:
-        """Return shell commands that make the links and files, so that the rest can be pasted in any empty folder."""
+        """Return shell commands that make the symlinks and files, so that a user can replay the log in any folder."""
         lines = [shlex.join(["ln", "-s", folder, name]) for name, folder in self.links.items()]
         files = {**self.files, **more_files}
         if folders := sorted(set(map(os.path.dirname, files)) - {""}):

@@ -1,4 +1,4 @@
-"""Compiles and links a plan's library, records all that decided its code, and explains a failure."""
+"""Compiles and links a plan's library, records its dependencies in a manifest, and explains a failure."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _announce_once = functools.cache(announce)
 
 
 class Compilation:
-    """One plan's commands, run in a worker's folder. Objects and logs are kept in `cache`."""
+    """One run of a plan's commands in a worker's folder. Objects and logs are kept in `cache`."""
 
     def __init__(self, plan: Plan, commands: Commands, worker: Worker, cache: Store, *, precompiles: bool) -> None:
         self._plan, self._commands, self._worker, self._cache = plan, commands, worker, cache
@@ -58,7 +58,7 @@ class Compilation:
         self._tracker = Tracker(plan.inputs, self._workspace.owners)
 
     def run(self, activity: Activity, *, is_shipped: bool) -> tuple[Entry, str]:
-        """Raise SourcesChanged if any input changes meanwhile, whether or not the commands succeed."""
+        """Return the entry, in the worker's folder, and the log. Raise SourcesChanged if an input changes."""
         plan, started = self._plan, time.monotonic()
         self._tracker.look_ahead(HEADER, named_in((*plan.cxx_flags, *plan.nvcc_flags)))
         self._tracker.look_ahead(LIBRARY, self._named_in_link())
@@ -69,7 +69,7 @@ class Compilation:
             log = f"# {plan.op} for {plan.label} with {plan.tools}\n{outcome.transcript}"
             manifest = None if outcome.problem else self._manifest(outcome, is_shipped=is_shipped)
         finally:
-            if changes := self._tracker.changes():  # which also explains any failure to read a file
+            if changes := self._tracker.changes():  # a change also explains any error in reading a file
                 raise SourcesChanged.during_build(plan.op, *changes)
         if not manifest:
             raise self._failure(outcome, log)
@@ -102,7 +102,8 @@ class Compilation:
         compiled, linked = named_in((*plan.cxx_flags, *plan.nvcc_flags)), self._read_by_link(outcome.linker_output)
         for dependencies in outcome.dependencies.values():
             compiled.update(dependencies)
-        # NVRTC lists nothing. A linker may leave out an archive that it searched in vain.
+        # Count every reachable file as read if a tool's list is incomplete. NVRTC writes no depfile, and a linker may
+        # omit an archive from which it took nothing.
         looked_for = (
             tracker.record(HEADER, compiled, all_are_read=bool(plan.toolchain.nvrtc)),
             tracker.record(LIBRARY, linked, all_are_read=True),

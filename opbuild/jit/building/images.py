@@ -1,4 +1,4 @@
-"""Has NVRTC compile the device code for each architecture, and writes the results as one C++ source."""
+"""Compiles the device code with NVRTC for each architecture, and embeds the results in one C++ source."""
 
 from __future__ import annotations
 
@@ -19,9 +19,7 @@ _ESCAPES = [f"\\{byte:o}" for byte in range(256)]
 
 
 def _as_source(images: dict[str, bytes]) -> str:
-    """Return the images as string literals: compilers read those quickly, and compiler caches cannot see into an
-    .incbin.
-    """
+    """Return C++ with the images as string literals. Those compile quickly, and ccache cannot track an .incbin."""
     lines = []
     for name, image in images.items():
         lines.append(f"alignas(16) static const char {name}[] =")
@@ -34,12 +32,12 @@ def _as_source(images: dict[str, bytes]) -> str:
 
 
 def build(inputs: NvrtcInputs, toolchain: Toolchain) -> bool:
-    """Write the source, or print NVRTC's complaint and return False. It runs in the worker."""
+    """Write the generated source, or print NVRTC's error and return False. This runs in the worker."""
     from concurrent.futures import ThreadPoolExecutor
 
     assert toolchain.nvrtc
     library = NvrtcLibrary(toolchain.nvrtc.path)
-    # Through a link, so that no path of this machine can get into the code.
+    # Include the source through a symlink, so that no path of this machine gets into the device code.
     Path("device").unlink(missing_ok=True)
     Path("device").symlink_to(inputs.device_source.parent)
     source = os.fsencode(f'#include "device/{inputs.device_source.name}"\n')

@@ -1,4 +1,4 @@
-"""Builds for a load when no stored entry is good enough."""
+"""Builds an op for a load that has found no stored entry good enough."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _plan(search: Search, request: OpRequest) -> Plan:
         targets, _ = requirements.targets_for(spec)
         return planning.make(request, targets, cpu=required.cpu, gpus=required.gpus, archs=listed)
     except OpBuildError as error:
-        # On a node with no compiler, the real question is why the prebuilt entries did not fit.
+        # Add why each stored entry was rejected. On a node without a compiler, the user needs to know that most.
         found = [*error.found, *(f"passed over {reason}" for reason in search.reasons(Situation.CANNOT_BUILD))]
         raise type(error)(error.summary, error.needed, found, error.fix, error.log) from None
 
@@ -47,7 +47,7 @@ def _build(search: Search, request: OpRequest) -> LoadedOp:
 
 
 def build_or_fall_back(search: Search, request: OpRequest) -> LoadedOp:
-    """Build the op. If a tool or a folder is lacking for that, and a stored entry would serve, say so and take it."""
+    """Build the op. If the build fails and a stored entry is an acceptable fallback, warn and return that entry."""
     try:
         return _build(search, request)
     except (SourcesChanged, Unsupported):

@@ -1,4 +1,4 @@
-"""Decides, with no effects, on one target, its exact flags and the build key, from what the probes found."""
+"""Decides on one CPU target, its exact flags and the entry's key, from the results of the probes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from opbuild.toolchain.flags import options
 
 @dataclass(frozen=True)
 class Plan:
-    """Everything that one build will do, and why nothing better."""
+    """The toolchain, the target and the flags of one build, and the reasons why no better target was chosen."""
 
     spec: OpSpec
     inputs: BuildInputs
@@ -32,7 +32,7 @@ class Plan:
     toolchain: Toolchain
     trial: Trial
     search_paths: Mapping[str, str]
-    rejections: tuple[Problem, ...]  # against each better target, and each tool that was passed over
+    rejections: tuple[Problem, ...]  # why each better target and each other tool was rejected
 
     @property
     def op(self) -> str:
@@ -44,7 +44,7 @@ class Plan:
 
     @property
     def abi(self) -> str:
-        """Return the torch and the Python whose headers the op is built with, or nothing."""
+        """Return the torch build and the Python ABI whose headers the op is built with, or ""."""
         return self.toolchain.torch.abi if self.toolchain.torch else ""
 
     @property
@@ -67,7 +67,7 @@ class Plan:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """Return which of the op's flags are overruled, and why."""
+        """Return a note for each of the op's flags that is overruled, with the reason."""
         standard = self.inputs.oldest_standard
         _, too_old = mends.with_standard((*self.inputs.cxx_flags, *self.inputs.nvcc_flags), standard)
         why = f"gives way to C++{standard}, which this torch's headers are written for"
@@ -80,7 +80,7 @@ class Plan:
     @property
     def cxx_flags(self) -> tuple[str, ...]:
         simd = (f"-D{self.target.simd_macro}",) if self.inputs.has_simd_macro and self.target.simd_macro else ()
-        # NVRTC tells the device code its version, and the host code must size a launch's argument alike.
+        # The host code needs NVRTC's version, to give a kernel's argument the size that the device code expects.
         version = (f"-DOPBUILD_CUDA_MAJOR={nvrtc.version[0]}",) if (nvrtc := self.toolchain.nvrtc) else ()
         return (*self._mended(self.inputs.cxx_flags), *version, *self.trial.flags, *simd)
 
@@ -131,9 +131,10 @@ class Plan:
         return of_compilers or options.why_untrackable(self.link_flags, is_link=True)
 
     def true_cause(self, problem: Problem) -> Problem:
-        """Return the problem, or its cause if that is known.
+        """Return a more specific problem if the plan explains this problem, or else return the problem unchanged.
 
-        A C source that was compiled as C++ fails in ways that say nothing of that, and so does another ABI.
+        For example, the compiler's message does not say that a C source was compiled as C++, or that string ABIs
+        differ.
         """
         has_followed_the_advice = self.inputs.follows or (self.spec.asked_target and self.spec.asked_target.is_native)
         if problem.kind is Kind.INTRINSICS and has_followed_the_advice and self.spec.kind != "deepspeed":
@@ -171,16 +172,14 @@ def _why_not(spec: OpSpec, command: Words, trial: Trial, cpu: Cpu | None) -> Pro
 def choose_target(
     spec: OpSpec, command: Words, trials: Iterable[Trial], cpu: Cpu | None
 ) -> tuple[Trial, tuple[Problem, ...]]:
-    """Return the first target that the compiler really honours and that runs on any `cpu`, and why not each one before
-    it.
-    """
+    """Return the first trial that the compiler honours and any given `cpu` can run, and why earlier trials failed."""
     rejections: dict[str, Problem] = {}
     for trial in trials:
         if not (problem := _why_not(spec, command, trial, cpu)):
             return trial, tuple(rejections.values())
         rejections[trial.target.name] = problem.about(trial.target.name)
     summary, found = f"cannot build {spec.name}", [f"not {problem}" for problem in rejections.values()]
-    # The last target asks least of the compiler, so what stopped that one is the thing to mend.
+    # The last target is the least demanding, so its problem is the problem that the user must fix.
     last = list(rejections.values())[-1]
     if last.kind is Kind.UNEXPLAINED:
         needed = f"a compiler that builds exactly {' or '.join(rejections)}"

@@ -1,4 +1,4 @@
-"""Runs the probes that a plan needs, and hands what they find to the pure planners."""
+"""Runs the probes that a plan needs, and passes their results to the pure functions in `plan`."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ def make(
 ) -> Plan:
     """Plan the first of `targets` that can be built, for `archs` and every GPU in `gpus`.
 
-    With `gpus` None, the build is for other machines, and an empty `archs` means the default list. With `cpu`
-    None, the result need not run here.
+    If `gpus` is None, the build is for other machines, and an empty `archs` means the default list. If `cpu` is None,
+    the result need not run on this machine.
     """
     spec = wanted.spec
     inputs = spec.inputs_for(targets[0])
@@ -69,7 +69,7 @@ def make(
 def _cuda_request(spec: OpSpec, inputs: BuildInputs, gpus: Gpus | None, archs: tuple[CudaArch, ...]) -> CudaRequest:
     choosing.require_cuda_torch(spec.name, spec.instead_of_cuda)
     if gpus and not (gpus.devices or archs or inputs.gpu_flags or settings.wants_every_cuda_arch()):
-        compiler.require(spec.name)  # a missing compiler is the greater lack
+        compiler.require(spec.name)  # if the compiler is missing too, report that first
         fix = "run on a GPU node, or name the GPUs that it is for, as `TORCH_CUDA_ARCH_LIST=9.0` does"
         raise OpBuildError(f"cannot build {spec.name}", "a GPU, or a list of architectures", str(gpus), fix)
     gpus = gpus if gpus and gpus.devices else Gpus()

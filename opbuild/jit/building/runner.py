@@ -1,4 +1,4 @@
-"""Starts the worker in which cpp_extension runs, asks it for torch's flags, and has it run a build's commands."""
+"""Starts the worker process for cpp_extension, asks it for torch's flags, and runs a build's commands there."""
 
 from __future__ import annotations
 
@@ -32,29 +32,29 @@ _Result = TypeVar("_Result")
 
 
 class Outcome(NamedTuple):
-    """What came of running a build's commands."""
+    """The result of running all of a build's commands."""
 
     problem: Problem | None  # why there is no library
-    dependencies: dict[str, Dependencies]  # of each compile, by its output
-    transcript: str  # each command as it ran, and what it printed
+    dependencies: dict[str, Dependencies]  # each compile's dependencies, by its output
+    transcript: str  # each command, followed by its output
     linker_output: str
-    new_files: set[str]  # that the tools left in the build folder, besides their outputs
+    new_files: set[str]  # the extra files that the tools wrote into the build folder
 
 
 def _environment(folder: Path) -> dict[str, str]:
     inherited = tools.environment()
-    inherited.pop("CUDA_INC_PATH", None)  # the plan has it already
+    inherited.pop("CUDA_INC_PATH", None)  # the plan's include folders already have this path
     return inherited | {
         "PATH": os.pathsep.join([f"{folder}/bin", *os.get_exec_path()]),
         "CXX": _CXX,
         "PYTORCH_NVCC": _NVCC,
-        "CUDA_HOME": "cuda",  # or it searches for one
+        "CUDA_HOME": "cuda",  # a dummy value, which stops cpp_extension from searching for a toolkit
         "MAX_JOBS": str(job_count(programs.cxx() or ())),
         "CUDA_VISIBLE_DEVICES": "",
-        "CUDA_CACHE_DISABLE": "1",  # NVRTC's own, in the home folder
-        "OPENBLAS_NUM_THREADS": "1",  # numpy's pool would count against the limit on processes
+        "CUDA_CACHE_DISABLE": "1",  # stops NVRTC from writing a cache into the home folder
+        "OPENBLAS_NUM_THREADS": "1",  # numpy's threads would count against the limit on processes
         "TORCH_DONT_CHECK_COMPILER_ABI": "1",
-        "TORCH_NO_COMPILER_WRAPPER": "1",  # CXX="ccache g++" asks for one
+        "TORCH_NO_COMPILER_WRAPPER": "1",  # torch must not add ccache; users can set CXX="ccache g++"
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
     }
 
@@ -68,7 +68,7 @@ def _transcript(commands: Commands, results: Mapping[str, CommandResult]) -> str
 
 
 class Worker:
-    """A worker process and its private folder. It serves one plan."""
+    """A worker process and its private folder, for one plan."""
 
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
         self.folder, self._stack = folder, stack
@@ -82,7 +82,7 @@ class Worker:
         self._preparation: Callable[[], None] | None = self._child.begin(worker.prepare, all_of_torch=all_of_torch)
 
     def _call(self, call: Callable[[children.Python], _Result]) -> _Result:
-        """Make a call in the worker. If the stub does not suffice, a fresh one with all of torch takes over."""
+        """Make a call in the worker. If the stub of torch is not enough, retry in a new worker with all of torch."""
         try:
             preparation, self._preparation = self._preparation, None
             if preparation:
@@ -108,7 +108,7 @@ class Worker:
         return name
 
     def _lay_out(self, plan: Plan, commands: Commands) -> worker.NinjaJob:
-        """Make the launchers, the links and the files that the commands need."""
+        """Write the launcher scripts, the symlinks and the generated files. Return the job for ninja."""
         for name, target in commands.links.items():
             (self.folder / name).symlink_to(target)
         launcher, compilers = server.launcher_command(self.folder), {_CXX: plan.toolchain.cxx, _NVCC: commands.nvcc}
@@ -141,7 +141,7 @@ class Worker:
             problem = problem or diagnose.from_output(self._child.output, self.folder.parent, otherwise=otherwise)
             return Outcome(problem, {}, transcript, "", set())
         listed = os.fsdecode((self.folder / server.LINKERS_LIST).read_bytes())
-        linker_output = listed + results[commands.library].printed  # an old gold lists its files among its errors
+        linker_output = listed + results[commands.library].printed  # old versions of gold print the list on stderr
         dependencies = {output: result.dependencies for output, result in results.items() if result.dependencies}
         if any(unit.output not in dependencies for unit in commands.units):
             needed = "flags with which a compiler lists what it reads"
@@ -154,7 +154,7 @@ class Worker:
 
 @contextlib.contextmanager
 def started(op: str, *last_resorts: Path) -> Iterator[Worker]:
-    """Start a worker. That needs no plan, so its imports can overlap with the probes."""
+    """Start a worker. No plan is needed yet, so the worker can import while the probes run."""
     try:
         with scratch.private_folder(*last_resorts) as folder, contextlib.ExitStack() as stack:
             yield Worker(folder, stack)

@@ -1,6 +1,7 @@
-"""Checks a new library before it is published: it must open, and pass its op's own check if that has one.
+"""Checks a new library before it is published: the library must open, and pass any check that its op defines.
 
-What this machine cannot run, such as a higher CPU target, is published untried.
+A fresh process does the checks, so a crash, registered operators and CUDA's state cannot harm the user's process. A
+library that this machine cannot run, such as a build for a higher CPU target, is published unchecked.
 """
 
 from __future__ import annotations
@@ -31,9 +32,9 @@ def _refusal(plan: Plan, entry: Entry, problem: Problem) -> OpBuildError:
 
 
 def in_a_child(plan: Plan, entry: Entry, *, is_opened_here: bool) -> Entry:
-    """Do all that needs a fresh process, and return the entry with what that has learnt.
+    """Check the library in a fresh process. Return the entry, with the library's registrations in its manifest.
 
-    With `is_opened_here`, this process is about to find out for itself whether the library opens.
+    `is_opened_here` means that this process opens the library next, so the child need not test that.
     """
     manifest = entry.manifest
     registers = bool(manifest.library_facts and manifest.library_facts.registers)
@@ -61,7 +62,7 @@ def in_a_child(plan: Plan, entry: Entry, *, is_opened_here: bool) -> Entry:
 
 
 def by_opening(plan: Plan, entry: Entry) -> Any:
-    """Open a new library in this process, and return what that gives."""
+    """Open a new library in this process, and return its module or its handle."""
     try:
         return opening.open_entry(entry, plan.spec)
     except (OSError, ImportError) as error:
@@ -69,18 +70,18 @@ def by_opening(plan: Plan, entry: Entry) -> Any:
 
 
 def _why_unopenable(error: Exception, library: Path) -> Problem:
-    """Return why a library would not open."""
+    """Convert an error from opening the library into a Problem."""
     if isinstance(error, opening.NothingToLoad):
         return Problem(Kind.NO_MODULE if isinstance(error, opening.OnlyOperators) else Kind.MODULE, str(error))
     return diagnose.from_output(str(error), library.parent)
 
 
 def _open_and_verify(entry: Entry, spec: OpSpec) -> Problem | None:
-    """Return why the library does not open or fails its op's own check, or None. It runs in the fresh process."""
+    """Return why the library does not open or fails its op's check, or None. This runs in the fresh process."""
     manifest = entry.manifest
     try:
         library = opening.link(entry, spec)
-        if not manifest.cuda_archs:  # the initialiser of a CUDA module may want a GPU, and a build needs none
+        if not manifest.cuda_archs:  # initialising a CUDA module may need a GPU, and a build must work without a GPU
             opening.open_entry(entry, spec)
     except (OSError, ImportError) as error:
         problem = _why_unopenable(error, entry.library)

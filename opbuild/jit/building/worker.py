@@ -31,16 +31,16 @@ _SUMMARY = "torch's cpp_extension cannot run a build"
 
 
 class NeedsAllOfTorch(OpBuildError):
-    """cpp_extension has asked the stub of torch for more than it has."""
+    """The signal that cpp_extension needs a part of torch that the stub lacks."""
 
 
 class _Written(Exception):
-    """Stops cpp_extension just before it writes its build file, and carries what it would write."""
+    """The signal that stops cpp_extension before it writes build.ninja. It carries the arguments for that file."""
 
 
 def prepare(*, all_of_torch: bool) -> None:
     """Import cpp_extension."""
-    gc.disable()  # a fifth of the time that the imports take
+    gc.disable()  # garbage collection takes a fifth of the import time
     try:
         if not all_of_torch:
             torch_stub.install()
@@ -56,10 +56,10 @@ def prepare(*, all_of_torch: bool) -> None:
 
 @contextlib.contextmanager
 def _patched(*needed: str, **patches: object) -> Iterator[Any]:
-    """Give cpp_extension with these names replaced."""
+    """Yield cpp_extension with `patches` applied. Raise if it lacks any patched or `needed` name."""
     extension = importlib.import_module(CPP_EXTENSION)
     for name in (*needed, *patches):
-        if not hasattr(extension, name):  # a patch of a name that torch has changed would do nothing, and in silence
+        if not hasattr(extension, name):  # if torch has renamed it, a patch would silently do nothing
             raise Problem(Kind.CHANGED_TORCH, f"{extension.__file__} has no {name}", name).error(_SUMMARY)
     originals = {name: getattr(extension, name) for name in patches}
     vars(extension).update(patches)
@@ -83,7 +83,7 @@ def _without_toolkit(words: list[str]) -> tuple[str, ...]:
 
 
 def torchs_flags(name: str, *, with_cuda: bool) -> tuple[tuple[str, ...], ...]:
-    """Return the words that `load` would give the C++ compiler, nvcc and the link, less a toolkit and architectures."""
+    """Return the flags that `load` gives the C++ compiler, nvcc and the link, without a toolkit or architectures."""
     Path("empty.cpp").touch()
     patches: dict[str, object] = {
         "CUDA_HOME": _NO_TOOLKIT,
@@ -93,24 +93,24 @@ def torchs_flags(name: str, *, with_cuda: bool) -> tuple[tuple[str, ...], ...]:
     }
     try:
         with _patched(**patches) as extension:
-            load = getattr(extension.load, "torchs_own", extension.load)  # a site may have installed ours everywhere
+            load = getattr(extension.load, "torchs_own", extension.load)  # `load` may be opbuild's replacement
             load(name=name, sources=["empty.cpp"], build_directory=os.getcwd(), with_cuda=with_cuda)
     except _Written as written:
         [found] = written.args
-    # The compilers' flags are shell text. The link's are not quoted, even where torch's path has a space.
+    # The compilers' flags are quoted for a shell. The link flags are not quoted, even if torch's path has a space.
     cxx, nvcc = (shlex.split(" ".join(found[kind] or [])) for kind in ("cflags", "cuda_cflags"))
     link = [word for word in found["ldflags"] if word != "-shared"]
     return tuple(map(_without_toolkit, (cxx, nvcc, link)))
 
 
 class NinjaJob(NamedTuple):
-    """What cpp_extension is to write into ninja's file. Its CXX and nvcc are launchers for the real ones."""
+    """The contents that cpp_extension must write into build.ninja. Its CXX and nvcc are launcher scripts."""
 
     sources: list[str]
     library: str
     flags: dict[str, tuple[str, ...]]  # by the name of cpp_extension's argument
     jobs: int
-    nvrtc: NvrtcInputs | None  # It runs first, and writes one of the sources.
+    nvrtc: NvrtcInputs | None  # If set, NVRTC runs first and generates one of the sources.
 
 
 def _write_build_file(extension: Any, job: NinjaJob, server: Server) -> None:
@@ -122,12 +122,12 @@ def _write_build_file(extension: Any, job: NinjaJob, server: Server) -> None:
 
 
 def _write_as_bytes(path: str, text: str) -> None:
-    """Stand in for cpp_extension's writer, which fails on a path that is not UTF-8."""
+    """Write a file in place of cpp_extension's writer, which fails on text with a path that is not UTF-8."""
     Path(path).write_bytes(os.fsencode(text))
 
 
 def run_ninja(job: NinjaJob, server: Server) -> dict[str, CommandResult]:
-    """Have cpp_extension write ninja's file and run it. Return the result of each command by its output."""
+    """Have cpp_extension write build.ninja and run ninja. Return each command's result, by the command's output."""
     gc.enable()
     if job.nvrtc and not images.build(job.nvrtc, server.workspace.toolchain):
         return {}

@@ -1,1 +1,1 @@
-"""Finds the GPUs and the CUDA compilers, and chooses a compiler for GPUs or for a list."""
+"""Finds the GPUs and the CUDA compilers, and chooses a compiler for those GPUs or for a list of architectures."""

@@ -11,7 +11,7 @@ from opbuild.toolchain.cuda.nvrtc import Nvrtc
 from opbuild.toolchain.cuda.toolkit import Toolkit
 
 CudaCompiler = Toolkit | Nvrtc
-SUFFIX_SINCE = {"": (11, 0), "a": (12, 0), "f": (12, 9)}  # the first CUDA for each suffix of an architecture
+SUFFIX_SINCE = {"": (11, 0), "a": (12, 0), "f": (12, 9)}  # the first CUDA version with each suffix, as in sm_90a
 
 
 def builds(compiler: CudaCompiler, arch: CudaArch) -> bool:
@@ -19,12 +19,12 @@ def builds(compiler: CudaCompiler, arch: CudaArch) -> bool:
 
 
 def buildable(compiler: CudaCompiler, arch_options: Iterable[Words]) -> list[Words]:
-    """Leave out each option such as -gencode that names an architecture which this compiler cannot build."""
+    """Return the options, such as -gencode, whose architectures this compiler can all build."""
     return [option for option in arch_options if all(builds(compiler, arch) for arch in gpu.named_in(option))]
 
 
 def for_uncovered(compiler: CudaCompiler, images: Sequence[CudaArch], gpus: Gpus) -> dict[Version, CudaArch | None]:
-    """Return what to add for each GPU that cannot run `images`: the closest cubin, or else PTX, or else None."""
+    """Map each GPU that cannot run `images` to the code to add: the closest cubin, or else PTX, or else None."""
     version = compiler.version
     candidates = [CudaArch(each, ptx=ptx) for ptx in (False, True) for each in reversed(compiler.capabilities)]
     return {
@@ -37,9 +37,10 @@ def for_uncovered(compiler: CudaCompiler, images: Sequence[CudaArch], gpus: Gpus
 def for_named_gpus(
     compiler: CudaCompiler, own: Mapping[Words, Sequence[CudaArch]], named: Sequence[CudaArch]
 ) -> tuple[list[Words], list[CudaArch]]:
-    """Keep only the options that are closest to a named GPU, and add the named GPUs that those do not serve.
+    """Return the command's options that best match the named GPUs, and the named GPUs that must still be added.
 
-    `own` gives the code that each option builds. An option for several architectures, such as -arch=all, is dropped.
+    `own` maps each option to the code that the option builds. An option for several architectures, such as -arch=all,
+    is dropped.
     """
 
     def has_a_cubin(images: Iterable[CudaArch], arch: CudaArch) -> bool:

@@ -1,6 +1,4 @@
-"""Decides, with no effects, which CUDA compilers suit the GPUs and the driver, and which architectures each would
-build.
-"""
+"""Decides which CUDA compilers suit the GPUs and the driver, and which architectures each compiler would build."""
 
 from __future__ import annotations
 
@@ -15,9 +13,9 @@ from opbuild.toolchain.cuda.arch_mends import SUFFIX_SINCE, CudaCompiler, builda
 from opbuild.toolchain.cuda.nvrtc import Nvrtc
 from opbuild.toolchain.cuda.toolkit import Toolkit
 
-# With no GPU and no list: one cubin for each generation that the compiler knows, and PTX for later ones.
+# The default without a GPU or a list: a cubin for each generation that the compiler knows, and PTX for later GPUs.
 _DEFAULT = ((7, 0), (7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0))
-# Only for the advice in a message. What a compiler builds is asked of the compiler.
+# The first CUDA version for each capability. Only error messages use this: the choice asks the compiler itself.
 _KNOWN_SINCE = {(8, 6): (11, 1), (8, 7): (11, 4), (8, 8): (13, 0), (8, 9): (11, 8), (9, 0): (11, 8), (10, 0): (12, 8)}
 _KNOWN_SINCE |= {(10, 1): (12, 8), (10, 3): (12, 9), (11, 0): (13, 0), (12, 0): (12, 8), (12, 1): (12, 9)}
 _NEEDS_ANOTHER_TOOLKIT = (Kind.UNSUITED_TOOLKIT, Kind.NO_PROGRAM, Kind.UNEXPLAINED)
@@ -25,18 +23,20 @@ _NEEDS_ANOTHER_TOOLKIT = (Kind.UNSUITED_TOOLKIT, Kind.NO_PROGRAM, Kind.UNEXPLAIN
 
 @dataclass(frozen=True)
 class CudaRequest:
-    """What a CUDA build is for."""
+    """The GPUs and the architectures that a CUDA build must serve."""
 
     op: str
-    gpus: Gpus = field(default_factory=Gpus)  # none if it is for other machines
-    # With no GPU, the list is built exactly. With GPUs it is built only if all of it can be, since containers set a
-    # long one for torch's sake. The `required` entries stay even then.
+    gpus: Gpus = field(default_factory=Gpus)  # empty if the build is for other machines
+    # The requested architectures. Without a GPU, exactly these are built. With GPUs, the list is built only if the
+    # compiler can build all of it, since containers set a long TORCH_CUDA_ARCH_LIST. The `required` entries are always
+    # built.
     listed: tuple[CudaArch, ...] = ()
     required: tuple[CudaArch, ...] = ()
-    # The op's own options, of which only those go that a compiler cannot build and no GPU here needs.
+    # The op's own options, such as -gencode. An option is dropped only if the compiler cannot build its architecture
+    # and no visible GPU needs that architecture.
     own: tuple[tuple[str, ...], ...] = ()
     images_of: Callable[[Toolkit, tuple[str, ...]], tuple[CudaArch, ...]] = lambda _, __: ()
-    spare: tuple[CudaArch, ...] = ()  # for other machines, if none of those is left and nothing is `listed`
+    spare: tuple[CudaArch, ...] = ()  # a fallback without a GPU, if all of `own` is dropped and `listed` is empty
     oldest_gpu: Version = (0, 0)
     accepts_gpu: Callable[[Version], bool] = lambda _: True
     torch_cuda: Version = (0, 0)
@@ -73,17 +73,17 @@ class CudaRequest:
 
 @dataclass(frozen=True)
 class CudaChoice:
-    """One compiler, and what it would build."""
+    """A CUDA compiler, and the architectures that it would build for a request."""
 
     compiler: CudaCompiler
-    added: tuple[CudaArch, ...]  # to those of the op's own flags
+    added: tuple[CudaArch, ...]  # the architectures that are built in addition to `own_images`
     notes: tuple[str, ...] = ()
-    dropped: tuple[CudaArch, ...] = ()  # of the list, and of the op's own
-    changes: tuple[str, ...] = ()  # how it differs from what was asked for, which a build says aloud
+    dropped: tuple[CudaArch, ...] = ()  # the architectures from the list or the op's flags that are not built
+    changes: tuple[str, ...] = ()  # differences from the request, which the build prints as warnings
     own_flags: tuple[str, ...] = ()
     own_images: tuple[CudaArch, ...] = ()
-    gpus: Gpus = field(default_factory=Gpus)  # the visible GPUs that it is for
-    is_default: bool = False  # nothing has said which architectures to build
+    gpus: Gpus = field(default_factory=Gpus)  # the visible GPUs that the build is for
+    is_default: bool = False  # whether the default architectures are built, as no GPU, list or flag named any
 
     @property
     def archs(self) -> tuple[CudaArch, ...]:
@@ -119,7 +119,7 @@ def _why_unsuited(compiler: CudaCompiler, request: CudaRequest) -> Problem | Non
 
 
 def _of_own_flags(compiler: CudaCompiler, request: CudaRequest) -> CudaChoice:
-    """Return what is left of the op's own options, with nothing added yet."""
+    """Return a choice that has only those of the op's own options that this compiler can build."""
     kept = buildable(compiler, request.own)
     flags = tuple(word for option in kept for word in option)
     images = request.images_of(compiler, flags) if flags and isinstance(compiler, Toolkit) else ()
@@ -175,10 +175,7 @@ def _for_these_gpus(own: CudaChoice, request: CudaRequest) -> CudaChoice | Probl
 
 
 def _drawbacks(choice: CudaChoice, request: CudaRequest) -> dict[str, int]:
-    """Return what would make a choice lose even to NVRTC, gravest first.
-
-    Each text is true where its number is not 0.
-    """
+    """Map each drawback that ranks a choice below NVRTC to a count, worst first. A count of 0 means it is absent."""
     on_each_gpu = gpu.fits(choice.archs, choice.compiler.version, request.gpus)
     # With no driver to ask, all that is known of the nodes' driver is that it runs torch.
     may_be_too_new = not request.gpus.driver and 0 < request.torch_cuda[0] < choice.compiler.version[0]
@@ -202,7 +199,7 @@ def _preference(choice: CudaChoice, request: CudaRequest) -> tuple[object, ...]:
 
 
 def choose(compilers: Sequence[CudaCompiler], request: CudaRequest) -> tuple[list[CudaChoice], list[Problem]]:
-    """Return the compilers that suit, best first, and the reasons against the others. Raises if none suits."""
+    """Return the suitable compilers, best first, and why each other compiler was rejected. Raise if none suits."""
     if devices := request.gpus.capabilities:
         is_for_no_gpu = not any(map(request.runs_on, devices))
     else:
@@ -217,7 +214,7 @@ def choose(compilers: Sequence[CudaCompiler], request: CudaRequest) -> tuple[lis
             rejections.append(verdict.about(compiler))
         else:
             suited.append(verdict)
-    # A toolkit that the user names is the only one, whether or not it suits.
+    # If the user names a toolkit, no other toolkit may be chosen, even if the named toolkit does not suit.
     named = next((each for each in compilers if isinstance(each, Toolkit) and each.chosen_by_user), None)
     choices = [each for each in suited if not named or each.compiler is named or isinstance(each.compiler, Nvrtc)]
     if not choices:
@@ -246,10 +243,10 @@ def _oldest_cuda(request: CudaRequest) -> Version:
 
 
 def _newest_cuda(request: CudaRequest) -> tuple[int, str] | None:
-    """Return the last major version of CUDA that could serve the request, and why. None if there is no such limit."""
+    """Return the newest major version of CUDA that could serve the request and the reason, or None if any will do."""
     gpus, ceilings = request.gpus, []
     listed = [arch.capability for arch in request.indispensable]
-    # One new GPU is enough, as older ones beside it are left out. Of a list, every entry must be built.
+    # Among visible GPUs the newest decides, as older GPUs may be left out. In a list, the oldest entry decides.
     decisive = max(gpus.capabilities) if gpus.devices else min(listed, default=None)
     if decisive and decisive < (7, 5):
         ceilings.append((12, "the last for these GPUs"))
@@ -261,7 +258,7 @@ def _newest_cuda(request: CudaRequest) -> tuple[int, str] | None:
 
 
 def _how_to_install(major: int, oldest: Version, torch_cuda: Version, *, has_the_extra: bool) -> str:
-    # The extra pins CUDA 13, so beside any other torch pip would replace torch to satisfy it.
+    # The [cuda] extra pins CUDA 13. With a torch for another CUDA, pip would replace torch to install the extra.
     if major == torch_cuda[0] == 13 and oldest <= (13, 0) and not has_the_extra:
         return "install opbuild's [cuda] extra"
     version = dotted(max(oldest, torch_cuda)) if major == torch_cuda[0] else major
@@ -269,7 +266,7 @@ def _how_to_install(major: int, oldest: Version, torch_cuda: Version, *, has_the
 
 
 def _refusal(request: CudaRequest, rejections: Sequence[Problem], fix: str, *, has_the_extra: bool) -> OpBuildError:
-    """Return an error that names the versions of CUDA that would do, and a way to get one that spares torch."""
+    """Return an error that names the suitable CUDA versions, and how to install a toolkit without replacing torch."""
     oldest, ceiling = _oldest_cuda(request), _newest_cuda(request)
     found = [problem.text for problem in rejections] or ["no nvcc"]
     major = max(request.torch_cuda[0], oldest[0])

@@ -1,4 +1,4 @@
-"""Asks the CUDA driver for its devices. It runs in a child process, which starts sooner the less this imports."""
+"""Asks the CUDA driver for its devices. A bare child process imports this module, so its imports must stay few."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finds the visible GPUs without initialising CUDA here, which would break it in forked children."""
+"""Finds the visible GPUs in a child process, because initialising CUDA here would break CUDA after a fork."""
 
 from __future__ import annotations
 
@@ -22,5 +22,5 @@ def probe() -> Gpus:
 
 
 def probe_in_this_process() -> Gpus:
-    """Find the GPUs by starting CUDA here, for a process that uses one anyway."""
+    """Find the GPUs by initialising CUDA in this process. Call this only if the process will use a GPU anyway."""
     return Gpus(*driver_query.query())

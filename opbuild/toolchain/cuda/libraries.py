@@ -1,4 +1,4 @@
-"""Opens a library that may need one of CUDA's from NVIDIA's wheels."""
+"""Opens a library that may depend on a CUDA library from NVIDIA's wheels."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from pathlib import Path
 
 
 def open_library(path: Path, supplied: tuple[str, ...] = ()) -> ctypes.CDLL:
-    """Open the library. A build can link any in those wheels, but torch opens only those that it uses itself."""
+    """Open the library, first opening any dependency that the loader misses in NVIDIA's wheels."""
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
         from opbuild.toolchain.cuda import toolkit
 
+        # An op can link any library in the wheels, but torch preloads only the libraries that torch uses.
         missing = str(error).partition(":")[0]
         in_wheels = (f"{wheel}/lib/{missing}" for wheel in toolkit.wheel_folders())
         found = next(filter(os.path.isfile, in_wheels), None)

@@ -17,7 +17,7 @@ from opbuild.toolchain.cuda import nvrtc_library, toolkit
 
 @dataclass(frozen=True)
 class Nvrtc:
-    """One libnvrtc, and what it can build."""
+    """One libnvrtc, with its version and the compute capabilities that it can build."""
 
     path: str  # a bare name leaves the search to the system's loader
     version: Version = (0, 0)
@@ -29,7 +29,7 @@ class Nvrtc:
 
 
 def find() -> str | None:
-    """Return the library of torch's CUDA version, with nothing run yet. None for a torch without CUDA."""
+    """Return the libnvrtc of torch's CUDA version, or None for a torch without CUDA. This runs no tool."""
     torch = torch_build.probe()
     if not torch.cuda:
         return None

@@ -1,4 +1,4 @@
-"""Calls NVRTC. It may start the CUDA driver, so only child processes use this."""
+"""Calls NVRTC through ctypes. NVRTC may initialise the CUDA driver, so only child processes make these calls."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 
 class NvrtcError(Exception):
-    """NVRTC refused. The text holds its log."""
+    """A failed call to NVRTC. After a failed compile, the text includes the compiler's log."""
 
 
 class NvrtcLibrary:
@@ -22,7 +22,7 @@ class NvrtcLibrary:
         major, minor = ctypes.c_int(), ctypes.c_int()
         self._call("Version", ctypes.byref(major), ctypes.byref(minor))
         self.version = (major.value, minor.value)
-        # NVRTC opens its other half by name alone, which finds it only if it is open already.
+        # NVRTC opens libnvrtc-builtins by its bare name. Preload that library, as its folder may not be searched.
         beside = glob.escape(os.path.dirname(path))
         for builtins in glob.glob(f"{beside}/libnvrtc-builtins.so.{major.value}.{minor.value}"):
             ctypes.CDLL(builtins)
@@ -63,7 +63,7 @@ class NvrtcLibrary:
 
 
 def describe(path: str) -> tuple[tuple[int, int], list[int]] | str:
-    """Return the library's version and its architectures, or why it cannot be used."""
+    """Return the library's version and architectures, or a text that says why the library cannot be used."""
     try:
         library = NvrtcLibrary(path)
         return library.version, library.architectures()

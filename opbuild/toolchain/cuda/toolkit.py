@@ -1,4 +1,4 @@
-"""Finds every CUDA toolkit, and asks each what it can build and which host compiler it accepts."""
+"""Finds every CUDA toolkit, and asks each nvcc which architectures and which host compilers it supports."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _TRIAL = "__global__ void k(float* x) { *x = sqrtf(*x); }\n"
 
 @dataclass(frozen=True)
 class Toolkit:
-    """One nvcc with its headers and libraries. Only `inspect` fills in more than where it was found."""
+    """One nvcc with its headers and libraries. `candidates` says where nvcc is, and `inspect` fills in the details."""
 
     nvcc: str
     origin: str
@@ -36,8 +36,8 @@ class Toolkit:
     build: str = ""
     problem: Problem | None = None
     chosen_by_user: bool = False
-    launcher: Words = ()  # such as ccache, and the flags after nvcc: both come from PYTORCH_NVCC
-    flags: Words = ()
+    launcher: Words = ()  # the words before nvcc in PYTORCH_NVCC, such as ccache
+    flags: Words = ()  # the words after nvcc in PYTORCH_NVCC
 
     @property
     def home(self) -> str:
@@ -52,16 +52,13 @@ class Toolkit:
 
 
 def wheel_folders() -> list[str]:
-    """Return the folders of NVIDIA's pip wheels, which torch's own CUDA libraries and their headers come from."""
+    """Return the folders of NVIDIA's pip wheels, which supply torch's CUDA libraries and their headers."""
     patterns = (os.path.join(glob.escape(entry), "nvidia", "*") for entry in sys.path)
     return [os.path.abspath(folder) for pattern in patterns for folder in sorted(glob.glob(pattern))]
 
 
 def candidates(set_by_program: str = "") -> list[Toolkit]:
-    """Return the toolkits in order of preference, with nothing run yet.
-
-    A program may have set torch's idea of the toolkit's folder.
-    """
+    """Return the toolkits, best first, without running a tool. `set_by_program` is cpp_extension.CUDA_HOME, if set."""
     found = [_named_by_torchs_variable(words)] if (words := settings.words("PYTORCH_NVCC")) else []
     if home := ("cpp_extension.CUDA_HOME", Path(set_by_program)) if set_by_program else settings.cuda_home():
         found.append(Toolkit(str(home[1] / "bin" / "nvcc"), home[0], chosen_by_user=True))
@@ -81,7 +78,7 @@ def candidates(set_by_program: str = "") -> list[Toolkit]:
 
 
 def place_of_nvcc(command: Words) -> int:
-    """Return how many words of a launcher come before nvcc."""
+    """Return the index of nvcc in the command, which may start with a wrapper such as ccache."""
     return next((place for place, word in enumerate(command) if re.fullmatch(r"(?!-).*nvcc[^/]*", word)), 0)
 
 
@@ -128,7 +125,7 @@ def version_of(candidate: Toolkit) -> Version | None:
 
 def inspect(candidate: Toolkit, host: Words) -> Toolkit:
     """Ask an nvcc for its version, its architectures and its folders."""
-    # nvcc looks for its parts beside the name that it was called by, so a symlink to it must be followed.
+    # nvcc looks for its helper programs beside the path that it was called by, so resolve a symlink to nvcc.
     real = os.path.realpath(candidate.nvcc)
     nvcc = real if os.path.basename(real) == "nvcc" else candidate.nvcc
     answer = tools.ask([nvcc, "--version"])
@@ -173,10 +170,10 @@ def _compile(nvcc: str, host: Words, flags: Words, goal: str = "-cubin") -> Answ
 
 
 def images_of(op: str, host: Words, toolkit: Toolkit, flags: Words) -> tuple[CudaArch, ...]:
-    """Return the code that this nvcc would put into a library, given these flags for architectures."""
-    # The last flag changes no image, but without it nvcc refuses code=lto_80.
+    """Return the cubins and the PTX that this nvcc would put into a library, given flags such as -gencode."""
+    # -rdc=true changes no image, but nvcc refuses code=lto_80 without that flag.
     answer = _compile(toolkit.nvcc, host, ("--dryrun", *flags, "-rdc=true"), "-c")
-    # nvcc 11 says profile=sm_80 or compute_80, and later ones kind=elf or ptx, sm=80.
+    # nvcc 11 prints profile=sm_80 or profile=compute_80. Later versions print kind=elf or kind=ptx, then sm=80.
     images = re.findall(
         r"--image3?=(?:kind|profile)=(elf|ptx|sm|compute)(?:,sm=|_)([0-9]+)([0-9])([af]?)", answer.output
     )
@@ -191,10 +188,7 @@ def images_of(op: str, host: Words, toolkit: Toolkit, flags: Words) -> tuple[Cud
 
 
 def why_not_host(toolkit: Toolkit, host: Words, flags: Words) -> Problem | None:
-    """Return why this nvcc does not work with this host compiler, or None.
-
-    Published tables disagree, so it is tried.
-    """
+    """Return why nvcc fails with this host compiler, or None. Published tables disagree, so this runs a compile."""
     answer = _compile(toolkit.nvcc, host, flags)
     limit = re.search(r"#error (?:-- )?(unsupported [^\n]*?(?:supported!|greater than [0-9.]+))", answer.output)
     return Problem(Kind.HOST_COMPILER, limit[1]) if limit and answer.problem else answer.problem

@@ -16,7 +16,7 @@ _LINKED_FILES = (".a", ".o")
 
 
 class NamedPath(str):
-    """A path in a flag."""
+    """A path that a flag names, together with that flag's option."""
 
     option: str  # such as -I; empty for a file that is linked
     route: str  # such as "-Wp,", if the option goes through the driver to another tool
@@ -35,7 +35,7 @@ def rewritten(flags: Iterable[str], replace: Callable[[NamedPath], str]) -> list
         path.option, path.route = option, route
         return replace(path)
 
-    def one(flag: str) -> str:
+    def rewritten_flag(flag: str) -> str:
         nonlocal awaited
         option, awaited = awaited, ""
         if option:
@@ -55,10 +55,10 @@ def rewritten(flags: Iterable[str], replace: Callable[[NamedPath], str]) -> list
             words.append(word)
         elif word.startswith(_LISTS):
             route = next(filter(word.startswith, _LISTS))
-            words.append(route + ",".join(map(one, word.removeprefix(route).split(","))))
+            words.append(route + ",".join(map(rewritten_flag, word.removeprefix(route).split(","))))
             route = ""
         else:
-            words.append(one(word))
+            words.append(rewritten_flag(word))
             route = ""
     return words
 
@@ -75,16 +75,16 @@ def paths_in(flags: Iterable[str]) -> list[NamedPath]:
 
 
 def absolute(path: str) -> str:
-    """Return what os.path.abspath does, but `..` after a symlink leads where it does for a compiler."""
+    """Return the absolute path. Unlike os.path.abspath, follow a symlink before `..`, as a compiler does."""
     if ".." in path and os.path.realpath(path) != os.path.realpath(os.path.abspath(path)):
         return os.path.realpath(path)
     return os.path.abspath(path)
 
 
 def made_absolute(flags: Iterable[str]) -> tuple[str, ...]:
-    """Make the flags' paths absolute, as builds run elsewhere.
+    """Make the flags' paths absolute, since builds run in another folder.
 
-    A file that is not in this folder is left for the tool to search for.
+    A file name that does not exist in the working directory stays relative, so that the tool searches for the file.
     """
 
     def resolve(path: NamedPath) -> str:
@@ -94,11 +94,12 @@ def made_absolute(flags: Iterable[str]) -> tuple[str, ...]:
 
 
 def without_folders(flags: tuple[str, ...]) -> list[str]:
-    """Return what is left of the flags when the op is moved. What the folders hold is checked apart from this.
+    """Return the flags without search folders and with bare input names, so that moving the op changes nothing.
 
-    Any other path stays, such as a shared library's, which the op may hold on to.
+    The folders' contents are checked separately. Other paths stay, such as the path of a shared library, because the
+    built op may record that path.
     """
-    if "-I-" in flags:  # its place among the folders counts
+    if "-I-" in flags:  # the position of -I- among the folders changes the search
         return list(flags)
     gone = "\0"
 
@@ -116,7 +117,7 @@ def is_system_folder(folder: str) -> bool:
 
 
 def other_files_in(flags: Iterable[str]) -> list[str]:
-    """Return the plugins, profiles, lists of symbols and the like, which no tool lists among what it read."""
+    """Return other files that the flags name, such as plugins and profiles. No tool lists these as dependencies."""
     paths = []
     for word in flags_that_may_read(rewritten(flags, lambda _: "")):
         if not word.startswith("-D"):

@@ -13,7 +13,7 @@ from opbuild.toolchain.flags import flag_paths
 from opbuild.toolchain.flags.options import Trait, having, is_known
 
 _RESPELT, _JOINED = having(Trait.RESPELT), having(Trait.JOINED)
-# One flag within a string of several. The next starts at a dash after a space, outside quotes.
+# Matches one flag in a string of several flags. The next flag starts at a dash after a space, outside quotes.
 _ONE_FLAG = r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\S|\s+(?=[^\s-]))+"""
 
 
@@ -42,9 +42,9 @@ def _is_a_path(flag: str) -> bool:
 
 
 def as_a_shell_would(op: str, flags: Iterable[object] | None) -> list[Word]:
-    """Return the words of flags that were written for torch's `load`, which hands them to ninja and that to a shell.
+    """Split flags that were written for torch's `load`, which passes them through ninja to a shell.
 
-    ninja's $$ is one $. Nothing is expanded.
+    ninja's $$ becomes one $. Variables and patterns are not expanded.
     """
     words: list[str] = []
     for line in filter(None, _lines(op, flags or ())):
@@ -65,7 +65,7 @@ def needs_a_shell(flag: str) -> bool:
 
 
 def starting_at(folder: str | os.PathLike[str], words: Iterable[str]) -> list[Word]:
-    """Return the words, with each relative path that exists in `folder` made to start there."""
+    """Return the words, with each relative path that exists in `folder` replaced by its absolute path there."""
 
     def moved(path: str) -> str:
         there = os.path.join(folder, path)
@@ -93,18 +93,15 @@ def words_of_response_file(text: str) -> list[str]:
 def words_of_options_file(text: str) -> list[str]:
     """Split the text as nvcc splits its --options-file.
 
-    Single quotes are ordinary characters. nvcc first takes out one level of backslashes, and then each double quote
-    that no backslash protects.
+    Single quotes are ordinary characters. nvcc first removes one level of backslashes, and then removes each double
+    quote that is not escaped.
     """
     words = map(_unescaped, re.findall(_WORD_IN_NVCCS_FILE, text, re.DOTALL))
     return [re.sub(r'(\\.)|"', r"\1", word, flags=re.DOTALL) for word in words]
 
 
 def with_response_files(op: str, words: Iterable[str], folder: str | os.PathLike[str], depth: int = 0) -> list[Word]:
-    """Return the words, with each @file and nvcc's --options-file replaced by what it holds.
-
-    One may lie in `folder`.
-    """
+    """Replace each @file and nvcc --options-file by the file's words. A relative path is first tried in `folder`."""
 
     def located(path: str) -> str:
         return next(filter(os.path.isfile, (os.path.join(folder, path), path)), "")
@@ -140,7 +137,7 @@ def with_response_files(op: str, words: Iterable[str], folder: str | os.PathLike
 
 
 def libraries_in(words: Iterable[str]) -> list[str]:
-    """Return what follows each -l of a link command, however it reaches the linker."""
+    """Return the name of each library that a link command gives with -l, also through -Wl or -Xlinker."""
     parts = [part for word in words if word != "-Xlinker" for part in word.removeprefix("-Wl,").split(",")]
     attached = [match[1] for part in parts if (match := re.fullmatch(r"(?:-l|--library=)(.+)", part))]
     return attached + [name for option, name in itertools.pairwise(parts) if option in ("-l", "--library")]
@@ -168,7 +165,7 @@ def words_of(op: str, flags: Iterable[object]) -> Iterator[str]:
 
 
 def options(op: str, flags: Iterable[object]) -> Iterator[tuple[str, str | None]]:
-    """Yield (option, value) for options that take a value, however it was attached; otherwise (flag, None)."""
+    """Yield (option, value) for options that take a value, in any spelling, and (flag, None) for other flags."""
     words = words_of(op, flags)
     for word in words:
         name, equals, value = word.partition("=")
@@ -186,5 +183,5 @@ def options(op: str, flags: Iterable[object]) -> Iterator[tuple[str, str | None]
 
 
 def values_of(source: str, words: Iterable[str], wanted: Iterable[str]) -> list[str]:
-    """Return what the `wanted` options are given among `words`, which come from the variable `source`."""
+    """Return the values of the `wanted` options in `words`. `source` names the words' variable, for error messages."""
     return [value for option, value in options(source, map(Word, words)) if value and option in wanted]

@@ -1,4 +1,4 @@
-"""Describes each option of gcc, clang, nvcc and the linkers that opbuild must understand. Any other is passed on."""
+"""Describes the options of gcc, clang, nvcc and linkers that opbuild must understand. Other options pass through."""
 
 from __future__ import annotations
 
@@ -13,24 +13,25 @@ from collections.abc import Iterable, Iterator, Sequence
 class Trait(enum.Flag):
     """One fact about an option."""
 
-    VALUE = enum.auto()  # it takes a value, which may be the next word
-    JOINED = enum.auto()  # the value may also follow its name at once
-    # opbuild gives it one spelling. Stored entries are found by their flags, so no option may gain or lose this.
+    VALUE = enum.auto()  # the option takes a value, which may be the next word
+    JOINED = enum.auto()  # the value may also be attached to the option, as in -Ipath
+    # opbuild normalises the option's spelling. Stored entries are found by their normalised flags, so never add this
+    # trait to an option or remove it.
     RESPELT = enum.auto()
     FOLDER = enum.auto()  # the value is a folder to search
     FILE = enum.auto()  # the value is a file that the tool reads
-    HEADER = enum.auto()  # that file is included first, and is searched for unless it is in the working directory
+    HEADER = enum.auto()  # the value is a header to include first, from the working directory or the search path
     RESPONSE = enum.auto()  # the value names files that hold more flags
     FORWARDS = enum.auto()  # the next word is a flag for another tool
-    LIST = enum.auto()  # the rest of the word is flags for another tool, between commas
+    LIST = enum.auto()  # the word ends with comma-separated flags for another tool
     TO_HOST = enum.auto()  # the value is flags for nvcc's host compiler
-    HOST = enum.auto()  # the value is that compiler
-    ARCH = enum.auto()  # it chooses GPU architectures
-    THREADS = enum.auto()  # it changes only how much runs at once
-    DEPFILE = enum.auto()  # it steers the list of files read, which opbuild asks for itself
-    HOLDS_PATHS = enum.auto()  # the result holds the paths of its sources
-    LEAVES_FILES = enum.auto()  # the tool writes more than its output, or the program does when it runs
-    TOO_HARD = enum.auto()  # the tool reads files that it does not list, unless the value is that one file
+    HOST = enum.auto()  # the value is nvcc's host compiler
+    ARCH = enum.auto()  # the option chooses GPU architectures
+    THREADS = enum.auto()  # the option only sets the number of threads
+    DEPFILE = enum.auto()  # the option controls the depfile. opbuild replaces such options with its own.
+    HOLDS_PATHS = enum.auto()  # the output contains the paths of its sources
+    LEAVES_FILES = enum.auto()  # extra files are written, by the tool or later by the built program
+    TOO_HARD = enum.auto()  # the tool reads files that it does not list, unless the value names a single file
 
 
 _ONE_SPELLING = Trait.VALUE | Trait.RESPELT
@@ -61,11 +62,11 @@ _TABLE = (
     (Trait.LEAVES_FILES, "-fsave-optimization-record -Map --Map --dependency-file"),
     (Trait.LEAVES_FILES | Trait.TOO_HARD, "-fprofile-use -fbranch-probabilities -fauto-profile"),
     (Trait.TOO_HARD, "-fprofile-instr-use -fmodules -fmodules-ts -fprebuilt-module-path -wrapper"),
-    (Trait(0), "-lib -I-"),  # they only start as -l and -I do
+    (Trait(0), "-lib -I-"),  # listed so that they are not read as -l or -I with a value
 )
 _TRAITS = {name: traits for traits, names in _TABLE for name in names.split()}
-_FAMILIES = {"-g": Trait.HOLDS_PATHS, "-fdump-": Trait.LEAVES_FILES, "-fopt-info": Trait.LEAVES_FILES}  # by their start
-SOURCES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".c")  # the endings that a C++ compiler takes
+_FAMILIES = {"-g": Trait.HOLDS_PATHS, "-fdump-": Trait.LEAVES_FILES, "-fopt-info": Trait.LEAVES_FILES}  # by prefix
+SOURCES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".c")  # the file suffixes that a C++ compiler accepts
 _SOURCE = re.compile(r"\.(?:c|cc|cp|cpp|cxx|c\+\+|s|sx|f|for|fpp|f[0-9]{2}|m|mm)$", re.IGNORECASE)
 
 
@@ -80,7 +81,7 @@ def is_known(word: str) -> bool:
 
 
 def _each_flag(words: Iterable[str]) -> Iterator[str]:
-    """Yield the words, and in the place of a list for another tool its items."""
+    """Yield the words, with each list such as -Wl,a,b replaced by its items."""
     for word in words:
         start = next(filter(word.startswith, having(Trait.LIST)), None)
         yield from word.removeprefix(start).split(",") if start else (word,)
@@ -98,7 +99,7 @@ def any_has(trait: Trait, words: Iterable[str]) -> bool:
 
 
 def why_untrackable(words: Sequence[str], *, is_link: bool = False) -> str:
-    """Return why no tool lists all that a command with these flags reads, or nothing."""
+    """Return why the dependencies of a command with these flags cannot all be listed, or ""."""
     for flag in _each_flag(words):
         if Trait.TOO_HARD in _traits_of(flag) and not os.path.isfile(flag.partition("=")[2]):
             return f"no tool lists the files that {flag} reads"
@@ -111,7 +112,7 @@ def why_untrackable(words: Sequence[str], *, is_link: bool = False) -> str:
 
 
 def flags_that_may_read(words: Iterable[str]) -> Iterator[str]:
-    """Yield each flag for any tool, but for those that name a file to write."""
+    """Yield the flags, including forwarded flags, except the flags that name an output file."""
     flags = (flag for flag in _each_flag(words) if flag not in having(Trait.FORWARDS))
     for before, flag in itertools.pairwise(("", *flags)):
         if _traits_of(flag) != Trait.LEAVES_FILES and before not in ("-Map", "--Map"):
@@ -119,7 +120,7 @@ def flags_that_may_read(words: Iterable[str]) -> Iterator[str]:
 
 
 def with_values(words: Iterable[str], also: Sequence[str] = ()) -> Iterator[tuple[str, ...]]:
-    """Yield each word, together with the next word if that is its value. The options in `also` take a value too."""
+    """Yield each word as a tuple, with the next word if the option takes a value. `also` adds such options."""
     remaining = iter(words)
     for word in remaining:
         takes_a_value = word in having(Trait.VALUE) or word in also
@@ -132,7 +133,7 @@ def _has(trait: Trait, option: tuple[str, ...]) -> bool:
 
 
 def without(trait: Trait, words: Iterable[str]) -> tuple[str, ...]:
-    """Return the words, less the options that have this trait and less their values."""
+    """Return the words without the options that have this trait, and without those options' values."""
     return tuple(word for option in with_values(words) if not _has(trait, option) for word in option)
 
 
@@ -143,7 +144,7 @@ def values_of(trait: Trait, words: Iterable[str]) -> list[str]:
 
 
 def for_architectures(words: Iterable[str]) -> list[tuple[str, ...]]:
-    """Return each -gencode, and then -arch together with any -code, as those two only make sense as a pair."""
+    """Return each -gencode as a group of words, then -arch and -code as one group, since they work as a pair."""
     found = [option for option in with_values(words) if _has(Trait.ARCH, option)]
     gencodes = [option for option in found if option[0].startswith(("-gencode", "--generate-code"))]
     pair = tuple(word for option in found if option not in gencodes for word in option)

@@ -1,4 +1,4 @@
-"""Sorts out flags that users wrote: those that choose the CPU or the GPUs are set apart for the plan."""
+"""Normalises the flags that users wrote, and separates the flags that choose the CPU or the GPUs, for the plan."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _INEXACT = r"--?(use_fast_math|ftz=true|prec-div=false|prec-sqrt=false)"
 
 
 class Resolved:
-    """What is left of a list of flags, and what was taken out of it."""
+    """A normalised list of flags. `flags` has the ordinary flags, and the other fields have the separated flags."""
 
     def __init__(self) -> None:
         self.flags: tuple[str, ...] = ()
-        self.cpu_flags: tuple[str, ...] = ()  # -march and its like, and SIMD macros
+        self.cpu_flags: tuple[str, ...] = ()  # flags such as -march, and SIMD macros
         self.gpu_flags: tuple[tuple[str, ...], ...] = ()
         self.host: tuple[str, ...] = ()  # the host compiler that nvcc's flags named
         self.notes: tuple[str, ...] = ()
@@ -34,7 +34,7 @@ class Resolved:
 
 
 def features_turned_on(flags: Iterable[str]) -> tuple[str, ...]:
-    """Return the CPU features that -m flags name. Only the compiler knows all that they imply."""
+    """Return the CPU features that -m flags name, without the features that those imply."""
     names = (flag.removeprefix("-m") for flag in flags if re.fullmatch(r"-m[\w.-]+", flag))
     return tuple(dict.fromkeys(name for name in names if name in features.OF_X86 or name.startswith(_FEATURE_FAMILIES)))
 
@@ -93,7 +93,7 @@ def resolve_nvcc(op: str, flags: Iterable[object], *, exact_math: bool = False) 
                     resolved.cpu_flags += (flag,)
                 else:
                     resolved.add("-Xcompiler", flag)
-        elif option in ("-I", "-isystem") and value and not os.path.exists(value):  # nvcc takes a list
+        elif option in ("-I", "-isystem") and value and not os.path.exists(value):  # nvcc allows -I a,b
             for folder in value.split(","):
                 resolved.add(option, folder)
         elif option not in having(Trait.THREADS):
@@ -114,5 +114,5 @@ def resolve_link(op: str, flags: Iterable[object]) -> tuple[str, ...]:
 
 
 def code_generation(flags: Iterable[str]) -> tuple[str, ...]:
-    """Return the flags that can change what a compiler emits, and so belong in a trial of it."""
+    """Return the flags that can change the generated code. A trial of the compiler must include these flags."""
     return tuple(flag for flag in flags if re.match(r"-m|-O|-f[\w-]*math", flag) and flag != "-mllvm")

@@ -43,7 +43,7 @@ def test_a_source_gets_the_smallest_set_with_which_it_can_mean_nothing_else(cach
                 light.check_names()
                 light.check_tokens()
                 return light.name
-            except lighter.NeedsTheRest as refusal:
+            except lighter.NeedsAllHeaders as refusal:
                 reason = str(refusal)
         return reason
 

@@ -74,9 +74,9 @@ class Project:
                 assert (workspace.folder / command.output).read_bytes() == (workspace.folder / "plain.o").read_bytes()
         return results
 
-    def uses_one(self, value, opening=TORCH, **options):
+    def uses_one(self, value, preamble=TORCH, **options):
         """Whether a source that returns this value is compiled with a precompiled header."""
-        [result] = self.build(f"{opening}auto f() {{ return {value}; }}\n", **options)
+        [result] = self.build(f"{preamble}auto f() {{ return {value}; }}\n", **options)
         is_used = any(word.endswith(("/opening.h", "/opening.pch")) for word in result.words)
         assert result.problem or is_used == ("precompiled header" in result.dependencies.shortcuts)
         return is_used
@@ -115,8 +115,8 @@ def test_a_build_makes_one_if_enough_of_its_sources_open_alike(project, cache, m
     if jobs > len(os.sched_getaffinity(0)):
         pytest.skip("needs two cores")
     (project.sources / "own.h").write_text(f"#ifndef OWN_H\n#define OWN_H\n{TORCH}int own();\n#endif\n")
-    openings = ['#include "own.h"\n', *[TORCH] * (alike - 1), f"#define CHECKED\n{TORCH}"]
-    results = project.build(*(f"{opening}int f{n}() {{ return checked(); }}" for n, opening in enumerate(openings)))
+    preambles = ['#include "own.h"\n', *[TORCH] * (alike - 1), f"#define CHECKED\n{TORCH}"]
+    results = project.build(*(f"{preamble}int f{n}() {{ return checked(); }}" for n, preamble in enumerate(preambles)))
     assert [bool(result.dependencies.shortcuts) for result in results] == [is_made] * alike + [False]
     assert len(images(cache)) == is_made
 
@@ -130,7 +130,7 @@ def test_an_undef_before_the_includes_holds(project, compiler):
 
 @both
 @pytest.mark.parametrize("seed", range(2))
-def test_a_random_opening_gives_the_ordinary_object(project, compiler, seed):
+def test_a_random_preamble_gives_the_ordinary_object(project, compiler, seed):
     lines = [
         "#define CHECKED",
         "#undef CHECKED",
@@ -145,13 +145,13 @@ def test_a_random_opening_gives_the_ordinary_object(project, compiler, seed):
     for _ in range(6):
         own = [*chance.sample(lines[:8], 1), *chance.sample([TORCH, ""], 1)]
         (project.sources / "own.h").write_text("\n".join(["#ifndef OWN_H\n#define OWN_H", *own, "#endif\n"]))
-        opening = "\n".join([*chance.sample(lines, chance.randrange(3)), TORCH, *chance.sample(lines, 1), ""])
+        preamble = "\n".join([*chance.sample(lines, chance.randrange(3)), TORCH, *chance.sample(lines, 1), ""])
         tests = "".join(
             f"\n#ifdef {name}\n+ {4 << n}\n#endif\n" for n, name in enumerate(["CHECKED", "EARLY", "FROM_TORCH"])
         )
         flags = chance.choice([[], ["-DCHECKED"]])
         value = f"checked() + 100 * (__COUNTER__ + counted + __LINE__){tests}"
-        used += project.uses_one(value, opening, compiler=compiler, flags=flags, precompiles=True)
+        used += project.uses_one(value, preamble, compiler=compiler, flags=flags, precompiles=True)
     assert used
 
 
@@ -198,7 +198,7 @@ def test_clang_lets_the_headers_templates_see_what_the_source_declares(project, 
 
 @both
 @pytest.mark.parametrize("pragma", ["pack(push, 1)", "pack(1)", "GCC visibility push(hidden)"])
-def test_a_pragma_that_the_opening_leaves_in_force_holds(project, compiler, pragma):
+def test_a_pragma_that_the_preamble_leaves_in_force_holds(project, compiler, pragma):
     (project.headers / "inner.h").write_text(f"#pragma {pragma}\n")
     assert not project.uses_one(
         "sizeof(S)", f"{TORCH}struct S {{ char c; int n; }};", compiler=compiler, precompiles=True
@@ -226,7 +226,7 @@ def test_a_raw_string_that_looks_like_a_line_marker_builds(project):
     assert not result.problem
 
 
-def test_an_opening_that_uses_the_ops_name_is_compiled_in_the_ordinary_way(project, cache):
+def test_an_preamble_that_uses_the_ops_name_is_compiled_in_the_ordinary_way(project, cache):
     (project.headers / "inner.h").write_text("#pragma once\nconst int TORCH_EXTENSION_NAME = 3;")
     assert not project.uses_one("k", flags=["-DTORCH_EXTENSION_NAME=k"], precompiles=True)
     assert not images(cache)

@@ -1,1 +1,1 @@
-"""Compiles a source on torch's headers more quickly: with a precompiled header, and if asked with lighter headers."""
+"""Compiles sources that include torch more quickly, with a precompiled header and, on request, lighter headers."""

@@ -1,6 +1,6 @@
-"""Lists the names that preprocessed headers declare outside classes and functions. It errs toward too many.
+"""Lists the names that preprocessed headers declare outside classes and functions. It may list too many.
 
-This is no parser of C++. A test holds it against clang's list for torch's headers.
+This is not a full C++ parser. A test compares its result for torch's headers with clang's list.
 """
 
 from __future__ import annotations
@@ -38,9 +38,9 @@ def without_literals(code: str) -> str:
 
 
 def _headings(code: str) -> Iterator[tuple[tuple[str, ...], str, str | None]]:
-    """Yield the namespaces around each declaration, its text up to any body, and the start of that body."""
+    """Yield each declaration's namespaces, its text before any body, and the start of the body or None."""
     scopes: list[list[str]] = []
-    depth = 0  # within a body
+    depth = 0  # the number of open braces in the current body
     pieces = re.split(r"([{};])", _ATTRIBUTE.sub(" ", without_literals(code)))
     for text, sign, following in zip(pieces[:-1:2], pieces[1::2], pieces[2::2], strict=True):
         if depth:
@@ -62,7 +62,7 @@ def _without_arguments(text: str) -> str:
 
 
 def _declared_by(heading: str, namespaces: tuple[str, ...], *, has_body: bool) -> Declaration | None:
-    """Return None for what declares nothing new, such as a member's definition."""
+    """Return what the heading declares, or None if it adds no name, as with the definition of a member."""
     text = _TEMPLATE_PARAMETERS.sub(" ", heading) if "template" in heading else heading
     if found := _CLASS.match(text):
         outer, name, following = found.groups()
@@ -79,10 +79,10 @@ def _declared_by(heading: str, namespaces: tuple[str, ...], *, has_body: bool) -
     if owner and (arguments or re.search(r"\btemplate\s*<\s*>", heading)):
         return Declaration("", namespaces)
     if before.split()[0] == "using":
-        # An argument's type leads to those of at and c10 in any case.
+        # Functions of at and c10 need no extra entry: argument-dependent lookup finds them anyway.
         may_be_a_function = owner not in ("at", "c10")
         return None if before.split()[1] == "namespace" else Declaration(name, namespaces, may_be_a_function)
-    is_function = sign == "(" and f"{name}(static_cast<" not in text  # that initialises a variable
+    is_function = sign == "(" and f"{name}(static_cast<" not in text  # name(static_cast<...>) is a variable
     return None if owner or name == "static_assert" else Declaration(name, namespaces, is_function)
 
 
@@ -90,7 +90,7 @@ def declared_in(code: str) -> Iterator[Declaration]:
     for namespaces, heading, body in _headings(code):
         if body is not None and _PLAIN_ENUM.fullmatch(heading):
             yield from (Declaration(name, namespaces) for name in re.findall(r"(?:^|,)\s*(\w+)", body))
-        if heading.split()[:1] == ["extern"]:  # it may declare several
+        if heading.split()[:1] == ["extern"]:  # `extern int a, b;` declares several names
             yield from (Declaration(name, namespaces) for name in re.findall(r"(\w+)\s*,", heading.partition("(")[0]))
         if declaration := _declared_by(heading, namespaces, has_body=body is not None):
             yield declaration

@@ -1,4 +1,4 @@
-"""Describes one source for the search for a fast command, runs its preprocessor, and keeps notes on it in the cache."""
+"""Preprocesses one source for the choice of a fast command, and keeps notes about the source in the cache."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from opbuild.toolchain.cuda.toolkit import place_of_nvcc
 NAME_FLAG = "-DTORCH_EXTENSION_NAME="
 _TIMEOUT = 600  # seconds, for all of torch's headers from a slow file system
 _LIFE_OF_A_NOTE = 86400  # seconds
-# The first saves a quarter of gcc's time. With the second, its output tells of any precompiled header that it takes.
+# The first flag saves a quarter of gcc's time. The second makes the output name any precompiled header that gcc uses.
 _FOR_GCCS_PREPROCESSOR = ("-ftrack-macro-expansion=0", "-fpch-preprocess")
 
 
@@ -33,7 +33,7 @@ def write_files(folder: Path, texts: Mapping[str, str]) -> None:
 
 
 def shared_words(command: Command) -> list[str]:
-    """Return the compiler and its flags, less those that differ between ops that can share headers."""
+    """Return the compiler and its flags without the op's name and -I folders, so that ops can share headers."""
     return [word for word in command.compiler if not word.startswith((NAME_FLAG, "-I"))]
 
 
@@ -44,10 +44,10 @@ class HeaderJob:
         self.workspace, self.command, self.files = workspace, command, files
         self.host = workspace.host_of(command)
         self._programs, self.is_clang = workspace.identity_of(command)
-        self.listed: set[str] = set()  # all that the ordinary compile would read, once `ordinary` has been asked for
+        self.listed: set[str] = set()  # the ordinary compile's dependencies, filled in by `ordinary`
 
     def compiler_with(self, flags: Iterable[str]) -> Words:
-        """Return the compiler with these flags before its own."""
+        """Return the compile's words with `flags` inserted before the existing flags."""
         words = self.command.compiler
         place = place_of_nvcc(words) + 1 if self.command.is_cuda else len(self.host)
         return (*words[:place], *flags, *words[place:])
@@ -58,14 +58,14 @@ class HeaderJob:
 
     @functools.cached_property
     def real_flags(self) -> list[str]:
-        """Return the commands that a C++ compiler's driver would run. They show what a wrapper or a file has added."""
+        """Return the commands that the compiler's driver would run, with any flags from a wrapper or a config file."""
         question = [*shared_words(self.command), "-###", "-S", "-x", "c++", os.devnull, "-o", os.devnull]
         answer = tools.ask(question, cwd=self.workspace.cwd).output
         folders = (os.path.realpath(self.workspace.cwd), str(self.workspace.cwd))
         return [line.replace(folders[0], "").replace(folders[1], "") for line in answer.splitlines() if line[:1] == " "]
 
     def preprocess(self, command: Iterable[str], file: str = "") -> Preprocessed | None:
-        """Return what a command with -E makes of the source or another file, or None if it fails."""
+        """Run a command with -E on `file`, or else on the source. Return the parsed output, or None after a failure."""
         workspace, output = self.workspace, self.workspace.folder / f"scratch/{os.urandom(4).hex()}.ii"
         manner = ("-dD", "-dI", "-w", *(() if self.is_clang else _FOR_GCCS_PREPROCESSOR))
         try:
@@ -81,18 +81,18 @@ class HeaderJob:
         return self.workspace.preprocessor(self.command).passes
 
     def passes_with(self, flags: Iterable[str]) -> list[Words]:
-        """Return each command of the source's preprocessor, with these flags first. That for the host comes last."""
+        """Return the command of each preprocessor pass, with `flags` inserted first. The host pass comes last."""
         place = 1 if self.command.is_cuda else len(self.host)
         return [(*words[:place], *flags, *words[place:]) for words in self._passes]
 
     @functools.cached_property
     def ordinary(self) -> list[Preprocessed]:
-        """Return the unit as each pass of the ordinary compile reads it, or nothing if one fails or has no opening."""
+        """Return each preprocessor pass's output with the ordinary flags, or [] if a pass fails or has no preamble."""
         units = []
         for words in self._passes:
             depfile = f"{self.workspace.folder}/scratch/{os.urandom(4).hex()}.d"
             unit = self.preprocess([*words, "-MD", "-MF", depfile])
-            if not (unit and unit.opening and (listed := self.workspace.take_depfile(depfile))):
+            if not (unit and unit.preamble and (listed := self.workspace.take_depfile(depfile))):
                 return []
             units.append(unit)
             self.listed.update(listed)
@@ -102,7 +102,7 @@ class HeaderJob:
         return self.workspace.cache.headers / f"{digest.for_value([self.flags_key, about])[:SHORT]}.json"
 
     def recall(self, about: object) -> Any:
-        """Return what a build with the same flags has noted about this within a day, or None."""
+        """Return the value that a build with the same flags has saved under `about` in the last day, or None."""
         with contextlib.suppress(OSError):
             if time.time() - (path := self._note(about)).stat().st_mtime < _LIFE_OF_A_NOTE:
                 note = records.read(path)

@@ -1,7 +1,7 @@
-"""Chooses a lighter set of torch's headers for a source, if the source can mean nothing else with that.
+"""Chooses a lighter set of torch's headers for a source, if the set cannot change the source's meaning.
 
-The sets are fixed and whole. "The rest" is what the full headers have and a set lacks. test_the_rest.py
-has clang list all that the rest could change without being named.
+Each set is a fixed list of whole headers. The "remaining headers" are those that torch's full headers include and the
+set does not. test_remaining_headers.py has clang list how they could affect a source that names nothing in them.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from opbuild.cache.objects.fast.job import HeaderJob, write_files
 from opbuild.cache.objects.fast.preprocessed import UMBRELLAS, Piece, Preprocessed, code_in
 
 _TENSORS, _CASTERS = ("torch/types.h",), ("torch/csrc/utils/pybind.h", "torch/csrc/Exceptions.h")
-# What each set has in the place of the two headers that the umbrellas consist of. The smaller set comes first.
+# For each set, the headers that replace torch/all.h and torch/python.h. The smaller set comes first.
 SETS: dict[str, dict[str, tuple[str, ...]]] = {
     "tensors": {"torch/all.h": _TENSORS, "torch/python.h": _TENSORS},
     "casters": {"torch/all.h": _TENSORS, "torch/python.h": (*_TENSORS, *_CASTERS)},
 }
-# The sets have these names, which lead to a class that they only announce and the rest defines.
+# The sets declare these names, but each leads to a class that only the remaining headers define.
 GUARDED_NAMES = frozenset(
     {
         *("grad_fn", "grad_fn_unsafe", "grad_accumulator", "set_grad_accumulator", "try_get_grad_accumulator"),
@@ -34,19 +34,19 @@ GUARDED_NAMES = frozenset(
         *("preoptimizeGraph", "compilation_unit", "StrongTypePtr", "WeakTypePtr", "WeakOrStrongCompilationUnit"),
     }
 )
-# The rest has these names too, each in its namespaces. Nearly every source has one of them.
+# The remaining headers declare these names too, in the given namespaces. Nearly every source uses such a name.
 HARMLESS_NAMES = (
-    *(("Tensor", ("torch",)), ("py", ()), ("PyObject", ())),  # declared again, as what they already are
-    ("toString", ("torch", "jit")),  # takes only the rest's own types
+    *(("Tensor", ("torch",)), ("py", ()), ("PyObject", ())),  # redeclared with the same meaning
+    ("toString", ("torch", "jit")),  # accepts only types from the remaining headers
     ("synchronize", ("c10", "cuda")),  # a Symbol, which cannot be called
 )
-_ALWAYS_OPEN = ("at", "c10")  # torch:: leads to both
+_ALWAYS_OPEN = ("at", "c10")  # namespace torch has using-directives for both
 _OPENS_A_NAMESPACE = re.compile(r"namespace\s+(?:(\w+)\s*=\s*)?([\w:]+)\s*;")
 _OF_A_CLASS_OR_STD = re.compile(r"(?:\.|->|\bstd\s*::)\s*\w+")
 
 
 def is_found_by_argument(namespaces: Sequence[str]) -> bool:
-    """Return whether a set can give code a type from this namespace, and with that its functions, unasked."""
+    """Return whether argument-dependent lookup can reach this namespace through a type that a set supplies."""
     return bool(re.fullmatch(r"(at|c10)(::.*)?|torch(::jit|::detail)?", "::".join(namespaces)))
 
 
@@ -56,19 +56,19 @@ def _namespaces_in(code: str) -> set[str]:
     return words | {"pybind11"} if "py" in words else words
 
 
-class NeedsTheRest(Exception):
-    """The source may mean something else with this set. The text says why, and is for the user."""
+class NeedsAllHeaders(Exception):
+    """A refusal of a set that might change the source's meaning. The text gives the reason, for the user."""
 
 
-class Rest(NamedTuple):
-    """What one pass of the preprocessor loses with one set."""
+class RemainingHeaders(NamedTuple):
+    """The declarations that one preprocessor pass loses when a set replaces the full headers."""
 
-    opening_digest: str  # of the opening without it
+    preamble_digest: str  # the digest of the preamble as it reads with the set
     declared: Sequence[Declaration]
-    open_namespaces: Sequence[str]  # whose names the set's using-directives and aliases make visible
+    open_namespaces: Sequence[str]  # the namespaces that the set's using-directives and aliases make visible
 
     def first_reached_by(self, code: str) -> str:
-        """Return a name by which this code can reach the rest, or nothing."""
+        """Return a name in this code that may refer to the remaining headers, or ""."""
         code = declarations.without_literals(code)
         names = set(WORD.findall(_OF_A_CLASS_OR_STD.sub(" ", code)))
         visible = {*_namespaces_in(code), *_ALWAYS_OPEN, *self.open_namespaces}
@@ -90,7 +90,7 @@ def _texts(pieces: Sequence[Piece]) -> list[str]:
 
 
 class LighterSet:
-    """One of the sets, for one source whose opening ends with an umbrella header."""
+    """One of the sets, for one source whose preamble ends with an umbrella header."""
 
     def __init__(self, job: HeaderJob, name: str) -> None:
         self._job, self.name = job, name
@@ -101,17 +101,17 @@ class LighterSet:
 
     @functools.cached_property
     def headers(self) -> dict[str, str]:
-        """Return the text of each header that hides one of torch's. It keeps all that comes from outside torch."""
+        """Return the generated headers that shadow torch's, by name. They keep every include from outside torch."""
         unit = self._job.ordinary[-1]
-        assert unit.opening
-        pieces = unit.pieces[unit.opening.last_start : unit.opening.end]
+        assert unit.preamble
+        pieces = unit.pieces[unit.preamble.last_start : unit.preamble.end]
         if self._torchs_name(pieces[0].files[-1]) not in UMBRELLAS:
-            raise NeedsTheRest(f"{unit.opening.last_name} is not torch's own")
+            raise NeedsAllHeaders(f"{unit.preamble.last_name} is not torch's own")
         replaced = SETS[self.name]
         includes: dict[str, list[str]] = {}
         for piece in (piece for piece in pieces if piece.included_as):
             if self._job.files.is_own(piece.files[-1]):
-                raise NeedsTheRest(f"torch's headers include {piece.files[-1]}")
+                raise NeedsAllHeaders(f"torch's headers include {piece.files[-1]}")
             names = list(map(self._torchs_name, piece.files))
             if header := next(filter(replaced.__contains__, names), None):
                 lines = includes.setdefault(header, [f"<{name}>" for name in replaced[header]])
@@ -127,74 +127,76 @@ class LighterSet:
 
     @functools.cached_property
     def units(self) -> list[Preprocessed]:
-        """Return the unit as each pass of the preprocessor reads it with this set."""
+        """Return the output of each preprocessor pass with this set."""
         write_files(self._job.workspace.folder, self.files)
-        units = [unit for unit in map(self._job.preprocess, self._job.passes_with(self.flags)) if unit and unit.opening]
+        units = [
+            unit for unit in map(self._job.preprocess, self._job.passes_with(self.flags)) if unit and unit.preamble
+        ]
         if len(units) < len(self._job.ordinary):
-            raise NeedsTheRest("it does not preprocess with fewer")
+            raise NeedsAllHeaders("it does not preprocess with fewer")
         return units
 
-    def _rest(self, full: Preprocessed, light: Preprocessed) -> Rest:
-        """Compare the openings. A system header need only be in both, as the order of includes changes its text."""
-        in_full, in_light = _by_file(full.in_opening), _by_file(light.in_opening)
+    def _compare(self, full: Preprocessed, light: Preprocessed) -> RemainingHeaders:
+        """Return what the light preamble lacks. A system header need only be in both, as its text varies by order."""
+        in_full, in_light = _by_file(full.in_preamble), _by_file(light.in_preamble)
         for path in in_full.keys() | in_light.keys():
             before, after = in_full.get(path, []), in_light.get(path, [])
             if not self._torchs_name(path):
                 if not (before and after) and code_in(before or after):
-                    raise NeedsTheRest(f"it would {'lose' if before else 'gain'} {path}")
+                    raise NeedsAllHeaders(f"it would {'lose' if before else 'gain'} {path}")
             elif before and after and _texts(before) != _texts(after) and code_in(before) != code_in(after):
-                raise NeedsTheRest(f"{self._torchs_name(path)} expands differently with fewer")
-        lost = [piece for piece in full.in_opening if os.path.normpath(piece.files[-1]) not in in_light]
+                raise NeedsAllHeaders(f"{self._torchs_name(path)} expands differently with fewer")
+        lost = [piece for piece in full.in_preamble if os.path.normpath(piece.files[-1]) not in in_light]
         declared = dict.fromkeys(declarations.declared_in("\n".join(code_in(lost))))
-        directives = _OPENS_A_NAMESPACE.findall("".join(_texts(light.in_opening)))
+        directives = _OPENS_A_NAMESPACE.findall("".join(_texts(light.in_preamble)))
         opened = {word for alias, names in directives if alias != "py" for word in WORD.findall(names)}
-        return Rest(
-            light.opening_digest,
+        return RemainingHeaders(
+            light.preamble_digest,
             [each for each in declared if each.name and each[:2] not in HARMLESS_NAMES],
             sorted(opened),
         )
 
     @functools.cached_property
-    def rests(self) -> list[Rest]:
-        """Return the rest for each pass. It depends on the opening alone, so an edit can use an earlier finding."""
-        about = ["the rest", self.headers, [unit.opening_digest for unit in self._job.ordinary]]
-        if not (rests := self._job.recall(about)):
-            rests = list(map(self._rest, self._job.ordinary, self.units))
-            self._job.remember(about, rests)
-        return [Rest(*rest) for rest in rests]
+    def remaining(self) -> list[RemainingHeaders]:
+        """Return the remaining headers of each pass. The result depends only on the preamble, and is cached."""
+        about = ["the rest", self.headers, [unit.preamble_digest for unit in self._job.ordinary]]
+        if not (remaining := self._job.recall(about)):
+            remaining = list(map(self._compare, self._job.ordinary, self.units))
+            self._job.remember(about, remaining)
+        return [RemainingHeaders(*fields) for fields in remaining]
 
     def _read_earlier(self, unit: Preprocessed) -> Iterator[Piece]:
-        """Yield what other libraries' headers have before the umbrella. Their templates can see what comes later."""
-        assert unit.opening
-        for piece in unit.pieces[unit.start : unit.opening.last_start]:
+        """Yield other libraries' code that precedes the umbrella header. Its templates can see later declarations."""
+        assert unit.preamble
+        for piece in unit.pieces[unit.start : unit.preamble.last_start]:
             included = next((path for path in piece.files if not self._job.files.is_own(path)), "")
             name = included and self._torchs_name(included)
             if name.startswith("torch/") and name not in (*_TENSORS, *_CASTERS, "torch/library.h"):
-                raise NeedsTheRest(f"it includes {name} first")
+                raise NeedsAllHeaders(f"it includes {name} first")
             if included and self.name == "tensors" and self._torchs_name(piece.files[-1]).startswith("pybind11/"):
-                raise NeedsTheRest("pybind11 needs torch's casters")
+                raise NeedsAllHeaders("pybind11 needs torch's casters")
             if included and not name and "/c++/" not in piece.files[-1]:
                 yield piece
 
     def check_names(self) -> None:
-        """Raise NeedsTheRest if the source, or a header that the set does not have, names anything of the rest."""
+        """Raise NeedsAllHeaders if the source, or a header outside the set, may name anything that the set lacks."""
         earlier = [list(self._read_earlier(unit)) for unit in self._job.ordinary]
-        for unit, rest, before in zip(self._job.ordinary, self.rests, earlier, strict=True):
-            own = [piece for piece in unit.after_opening if unit.is_own(piece)]
-            others = [*before, *(piece for piece in unit.after_opening if not unit.is_own(piece))]
+        for unit, remaining, before in zip(self._job.ordinary, self.remaining, earlier, strict=True):
+            own = [piece for piece in unit.after_preamble if unit.is_own(piece)]
+            others = [*before, *(piece for piece in unit.after_preamble if not unit.is_own(piece))]
             for who, pieces in (("it", own), ("a header that it includes", others)):
-                if name := rest.first_reached_by("\n".join(code_in(pieces))):
-                    raise NeedsTheRest(f"{who} may use {name}")
+                if name := remaining.first_reached_by("\n".join(code_in(pieces))):
+                    raise NeedsAllHeaders(f"{who} may use {name}")
 
     def check_tokens(self) -> None:
-        """Raise NeedsTheRest unless all that follows the opening has the same tokens with this set."""
+        """Raise NeedsAllHeaders unless all that follows the preamble has the same tokens with this set."""
         for full, light in zip(self._job.ordinary, self.units, strict=True):
-            if code_in(full.after_opening) != code_in(light.after_opening):
-                raise NeedsTheRest("it has other tokens with fewer")
+            if code_in(full.after_preamble) != code_in(light.after_preamble):
+                raise NeedsAllHeaders("it has other tokens with fewer")
 
 
 def sets_for(job: HeaderJob) -> Iterator[LighterSet]:
-    """Yield the sets that are worth a check, the smallest first. There are none unless the source opens with torch."""
-    if all(unit.opening and unit.opening.last_name in UMBRELLAS for unit in job.ordinary):
-        uses_pybind11 = "pybind11" in _namespaces_in("\n".join(code_in(job.ordinary[-1].after_opening)))
+    """Yield the sets that are worth checking, smallest first. Yield none unless the preamble ends with an umbrella."""
+    if all(unit.preamble and unit.preamble.last_name in UMBRELLAS for unit in job.ordinary):
+        uses_pybind11 = "pybind11" in _namespaces_in("\n".join(code_in(job.ordinary[-1].after_preamble)))
         yield from (LighterSet(job, name) for name in list(SETS)[uses_pybind11:])

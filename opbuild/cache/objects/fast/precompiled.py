@@ -1,6 +1,6 @@
-"""Precompiles the opening of a C++ source, keeps the result in the cache, and checks it before each use.
+"""Precompiles the preamble of a C++ source, keeps the result in the cache, and checks the result before each use.
 
-It is found by what the preprocessor makes of the opening today, so no change of a header can leave it stale.
+The cache key is a digest of the preprocessed preamble, so a changed header can never give a stale result.
 """
 
 from __future__ import annotations
@@ -26,21 +26,21 @@ from opbuild.errors import logger
 from opbuild.toolchain.flags import flag_paths
 from opbuild.toolchain.flags.options import Trait, having
 
-_HEADER, _LIGHTER, _SEAL = "opening.h", "lighter", "seal.json"
-# gcc finds its kind by this name. clang would too, but also when it is only asked to preprocess.
+_HEADER, _LIGHTER, _SEAL = "opening.h", "lighter", "seal.json"  # pruning recognises "opening" in names
+# gcc picks up HEADER.gch by itself. clang's file has another name, or clang would use it even when preprocessing.
 _IMAGE_OF_GCC, _IMAGE_OF_CLANG = f"{_HEADER}.gch", "opening.pch"
-_SHORTEST_OPENING = 2 << 20  # characters. Below that, the checks cost as much as the header saves.
+_SHORTEST_PREAMBLE = 2 << 20  # characters. For a shorter preamble, the checks cost what precompiling saves.
 _BYTES_PER_CHARACTER = {_IMAGE_OF_GCC: 48, _IMAGE_OF_CLANG: 11}
-# These wrappers cannot keep or spread a compile that uses a precompiled header.
+# These wrappers cannot cache or distribute a compile that uses a precompiled header.
 _WRAPPERS = ("ccache", "distcc", "icecc")
 _PRAGMA = re.compile(r"\n *#pragma +(?:GCC +|clang +)?(\w+)(.*)")
-# These apply to the next statement, or only silence a warning.
+# These pragmas are safe: they apply only to the next statement, or only affect warnings.
 _WITHOUT_STATE = re.compile(
     r"(?:unroll|nounroll|loop|ivdep|novector|message|warning|region|endregion|mark|nv_\w+|diag_\w+)\b"
     r"|diagnostic +(?:ignored|warning|push|pop)|omp +(?!declare|begin|requires)"
 )
 _OF_OPTIONS = ("push_options", "pop_options", "target", "optimize")
-_MOST_NAMES = 100  # each costs a search through the opening
+_MOST_NAMES = 100  # the limit on names to check, as each name costs a search of the preamble
 
 
 Run = Callable[[Words], CommandResult]
@@ -54,16 +54,16 @@ def is_possible(job: HeaderJob) -> bool:
 
 
 def may_exist(job: HeaderJob) -> bool:
-    """Return whether the cache has any for these flags. No tool runs."""
+    """Return whether the cache has any precompiled header for these flags. This runs no tool."""
     return any(job.workspace.cache.headers.glob(f"{job.flags_key[: SHORT // 2]}*/{_SEAL}"))
 
 
-def _leaves_a_pragma_in_force(opening: str) -> bool:
-    """Return whether one such as `pack` would still apply after the opening. A precompiled header may lose that."""
+def _leaves_a_pragma_in_force(preamble: str) -> bool:
+    """Return whether a pragma such as `pack` still applies after the preamble. Precompiling may lose the pragma."""
     depths = collections.Counter[str]()
-    for name, rest in _PRAGMA.findall(opening):
-        kind, words = "options" if name in _OF_OPTIONS else name, re.findall("[a-z]+", name + rest)
-        if _WITHOUT_STATE.match(name + rest):
+    for name, arguments in _PRAGMA.findall(preamble):
+        kind, words = "options" if name in _OF_OPTIONS else name, re.findall("[a-z]+", name + arguments)
+        if _WITHOUT_STATE.match(name + arguments):
             continue
         if "push" in words or "pop" in words:
             depths[kind] += 1 if "push" in words else -1
@@ -72,24 +72,24 @@ def _leaves_a_pragma_in_force(opening: str) -> bool:
     return any(depths.values())
 
 
-def _may_change_its_templates(opening: str, later_code: str) -> bool:
-    """Return whether the later code declares anything that a template of the opening could see when it is instantiated.
+def _may_change_its_templates(preamble: str, later_code: str) -> bool:
+    """Return whether the later code declares anything that could change how the preamble's templates instantiate.
 
-    That is whatever lies in one of the opening's namespaces; and in the global one an operator, a specialisation, or a
-    name that the opening calls or announces.
+    That means any declaration in a namespace of the preamble. In the global namespace, it means an operator, a
+    specialisation, or a name that the preamble calls or forward-declares.
     """
     patterns = set()
     for name, namespaces, _ in declarations.declared_in(later_code):
         if not (namespaces or name):
             return True
-        # Each starts with the word itself, for which a search is quick.
+        # Each pattern starts with the literal word and then looks behind, which makes the search quick.
         word = namespaces[0] if namespaces else name
         patterns.add(rf"{word}(?<=namespace {word})\b" if namespaces else rf"{word}(?<![\w:.>]{word})\s*[(<;]")
-    return len(patterns) > _MOST_NAMES or any(re.search(pattern, opening) for pattern in patterns)
+    return len(patterns) > _MOST_NAMES or any(re.search(pattern, preamble) for pattern in patterns)
 
 
 def _checksum(folder: Path) -> int:
-    """Return the CRC of all the files but the seal. SHA-256 takes seconds for these on a CPU that lacks it."""
+    """Return the CRC of the folder's files, except the seal. SHA-256 would take seconds without CPU support."""
     checksum = 0
     for path in sorted(path for path in folder.rglob("*") if path.is_file() and path.name != _SEAL):
         with open(path, "rb", buffering=0) as file:
@@ -99,21 +99,26 @@ def _checksum(folder: Path) -> int:
 
 
 class PrecompiledHeader:
-    """That of one source's opening, whether or not it has been made.
+    """The precompiled header for one source's preamble, which may not have been made yet.
 
-    `opening_digest` is that of the opening as it reads with the `lighter` headers, if there are any.
+    `preamble_digest` is the digest of the preamble as it reads with the `lighter` headers, if there are any.
     """
 
-    def __init__(self, job: HeaderJob, opening_digest: str, lighter: Mapping[str, str]) -> None:
-        self._job, self._cache, self._opening_digest, self._lighter = job, job.workspace.cache, opening_digest, lighter
+    def __init__(self, job: HeaderJob, preamble_digest: str, lighter: Mapping[str, str]) -> None:
+        self._job, self._cache, self._preamble_digest, self._lighter = (
+            job,
+            job.workspace.cache,
+            preamble_digest,
+            lighter,
+        )
         [self._unit] = job.ordinary
-        self._later_code = code_in(self._unit.after_opening)
+        self._later_code = code_in(self._unit.after_preamble)
         self._image = _IMAGE_OF_CLANG if job.is_clang else _IMAGE_OF_GCC
-        self._opening = "".join(piece.text for piece in self._unit.in_opening)
-        # clang can instantiate the headers' templates in advance. They then do not see what the source declares.
+        self._preamble = "".join(piece.text for piece in self._unit.in_preamble)
+        # clang can instantiate templates while precompiling, but the templates then miss the source's declarations.
         later = "\n".join(self._later_code)
-        self._instantiates = job.is_clang and not _may_change_its_templates(self._opening, later)
-        self._key = digest.for_value([job.flags_key, job.real_flags, opening_digest, lighter, self._instantiates])
+        self._instantiates = job.is_clang and not _may_change_its_templates(self._preamble, later)
+        self._key = digest.for_value([job.flags_key, job.real_flags, preamble_digest, lighter, self._instantiates])
         self.folder = self._cache.headers / (job.flags_key[: SHORT // 2] + self._key[: SHORT // 2])
         self._search = (f"-I{self.folder / _LIGHTER}",) if lighter else ()
         self._by_name = (*self._search, "-include", str(self.folder / _HEADER))
@@ -123,28 +128,28 @@ class PrecompiledHeader:
         return (*self._search, "-include-pch", str(self.folder / self._image)) if self._job.is_clang else self._by_name
 
     def is_whole(self) -> bool:
-        """Return whether it has been made, and still has the bytes with which it was."""
+        """Return whether the precompiled header exists and still matches its checksum."""
         seal = records.read(self.folder / _SEAL)
         with contextlib.suppress(OSError):
             return seal.get("key") == self._key and seal.get("checksum") == _checksum(self.folder)
         return False
 
     def gives_the_same_tokens(self, *, as_text: bool = False) -> bool:
-        """Return whether the source, when read after this header, gives the tokens that follow its own opening."""
+        """Return whether the source has the same tokens after its preamble with this header as without it."""
         [command] = self._job.passes_with(self._by_name)
         if not (unit := self._job.preprocess(command)):
             return False
         before = [piece for piece in unit.pieces[: unit.start] if piece.files[-1] != str(self.folder / _HEADER)]
         if as_text or self._job.is_clang:
-            has_the_opening = digest_of(before) == self._opening_digest
+            has_the_preamble = digest_of(before) == self._preamble_digest
         else:
-            has_the_opening = unit.precompiled_header == str(self.folder / self._image)
+            has_the_preamble = unit.precompiled_header == str(self.folder / self._image)
         with contextlib.suppress(OSError):
-            os.utime(self.folder)  # marks it as used
-        return has_the_opening and code_in(unit.pieces[unit.start :]) == self._later_code
+            os.utime(self.folder)  # pruning goes by this time of last use
+        return has_the_preamble and code_in(unit.pieces[unit.start :]) == self._later_code
 
     def discard(self) -> None:
-        """Remove it, and see that it is not made again today."""
+        """Remove the precompiled header, and prevent builds from making it again for a day."""
         self._job.remember(["cannot be precompiled", self._key], True)
         self._withdraw()
 
@@ -153,8 +158,8 @@ class PrecompiledHeader:
             publish.withdraw(self._cache, self.folder)
 
     def make(self, run: Run) -> bool:
-        """Precompile the opening if that is exact, it is long, and there is room. Return whether it is whole now."""
-        if (length := len(self._opening)) < _SHORTEST_OPENING or _leaves_a_pragma_in_force(self._opening):
+        """Precompile the preamble if it is long, safe to precompile and fits the cache. Return whether that worked."""
+        if (length := len(self._preamble)) < _SHORTEST_PREAMBLE or _leaves_a_pragma_in_force(self._preamble):
             return False
         with lock.take_turn(self._cache, "a precompiled header", f"header-{self.folder.name}", lambda: True):
             if self.is_whole():
@@ -168,17 +173,17 @@ class PrecompiledHeader:
                     self._precompile(run, limit)
                     return True
             except OSError as error:
-                logger.info("the opening of %s is not precompiled: %s", self._job.command.source, error)
+                logger.info("the preamble of %s is not precompiled: %s", self._job.command.source, error)
                 self.discard()
         return False
 
     def _precompile(self, run: Run, limit: int) -> None:
-        """Raise OSError if that fails. The compiler notes the paths of what it reads, so the text goes there first."""
+        """Precompile, or raise OSError. The header's text goes to its final path first, as compilers record paths."""
         job, header = self._job, str(self.folder / _HEADER)
-        assert self._unit.opening
+        assert self._unit.preamble
         with publish.staging(self._cache) as staging:
             texts = {f"{_LIGHTER}/{name}": text for name, text in self._lighter.items()}
-            write_files(staging / "text", {_HEADER: self._unit.opening.text, **texts})
+            write_files(staging / "text", {_HEADER: self._unit.preamble.text, **texts})
             self._cache.headers.mkdir(exist_ok=True)
             (staging / "text").rename(self.folder)
             if not self.gives_the_same_tokens(as_text=True):
@@ -191,9 +196,9 @@ class PrecompiledHeader:
             result = run((*compiler, *manner, "-x", "c++-header", header, "-o", str(image)))
             if result.problem:
                 raise OSError(str(result.problem))
-            # The opening may use the op's name, and a header may have changed meanwhile.
+            # Check the tokens again: the preamble may use the op's name, or a header may have changed meanwhile.
             as_compiled = job.preprocess([*compiler, "-E", "-x", "c++"], header)
-            if not as_compiled or digest_of(each for each in as_compiled.pieces if each.files) != self._opening_digest:
+            if not as_compiled or digest_of(each for each in as_compiled.pieces if each.files) != self._preamble_digest:
                 raise OSError("the precompiled header has other tokens")
 
             size = image.stat().st_size

@@ -1,4 +1,4 @@
-"""Reads what a preprocessor makes of a unit with -dD and -dI, and finds the includes with which the unit opens."""
+"""Parses a preprocessor's output with -dD and -dI, and finds the preamble: the source's leading includes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-UMBRELLAS = ("torch/extension.h", "torch/torch.h", "torch/all.h")  # each brings all of torch's C++ interface
+UMBRELLAS = ("torch/extension.h", "torch/torch.h", "torch/all.h")  # each includes torch's whole C++ API
 
 _LINE_MARKER = re.compile(r'\n# ([0-9]+) "(.*)"( [12])?[ 34]*(?=\n)')
 _ENTERS, _RETURNS = " 1", " 2"
@@ -19,34 +19,34 @@ _PRECOMPILED = re.compile(r'\n#pragma GCC pch_preprocess "(.*)"')
 _MACRO_LINE = re.compile(r"\n#(?:define|undef) (\w+).*")
 _CODE_LINE = re.compile(r"\n(?!#(?:define|undef|include|include_next) ) *(\S.*)")
 _CODE_OR_MACRO = re.compile(r"\n(?!#include) *\S")
-_NOTABLE_SHARE = 0.1  # an include that reads less of the leading text is not worth a precompiled header of its own
+_NOTABLE_SHARE = 0.1  # a last include with a smaller share of the text is left out of the preamble
 
 
 class Piece(NamedTuple):
     """The text between two line markers."""
 
-    files: tuple[str, ...]  # those that are open, outermost first. The source is not among them.
+    files: tuple[str, ...]  # the stack of open headers, outermost first, without the source
     line: str
     text: str
-    included_as: str  # with its brackets or quotes, if an #include has opened the file just now
+    included_as: str  # the #include's argument, such as <vector>, if this piece starts a header
 
 
-class Opening(NamedTuple):
-    """The headers of others that a unit reads before any code of its own."""
+class Preamble(NamedTuple):
+    """The third-party headers that a source includes before any code of its own."""
 
-    text: str  # a header that reads the same ones, under the same macros
-    last_name: str  # that of its last include
-    last_start: int  # the number of the first piece that this include gave
-    end: int  # the number of the first piece after it
+    text: str  # the text of a header that has the same includes, under the same macros
+    last_name: str  # the name in the preamble's last #include
+    last_start: int  # the index of the first piece from that last #include
+    end: int  # the index of the first piece after the preamble
 
 
 def code_in(pieces: Iterable[Piece]) -> list[str]:
-    """Return the lines of tokens."""
+    """Return the pieces' lines of code, without blank lines, macro definitions and includes."""
     return _CODE_LINE.findall("".join(piece.text for piece in pieces))
 
 
 def digest_of(pieces: Iterable[Piece]) -> str:
-    """Return a digest of the tokens and the macros, and of where each stands."""
+    """Return a digest of the pieces' code and macros, with their files and line numbers."""
     digest = hashlib.sha256()
     for piece in pieces:
         if _CODE_OR_MACRO.search(piece.text):
@@ -55,14 +55,14 @@ def digest_of(pieces: Iterable[Piece]) -> str:
 
 
 def _as_header(directives: list[str]) -> str:
-    """Return a header that runs the directives and then forgets their macros, as the source will define them again."""
+    """Return a header with these directives. It ends by undefining their macros, as the source defines them again."""
     text = "".join(directives)
     defined = dict.fromkeys(re.findall(r"\n#define (\w+)", text))
     return (text + "".join(f"\n#undef {name}" for name in defined) + "\n").lstrip()
 
 
 class Preprocessed:
-    """One pass of the preprocessor through one unit."""
+    """The output of one preprocessor pass over one source."""
 
     def __init__(self, output: bytes, real_path: Callable[[str], str], is_own: Callable[[str], bool]) -> None:
         @functools.cache
@@ -71,8 +71,8 @@ class Preprocessed:
 
         self._is_own = functools.cache(is_own)
         self.pieces: list[Piece] = []
-        self.start = 0  # the number of the source's first piece. Those before it come from flags such as -include.
-        self.precompiled_header = ""  # that gcc has taken in the place of a flag's header
+        self.start = 0  # the index of the source's first piece. Earlier pieces come from flags such as -include.
+        self.precompiled_header = ""  # the path of any precompiled header that gcc used for an -include flag
         _, *parts = _LINE_MARKER.split(f"\n{os.fsdecode(output)}")
         files: tuple[str, ...] = ()
         last_include, has_started = "", False
@@ -91,11 +91,11 @@ class Preprocessed:
             last_include = [last_include, *_INCLUDE.findall(text)][-1]
 
     def is_own(self, piece: Piece) -> bool:
-        """Return whether the piece is of the source, or of a header of its own that no other's header has included."""
+        """Return whether the piece is from the source, or from an op's header that no third-party header included."""
         return all(map(self._is_own, piece.files))
 
-    def _leading_includes(self) -> Iterable[tuple[Opening, int]]:
-        """Yield each opening that the unit could be given, and the length of the text that its last include reads."""
+    def _leading_includes(self) -> Iterable[tuple[Preamble, int]]:
+        """Yield each possible preamble, shortest first, with the length of the text that its last include adds."""
         directives: list[str] = []
         first = None
         for number, piece in enumerate(self.pieces[self.start :], self.start):
@@ -105,31 +105,31 @@ class Preprocessed:
             if first is not None:
                 directives.append(f"\n#include {(spelling := self.pieces[first].included_as)}")
                 length = sum(len(each.text) for each in self.pieces[first:number])
-                yield Opening(_as_header(directives), spelling[1:-1], first, number), length
+                yield Preamble(_as_header(directives), spelling[1:-1], first, number), length
                 first = None
             if _CODE_LINE.search(piece.text):
                 return
             directives += (line[0] for line in _MACRO_LINE.finditer(piece.text))
 
     @functools.cached_property
-    def opening(self) -> Opening | None:
-        """Return the includes up to the first umbrella header, or else up to the last that reads much."""
+    def preamble(self) -> Preamble | None:
+        """Return the includes up to the first umbrella header, or else up to the last large include."""
         includes = list(self._leading_includes())
         total = sum(length for _, length in includes)
-        umbrellas = [opening for opening, _ in includes if opening.last_name in UMBRELLAS]
-        notable = [opening for opening, length in includes if length >= _NOTABLE_SHARE * total]
+        umbrellas = [preamble for preamble, _ in includes if preamble.last_name in UMBRELLAS]
+        notable = [preamble for preamble, length in includes if length >= _NOTABLE_SHARE * total]
         return next(iter(umbrellas or reversed(notable)), None)
 
     @functools.cached_property
-    def in_opening(self) -> list[Piece]:
-        """Return the pieces that others' headers gave, up to the end of the opening."""
-        end = self.opening.end if self.opening else 0
+    def in_preamble(self) -> list[Piece]:
+        """Return the pieces from third-party headers, up to the end of the preamble."""
+        end = self.preamble.end if self.preamble else 0
         return [piece for piece in self.pieces[:end] if not self.is_own(piece)]
 
     @property
-    def after_opening(self) -> list[Piece]:
-        return self.pieces[self.opening.end if self.opening else 0 :]
+    def after_preamble(self) -> list[Piece]:
+        return self.pieces[self.preamble.end if self.preamble else 0 :]
 
     @functools.cached_property
-    def opening_digest(self) -> str:
-        return digest_of(self.in_opening)
+    def preamble_digest(self) -> str:
+        return digest_of(self.in_preamble)
