@@ -104,9 +104,10 @@ def _depfile(words: Words, output: str, naming: Sequence[Words]) -> Depfile | No
 def take_apart(words: Words, cwd: Path) -> Written | None:
     """Return the parts of a command that compiles one source to an object, or None for any other command."""
     flags, sources, outputs, naming = list[Words](), list[str](), list[str](), list[Words]()
-    for option in options.with_values(words[1:], also=("-o", *_NAME_THE_TARGET)):
+    take_a_value = (*options.having(Trait.VALUE), "-o", *_NAME_THE_TARGET)
+    for option in options.with_values(words[1:], also=take_a_value):
         name = option[0]
-        if _NOT_A_PLAIN_COMPILE.fullmatch(name):
+        if _NOT_A_PLAIN_COMPILE.fullmatch(name) or (name in take_a_value and len(option) == 1):
             return None
         if name.startswith("-x") and (sources or option[-1].endswith("header")):
             return None  # moving -x before the source would change its meaning, and a header gives no object
@@ -120,6 +121,8 @@ def take_apart(words: Words, cwd: Path) -> Written | None:
             flags.append(option)
     if "-c" not in words or len(sources) != 1 or len(outputs) > 1:
         return None
+    if not outputs and any(option[0].startswith(("-o", "--output")) for option in flags):
+        return None  # the output may be named in a rare spelling, such as -oname.obj
     output = outputs[0] if outputs else f"{Path(sources[0]).stem}.o"
     compiler = options.without(Trait.DEPFILE, (words[0], *(word for option in flags for word in option)))
     return Written(compiler, sources[0], output, _depfile(words, output, naming))

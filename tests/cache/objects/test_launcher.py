@@ -114,6 +114,19 @@ def test_any_other_command_runs_as_it_is(server, project, flags):
     assert not server.results
 
 
+@pytest.mark.parametrize("flag", ["-omine.obj", "--output=mine.obj"])
+def test_an_output_in_a_rare_spelling_is_written_where_the_caller_asked(server, project, flag):
+    assert launch(server, support.need("g++"), "-Iinclude $x", "-c", "src/k.cpp", flag, cwd=project).returncode == 0
+    assert [path.name for path in project.glob("*.o*")] == ["mine.obj"]
+
+
+@pytest.mark.parametrize("flags", ["-I", "-o", "-MD -MF", "-MD -MT"])
+def test_a_last_option_without_its_value_gets_the_compilers_own_error(server, project, flags):
+    words = (support.need("g++"), "-Iinclude $x", "-c", "src/k.cpp", *flags.split())
+    bare, done = support.run(*words, cwd=project, ok=None), launch(server, *words, cwd=project)
+    assert (done.returncode, done.stderr) == (bare.returncode, bare.stderr)
+
+
 def test_a_caller_with_other_variables_gets_the_object_that_those_give(server, project):
     for number in (2, 3):
         (folder := project / f"version{number}").mkdir()
