@@ -49,7 +49,7 @@ class Server:
         self._expected = {command.output for command in workspace.commands}
 
     def for_ninja(self, flags: Sequence[str]) -> list[str]:
-        """Return the flags as text for build.ninja. Too long or multi-line flags become a word that is expanded later."""
+        """Return the flags as text for build.ninja, or a placeholder word if they would not fit on one shell line."""
         text = shlex.join(flags)
         if len(os.fsencode(text)) > _LONGEST_FLAGS or re.search(r"[\n\r]", text):
             self._abbreviations[text := f"--opbuild-flags-{len(self._abbreviations)}"] = flags

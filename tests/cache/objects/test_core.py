@@ -76,7 +76,7 @@ def test_a_full_build_folder_does_not_cost_the_stored_object(make, cache, tmp_pa
     command = workspace.command_for(
         take_apart((compiler, f"-I{root}/include", "-c", str(root / "k.cpp"), "-o", "x.o"), tmp_path)
     )
-    assert core_for(workspace)._bucket_for(command).fetch() is None
+    assert core_for(workspace)._stored_for(command).fetch() is None
     assert (stored.stat().st_ino, stored.stat().st_mtime_ns) == inode
     assert make(root / "k.cpp", f"-I{root}/include")[0].was_reused
 

@@ -26,7 +26,7 @@ from opbuild.errors import logger
 from opbuild.toolchain.flags import flag_paths
 from opbuild.toolchain.flags.options import Trait, having
 
-_HEADER, _LIGHTER, _SEAL = "opening.h", "lighter", "seal.json"  # pruning recognises "opening" in names
+_HEADER, _LIGHTER, _SEAL = "opening.h", "lighter", "seal.json"  # pruning recognises a folder by opening.h
 # gcc picks up HEADER.gch by itself. clang's file has another name, or clang would use it even when preprocessing.
 _IMAGE_OF_GCC, _IMAGE_OF_CLANG = f"{_HEADER}.gch", "opening.pch"
 _SHORTEST_PREAMBLE = 2 << 20  # characters. For a shorter preamble, the checks cost what precompiling saves.
