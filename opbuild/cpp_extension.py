@@ -1,4 +1,4 @@
-"""torch.utils.cpp_extension's `load` and `load_inline`, on opbuild's planner and store.
+"""Offers torch.utils.cpp_extension's `load` and `load_inline`, on opbuild's planner and store.
 
 They have torch's signatures and return values. Each call checks the files that the build read, one cache serves unlike
 CPUs, and an edit recompiles only the sources that it touches. A setup.py can take `BuildExtension`, `CppExtension` and
@@ -26,7 +26,7 @@ from opbuild.toolchain import torch_build
 from opbuild.toolchain.flags import flag_words
 
 __all__ = ["install", "load", "load_inline"]
-_FOR_SETUP_SCRIPTS = ("BuildExtension", "CppExtension", "CUDAExtension")  # a star must not import torch for these
+_FOR_SETUP_SCRIPTS = ("BuildExtension", "CppExtension", "CUDAExtension")  # not in __all__: they import torch
 
 _FLAG_LISTS = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
 _for_good = contextlib.ExitStack()  # it is never closed, as `install` cannot be undone
@@ -113,14 +113,14 @@ def load_inline(
 
 
 def _standing_in(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    """A function with torch's signature, which hands to torch what `ours` cannot build. That is its `torchs_own`."""
+    """Return a function with torch's signature that calls `ours`, and falls back to torch's own, its `torchs_own`."""
     import inspect
 
     signature, known = inspect.signature(theirs), inspect.signature(ours).parameters
 
     @functools.wraps(theirs)
     def torchs_own(*arguments: Any, **named: Any) -> Any:
-        token = _is_torchs_turn.set(True)  # its `load` calls `_jit_compile`, which is ours too
+        token = _is_torchs_turn.set(True)  # torch's `load` calls `_jit_compile`, which we have replaced too
         try:
             return theirs(*arguments, **named)
         finally:
@@ -131,7 +131,7 @@ def _standing_in(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callab
         try:
             given = signature.bind(*arguments, **named).arguments
         except TypeError:
-            given = {}  # callers tell torch's versions apart by the words of its own TypeError
+            given = {}  # let torch raise its own TypeError, whose text some callers inspect
         if not given or _is_torchs_turn.get():
             return torchs_own(*arguments, **named)
         name = given["name"]

@@ -2,7 +2,7 @@
 
 import opbuild
 from opbuild.jit.loading.loader import load_once
-from opbuild.jit.spec import Result
+from opbuild.jit.spec import LoadResult
 
 
 class Builder(opbuild.OpBuilder):
@@ -15,7 +15,7 @@ class Builder(opbuild.OpBuilder):
         return [self.cpu_arch()]
 
     def _spec(self):
-        return super()._spec()._replace(uses_torch=False, serves_any_toolchain=True, result=Result.LIBRARY)
+        return super()._spec()._replace(uses_torch=False, serves_any_toolchain=True, result=LoadResult.LIBRARY)
 
 
 def spec():

@@ -94,7 +94,7 @@ def request_for(stock: Any) -> OpRequest:
         for method in _LISTS:
             setattr(builder, method, _without_toolkit(getattr(builder, method), () if cuda else _CUDA_LIBRARIES))
     command_name = "zenflow" if builder.name == "cpu_adam" else str(builder.name)
-    with builder_specs.blamed_on(builder):
+    with builder_specs.errors_reported_as_from(builder):
         terms = Terms.for_command(command_name) if is_deepspeeds_own(builder) else builder_specs.terms_for(builder)
         is_recent = hasattr(builder, "extra_compile_args")
         spec = builder_specs.spec_of(builder, terms, cuda=cuda, bf16_before_ampere=is_recent)

@@ -115,7 +115,7 @@ def _while_planning(original: Callable[..., Any], ours: Callable[[Any], Any]) ->
 
     @functools.wraps(original)
     def method(self: Any, *arguments: Any, **named: Any) -> Any:
-        return ours(self) if target.considered.get() else original(self, *arguments, **named)
+        return ours(self) if target.query_in_progress.get() else original(self, *arguments, **named)
 
     return method
 
@@ -165,7 +165,7 @@ def _unless_forbidden(original: Callable[..., Any], why: str) -> Callable[..., A
 
     @functools.wraps(original)
     def jit_load(self: Any, *arguments: Any, **named: Any) -> Any:
-        fallback.allow(self.name, _THEIR_BUILDER, why)
+        fallback.check_allowed(self.name, _THEIR_BUILDER, why)
         return original(self, *arguments, **named)
 
     return jit_load

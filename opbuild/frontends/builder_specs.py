@@ -16,7 +16,7 @@ from opbuild.base.targets.gpu import Version, dotted
 from opbuild.cache.deps.inputs import BuildInputs
 from opbuild.errors import OpBuildError
 from opbuild.frontends import specs
-from opbuild.frontends.target import FlagQuery, considered
+from opbuild.frontends.target import FlagQuery, query_in_progress
 from opbuild.jit.loading import requirements
 from opbuild.jit.spec import OpRequest, OpSpec
 from opbuild.toolchain import torch_build
@@ -70,7 +70,7 @@ def _paths(builder: Any, method: str) -> tuple[Path, ...]:
 
 def _inputs_of(builder: Any, query: FlagQuery, *, cuda: bool, bf16: bool) -> BuildInputs:
     """Call the builder's methods for the query's CPU target, and return the sources and flags that they give."""
-    name, token = builder.name, considered.set(query)
+    name, token = builder.name, query_in_progress.set(query)
     try:
         builder.enable_bf16 = bf16
         lists = [builder.nvcc_args() if cuda else (), builder.cxx_args(), builder.extra_ldflags()]
@@ -78,7 +78,7 @@ def _inputs_of(builder: Any, query: FlagQuery, *, cuda: bool, bf16: bool) -> Bui
         link += [Word(f"-l{library}") for library in getattr(builder, "libraries_args", list)() if library]
         sources, folders = _paths(builder, "sources"), _paths(builder, "include_paths")
     finally:
-        considered.reset(token)
+        query_in_progress.reset(token)
     if cuda and builder.enable_bf16:
         cxx.append(Word("-DBF16_AVAILABLE"))
         nvcc += map(Word, ("-DBF16_AVAILABLE", *_BF16_FLAGS))
@@ -115,7 +115,7 @@ def request_for(builder: Any, spec: OpSpec) -> OpRequest:
     """Return a request that calls the builder's `is_compatible` only if the op has to be built."""
 
     def check_buildable() -> None:
-        with blamed_on(builder):
+        with errors_reported_as_from(builder):
             if builder.is_compatible(True):
                 return
         found = f"is_compatible() is false: {getattr(builder, 'error_log', None) or 'it gave no reason'}"
@@ -125,7 +125,7 @@ def request_for(builder: Any, spec: OpSpec) -> OpRequest:
 
 
 @contextlib.contextmanager
-def blamed_on(builder: Any) -> Iterator[None]:
+def errors_reported_as_from(builder: Any) -> Iterator[None]:
     """Turn any exception from the builder's code into an OpBuildError that names the builder."""
     try:
         yield

@@ -6,7 +6,7 @@ from opbuild.base import settings
 from opbuild.errors import OpBuildError, announce
 
 
-def allow(op: object, builder: str, why: str) -> None:
+def check_allowed(op: object, builder: str, why: str) -> None:
     """Raise if OPBUILD_NO_COMPILE or OPBUILD_RECORD is set, because the fallback builder would ignore both."""
     if settings.no_compile():
         summary = f"{op} needs {builder}, and OPBUILD_NO_COMPILE is set"
@@ -18,5 +18,5 @@ def allow(op: object, builder: str, why: str) -> None:
 
 def announce_and_allow(op: object, builder: str, refusal: OpBuildError) -> None:
     reason = refusal.summary.partition(": ")[2] or f"opbuild needs {refusal.needed}"
-    allow(op, builder, reason)
+    check_allowed(op, builder, reason)
     announce(f"{op} is left to {builder}: {reason}")

@@ -17,16 +17,16 @@ class FlagQuery:
 
 
 # The query in progress, or None while opbuild is not calling a builder's flag methods.
-considered: contextvars.ContextVar[FlagQuery | None] = contextvars.ContextVar("considered", default=None)
+query_in_progress: contextvars.ContextVar[FlagQuery | None] = contextvars.ContextVar("query_in_progress", default=None)
 
 
 def current_target() -> CpuTarget:
     """Return the target of the query in progress, or else the best portable level that this machine can run."""
-    return query.target if (query := considered.get()) else requirements.best_level()
+    return query.target if (query := query_in_progress.get()) else requirements.best_level()
 
 
 def _noted(flag: str) -> str:
-    if query := considered.get():
+    if query := query_in_progress.get():
         query.flags_returned.add(flag)
     return flag
 

@@ -13,7 +13,7 @@ from opbuild.base.system import host
 from opbuild.errors import MissingFile, Unsupported, logger
 from opbuild.frontends import specs
 from opbuild.jit.loading.loader import load_op
-from opbuild.jit.spec import OpRequest, OpSpec, Result
+from opbuild.jit.spec import LoadResult, OpRequest, OpSpec
 from opbuild.toolchain import torch_build
 from opbuild.toolchain.flags import flag_words
 
@@ -45,7 +45,7 @@ class Call(NamedTuple):
 def with_torchs_semantics(spec: OpSpec, *, is_python_module: bool) -> OpSpec:
     """Return the spec adjusted to torch's `load`: its return value, its -gencode rule and its argument names."""
     return spec._replace(
-        result=Result.MODULE if is_python_module else Result.LIBRARY,
+        result=LoadResult.MODULE if is_python_module else LoadResult.LIBRARY,
         # Before 2.9, torch built for the op's -gencode flags and also for TORCH_CUDA_ARCH_LIST.
         own_gpus_replace_the_list=torch_build.probe().release >= (2, 9),
         terms=_TERMS,

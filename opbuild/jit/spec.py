@@ -14,7 +14,7 @@ from opbuild.cache.deps.inputs import BuildInputs
 from opbuild.cache.store.sources import Sources
 
 
-class Result(enum.Enum):
+class LoadResult(enum.Enum):
     """The kind of object that loading an op returns."""
 
     LIBRARY = "a ctypes library, whatever it holds"
@@ -30,7 +30,7 @@ class OpSpec(NamedTuple):
     inputs: BuildInputs  # the inputs for the best portable CPU level that this machine runs
     levels: Mapping[str, BuildInputs] = {}  # the inputs for each portable level by name, if the levels differ
     texts: Mapping[str, Sequence[str]] = {}  # maps a file name to its lines, for each source given as a string
-    result: Result = Result.WHATEVER_IT_HOLDS
+    result: LoadResult = LoadResult.WHATEVER_IT_HOLDS
     tuned: bool = False  # the op has CPU-specific flags, so it is built for the best CPU level, not for the baseline
     asked_target: CpuTarget | None = None  # the target that the op's flags ask for; None lets opbuild choose
     uses_torch: bool = True  # the op is built with the headers, flags and libraries of torch and Python

@@ -90,9 +90,8 @@ class AdamBase(Resumable):
     def _gradient_norm(self, step: PendingStep, scale: float) -> Tensor:
         """Return the L2 norm of the whole model's gradients times `scale`, summed across the ranks."""
         for ranks, rows in self._plain_shards.among(step.by_row()).items():
-            number = step.reductions.number_for(
-                ranks, rows[0]
-            )  # even with no gradient here, this rank must join the sum
+            # This rank must join the sum even if it has no gradient.
+            number = step.reductions.number_for(ranks, rows[0])
             for row in rows:
                 step.table.rows[row].bucket = number
         torch_params = step.by_torch.unique_params() if step.by_torch else {}

@@ -28,9 +28,7 @@ _ONLY_LIKE_TORCH = ("maximize", *torch_step.MODES)
 class CheckedGroups(torch.optim.Optimizer):
     """An optimizer that stores opbuild's options, and checks each parameter group against them."""
 
-    _LIKE_TORCH = (
-        False  # True for Adam and AdamW, whose step counts are tensors and which accept all of torch's options
-    )
+    _LIKE_TORCH = False  # True for Adam and AdamW, which keep step counts in tensors and take all of torch's options
     defaults: Any = accelerate_swap.WatchedDefaults()
     # Initial attribute values, also for an unpickled optimizer. They cannot be class attributes: Lightning's wrapper
     # subclasses the optimizer's class, so it would find the class's value and not forward to the real optimizer.

@@ -70,7 +70,7 @@ def _provide(build: PackageBuild, requirements: Iterable[str]) -> None:
     _put_on_path(build, wanted.values())
     if missing := [text for text in wanted if not _is_met(text)]:
         build.channel.say(f"{label}: fetching {', '.join(missing)} for the build only")
-    if not (missing or (wanted and build.request.has_constraints)):  # only pip can tell what meets those
+    if not (missing or (wanted and build.request.has_constraints)):  # only pip can apply constraints
         return
     folder, before = fetching.folder_with(build.channel, list(wanted), only_missing=True), list(sys.path)
     site.addsitedir(folder)
@@ -82,7 +82,7 @@ def _provide(build: PackageBuild, requirements: Iterable[str]) -> None:
 
 
 def _may_require_more(system: Mapping[str, Any]) -> bool:
-    """Return False if that is sure without asking the backend, which would import torch once more."""
+    """Return whether the backend may add build requirements. Asking the backend itself would import torch again."""
     scripts = "".join(
         path.read_text(errors="replace") for path in map(Path, ("setup.py", "setup.cfg")) if path.exists()
     )
@@ -102,12 +102,12 @@ def _asked_of_backend(system: Mapping[str, Any], kind: str, config_settings: obj
     caller = BuildBackendHookCaller(os.getcwd(), system["build-backend"], system.get("backend-path"), _run_hook)
     try:
         return list(getattr(caller, f"get_requires_for_build_{kind}")(config_settings))
-    except (ChildProcessError, BackendUnavailable):  # the hook that pip has called is about to fail alike, in its sight
+    except (ChildProcessError, BackendUnavailable):  # pip's own hook will now fail too, and pip shows why
         return []
 
 
 def _provide_all(build: PackageBuild, hook: str, config_settings: object) -> None:
-    """Provide what pip would install into an isolated build. pip has read the project's file, so that is valid."""
+    """Provide what pip would install into an isolated build. pip has already validated pyproject.toml."""
     path = Path("pyproject.toml")
     declared = tomllib.loads(path.read_text("utf-8")).get("build-system", {}) if path.exists() else {}
     system = _DEFAULT_BUILD_SYSTEM | declared
@@ -115,7 +115,7 @@ def _provide_all(build: PackageBuild, hook: str, config_settings: object) -> Non
     if (kind := hook.partition("build_")[2]) and _may_require_more(system):
         more = build.channel.remembered([os.getcwd(), kind], lambda: _asked_of_backend(system, kind, config_settings))
         _provide(build, more)
-    for name in list(sys.modules):  # the project may have a build.py, or require another packaging
+    for name in list(sys.modules):  # forget our imports: the project may have its own `build` or `packaging`
         if name.partition(".")[0] in _OUR_IMPORTS:
             del sys.modules[name]
 
@@ -131,13 +131,13 @@ def _stamp_and_check(build: PackageBuild, wheel: Path, *, is_editable: bool) -> 
         stamp.add_to(wheel, build, is_editable=has_ops_in_place)
     for verdict in checker.of_wheels([wheel], [wheel], build.request) if build.request.destination else ():
         build.channel.checked(verdict.package.name, verdict)
-        # Other wheels of the command may bring what this one lacks. The gate checks them all together.
+        # Other wheels of the command may supply what this wheel lacks, so the gate checks all wheels together.
         if any(build.request.is_only_package or fault.is_beyond_other_packages for fault in verdict.faults):
             raise verdict.refusal(was_built=True)
 
 
 def _run_pips_script(build: PackageBuild, script: str, hook: str, control_folder: str) -> None:
-    """pip's script takes the hook's arguments from one file in `control_folder`, and leaves the result in another."""
+    """Run pip's script for one hook. It reads its arguments from `control_folder`, and writes its result there."""
     arguments = json.loads(Path(control_folder, "input.json").read_bytes())["kwargs"]
     if build.request.fetches_requirements:
         _provide_all(build, hook, arguments.get("config_settings"))
@@ -151,7 +151,7 @@ def _run_pips_script(build: PackageBuild, script: str, hook: str, control_folder
 
 
 def main() -> None:
-    """Take the place of pip's script, whose command line this process has. sitecustomize arranges that."""
+    """Run a backend's hook in place of pip's script. sitecustomize calls this, with that script's command line."""
     del sys.argv[0]
     build = of_this_process()
     try:

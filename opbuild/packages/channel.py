@@ -1,6 +1,6 @@
-"""Connects `opbuild pip` with the builds that pip starts, whose output pip hides. It is a folder that both can see.
+"""Connects `opbuild pip` with the builds that pip starts, whose output pip hides, through a shared folder.
 
-A build that no `opbuild pip` has started has a channel of its own, and speaks on its standard error.
+A build outside `opbuild pip` has a private channel, and prints its messages on standard error.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _Value = TypeVar("_Value")
 
 
 class Destination(NamedTuple):
-    """Where the wheels will be installed, and how the user's Python starts."""
+    """Describes where the wheels will be installed, and how the user's Python starts."""
 
     prefix: Path
     packages: Path  # the folder of modules, which lies in `prefix`
@@ -35,20 +35,20 @@ class Destination(NamedTuple):
     keeps_old_folders: bool  # as --target does without --upgrade
 
 
-class Request(NamedTuple):
-    """What the command asks of each build."""
+class InstallRequest(NamedTuple):
+    """Holds the options of `opbuild pip` that each build needs."""
 
     cwd: str = "."
-    cuda_archs: tuple[CudaArch, ...] = ()  # those that --cuda-arch names
+    cuda_archs: tuple[CudaArch, ...] = ()  # from --cuda-arch
     fetches_requirements: bool = True  # False under --no-build-isolation
-    has_constraints: bool = False  # which may apply to build requirements
+    has_constraints: bool = False  # pip has constraint files, which may apply to build requirements
     destination: Destination | None = None  # None if wheels are not to be checked
     is_only_package: bool = False  # pip installs nothing else, so no other wheel can change the verdict
     index_options: bytes = b""  # pip's options that say where packages come from, pickled, as they hold pip's classes
 
 
 class Built(NamedTuple):
-    """What one BuildExtension has done."""
+    """Summarises the work of one BuildExtension."""
 
     package: str
     compiled: int
@@ -56,15 +56,15 @@ class Built(NamedTuple):
 
 
 class Report:
-    """All that the builds have sent. Notes are said as they come, each once."""
+    """Collects what the builds have sent. Each note is printed once, as it arrives."""
 
     def __init__(self) -> None:
         self.built: dict[str, Built] = {}
         self.verdicts: dict[str, Any] = {}  # by the packages' names
         self.replaced: dict[str, Path] = {}  # a copy of each library in a checkout that a build has overwritten
-        self.warnings: dict[str, None] = {}  # for the end
+        self.warnings: dict[str, None] = {}  # printed when the command ends
         self.failures: dict[str, OpBuildError] = {}  # by their summaries
-        self.suspicions: dict[str, OpBuildError] = {}  # these count only if a build fails, and sends no failure
+        self.suspicions: dict[str, OpBuildError] = {}  # shown only if a build fails and names no cause
         self._said: set[str] = set()
 
     def take(self, kind: str, key: str, value: Any) -> None:
@@ -81,19 +81,19 @@ class Report:
 
 
 class Channel:
-    """The end that a build holds, and the one that the command reads."""
+    """Lets a build send events, and lets `opbuild pip` read them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._events, self._read = folder, folder / "events", 0
         self.has_sent_a_failure = False
 
     @property
-    def request(self) -> Request:
-        request: Request = pickle.loads((self.folder / "request").read_bytes())
+    def request(self) -> InstallRequest:
+        request: InstallRequest = pickle.loads((self.folder / "request").read_bytes())
         return request
 
     @request.setter
-    def request(self, request: Request) -> None:
+    def request(self, request: InstallRequest) -> None:
         (self.folder / "request").write_bytes(pickle.dumps(request))
 
     def _send(self, kind: str, key: str, value: object = None) -> None:
@@ -101,7 +101,7 @@ class Channel:
             events.write(pickle.dumps((kind, key, value)))
 
     def relay_to(self, report: Report) -> None:
-        """Give the report each event that has been written whole since the last call."""
+        """Pass to the report each complete event that was written since the last call."""
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError), open(self._events, "rb") as events:
             events.seek(self._read)
             while True:
@@ -125,7 +125,7 @@ class Channel:
         self._send("replaced", library, shutil.copy2(library, self.folder / os.urandom(8).hex()))
 
     def fail(self, error: OpBuildError) -> None:
-        """Have the error shown at the end, whatever becomes of the exception."""
+        """Have the error shown when the command ends, even if the setup script catches the exception."""
         self.has_sent_a_failure = True
         self._send("failures", error.summary, OpBuildError(*error.args))
 
@@ -133,7 +133,7 @@ class Channel:
         self._send("suspicions", error.summary, OpBuildError(*error.args))
 
     def remembered(self, key: object, find: Callable[[], _Value]) -> _Value:
-        """Return what `find` gives, and ask it only once in a command. pip runs each setup.py several times."""
+        """Return the result of `find`, which runs only once per command. pip runs each setup.py several times."""
         path = self.folder / f"known-{digest.for_value(key)[:16]}"
         if not path.exists():
             path.with_suffix(".new").write_bytes(pickle.dumps(find()))
@@ -146,7 +146,7 @@ class _OwnChannel(Channel):
     def __init__(self) -> None:
         super().__init__(scratch.lasting_name())
         self.folder.mkdir()
-        self.request, self._report = Request(), Report()
+        self.request, self._report = InstallRequest(), Report()
         atexit.register(self._finish)
 
     def _send(self, kind: str, key: str, value: object = None) -> None:

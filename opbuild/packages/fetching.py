@@ -19,7 +19,7 @@ _HAS_THE_MODULE = {"pkg_resources": "setuptools<81", "wheel": "wheel"}
 
 def _fetch(ours: Channel, requirements: Sequence[str], *, only_missing: bool) -> str | OpBuildError:
     folder, variables = tempfile.mkdtemp(prefix=project.FETCHED, dir=ours.folder), settings.environment()
-    variables.pop(channel.VARIABLE, None)  # pip builds a requirement's source as it always does
+    variables.pop(channel.VARIABLE, None)  # a build requirement is itself built by plain pip
     with children.Python(variables) as child:
         try:
             if not child.call(pip_seams.fetch, requirements, folder, ours.request, only_missing=only_missing):
@@ -32,7 +32,7 @@ def _fetch(ours: Channel, requirements: Sequence[str], *, only_missing: bool) ->
 
 
 def folder_with(ours: Channel, requirements: Sequence[str], *, only_missing: bool = False) -> str:
-    """Return a folder for sys.path that has these packages, or `only_missing` those that the environment lacks."""
+    """Return a folder for sys.path with these packages. `only_missing` leaves out packages that are installed."""
     key = [sorted(requirements), only_missing and [entry for entry in sys.path if project.FETCHED in entry]]
     folder = ours.remembered(key, lambda: _fetch(ours, requirements, only_missing=only_missing))
     if isinstance(folder, OpBuildError):

@@ -17,7 +17,7 @@ from opbuild.base.system import scratch
 from opbuild.base.targets import gpu
 from opbuild.errors import OpBuildError, announce
 from opbuild.packages import channel, hooking
-from opbuild.packages.channel import Channel, Destination, Report, Request
+from opbuild.packages.channel import Channel, Destination, InstallRequest, Report
 from opbuild.packages.check import scanning
 from opbuild.toolchain import torch_build
 
@@ -77,7 +77,7 @@ class Gate:
     ) -> None:
         """Pass the options on to the builds that pip will start, and begin to relay the builds' messages."""
         cwd, archs = str(settings.as_path(".")), _cuda_archs(cuda_archs)
-        self._channel.request = Request(cwd, archs, fetches_requirements, has_constraints)
+        self._channel.request = InstallRequest(cwd, archs, fetches_requirements, has_constraints)
         self._checks, self._place = checks, f"the environment {sys.prefix}"
         settings.export(**hooking.environment() | {channel.VARIABLE: str(self._channel.folder)})
         threading.Thread(target=self._keep_relaying, daemon=True).start()

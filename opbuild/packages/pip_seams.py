@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from opbuild.errors import OpBuildError, announce
-from opbuild.packages.channel import Request
+from opbuild.packages.channel import InstallRequest
 from opbuild.packages.project import canonical_name
 from opbuild.toolchain import torch_build
 
@@ -256,7 +256,7 @@ def run(words: Sequence[str], gate: Gate) -> int:
     return _run_pip(words, functools.partial(_GatedCommand, gate))
 
 
-def fetch(requirements: Sequence[str], folder: str, request: Request, *, only_missing: bool) -> int:
+def fetch(requirements: Sequence[str], folder: str, request: InstallRequest, *, only_missing: bool) -> int:
     """Install build requirements into `folder`, and return pip's exit status. Call this only in a child process."""
     from pip._internal.req.req_install import InstallRequirement
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-# Where pip, uv and build unpack a source.
+# The temporary folders into which pip, uv and build unpack a source distribution.
 _UNPACKED = re.compile(r"/(?:pip-(?:install|wheel|download|req-build)-\w+|build-via-sdist-\w+|sdists-v[0-9]+)(?:/|$)")
 FETCHED = "opbuild-fetched-"  # starts the name of each folder of build requirements
 _NOT_SOURCES = ("build", "dist", "node_modules", "site-packages", "__pycache__")
@@ -28,7 +28,7 @@ def is_gone_after_the_command(path: Path) -> bool:
 
 
 def files_in_checkout(folder: str | Path) -> Iterator[Path]:
-    """Yield the files of a project, less hidden folders, environments and what its builds have left."""
+    """Yield the files of a project, skipping hidden folders, virtual environments and build outputs."""
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".") and name not in _NOT_SOURCES]
         yield from (Path(parent, name) for name in names)

@@ -16,7 +16,7 @@ from opbuild.errors import OpBuildError
 from opbuild.frontends import builder_specs, specs, torch_load
 from opbuild.frontends.builders import OpBuilder
 from opbuild.jit.recording import file, ops
-from opbuild.jit.spec import OpRequest, OpSpec, Result
+from opbuild.jit.spec import LoadResult, OpRequest, OpSpec
 from opbuild.optim.kernels import definitions
 from opbuild.optim.kernels.definitions import BUILT_IN
 
@@ -82,7 +82,7 @@ def _request_for_users_builder(name: str) -> OpRequest:
         raise OpBuildError(f"cannot make the builder {name}", found=str(error), fix="check PYTHONPATH") from None
     if not isinstance(builder, OpBuilder):
         raise OpBuildError(f"{name} is not a subclass of opbuild.OpBuilder")
-    with builder_specs.blamed_on(builder):
+    with builder_specs.errors_reported_as_from(builder):
         return builder._request()
 
 
@@ -106,7 +106,7 @@ def _request_for_deepspeed_op(name: str, accelerator: str | None = None) -> OpRe
     return builders.request_for(known[name]())
 
 
-def _spec_of_recorded(op: ops.Op, recording: Path) -> OpSpec:
+def _spec_of_recorded(op: ops.RecordedOp, recording: Path) -> OpSpec:
     name, texts = op["name"], op.get("texts", {})
     specs.require_valid_name(name)
     op = op | {"sources": list(map(str, inline.write(name, texts))) or op.get("sources", [])}
@@ -121,11 +121,11 @@ def _spec_of_recorded(op: ops.Op, recording: Path) -> OpSpec:
         opens_others_first=op.get("opens_others_first", False),
     )
     if op["kind"] == "builder":
-        return spec._replace(result=Result.LIBRARY) if op.get("is_library") else spec
+        return spec._replace(result=LoadResult.LIBRARY) if op.get("is_library") else spec
     return torch_load.with_torchs_semantics(spec, is_python_module=not op.get("is_library"))
 
 
-def _request_for_recorded(op: ops.Op, recording: Path) -> OpRequest:
+def _request_for_recorded(op: ops.RecordedOp, recording: Path) -> OpRequest:
     if op["kind"] == "opbuild":
         return OpRequest(definitions.named(op["name"]))
     if op["kind"] == "deepspeed":

@@ -152,7 +152,7 @@ def test_vector_instructions_count_against_a_cpu_unless_the_library_asks_what_it
     (tmp_path / "k.cpp").write_text(WIDE + asks)
     support.run("g++", "-O2", "-shared", "-fPIC", "-s", *flags, "k.cpp", "-o", "k.so", cwd=tmp_path)
     older = cpu_probe.probe()._replace(features=cpu.parse(level, "x86_64", "the test").features)
-    assert machine_code.why_not_for(older, tmp_path / "k.so").rpartition(" ")[2] == lacked
+    assert machine_code.why_cpu_cannot_run(older, tmp_path / "k.so").rpartition(" ")[2] == lacked
 
 
 @support.on_x86
@@ -160,4 +160,4 @@ def test_a_loop_for_avx512_counts_against_an_avx2_cpu_though_it_moves_no_wide_ve
     (tmp_path / "k.cpp").write_text("void scale(long* a, long b) { for (int i = 0; i < 64; ++i) a[i] *= b; }")
     support.run("g++", "-O3", "-shared", "-fPIC", "-march=skylake-avx512", "k.cpp", "-o", "k.so", cwd=tmp_path)
     older = cpu_probe.probe()._replace(features=cpu.parse("x86-64-v3", "x86_64", "the test").features)
-    assert machine_code.why_not_for(older, tmp_path / "k.so").endswith("this CPU lacks avx512f")
+    assert machine_code.why_cpu_cannot_run(older, tmp_path / "k.so").endswith("this CPU lacks avx512f")

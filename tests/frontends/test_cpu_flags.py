@@ -13,13 +13,13 @@ from tests.support import need, on_x86, python
 
 BUILDER = """
 import opbuild
-from opbuild.jit.spec import Result
+from opbuild.jit.spec import LoadResult
 class Builder(opbuild.OpBuilder):
     NAME = "asked"
     def sources(self): return ["asked.cpp"]
     def cxx_args(self): return {flags!r}
     def _spec(self):  # without torch, which takes many seconds under qemu
-        return super()._spec()._replace(uses_torch=False, result=Result.LIBRARY)
+        return super()._spec()._replace(uses_torch=False, result=LoadResult.LIBRARY)
 """
 HAS_AES = """
 #include <immintrin.h>

@@ -154,7 +154,7 @@ def test_a_linker_may_write_its_list_to_stderr_but_not_keep_it_to_itself(number,
     assert with_list_going_to("&2") == 2
 
 
-@pytest.mark.parametrize("spoil", ["rm unit0.d", ": >unit0.d", "echo junk >unit0.d"])
+@pytest.mark.parametrize("spoil", ["rm unit0.o.d", ": >unit0.o.d", "echo junk >unit0.o.d"])
 def test_a_compilers_list_that_is_missing_or_empty_fails_the_build(number, tmp_path, monkeypatch, cache, spoil):
     monkeypatch.setenv("CXX", str(support.wrapper(tmp_path, first=support.when_compiling(f'g++ "$@"; {spoil}; exit'))))
     with pytest.raises(opbuild.OpBuildError, match="cannot tell what k was built from"):

@@ -131,7 +131,7 @@ class StoredObjects:
     def lock(self, is_working: Callable[[], bool]) -> contextlib.AbstractContextManager[object]:
         """Return the lock that lets only one build at a time compile this command."""
         name = f"{self._workspace.label}-object-{self._key}"
-        return lock.take_turn(self._store, self._source.name, name, is_working, is_minor=True)
+        return lock.hold(self._store, self._source.name, name, is_working, is_per_object=True)
 
     def keep(self, record: Record, system: stamps.Stamps, dependencies: Dependencies, result: CommandResult) -> None:
         read = {"record": record, "dependencies": dependencies.to_json(), "base": self._checkout}

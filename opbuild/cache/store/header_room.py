@@ -38,7 +38,7 @@ def make_room(store: Store, limit: int, size: int, *, is_written: bool = False) 
     return is_within_limit and _can_write(store, _RESERVED_BYTES + (0 if is_written else size))
 
 
-def give_way(store: Store, limit: int) -> None:
+def free_space(store: Store, limit: int) -> None:
     """Free space before a build: remove all headers if the disk is nearly full, or else trim them to their share."""
     if any(store.headers.glob("*/*")):
         if not _can_write(store, _RESERVED_BYTES):

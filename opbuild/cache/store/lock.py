@@ -115,14 +115,14 @@ def _beating(heartbeat: Path, is_working: Callable[[], bool]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def take_turn(
-    store: Store, op: str, name: str, is_working: Callable[[], bool], *, is_minor: bool = False
+def hold(
+    store: Store, op: str, name: str, is_working: Callable[[], bool], *, is_per_object: bool = False
 ) -> Iterator[None]:
     """Wait until no other process is working on the build called `name`, and keep others waiting meanwhile.
 
-    `is_minor` is for the many locks on single objects. Such a lock has a short timeout, and its files are removed.
+    `is_per_object` is for the many locks on single objects. Such a lock has a short timeout, and its files are removed.
     """
-    timeout = min(settings.lock_timeout(), _SHORTEST_TIMEOUT) if is_minor else settings.lock_timeout()
+    timeout = min(settings.lock_timeout(), _SHORTEST_TIMEOUT) if is_per_object else settings.lock_timeout()
     # filelock blocks while another thread forks. If that fork also waited for this thread, both would hang.
     with host.forks_allowed():
         lock = _acquire(store.home / "locks" / name, op, timeout)
@@ -135,7 +135,7 @@ def take_turn(
             yield
     finally:
         with contextlib.suppress(OSError):
-            for path in (heartbeat, lock.lock_file) if is_minor else ():
+            for path in (heartbeat, lock.lock_file) if is_per_object else ():
                 os.unlink(path)
         with host.forks_allowed(), contextlib.suppress(OSError):
             lock.release()

@@ -20,7 +20,7 @@ from opbuild.errors import OpBuildError, announce, logger
 from opbuild.jit.building import clangd, runner, verify
 from opbuild.jit.building.compiling import Compilation
 from opbuild.jit.building.plan import Plan
-from opbuild.jit.loading import known_limits, opening, selection
+from opbuild.jit.loading import known_limits, opener, selection
 from opbuild.jit.loading.op import LoadedOp
 from opbuild.jit.loading.search import Search
 from opbuild.jit.spec import OpRequest, OpSpec
@@ -64,8 +64,8 @@ def locked(spec: OpSpec, store: Store, identity: str) -> Iterator[BuildLock]:
     name, limit = f"{spec.name}-{identity}", settings.cache_max_size()
     with contextlib.ExitStack() as stack:
         held = BuildLock(spec, store, _cache_beside(store, stack), name)
-        header_room.give_way(held.cache, limit)
-        with lock.take_turn(held.cache, spec.name, name, held.activity.is_working):
+        header_room.free_space(held.cache, limit)
+        with lock.hold(held.cache, spec.name, name, held.activity.is_working):
             yield held
         if held.has_compiled:
             size_limit.enforce(held.cache, limit)
@@ -159,5 +159,5 @@ def _open_and_publish(plan: Plan, built: Entry, store: Store, unopenable: Collec
             handle = verify.by_opening(plan, lasting)
     else:
         lasting.folder.symlink_to(entry.folder)
-    opening.note_move(handle, entry.library)
+    opener.note_move(handle, entry.library)
     return LoadedOp(entry, handle, built=True)

@@ -15,8 +15,8 @@ from opbuild.base.diagnostics.problems import Kind, Problem
 from opbuild.base.system import children, tools
 from opbuild.cache.store.layout import Entry
 from opbuild.errors import NotImportable, NotOpenable, OpBuildError, logger
-from opbuild.jit.loading import opening, registration, selection
-from opbuild.jit.spec import OpSpec, Result
+from opbuild.jit.loading import opener, registration, selection
+from opbuild.jit.spec import LoadResult, OpSpec
 from opbuild.toolchain import cpu as cpu_probe
 
 if TYPE_CHECKING:  # the child process imports this module, and needs no planner
@@ -27,7 +27,7 @@ def _refusal(plan: Plan, entry: Entry, problem: Problem) -> OpBuildError:
     fault = "computes wrong values" if problem.kind is Kind.WRONG_VALUES else "cannot be loaded"
     shortened = problem._replace(text=problem.text.replace(f"{entry.folder}/", ""))
     summary = f"{plan.op} was built for {plan.label}, but {fault}"
-    kind = NotOpenable if plan.spec.result is Result.LIBRARY else NotImportable
+    kind = NotOpenable if plan.spec.result is LoadResult.LIBRARY else NotImportable
     return plan.true_cause(shortened).error(summary, terms=plan.spec.terms, raised_as=kind)
 
 
@@ -64,15 +64,15 @@ def in_a_child(plan: Plan, entry: Entry, *, is_opened_here: bool) -> Entry:
 def by_opening(plan: Plan, entry: Entry) -> Any:
     """Open a new library in this process, and return its module or its handle."""
     try:
-        return opening.open_entry(entry, plan.spec)
+        return opener.open_entry(entry, plan.spec)
     except (OSError, ImportError) as error:
         raise _refusal(plan, entry, _why_unopenable(error, entry.library)) from None
 
 
 def _why_unopenable(error: Exception, library: Path) -> Problem:
     """Convert an error from opening the library into a Problem."""
-    if isinstance(error, opening.NothingToLoad):
-        return Problem(Kind.NO_MODULE if isinstance(error, opening.OnlyOperators) else Kind.MODULE, str(error))
+    if isinstance(error, opener.NothingToLoad):
+        return Problem(Kind.NO_MODULE if isinstance(error, opener.OnlyOperators) else Kind.MODULE, str(error))
     return diagnose.from_output(str(error), library.parent)
 
 
@@ -80,9 +80,9 @@ def _open_and_verify(entry: Entry, spec: OpSpec) -> Problem | None:
     """Return why the library does not open or fails its op's check, or None. This runs in the fresh process."""
     manifest = entry.manifest
     try:
-        library = opening.link(entry, spec)
+        library = opener.link(entry, spec)
         if not manifest.cuda_archs:  # initialising a CUDA module may need a GPU, and a build must work without a GPU
-            opening.open_entry(entry, spec)
+            opener.open_entry(entry, spec)
     except (OSError, ImportError) as error:
         problem = _why_unopenable(error, entry.library)
         needs_the_driver = problem.kind is Kind.SHARED_LIBRARY and problem.subject.startswith("libcuda.so")

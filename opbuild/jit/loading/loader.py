@@ -15,11 +15,11 @@ from opbuild.errors import MissingFile, SourcesChanged, announce, logger
 from opbuild.jit.loading.op import LoadedOp
 from opbuild.jit.loading.policy import Situation
 from opbuild.jit.loading.search import Search
-from opbuild.jit.spec import OpRequest, OpSpec, Result
+from opbuild.jit.spec import LoadResult, OpRequest, OpSpec
 
 _by_settings: dict[tuple[str, tuple[str | None, ...]], LoadedOp] = {}
 # Every open version of each op, by library path, with the most recently used last. Libraries are never closed.
-_versions: dict[tuple[str, Result], dict[Path, LoadedOp]] = {}
+_versions: dict[tuple[str, LoadResult], dict[Path, LoadedOp]] = {}
 _LATEST_TRIED = 4  # only this many open versions are checked directly; older versions are found through their store
 _MOST_ATTEMPTS = 8
 _thread_locks: dict[str, threading.RLock] = {}

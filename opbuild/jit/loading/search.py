@@ -13,7 +13,7 @@ from opbuild.cache.store import layout, manifest, places
 from opbuild.cache.store.layout import MOST_TRIED, Entry, Store, read_entry
 from opbuild.cache.store.manifest import Unreadable
 from opbuild.errors import OpBuildError, logger
-from opbuild.jit.loading import opening, requirements, selection
+from opbuild.jit.loading import opener, requirements, selection
 from opbuild.jit.loading.op import LoadedOp
 from opbuild.jit.loading.policy import Situation
 from opbuild.jit.spec import OpSpec
@@ -73,7 +73,7 @@ class Search:
             if entry.library in self.open_already:
                 return self.open_already[entry.library]
             try:
-                return LoadedOp(entry, opening.open_entry(entry, self.spec))
+                return LoadedOp(entry, opener.open_entry(entry, self.spec))
             except (OSError, ImportError) as error:  # the entry was just pruned, or needs a missing library
                 self.unopenable[entry.folder] = f"{entry.manifest.target} in {entry.folder}: {error}"
         return None

@@ -13,17 +13,19 @@ from typing import Any
 from opbuild.base.diagnostics import diagnose
 from opbuild.errors import OpBuildError, shorten
 from opbuild.jit.recording import places
-from opbuild.jit.recording.ops import Op, why_invalid
+from opbuild.jit.recording.ops import RecordedOp, why_invalid
 from opbuild.toolchain.flags import flag_paths
 
 FORMAT = 1
 _FORMAT_KEY = "opbuild_recording"
 _LARGEST = 64 << 20  # bytes
 
-_noted: dict[Path, dict[str, Op]] = {}  # the ops that this process has noted, by file and by their JSON with real paths
+_noted: dict[
+    Path, dict[str, RecordedOp]
+] = {}  # the ops that this process has noted, by file and by their JSON with real paths
 
 
-def _parse(path: Path, data: bytes) -> list[Op]:
+def _parse(path: Path, data: bytes) -> list[RecordedOp]:
     def damaged(found: str) -> OpBuildError:
         return OpBuildError(
             f"{path} is not a whole recording", found=found, fix="restore it, or delete it and record again"
@@ -64,7 +66,7 @@ def _map_strings(value: Any, change: Callable[..., str], *, keeps_spelling: bool
     return change(value, keeps_spelling=keeps_spelling) if isinstance(value, str) else value
 
 
-def read(path: Path) -> list[Op]:
+def read(path: Path) -> list[RecordedOp]:
     """Return the recording's ops, with symbols such as ${here} still in their paths."""
     try:
         with path.open("rb") as file:
@@ -77,8 +79,8 @@ def read(path: Path) -> list[Op]:
     return ops
 
 
-def with_real_paths(op: Op, path: Path) -> Op:
-    resolved: Op = _map_strings(op, lambda text, **_: places.read(text, path.resolve().parent))
+def with_real_paths(op: RecordedOp, path: Path) -> RecordedOp:
+    resolved: RecordedOp = _map_strings(op, lambda text, **_: places.read(text, path.resolve().parent))
     return resolved
 
 
@@ -97,7 +99,7 @@ def _locked(path: Path) -> Iterator[bytes]:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing would not unlock if a forked child has the file open
 
 
-def _replace(path: Path, ops: list[Op]) -> None:
+def _replace(path: Path, ops: list[RecordedOp]) -> None:
     """Replace the file atomically. The ops are sorted, so the result does not depend on which process came first."""
     in_order = sorted(ops, key=lambda op: (op["name"], json.dumps(op, sort_keys=True)))
     text = json.dumps({_FORMAT_KEY: FORMAT, "ops": in_order}, indent=1)
@@ -108,7 +110,7 @@ def _replace(path: Path, ops: list[Op]) -> None:
     temporary.replace(path)
 
 
-def note(path: Path, op: Op) -> None:
+def note(path: Path, op: RecordedOp) -> None:
     """Add the op to the recording. Also restore this process's earlier ops, which get lost where locks fail."""
     noted, key = _noted.setdefault(path, {}), json.dumps(op)
     if key in noted:

@@ -12,11 +12,11 @@ from opbuild.base.targets import cpu
 from opbuild.base.targets.cpu import CpuTarget
 from opbuild.cache.deps.inputs import RECORDED_FIELDS, BuildInputs
 from opbuild.errors import shorten
-from opbuild.jit.spec import OpSpec, Result
+from opbuild.jit.spec import LoadResult, OpSpec
 from opbuild.toolchain import cpu as cpu_probe
 from opbuild.toolchain import torch_build
 
-Op = dict[str, Any]
+RecordedOp = dict[str, Any]
 
 _KINDS = ("opbuild", "deepspeed", "builder", "load", "load_inline")
 _TYPES = typing.get_type_hints(BuildInputs)
@@ -55,12 +55,12 @@ def why_invalid(op: Any) -> str:
     return f"{op['name']} has an invalid field, {wrong[0]}" if wrong else ""
 
 
-def to_json(spec: OpSpec) -> Op:
+def to_json(spec: OpSpec) -> RecordedOp:
     """Return the op's JSON for a recording. The result is the same on all CPUs of one architecture."""
     if spec.recorded_as:
         return dict(spec.recorded_as)
 
-    def fields_at(level: CpuTarget) -> Op:
+    def fields_at(level: CpuTarget) -> RecordedOp:
         return {name: getattr(spec.levels.get(level.name, spec.inputs), name) for name in RECORDED_FIELDS}
 
     *higher, baseline = cpu.levels_for(cpu_probe.probe().machine)
@@ -72,7 +72,7 @@ def to_json(spec: OpSpec) -> Op:
         "name": spec.name,
         "kind": spec.kind,
         "cuda": spec.cuda,
-        "is_library": spec.result is Result.LIBRARY,
+        "is_library": spec.result is LoadResult.LIBRARY,
         "opens_others_first": spec.opens_others_first,
         "oldest_gpu": spec.oldest_gpu[0],
         "refused_gpus": spec.refused_gpus,
@@ -80,11 +80,11 @@ def to_json(spec: OpSpec) -> Op:
         "levels": levels,
         **({"sources": (), "texts": spec.texts} if spec.texts else {}),
     }
-    plain: Op = json.loads(json.dumps({name: value for name, value in op.items() if value}, default=str))
+    plain: RecordedOp = json.loads(json.dumps({name: value for name, value in op.items() if value}, default=str))
     return plain
 
 
-def inputs_in(op: Op, level: CpuTarget) -> BuildInputs:
+def inputs_in(op: RecordedOp, level: CpuTarget) -> BuildInputs:
     fields = op | op.get("levels", {}).get(level.name, {})
     inputs = BuildInputs(**{name: _from_json(fields[name], _TYPES[name]) for name in RECORDED_FIELDS if name in fields})
     # The recorded toolkit lay on the job's machine. If this machine lacks that folder, the usual search applies.

@@ -2,8 +2,8 @@
 
 torch takes the optimizer's own state as a template. It loads, shards and broadcasts only the entries that the template
 has, and leaves the template's own values where the checkpoint has none. With another `optim_bits`, a seed or `amsgrad`
-in only the checkpoint or only the
-optimizer, a rank would resume from zero moments or from other settings than its replicas.
+in only the checkpoint or only the optimizer, a rank would resume from zero moments or from other settings than its
+replicas.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ from pathlib import Path
 from opbuild.base.diagnostics.problems import Terms
 from opbuild.cache.deps.inputs import BuildInputs, NvrtcInputs
 from opbuild.errors import OpBuildError
-from opbuild.jit.spec import OpSpec, Result
+from opbuild.jit.spec import LoadResult, OpSpec
 
 _PACKAGE = Path(__file__).parents[2]
 # An installed package holds csrc; in a checkout csrc lies beside the package.
@@ -61,7 +61,7 @@ def _kernel(name: str, inputs: BuildInputs, *, cuda: bool) -> OpSpec:
         serves_any_toolchain=True,
         recorded_as={"name": name, "kind": "opbuild"},
         instead_of_cuda="use FusedAdam on CPU tensors, or torch.optim.AdamW(fused=True)",
-        result=Result.LIBRARY,
+        result=LoadResult.LIBRARY,
         terms=Terms.for_command(name),
     )
 

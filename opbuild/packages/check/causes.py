@@ -1,4 +1,4 @@
-"""Names the cause in what the system's loader has said of a library."""
+"""Finds why a library cannot be opened, from the dynamic loader's error message."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _OF_CUDA = re.compile(r"lib(?:cu(?:dart|blas|fft|rand|solver|sparse|pti)|nvrtc|n
 
 
 class Cause(enum.Enum):
-    """Why a package is broken. Each value completes "it ..."."""
+    """Lists the reasons why a package can be broken. Each value completes "it ..."."""
 
     TORCH = "was built for another torch"
     ABI = "was built for another C++ ABI"
@@ -38,7 +38,7 @@ class Cause(enum.Enum):
 
     @property
     def fix_after_a_build(self) -> str:
-        """Return the advice for a package that has just been built here, so that another build would not help."""
+        """Return the advice for a package that was just built here, where building again would not help."""
         return _FIXES_AFTER_A_BUILD.get(self, "use a release that supports this torch, or tell its authors")
 
 
@@ -54,15 +54,15 @@ _FIXES_AFTER_A_BUILD = {
 
 
 class Finding(NamedTuple):
-    """One thing against a package."""
+    """Describes one fault that was found in a package."""
 
     cause: Cause
     evidence: str
-    is_in_another_library: bool = False  # which this one needs
+    is_in_another_library: bool = False  # the fault lies in a dependency of the checked library
 
     @property
     def is_beyond_other_packages(self) -> bool:
-        """Return whether no other package could supply what is lacking, or be the one that is at fault."""
+        """Return whether the fault is surely this package's own, so that installing other packages cannot cure it."""
         return self.cause not in (Cause.MISSING, Cause.DAMAGED) and not self.is_in_another_library
 
 
@@ -70,7 +70,7 @@ def _about_symbol(symbol: str) -> Finding:
     name = diagnose.demangled(symbol)
     evidence = f"needs {shorten(name, 200)}, which nothing defines"
     if is_torchs(symbol):
-        has_old_strings = re.search(r"std::(?:basic_)?(?:o?string|list)", name)  # the others are in std::__cxx11
+        has_old_strings = re.search(r"std::(?:basic_)?(?:o?string|list)", name)  # the new ABI has std::__cxx11
         return Finding(Cause.ABI if has_old_strings else Cause.TORCH, evidence)
     if re.match(r"_?Py[A-Z_]", name):
         return Finding(Cause.PYTHON, evidence)

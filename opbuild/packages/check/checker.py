@@ -13,7 +13,7 @@ from opbuild.base import settings
 from opbuild.base.system import children, scratch, tools
 from opbuild.base.targets.gpu import CudaArch
 from opbuild.errors import OpBuildError
-from opbuild.packages.channel import Request
+from opbuild.packages.channel import InstallRequest
 from opbuild.packages.check import loader_trial, stamp
 from opbuild.packages.check.package import Package, first_of_each_name
 from opbuild.packages.check.preview import Import, Preview
@@ -85,7 +85,7 @@ def of_installed(named_gpus: Sequence[CudaArch] = (), only: Collection[str] | No
         return [Judge(each, _evidence(each, installed, loader, None), gpus).verdict() for each in suspects]
 
 
-def of_wheels(suspects: Sequence[Path], wheels: Sequence[Path], request: Request) -> list[Verdict]:
+def of_wheels(suspects: Sequence[Path], wheels: Sequence[Path], request: InstallRequest) -> list[Verdict]:
     """Check the `suspects`, which are wheels that may hold ops, in a preview with all the `wheels` installed."""
     assert request.destination
     present = first_of_each_name(request.destination.search_path)

@@ -78,7 +78,7 @@ class CannotDisassemble(Exception):
     """A failure of objdump, which leaves it unknown whether the library runs on this CPU."""
 
 
-def why_not_for(cpu: Cpu, library: Path) -> str:
+def why_cpu_cannot_run(cpu: Cpu, library: Path) -> str:
     """Name a vector instruction in the library that the CPU lacks. Return "" if the library detects CPU features."""
     signatures = [each for each in _SIGNATURES if each.machine == cpu.machine and each.feature not in cpu.features]
     if not signatures or _DETECTION_SYMBOLS.search(elf.dynamic_names(library)):

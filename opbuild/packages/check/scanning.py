@@ -20,18 +20,18 @@ TORCH = ("torch", "pytorch")
 LIBRARY = re.compile(r"\.so(?:\.[0-9]+)*$")
 USES_TORCH = torch_libraries.SIGN_OF_USE
 _REQUIRES_TORCH = re.compile(rb"(?im)^Requires-Dist: *torch\b(?![-_.]|.*extra)")
-_SIGNS = (b"torch", b"c10", b"N2at", b"K2at")  # each match of USES_TORCH has one, and these are quicker to find
+_SIGNS = (b"torch", b"c10", b"N2at", b"K2at")  # a quick filter: each match of USES_TORCH contains one of these
 _IN_THE_TABLE_OF_NAMES = b"\0__gmon_start__\0"  # the C library's start files put this name into every library
 _BLOCK, _OVERLAP = 1 << 16, 64
 
 
 def name_in(file_name: str) -> str:
-    """Return the package's name from that of its wheel, its dist-info or its egg-info."""
+    """Return the package's name, given the file name of its wheel, dist-info or egg-info."""
     return canonical_name(re.split(r"-[0-9]|\.egg-info$", file_name)[0])
 
 
 def _uses_torch(library: IO[bytes]) -> bool:
-    """Read up to the end of the table of names, which two zeros mark. In most libraries that is near the start."""
+    """Return whether a library names torch. Reading stops at the two zero bytes that end its table of symbol names."""
     window, is_in_table = b"", False
     while block := library.read(_BLOCK):
         window = window[-_OVERLAP:] + block
@@ -45,7 +45,7 @@ def _uses_torch(library: IO[bytes]) -> bool:
 
 
 def _own_libraries(names: Sequence[str]) -> list[str]:
-    """Return the libraries among a package's files, less the copies of others' that auditwheel has put into it."""
+    """Return the libraries among a package's files, except the third-party libraries that auditwheel bundled."""
     return [name for name in names if ".so" in name and LIBRARY.search(name) and ".libs/" not in name]
 
 
@@ -82,11 +82,11 @@ def _has_ops(folder: Path) -> bool:
         names = [line.partition(",")[0] for line in os.fsdecode((folder / "RECORD").read_bytes()).splitlines()]
         is_ours_or_editable = any(name.startswith("__editable__") or name.endswith(STAMP) for name in names)
         return is_ours_or_editable or _any_uses_torch(folder.parent / name for name in _own_libraries(names))
-    return True  # the whole check will tell
+    return True  # unreadable, so leave it to the full check
 
 
 def installed_with_ops(names: Collection[str]) -> set[str]:
-    """Return those of these installed packages that may have ops."""
+    """Return the installed packages, among the given ones, that may have ops."""
     folders = (Path(entry) for entry in sys.path if names and os.path.isdir(entry))
     found = ((name_in(path.name), path) for folder in folders for path in folder.glob("*.*-info"))
     return {name for name, path in found if name in names and name not in TORCH and _has_ops(path)}

@@ -25,25 +25,25 @@ _FORMAT = 1
 
 
 class Stamp(NamedTuple):
-    """What a wheel was built for. The names of the fields are stored."""
+    """Records what a wheel was built for. The field names are stored in wheels, so they must not change."""
 
     torch: str
     torch_commit: str
-    torch_headers: str  # a digest, which shows a patch
+    torch_headers: str  # a digest, which changes if someone edits torch's headers
     cuda: str  # torch's version of CUDA
     architectures: Sequence[str]  # of the code in the libraries
-    wanted_architectures: Sequence[str]  # those that were named, visible or listed
+    wanted_architectures: Sequence[str]  # from --cuda-arch, the visible GPUs or TORCH_CUDA_ARCH_LIST
     cpu_features: Sequence[str]
     cuda_left_out: bool  # the project has CUDA sources, and its libraries have no GPU code
-    failed_in_part: bool  # its script went on after a failure
-    checkout: str  # of an editable install
+    failed_in_part: bool  # the setup script caught a failed build, and went on
+    checkout: str  # the source folder, for an editable install
     libraries_in_place: Mapping[
         str, str
     ]  # each library built in the checkout, with the path that a wheel would give it
 
     @classmethod
     def parse(cls, text: str | bytes) -> Stamp | None:
-        """Return the stamp, or None for one that is damaged or of a later format. Unknown fields are ignored."""
+        """Return the stamp, or None if it is damaged or has a later format. Unknown fields are ignored."""
         with contextlib.suppress(ValueError, KeyError, TypeError):
             if (fields := json.loads(text))["format"] == _FORMAT:
                 return cls(*(fields[name] for name in cls._fields))
@@ -59,7 +59,7 @@ class Stamp(NamedTuple):
 
 
 def gpus_for(named: Sequence[CudaArch]) -> Gpus:
-    """Return the GPUs that --cuda-arch names, or else the visible ones."""
+    """Return the GPUs that --cuda-arch names, or else the visible GPUs."""
     return gpu.named(named) if named else gpu_probe.probe() if torch_build.probe().cuda else Gpus()
 
 
@@ -69,7 +69,7 @@ def _wanted_architectures(named: Sequence[CudaArch], listed: str) -> list[str]:
 
 
 def why_not_reusable(wheel: Path, named: Sequence[CudaArch]) -> str:
-    """Return why a wheel from an earlier build cannot stand for today's, or nothing."""
+    """Return why a wheel from an earlier build cannot replace a new build, or an empty string if it can."""
     with zipfile.ZipFile(wheel) as archive:
         stamp = next(
             (Stamp.parse(archive.read(name)) for name in archive.namelist() if name.endswith(f"-info/{STAMP}")), None

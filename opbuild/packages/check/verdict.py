@@ -87,7 +87,7 @@ class Judge:
         if is_imported and (defined := module_defined_by(library)) not in ("", library.name.partition(".")[0]):
             finding = Finding(Cause.MISNAMED, f"defines the module {defined}")
         try:
-            if not finding and (reason := machine_code.why_not_for(cpu.probe(), library)):
+            if not finding and (reason := machine_code.why_cpu_cannot_run(cpu.probe(), library)):
                 finding = Finding(Cause.CPU, f"never asks what the CPU has; {reason}")
         except machine_code.CannotDisassemble as obstacle:
             self.doubts.append(f"{library.name} may need a newer CPU, and {obstacle}")

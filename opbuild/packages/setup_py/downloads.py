@@ -15,12 +15,12 @@ from typing import Any
 from opbuild.base.system import scratch
 from opbuild.base.targets import gpu
 from opbuild.packages.build import PackageBuild
-from opbuild.packages.channel import Request
+from opbuild.packages.channel import InstallRequest
 from opbuild.packages.check import scanning
 from opbuild.toolchain import torch_build
 
 
-def _why_unfit(wheel: Path, request: Request) -> str:
+def _why_unfit(wheel: Path, request: InstallRequest) -> str:
     """Return why a build would be better than this ready wheel, or nothing."""
     from opbuild.packages.check import checker, stamp
 

@@ -115,7 +115,7 @@ class Steps:
         workspace, limit = replace(self._workspace(cwd), commands=list(commands)), settings.cache_max_size()
         self._build.cpu_features |= _cpu_features(workspace)
         shown = Progress(self._label, len(commands), self._build.channel.say)
-        header_room.give_way(self._cache, limit)
+        header_room.free_space(self._cache, limit)
         try:
             with children.Python(tools.environment(), own_folder=self._folder) as child:
                 return service.run(child, workspace, batch.run_all, shown, log=self._relay)

@@ -260,7 +260,7 @@ def test_they_take_a_third_of_the_limit_and_one_in_use_does_not_give_way(project
     assert project.uses_one(3, flags=["-O2"], **options)
     assert len(images(cache)) == 1
     assert not first.exists()
-    header_room.give_way(places.writable(), limit=1 << 20)
+    header_room.free_space(places.writable(), limit=1 << 20)
     assert not images(cache)
 
 

@@ -161,7 +161,7 @@ class PrecompiledHeader:
         """Precompile the preamble if it is long, safe to precompile and fits the cache. Return whether that worked."""
         if (length := len(self._preamble)) < _SHORTEST_PREAMBLE or _leaves_a_pragma_in_force(self._preamble):
             return False
-        with lock.take_turn(self._cache, "a precompiled header", f"header-{self.folder.name}", lambda: True):
+        with lock.hold(self._cache, "a precompiled header", f"header-{self.folder.name}", lambda: True):
             if self.is_whole():
                 return True
             if self._job.recall(["cannot be precompiled", self._key]):

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class ImportHook:
-    """A finder for the front of `sys.meta_path`. Each action gets its module, and the function that executes it."""
+    """Intercepts imports, first on `sys.meta_path`. An action gets the module and a function that executes it."""
 
     def __init__(self, actions: "Mapping[str, Callable[[Any, Callable[[Any], None]], None]]") -> None:
         self._actions, self._is_searching = actions, False
@@ -20,7 +20,7 @@ class ImportHook:
             return None
         from importlib.util import find_spec
 
-        self._is_searching = True  # the usual finders are to find it
+        self._is_searching = True  # so that the nested search skips this finder
         try:
             spec: Any = find_spec(name)
         finally:
@@ -31,7 +31,7 @@ class ImportHook:
             def exec_module(module: "Any") -> None:
                 if module.__name__ == name:
                     self._actions[name](module, execute)
-                else:  # some loaders serve many modules
+                else:  # the same loader may also serve other modules
                     execute(module)
 
             spec.loader.exec_module = exec_module

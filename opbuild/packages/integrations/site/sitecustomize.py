@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 
 
 HERE = os.path.dirname(os.path.abspath(__file__))
-# With --no-cpp-extension, this follows HERE on PYTHONPATH. Launchers forward that variable where they drop another.
+# This entry on PYTHONPATH stands for --no-cpp-extension. Launchers forward PYTHONPATH, but drop unknown variables.
 LEAVES_TORCH_ALONE = os.path.join(HERE, "no-cpp-extension")
-# The project's folder must not be on the path, where `-c` puts it.
+# `python -c` puts the project's folder on sys.path, where it could shadow our imports, so this code removes it.
 _BACKEND = "import sys; sys.path[:] = filter(None, sys.path); from opbuild.packages import backend; backend.main()"
 
 
@@ -79,7 +79,7 @@ class _LastFinder:
 
 
 def _start_a_backend() -> None:
-    """pip runs each hook of a build backend through a script of its own. Only opbuild calls `get_requires_*`."""
+    """Hand over to opbuild's backend.py if this process is pip's script for a build backend's hook."""
     words = [*getattr(sys, "orig_argv", ())[1:]]
     if len(words) == 3 and words[0].endswith("_in_process.py") and "get_requires" not in words[1] and _has_opbuild():
         os.execv(sys.executable, [sys.executable, "-c", _BACKEND, *words])

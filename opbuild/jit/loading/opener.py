@@ -12,7 +12,7 @@ from typing import Any
 from opbuild.base.diagnostics.problems import Kind, Problem
 from opbuild.base.system import elf
 from opbuild.cache.store.layout import Entry
-from opbuild.jit.spec import OpSpec, Result
+from opbuild.jit.spec import LoadResult, OpSpec
 from opbuild.toolchain.cuda.libraries import open_library
 
 _times_imported: collections.Counter[str] = collections.Counter()  # by module name
@@ -33,9 +33,9 @@ def _facts(entry: Entry) -> elf.LibraryFacts:
 def link(entry: Entry, spec: OpSpec, facts: elf.LibraryFacts | None = None) -> ctypes.CDLL:
     """Open the library and resolve every symbol, without running a module's initialiser."""
     name, facts = entry.manifest.op, facts or _facts(entry)
-    lacks_module = name not in facts.modules and spec.result is not Result.LIBRARY
+    lacks_module = name not in facts.modules and spec.result is not LoadResult.LIBRARY
     # Raise before opening the library. Once its operators are registered, a corrected build could not register them.
-    if lacks_module and facts.registers and not facts.modules and spec.result is Result.MODULE:
+    if lacks_module and facts.registers and not facts.modules and spec.result is LoadResult.MODULE:
         raise OnlyOperators("the library registers operators, and defines no Python module")
     if lacks_module and facts.modules:
         raise NothingToLoad(f"the library does not define module export function PyInit_{name}")
@@ -48,7 +48,7 @@ def link(entry: Entry, spec: OpSpec, facts: elf.LibraryFacts | None = None) -> c
         return registration.open_unless_it_clashes(entry, facts)
     library = open_library(entry.library)
     if lacks_module:
-        if spec.result is Result.MODULE:
+        if spec.result is LoadResult.MODULE:
             raise NothingToLoad("the library defines no Python module")
         if not facts.has_c_functions:
             raise NothingToLoad("the library defines no Python module and registers no operator, and has no C function")
@@ -86,7 +86,7 @@ def open_entry(entry: Entry, spec: OpSpec) -> Any:
     """Return the ctypes library, the module or the namespace of operators, as `spec.result` asks."""
     name, facts = entry.manifest.op, _facts(entry)
     library = link(entry, spec, facts)
-    if spec.result is Result.LIBRARY:
+    if spec.result is LoadResult.LIBRARY:
         return library
     if name in facts.modules:
         return _import(name, entry.library)
