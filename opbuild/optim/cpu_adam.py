@@ -74,7 +74,7 @@ class CPUAdam(DeepSpeedStyleAdam):
     ) -> None:
         if (params is None) == (model_params is None):
             raise TypeError("CPUAdam needs its parameters once, as `params` or as `model_params`")
-        hyperparameters.boolean("fp32_optimizer_states", fp32_optimizer_states)  # only the other classes accept None
+        hyperparameters.boolean("fp32_optimizer_states", fp32_optimizer_states)  # the base class would accept None
         super().__init__(model_params if params is None else params, locals(), adamw=adamw_mode)
 
     def _devices_to_step(self, rules: Sequence[GroupRules]) -> set[int]:

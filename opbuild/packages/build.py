@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class PackageBuild:
-    """The build of the project in the working directory. Each patch and each variable that it sets is on `stack`."""
+    """The build of the project in the working directory. Closing `stack` undoes the build's patches and variables."""
 
     def __init__(self) -> None:
         self.root, self.channel = Path.cwd(), channel.of_this_process()

@@ -101,7 +101,7 @@ class Toolchain:
         return (command[0], *itertools.takewhile(is_a_program, command[1:]))
 
     def describe(self, trial: compiler.Trial, search_paths: Mapping[str, str]) -> dict[str, object]:
-        """Return the toolchain's part of an entry's key, which has no paths and so is equal for equal tools anywhere.
+        """Return the toolchain's part of an entry's key. It has the search variables, but not where the tools lie.
 
         The trial's predefined macros identify the compiler, including any flags that a wrapper script adds.
         """

@@ -160,3 +160,44 @@ def test_a_class_that_another_library_has_wrapped_is_still_taken_over(tmp_path, 
 def test_a_relative_torch_extensions_dir_means_the_same_folder_to_each_build(env, tmp_path):
     env.install(project(tmp_path / "a"), cwd=tmp_path, TORCH_EXTENSIONS_DIR="here", OPBUILD_CACHE_DIR=None)
     assert list(tmp_path.glob("here/opbuild/*/objects/demo"))
+
+
+@pytest.mark.slow
+def test_a_macro_that_quotes_the_checkouts_path_gets_each_checkouts_own(tmp_path, cache):
+    files = {"demo.cpp": module("demo", opening="const char* data = DATA;")}
+    extensions = """[CppExtension("demo", ["demo.cpp"], define_macros=[("DATA", f'"{os.getcwd()}/data"')])]"""
+    options = {"files": files, "extensions": extensions, "command": "BuildExtension.with_options(use_ninja=False)"}
+    for name in ("first", "second"):
+        support.cli("run", "--", sys.executable, "setup.py", "bdist_wheel", cwd=project(tmp_path / name, **options))
+        [library] = (tmp_path / name).glob("build/lib*/*.so")
+        assert bytes(tmp_path / name / "data") in library.read_bytes()
+
+
+WITH_A_RESPONSE_FILE = """
+class Generating(BuildExtension):
+    def build_extension(self, extension):
+        open("flags", "w").write(f"-DN={len(extension.name)}")
+        super().build_extension(extension)
+"""
+WITH_A_COMMAND_BEFORE_EACH_COMPILE = """
+class Generating(BuildExtension):
+    def build_extension(self, extension):
+        open("flags", "w").write("-include made.h")
+        compile_one, spawn = self.compiler._compile, getattr(self.compiler, "call", self.compiler.spawn).__name__
+        def generate_and_compile(*arguments):
+            getattr(self.compiler, spawn)(["sh", "-c", f"echo '#define N {len(extension.name)}' >made.h"])
+            compile_one(*arguments)
+        self.compiler._compile = generate_and_compile
+        super().build_extension(extension)
+        self.compiler._compile = compile_one
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("before", [WITH_A_RESPONSE_FILE, WITH_A_COMMAND_BEFORE_EACH_COMPILE], ids=["flags", "header"])
+def test_each_compile_reads_what_the_script_has_just_generated(tmp_path, cache, before):
+    files = {"demo.cpp": module("op", "N"), "made.h": "#define N 0", "a/x": "", "bb/x": ""}
+    extensions = "[CppExtension(name, ['demo.cpp'], extra_compile_args=['@flags']) for name in ('a.op', 'bb.op')]"
+    command = "Generating.with_options(use_ninja=False)"
+    build(folder := project(tmp_path / "a", files=files, extensions=extensions, before=before, command=command))
+    assert numbers(folder, "a.op", "bb.op") == [4, 5]

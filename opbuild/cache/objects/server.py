@@ -27,7 +27,7 @@ from opbuild.errors import OpBuildError, Unsupported, logger
 from opbuild.toolchain import identity
 from opbuild.toolchain.flags import flag_words
 
-LINKERS_LIST = "scratch/linked.txt"  # receives a run-time link's standard output, which lists the linked files
+LINKERS_LIST = "scratch/linked.txt"  # the linker's list of its input files, when an op is built for a load
 _LONGEST_FLAGS = 32 << 10  # bytes; ninja gives its shell the whole line as one argument, and Linux allows 128 KiB
 
 
@@ -56,7 +56,7 @@ class Server:
         return [text.replace("$", "$$")] if flags else []
 
     def _can_stand_in(self, command: Command, variables: Mapping[str, str]) -> bool:
-        """Return whether this process's environment gives the same object as the launcher's `variables` would."""
+        """Return whether the server may run the command: it is the build's own, or its compiler variables are ours."""
         theirs = identity.read_by_compilers(variables, search_paths=True)
         ours = identity.read_by_compilers(settings.environment(), search_paths=True)
         return command.output in self._expected or theirs == ours

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -39,11 +40,15 @@ def _marks_for(bases: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def _rebased(value: Any, replacements: Iterable[tuple[str, str]]) -> Any:
-    """Return a copy of a JSON value in which each path's leading folder is replaced, by (old, new) pairs."""
+    """Return a copy of a JSON value in which each path's leading folder is replaced, by (old, new) pairs.
+
+    Only a whole string counts as a path. A path within a flag, such as -DDATA="/checkout/x", ends up in the object.
+    """
     text = json.dumps(value)
     for pair in replacements:
         before, after = (json.dumps(folder)[:-1] for folder in pair)
-        text = text.replace(f"{before}/", f"{after}/").replace(f'{before}"', f'{after}"')
+        # A quote within a string has a backslash before it, and the quote that opens a string has none.
+        text = re.sub(rf'(?<!\\){re.escape(before)}(?=[/"])', after.replace("\\", r"\\"), text)
     return json.loads(text)
 
 

@@ -160,6 +160,9 @@ class Commands:
         if kit := self._toolchain.toolkit:
             words += ["-lcudadevrt"] if self.device_link_flags else []
             libraries = self._toolchain.cuda_libraries(self._plan.inputs.site_library_dirs)
+            for folder in (path for path in flag_paths.paths_in(self._plan.link_flags) if path.is_folder):
+                for library in (*Path(folder).glob("lib*.so"), *Path(folder).glob("lib*.a")):
+                    libraries.pop(library.stem.removeprefix("lib"), None)  # the op's own -L folder has it
             if self._plan.spec.static_cuda_runtime:
                 archives = (Path(folder, "libcudart_static.a") for folder in kit.library_dirs)
                 libraries["cudart"] = str(next(filter(Path.exists, archives)))

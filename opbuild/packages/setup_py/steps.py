@@ -102,6 +102,10 @@ class Steps:
             lighter_headers=torch.folder if settings.fast_build() else None,
         )
 
+    def _mend(self, steps: Sequence[Step]) -> None:
+        new = [step for step in dict.fromkeys(steps) if step not in self._mended]
+        self._mended.update(zip(new, self._mender.mended(new), strict=True))
+
     def _compile_in(self, step: Step) -> Command | None:
         """Return the step's compile, if the core can track it."""
         written = take_apart(self._mended[step], step.cwd)
@@ -130,8 +134,7 @@ class Steps:
 
         Ahead of their turn, objects get private paths, as two extensions may compile one source to one path.
         """
-        new = [step for step in dict.fromkeys(steps) if step not in self._mended]
-        self._mended.update(zip(new, self._mender.mended(new), strict=True))
+        self._mend(steps)
         by_folder: dict[Path, dict[Step, Command]] = {}
         for step in dict.fromkeys(steps):
             if step in self._compiled or not (command := self._compile_in(step)):
@@ -172,16 +175,35 @@ class Steps:
         self._show(CommandResult(words, answer.output, problem=answer.problem))
 
     def run(self, steps: Sequence[Step]) -> None:
-        """Leave the outputs of these steps where torch expects them, or raise the first failure."""
+        """Leave the outputs of these steps where torch expects them, or raise the first failure.
+
+        Only neighbouring compiles run together, as any other command may write a file that a later compile reads.
+        """
+        self._mend(steps)
+        stretches = itertools.groupby(dict.fromkeys(steps), lambda step: bool(self._compile_in(step)))
+        try:
+            for number, (are_compiles, stretch) in enumerate(stretches):
+                if are_compiles and number:
+                    self._compiled.clear()  # compiled ahead, before the commands that have just run
+                if are_compiles:
+                    self._compile_and_take(list(stretch))
+                else:
+                    for step in stretch:
+                        self.run_as_it_is(step)
+        finally:
+            for step in steps:  # a header, a response file or a variable may change before the same command comes again
+                self._mended.pop(step, None)
+                self._compiled.pop(step, None)
+
+    def _compile_and_take(self, steps: Sequence[Step]) -> None:
         for step in steps:
             if step in self._compiled and stamps.first_change(self._compiled[step].own_files):
                 del self._compiled[step]
         self._raise_any_failure(steps)
         self.compile_all(steps)
         self._raise_any_failure(steps)
-        for step in dict.fromkeys(steps):
-            # The object is forgotten here, as a header may change before the same command comes again.
-            if (compiled := self._compiled.pop(step, None)) and (command := self._compile_in(step)):
+        for step in steps:
+            if (compiled := self._compiled.get(step)) and (command := self._compile_in(step)):
                 shutil.move(compiled.object, step.cwd / command.output)
                 self._show(compiled.result)
                 self._were_reused.append(compiled.result.was_reused)

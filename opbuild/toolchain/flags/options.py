@@ -140,7 +140,12 @@ def without(trait: Trait, words: Iterable[str]) -> tuple[str, ...]:
 def values_of(trait: Trait, words: Iterable[str]) -> list[str]:
     """Return the value of each option that has this trait."""
     found = (option for option in with_values(words) if _has(trait, option))
-    return [option[1] if len(option) > 1 else option[0].partition("=")[2] for option in found]
+    return [option[1] if len(option) > 1 else _joined_value(option[0], trait) for option in found]
+
+
+def _joined_value(word: str, trait: Trait) -> str:
+    """Return what follows the `=`, unless that is part of the option's own name, as in -Xcompiler=-MMD."""
+    return "" if word in having(trait) else word.partition("=")[2]
 
 
 def for_architectures(words: Iterable[str]) -> list[tuple[str, ...]]:

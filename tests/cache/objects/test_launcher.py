@@ -10,6 +10,7 @@ import pytest
 
 from opbuild.base.system import tools
 from opbuild.cache.deps import lists
+from opbuild.cache.objects.command import take_apart
 from opbuild.cache.objects.server import Server, launcher_command
 from opbuild.cache.objects.workspace import Workspace
 from opbuild.cache.store import places
@@ -154,3 +155,8 @@ def test_ninja_builds_again_after_an_edit_of_a_header_that_only_a_hit_has_listed
     assert [was_reused(), was_reused()] == [[True], []]
     (project / "include $x/a b.h").write_text("#define V 2")
     assert was_reused() == [False]
+
+
+def test_an_equals_sign_within_an_options_name_names_no_depfile(project):
+    words = ("nvcc", "-Xcompiler=-MMD", "-MD", "-c", "src/k.cpp", "-o", "k.o")
+    assert take_apart(words, project).depfile.path == "k.d"

@@ -161,6 +161,21 @@ def test_a_users_cuda_op_builds_against_torchs_headers_with_a_slim_toolkit(tmp_p
     assert images(done.stdout.split()[1]) == ["compute_75", "sm_75", "sm_90"]
 
 
+def test_a_library_in_an_ops_own_folder_wins_over_the_one_in_nvidias_wheel(cache, tmp_path, wheels):
+    (tmp_path / "own.c").write_text("int own_number(void) { return 7; }")
+    support.run("gcc", "-shared", "-fPIC", "own.c", "-o", "libcusparse.so", cwd=tmp_path)
+    (tmp_path / "k.cu").write_text('extern "C" int own_number();\n' + support.c_module("own_cuda", "own_number()"))
+    code = f"""
+        from opbuild import CUDAOpBuilder
+        class Builder(CUDAOpBuilder):
+            NAME = "own_cuda"
+            def sources(self): return ["k.cu"]
+            def extra_ldflags(self): return ["-L{tmp_path}", "-Wl,-rpath,{tmp_path}", "-lcusparse"]
+        print(Builder().load().number)
+    """
+    assert python(code, cwd=tmp_path, TORCH_CUDA_ARCH_LIST="9.0", CUDA_VISIBLE_DEVICES="").stdout.split() == ["7"]
+
+
 def test_a_containers_list_does_not_keep_a_users_op_from_the_gpu(cache, tmp_path, driver, wheels):
     (tmp_path / "k.cu").write_text(support.c_module("own_cuda", "1") + "__global__ void k(float* x) { *x = 1; }")
     code = """

@@ -63,7 +63,7 @@ class NeedsAllHeaders(Exception):
 class RemainingHeaders(NamedTuple):
     """The declarations that one preprocessor pass loses when a set replaces the full headers."""
 
-    preamble_digest: str  # the digest of the preamble as it reads with the set
+    preamble_digest: str  # of the preamble, preprocessed with the lighter headers
     declared: Sequence[Declaration]
     open_namespaces: Sequence[str]  # the namespaces that the set's using-directives and aliases make visible
 
