@@ -251,7 +251,7 @@ def extend(name: str, folders: Iterable[str | Path], *, first: bool = False) -> 
 
 
 def snapshot() -> tuple[str | None, ...]:
-    """Return the values of all the settings that can change which entry a load chooses."""
+    """Return the values of the OWN and BORROWED variables, to detect a change of the settings between two loads."""
     return tuple(map(os.environ.get, OWN + BORROWED))
 
 

@@ -113,7 +113,7 @@ def _with_host_compiler(
 
 
 def _named_host(in_flags: Words, *, uses_torch: bool) -> Words:
-    """Return the host compiler that the op's flags or else the variables name. CC counts because torch passes it on."""
+    """Return the host compiler that the op's flags or else a variable names. CC counts, as torch gives it to nvcc."""
     variables = (*(["CC"] if uses_torch else []), "NVCC_CCBIN", "CUDAHOSTCXX")
     named = in_flags or next(filter(None, map(settings.words, variables)), ())
     return (os.path.join(named[0], "g++"),) if named and os.path.isdir(named[0]) else named  # -ccbin may be a folder

@@ -66,7 +66,7 @@ class Toolchain:
         return self.cuda.compiler.version if self.cuda else (0, 0)
 
     def cuda_header_folders(self, users: Iterable[str] = ()) -> list[str]:
-        """Return CUDA's include folders: the toolkit's, then the user's, then the wheels', which have cuBLAS."""
+        """Return the toolkit's include folders. A build with torch also gets `users`, then the wheels' (for cuBLAS)."""
         if not self.toolkit:
             return []
         for_torch = (*users, *(f"{wheel}/include" for wheel in self.wheels)) if self.torch else ()
@@ -101,7 +101,7 @@ class Toolchain:
         return (command[0], *itertools.takewhile(is_a_program, command[1:]))
 
     def describe(self, trial: compiler.Trial, search_paths: Mapping[str, str]) -> dict[str, object]:
-        """Return the toolchain's part of an entry's key. It has the search variables, but not where the tools lie.
+        """Return the toolchain's part of an entry's key. It depends on variables like CPATH, but not on tools' paths.
 
         The trial's predefined macros identify the compiler, including any flags that a wrapper script adds.
         """
@@ -130,7 +130,7 @@ class Toolchain:
         return (*(word for option in wanted for word in option), *([_NATIVE] if is_native else []))
 
     def identify(self, command: Words) -> Identity:
-        """Run the programs of a compile command to identify them. `command` should have only `flags_for_identity`."""
+        """Run a compile's programs to identify them. `command` is the compiler followed by `flags_for_identity`."""
         is_nvcc = self.is_nvcc(command)
         hosts = self._hosts_of_nvcc(command) if is_nvcc else [self.compiler_in(command)]
         predefined = list(map(compiler.predefined, hosts))  # The macros reveal flags that a wrapper adds.
@@ -153,7 +153,7 @@ class Toolchain:
         return list(dict.fromkeys(filter(None, (tuple(named), self.nvcc_host))))
 
     def _nvcc_identity(self, command: Words) -> list[object]:
-        """Describe nvcc's programs. A wheel's files count by size and version, as each pip install gives new times."""
+        """Describe nvcc's programs. Use size and version for a wheel's files, as each pip install changes mtimes."""
         called, chosen = programs.locate(command[place_of_nvcc(command)]), self.toolkit.nvcc if self.toolkit else None
         nvccs = sorted({os.path.realpath(nvcc) for nvcc in (called, chosen) if nvcc})
         wheels = tuple(f"{os.path.realpath(wheel)}/" for wheel in self.wheels)

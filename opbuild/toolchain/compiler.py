@@ -49,7 +49,7 @@ def require(op: str) -> Words:
 
 
 def alternatives() -> list[Words]:
-    """Return every installed g++ and then clang++, newest first, as fallbacks for nvcc's host compiler."""
+    """Return fallbacks for nvcc's host compiler: on PATH g++, each g++-N from the newest, then clang++ likewise."""
     names = set()
     for folder in os.get_exec_path():
         if os.path.isdir(folder) and os.access(folder, os.R_OK):

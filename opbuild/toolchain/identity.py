@@ -43,7 +43,7 @@ def read_by_compilers(variables: Mapping[str, str], *, search_paths: bool) -> di
 
 
 def selection(link_flags: Iterable[str], *, cuda: bool, cuda_home: str, nvcc_host: Sequence[str]) -> dict[str, object]:
-    """Return the programs and variables that now select and configure the tools, by name. This runs no tool."""
+    """Return the compilers, the linker and the variables that a build would use now, by label. This runs no tool."""
     host = programs.cxx() or ()
     linkers = (flag.replace("-fuse-ld=", "ld.") for flag in (*host, *link_flags) if flag.startswith("-fuse-ld="))
     found: dict[str, object] = {"compiler": [*map(os.path.basename, host[:1]), *host[1:], *_programs_of(host)]}

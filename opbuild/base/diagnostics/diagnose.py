@@ -128,7 +128,7 @@ def _rlimit_is_below(name: str, most: float) -> bool:
 
 
 def _refined_by_rlimits(kind: Kind, text: str) -> Kind:
-    """Blame a kill, a crash or a failed allocation on a resource limit, if this process has a low limit that fits."""
+    """Blame a kill, a crash or a failed allocation on a resource limit, if a limit that can cause it is low."""
     is_kill = bool(re.search("Killed|SIGKILL|code=137", text))
     if is_kill and _rlimit_is_below("RLIMIT_CPU", 600):
         return Kind.CPU_TIME_LIMIT

@@ -29,7 +29,7 @@ def _end_as_an_orphan(own_folder: str) -> None:
 
 
 def _watch(parent: int, own_folder: str) -> None:
-    """Poll until the parent dies, then clean up. EOF on stdin is no signal: the parent's forks may hold that pipe."""
+    """Poll until the parent dies, then clean up. EOF on stdin may never come: the parent's forks may hold the pipe."""
     while os.getppid() == parent:
         time.sleep(0.1)
     _end_as_an_orphan(own_folder)

@@ -1,9 +1,9 @@
 """Starts every child process and reads its answer: `run` runs a tool, and `Python` calls a function of opbuild's.
 
-This module must work in any program that loads an op, which rules out `subprocess`:
+`run` and `Python` must work in any program that loads an op, so they cannot use `subprocess`:
 
-- If another thread forks, the new process may hold our pipes open for hours. So nothing here waits for EOF.
-- eventlet and gevent replace parts of `os` and `select`. So this module calls `posix` directly, and polls.
+- If another thread forks, the new process may hold our pipes open for hours. So they never rely on EOF.
+- eventlet and gevent replace parts of `os` and `select`. So they call `posix` directly, and poll.
 - A program may ignore SIGCHLD or reap all children. So a child reports its own result, on a dedicated pipe.
 - In an embedded Python, `sys.executable` is the embedding program or nothing. So the Python of `sys.prefix` is used.
 """
@@ -75,8 +75,7 @@ def _pipe(ours: contextlib.ExitStack, theirs: contextlib.ExitStack, our_mode: st
     file = ours.enter_context(io.FileIO(our_end, our_mode))
     posix.set_blocking(our_end, False)
     try:
-        # In a daemon without standard streams, this end may be numbered 0 to 3. The child's dup2 calls would overwrite
-        # it.
+        # In a daemon without standard streams, this end may be numbered 0 to 3, which the child's dup2 calls overwrite.
         moved = fcntl.fcntl(their_end, fcntl.F_DUPFD_CLOEXEC, ANSWERS + 1)
     finally:
         posix.close(their_end)
@@ -226,7 +225,7 @@ class Measured(NamedTuple):
 
 
 def run_measured(command: Sequence[str], cwd: Path, stdout_to: str = "") -> Measured:
-    """Run a tool in this process's group, so that it ends with it. Only a process of our own may call this."""
+    """Run a tool in this process's group, so that killing the group ends the tool. Only for opbuild's processes."""
     import subprocess
 
     shell = ["/bin/sh", "-c", '[ -z "$1" ] || exec >"$1"; shift; exec "$@"', "sh", stdout_to, *command]

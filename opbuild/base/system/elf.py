@@ -42,7 +42,7 @@ class Imports(NamedTuple):
 
     libraries: tuple[str, ...]
     versions: dict[str, list[str]]  # the symbol versions needed from each library, such as GLIBC_2.17
-    unversioned: frozenset[str]  # imported symbols without a version; symbols of system libraries always have a version
+    unversioned: frozenset[str]  # imported symbols without a version, which rules out glibc's and libstdc++'s
     weak: frozenset[str]  # imported symbols that are allowed to be missing
 
 
@@ -139,7 +139,7 @@ def glibc_needed(path: Path) -> tuple[int, ...]:
 
 
 def code_digest(path: Path) -> str:
-    """Return a digest of a library's code and data. Stripping or renaming its dependencies does not change this."""
+    """Return a digest of a library's code and data. Stripping the file or renaming a dependency leaves it the same."""
     digest, is_loaded = hashlib.sha256(), 2  # SHF_ALLOC
     with _opened(path) as library:
         for section in sorted(library.iter_sections(), key=lambda section: str(section.name)):

@@ -92,7 +92,7 @@ def levels_for(machine: str) -> tuple[CpuTarget, ...]:
 
 
 def as_asked(machine: str, flags: tuple[str, ...], nvcc_flags: tuple[str, ...], features: tuple[str, ...]) -> CpuTarget:
-    """Return the target for an op's own flags: -march and similar `flags`, and -m flags that turn on `features`.
+    """Return the target for an op's own flags: -march and similar `flags`, and the `features` that -m flags enable.
 
     The target's name becomes a folder in a store, so different `flags` or `nvcc_flags` give different names.
     """

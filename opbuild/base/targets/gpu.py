@@ -167,7 +167,7 @@ def fit(archs: Iterable[CudaArch], toolkit: Version, device: Version, driver: Ve
 
 
 def special_to(archs: Iterable[CudaArch], device: Version) -> tuple[CudaArch, ...]:
-    """Return the architectures with the suffix a or f that run on `device`. Plain code lacks their instructions."""
+    """Return the architectures with the suffix a or f, which allows extra instructions, that run on `device`."""
     return tuple(arch for arch in archs if arch.suffix and fit([arch], (0, 0), device, None) is not Fit.NONE)
 
 
@@ -192,7 +192,7 @@ def only_usable(gpus: Gpus, is_usable: Callable[[Version], bool]) -> Gpus:
 
 
 def within_reach(gpus: Gpus, toolkit: Version) -> Gpus:
-    """Return the GPUs that a build with this CUDA version must cover, leaving out GPUs that are too old for it."""
+    """Return the GPUs that are new enough for this CUDA version, or all the GPUs if none is new enough."""
     oldest = _OLDEST.get(min(toolkit[0], max(_OLDEST)), (0, 0))
     return only_usable(gpus, lambda device: device >= oldest)
 

@@ -135,7 +135,7 @@ class _Check:
         return held._replace(names=[name for name in names if self._counts(name, folder.place)])
 
     def _is_gone_without_replacement(self, name: str) -> bool:
-        """Return whether the file is gone and no other file could replace it, so a build would fail and not differ."""
+        """Return whether a needed file is gone with no substitute. A build would then fail, not give other code."""
         parts = name.split("/")
         endings = {"/".join(parts[start:]) for start in range(len(parts))}
         return endings.isdisjoint(self._present) and endings.isdisjoint(self._optional)

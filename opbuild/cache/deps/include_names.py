@@ -1,4 +1,4 @@
-"""Finds the names of the files that a source, a linker script or a thin archive refers to, ignoring any #if.
+"""Finds the names of the files that a source, a linker script or a thin archive refers to, in all #if branches.
 
 A tool's depfile lists only the files that the tool opened. The text also shows the names that found no file, and the
 names that led to a file that had been included before.

@@ -42,7 +42,7 @@ class BuildInputs(NamedTuple):
     cuda_home: str = ""  # the value that the program assigned to cpp_extension.CUDA_HOME
 
     notes: Words = ()  # messages for the user about flags that were overruled, and why
-    oldest_standard: int = 0  # the oldest C++ standard that torch's headers allow. An older -std flag is dropped.
+    oldest_standard: int = 0  # the C++ standard that torch's headers are written for. An older -std is raised to it.
     nvrtc: NvrtcInputs | None = None
     build_directory: str = ""  # the caller's folder for extra outputs, such as those of -save-temps
     # Folders from this machine's environment variables. They are searched last, and are not part of the op's identity.

@@ -41,7 +41,7 @@ class Preprocessor:
         folder for scratch files.
         """
         self._label, self._host, self._compiler, self._input, self._cwd = label, host, compiler, source, cwd
-        self._scratch = f"{folder}/scratch/{os.urandom(4).hex()}"  # the prefix of this object's scratch files
+        self._scratch = f"{folder}/scratch/{os.urandom(4).hex()}"  # the prefix of this instance's scratch files
         (folder / "scratch").mkdir(exist_ok=True)
 
     @functools.cached_property

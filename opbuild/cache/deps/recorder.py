@@ -55,7 +55,7 @@ class Dependencies:
 class Owners(NamedTuple):
     """The folders, besides the system's, whose files do not count as the op's own."""
 
-    versioned: tuple[str, ...] = ()  # torch's and opbuild's. A load checks only their version; a build hashes files.
+    versioned: tuple[str, ...] = ()  # torch's and opbuild's folders. Their files are hashed by builds, not by loads.
     # CUDA's folders, and Python's, where pip puts packages' headers. Their files are stamped like system files.
     stamped: tuple[str, ...] = ()
 
@@ -137,8 +137,7 @@ class Recorder:
         if self._files.is_own(path):
             self._add_folder("absolute", folder, is_searched=False)
             self._found.beside.add(name)
-            # The path may come from __FILE__. A copy of the project would then read its own file, so add the relative
-            # name.
+            # A path made from __FILE__ leads to another file in a copy of the project, so add the relative name too.
             for each in self._known_folders:
                 if path.startswith(f"{each.path}/") and not each.is_searched and self._kind == HEADER:
                     self._found.beside.add(path.removeprefix(f"{each.path}/"))

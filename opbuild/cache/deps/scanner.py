@@ -32,7 +32,7 @@ def listing_of(folder: str) -> frozenset[str] | None:
 
 
 def library_name_digest(path: str) -> str:
-    """Return a digest of a shared library's name and major version. An op that links to it holds nothing more."""
+    """Return a digest of a shared library's name and major version. Linking copies none of its code into an op."""
     full_name = os.path.basename(os.path.realpath(path))
     return digest.for_value(re.sub(r"(\.so\.[0-9]+)[.0-9]*$", r"\1", full_name))
 

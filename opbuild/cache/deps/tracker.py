@@ -43,7 +43,7 @@ def _symlinks_along(paths: Iterable[str]) -> dict[str, object]:
 
 
 def named_in(flags: Sequence[str]) -> Dependencies:
-    """Return the files that these flags name. No tool's list includes all such files."""
+    """Return the files that these flags name, since a depfile or a linker's trace may leave them out."""
     names = IncludeNames(searched=set(flag_paths.other_files_in(flags)))
     names.unlisted |= names.searched
     for path in flag_paths.paths_in(flags):

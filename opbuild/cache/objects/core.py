@@ -106,7 +106,7 @@ class Core:
     def _compile_with_room(self, command: Command, expected_peak: int, files: Files | None) -> CommandResult:
         """Compile when the scheduler gives a slot. A compile that is killed for lack of memory runs once more, alone.
 
-        Pass `files` to try a fast command, which is worthwhile only for a source with heavy headers.
+        Pass `files` to try a precompiled header or lighter headers, which pay only for a source with heavy headers.
         """
         with self._scheduler.slot(expected_peak * _threads_of(command)):
             result = self._compile(command, files)

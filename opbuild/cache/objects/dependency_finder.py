@@ -26,7 +26,7 @@ class DependencyFinder:
         self._flags_of = functools.cache(self._own_flags)
 
     def _own_flags(self, compiler: Words) -> Words:
-        """Return the flags with real paths, without the compilers and the folders of torch, Python and CUDA."""
+        """Return the flags with real paths. Drop the compilers, and hide the folders of torch, Python and CUDA."""
         workspace = self._workspace
         supplied = {*workspace.owners.versioned, *workspace.owners.stamped}
 
@@ -50,7 +50,7 @@ class DependencyFinder:
         return self._search_folders[command.compiler]
 
     def after(self, command: Command, files: Files, of_fast_command: Dependencies | None = None) -> Dependencies:
-        """Return a successful compile's dependencies. A fast command gets the dependencies of the ordinary command."""
+        """Return a successful compile's dependencies. If given, `of_fast_command` takes the place of the depfile."""
         workspace, found = self._workspace, tracker.named_in(self._flags_of(command.compiler))
         found.shortcuts = of_fast_command.shortcuts if of_fast_command else set()
         listed = of_fast_command.listed if of_fast_command else workspace.take_depfile(command.depfile)

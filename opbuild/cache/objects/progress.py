@@ -109,7 +109,7 @@ class Activity:
         self._used = 0.0
 
     def watch(self, worker: int | None) -> None:
-        """Count the CPU time of this process and its descendants as the build's work. None stops the counting."""
+        """Count the CPU time of the process `worker` and its descendants as the build's work. None stops that."""
         if worker != self._worker:
             self._worker, self._used = worker, 0.0
             self.note_a_sign()

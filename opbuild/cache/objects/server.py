@@ -56,7 +56,7 @@ class Server:
         return [text.replace("$", "$$")] if flags else []
 
     def _can_stand_in(self, command: Command, variables: Mapping[str, str]) -> bool:
-        """Return whether the server may run the command: it is the build's own, or its compiler variables are ours."""
+        """Return whether the command is one of the workspace's, or its launcher has the server's compiler variables."""
         theirs = identity.read_by_compilers(variables, search_paths=True)
         ours = identity.read_by_compilers(settings.environment(), search_paths=True)
         return command.output in self._expected or theirs == ours
@@ -69,7 +69,7 @@ class Server:
         workspace, is_private = core.workspace, not core.workspace.runs_in
         written = take_apart(words if is_private else _with_response_files(words, workspace), workspace.cwd)
         if not (written and (command := workspace.command_for(written)) and self._can_stand_in(command, variables)):
-            if is_private:  # run the link here, as a run-time build needs the link's dependencies
+            if is_private:  # this is an op's link; run it here, to capture the list of files that it reads
                 return self.results.setdefault(words[words.index("-o") + 1], core.run(words, LINKERS_LIST))
             return None
         try:
@@ -138,7 +138,7 @@ class Server:
 
 
 def _with_response_files(words: Words, workspace: Workspace) -> Words:
-    """Expand the response files. If a file is unreadable, return no compile, so that the compiler reports the error."""
+    """Expand the response files. If that fails, return only the program, so the launcher runs the command itself."""
     with contextlib.suppress(OpBuildError):
         return tuple(map(str, flag_words.with_response_files(workspace.label, words, workspace.cwd)))
     return words[:1]

@@ -34,7 +34,7 @@ _OBJECT, _NOTE = "unit.o", "read.json"
 
 
 def _marks_for(bases: Sequence[str]) -> list[tuple[str, str]]:
-    """Pair each folder with its placeholder in keys and notes, longest first. A NUL keeps it apart from real paths."""
+    """Pair each folder with a placeholder for keys and notes, longest folder first. No real path has its NUL."""
     marks = [(base, f"\0{number}") for number, base in enumerate(bases) if base]
     return sorted(marks, key=lambda pair: -len(pair[0]))
 
@@ -42,7 +42,7 @@ def _marks_for(bases: Sequence[str]) -> list[tuple[str, str]]:
 def _rebased(value: Any, replacements: Iterable[tuple[str, str]]) -> Any:
     """Return a copy of a JSON value in which each path's leading folder is replaced, by (old, new) pairs.
 
-    Only a whole string counts as a path. A path within a flag, such as -DDATA="/checkout/x", ends up in the object.
+    Only a string's start is replaced. A path within a flag, as in -DDATA="/checkout/x", stays: the object may hold it.
     """
     text = json.dumps(value)
     for pair in replacements:

@@ -22,7 +22,7 @@ from opbuild.toolchain.chosen import Identity, Toolchain
 
 
 class CheckoutUse(enum.Enum):
-    """The fate of the source folder after the build. This decides whether an object may hold another folder's paths."""
+    """What becomes of the checkout after the build. It decides if an object with another checkout's paths will do."""
 
     IN_USE = "the result runs from there, and its sources get edited and debugged"
     KEPT = "the result is installed elsewhere, but could still open a file beside __FILE__"
@@ -43,7 +43,7 @@ class Workspace:
     checkout_use: CheckoutUse = CheckoutUse.IN_USE
     links: Mapping[str, str] = field(default_factory=dict)  # symlink name -> folder whose path a tool rejects
     stand_ins: Mapping[str, Path] = field(default_factory=dict)  # generated file -> the source that it includes
-    lasting_outputs: Mapping[str, str] = field(default_factory=dict)  # output -> its path beside extra files
+    lasting_outputs: Mapping[str, str] = field(default_factory=dict)  # object -> where it is first written
     commands: Sequence[Command] = ()  # the commands known in advance, which show what is worth precompiling
     lighter_headers: Path | None = None  # torch's folder, if lighter headers may replace the full headers
     precompiles: bool = False  # whether to precompile each C++ source's preamble even if this build gains nothing
@@ -54,7 +54,7 @@ class Workspace:
 
     @functools.cached_property
     def owners(self) -> Owners:
-        """Return the folders whose files are not the build's own."""
+        """Return the folders whose files are not the op's own: torch's, Python's, CUDA's and opbuild's."""
         pythons = [each for each in self.torch_folders if os.path.exists(f"{each}/Python.h")]
         torchs = [each for each in self.torch_folders if each not in pythons]
         kit = self.toolchain.toolkit

@@ -18,7 +18,7 @@ from opbuild.cache.store.manifest import Manifest, Unreadable
 HOME = f"opbuild-v{manifest.FORMAT}"
 SHORT = 16  # hex digits of a digest in a folder's name
 HEX_NAME = re.compile(f"[0-9a-f]{{{SHORT}}}")
-MOST_TRIED = 100  # only a bucket's newest versions are tried, if an older version can be built again
+MOST_TRIED = 100  # the most versions of an entry or object that a search tries, if it can build a new version instead
 
 
 def children(folder: Path) -> list[Path]:
@@ -32,8 +32,7 @@ def children(folder: Path) -> list[Path]:
 def newest_first(bucket: Path, dated_by: str = "", most: int | None = None) -> list[Path]:
     """Return at most `most` of a bucket's folders, newest first.
 
-    A folder is dated by its file `dated_by`, or by its own time if no file is named. Folders without that file come
-    last.
+    A folder is dated by its file `dated_by`, and comes last without that file. By default its own mtime is used.
     """
 
     def time_of(name: str) -> float:

@@ -25,7 +25,7 @@ from opbuild.errors import NotImportable, NoToolkit, NotOpenable, OpBuildError, 
 
 _HEARTBEAT = 0.5  # seconds
 _SHORTEST_TIMEOUT = 6 * _HEARTBEAT  # so that a late heartbeat is not mistaken for a dead holder
-# The errors that are passed on to waiters. The other subclasses make their caller retry or fall back.
+# The errors that are passed on to waiters. Other subclasses of OpBuildError make their caller retry or fall back.
 _SHARED = {kind.__name__: kind for kind in (OpBuildError, NoToolkit, NotImportable, NotOpenable)}
 
 
@@ -54,7 +54,7 @@ class SharedFailure:
             raise
 
     def _settings(self) -> list[str]:
-        """Return what a waiter must match to inherit the failure. Another compiler or checkout may well succeed."""
+        """Return this build's host, variables and folders. A waiter with other values may succeed, so it builds."""
         variables = map(settings.text, ("CXX", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST", "PATH"))
         return [socket.gethostname(), *variables, *self._places]
 

@@ -52,11 +52,11 @@ class Manifest(NamedTuple):
     looked_for: tuple[Record, ...] | None = None  # the names that the build looked for, and the files that it found
     files_read: Sequence[Any] | None = None  # the second release's forerunner of `looked_for`
     library_facts: LibraryFacts | None = None
-    # What opening the library registers with torch. Also None if the building machine could not open the library.
+    # What opening the library registers with torch. None if that was not found out during the build.
     registrations: tuple[str, ...] | None = None
     ties: AbiRequirements | None = None  # the versions of torch, Python and CUDA that the entry works with
     code_sha256: str | None = None  # identifies a wheel's library even after auditwheel has edited the file
-    provenance: Provenance | None = None  # also None if the op accepts an entry from any toolchain
+    provenance: Provenance | None = None  # not stored if the op accepts an entry from any toolchain
     shortcuts: tuple[str, ...] | None = None  # the shortcuts that any of the entry's compiles took
 
     @property

@@ -30,7 +30,7 @@ class Provenance(NamedTuple):
         return self._replace(files=stamps.without_times(self.files))
 
     def differences(self, selection: Mapping[str, str], inputs: BuildInputs) -> Iterator[Difference]:
-        """Yield each reason why a build might give another program today."""
+        """Yield each reason why a build might give another library today."""
         if self.untracked:
             yield Difference(Doubt.OTHER_TOOLCHAIN, self.untracked)
         if other := sorted(name for name, _ in selection.items() ^ self.selection.items()):
@@ -48,8 +48,7 @@ def selection_for(inputs: BuildInputs, *, cuda: bool) -> dict[str, str]:
     from opbuild.toolchain import identity  # imported late, as loading opbuild's own kernels does not need it
 
     found = identity.selection(inputs.link_flags, cuda=cuda, cuda_home=inputs.cuda_home, nvcc_host=inputs.nvcc_host)
-    # A record omits the contents of system folders. So if a variable such as CPATH names a system folder, its path
-    # counts.
+    # A record omits the contents of system folders. So note the path of any such folder that CPATH or the like names.
     every = (folder for kind in folders.KINDS for folder in folders.for_search(kind, inputs) if folder.place is None)
     found["search path"] = [folder[:2] for folder in every if folders.is_of_the_system(f"{folder.path}/x")]
     return {name: digest.for_value(value)[:12] for name, value in found.items() if value}

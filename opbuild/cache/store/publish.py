@@ -50,7 +50,7 @@ def withdraw(store: Store, folder: Path) -> None:
 
 
 def _identity(record: Manifest) -> Manifest:
-    """Return the manifest without the fields in which equal builds may differ, as -g embeds the build's path."""
+    """Return the manifest without the fields that may differ between equal builds, such as the checksum under -g."""
     provenance = record.provenance and record.provenance.timeless
     code = record.code_sha256 if provenance and provenance.untracked else None
     return record._replace(library_sha256="", library_size=0, code_sha256=code, provenance=provenance)

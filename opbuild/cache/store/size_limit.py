@@ -1,4 +1,4 @@
-"""Trims a cache to OPBUILD_CACHE_MAX_SIZE, but removes nothing that a process on any node may depend on."""
+"""Trims a cache to OPBUILD_CACHE_MAX_SIZE, but never removes an entry, which a process on any node may be using."""
 
 from __future__ import annotations
 

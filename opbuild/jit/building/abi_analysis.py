@@ -117,7 +117,7 @@ def requirements_of(library: Path, units: list[CompiledUnit], linked: Iterable[s
         return min(users, default="")
 
     def may_be_torchs(symbol: str) -> bool:
-        """Count any symbol that no other library supplies as torch's, since torch also exports MKL's and others."""
+        """Count a symbol as torch's if no other linked library has it: torch also exports symbols such as MKL's."""
         is_elsewhere = symbol in imports.weak or any(f"{symbol}\0" in names for names in others.values())
         return is_torchs(symbol) or not is_elsewhere
 

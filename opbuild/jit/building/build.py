@@ -37,7 +37,7 @@ class BuildLock:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[runner.Worker]:
-        """Start a worker, which imports while the caller plans. Report any failure to the processes that wait too."""
+        """Start a worker, which imports cpp_extension while the caller plans. Share any failure with the waiters."""
         self.activity.note_a_sign()
         with self._failure.raised_or_shared():
             try:
@@ -60,7 +60,7 @@ def _cache_beside(store: Store, stack: contextlib.ExitStack) -> Store:
 
 @contextlib.contextmanager
 def locked(spec: OpSpec, store: Store, identity: str) -> Iterator[BuildLock]:
-    """Wait for any process that is building the op with this identity. Afterwards, trim the cache."""
+    """Hold the lock for building the op with this identity. If the block has compiled, trim the cache afterwards."""
     name, limit = f"{spec.name}-{identity}", settings.cache_max_size()
     with contextlib.ExitStack() as stack:
         held = BuildLock(spec, store, _cache_beside(store, stack), name)

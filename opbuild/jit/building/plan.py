@@ -85,7 +85,7 @@ class Plan:
         return (*self._mended(self.inputs.cxx_flags), *version, *self.trial.flags, *simd)
 
     def _mended(self, own_flags: Words) -> Words:
-        """Return the op's flags for one compiler, with a standard that torch accepts and with this site's folders."""
+        """Return the op's flags for one compiler, with a standard that torch accepts and with `site_include_dirs`."""
         flags, _ = mends.with_standard(own_flags, self.inputs.oldest_standard)
         return (*flags, *mends.as_system_folders(self.inputs.site_include_dirs))
 
@@ -99,7 +99,7 @@ class Plan:
 
     @property
     def nvrtc_flags(self) -> tuple[str, ...]:
-        """Return NVRTC's flags. NVRTC runs once for each architecture, and gets only that architecture's option."""
+        """Return NVRTC's flags with the options of all architectures. Each run of NVRTC gets one of those options."""
         for_archs = map(gpu.nvrtc_option, self.toolchain.archs)
         return (*self.nvrtc_inputs.flags, *for_archs) if self.nvrtc_inputs else ()
 
@@ -116,7 +116,7 @@ class Plan:
 
     @property
     def key_inputs(self) -> dict[str, Any]:
-        """Return the inputs of the entry's key, which hold no path and no time."""
+        """Return the inputs of the entry's key. CUDA's home and variables such as CPATH appear only as digests."""
         inputs = {"sources": self.source_digest, "target": self.target.name}
         where_they_apply = {
             "cpu": self.trial.cpu_model,
@@ -133,8 +133,7 @@ class Plan:
     def true_cause(self, problem: Problem) -> Problem:
         """Return a more specific problem if the plan explains this problem, or else return the problem unchanged.
 
-        For example, the compiler's message does not say that a C source was compiled as C++, or that string ABIs
-        differ.
+        For example, the compiler's message does not say that a C source was compiled as C++, or that ABIs differ.
         """
         has_followed_the_advice = self.inputs.follows or (self.spec.asked_target and self.spec.asked_target.is_native)
         if problem.kind is Kind.INTRINSICS and has_followed_the_advice and self.spec.kind != "deepspeed":

@@ -1,6 +1,6 @@
 """Checks a new library before it is published: the library must open, and pass any check that its op defines.
 
-A fresh process does the checks, so a crash, registered operators and CUDA's state cannot harm the user's process. A
+`in_a_child` uses a fresh process, so a crash, registered operators and CUDA's state cannot harm the user's process. A
 library that this machine cannot run, such as a build for a higher CPU target, is published unchecked.
 """
 

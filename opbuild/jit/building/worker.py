@@ -104,7 +104,7 @@ def torchs_flags(name: str, *, with_cuda: bool) -> tuple[tuple[str, ...], ...]:
 
 
 class NinjaJob(NamedTuple):
-    """The contents that cpp_extension must write into build.ninja. Its CXX and nvcc are launcher scripts."""
+    """The contents that cpp_extension must write into build.ninja, except the compilers: variables name those."""
 
     sources: list[str]
     library: str

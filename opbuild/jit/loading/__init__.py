@@ -1,1 +1,1 @@
-"""Finds a stored entry and opens it. This is the whole warm path: it runs no tool, takes no lock and writes nothing."""
+"""Finds a stored entry and opens it. This is all of a warm load, which runs no compiler and takes no build lock."""

@@ -42,7 +42,7 @@ def record(
 
 
 def why_nothing_can_be_built(required: LoadRequirements) -> str:
-    """Return which build tool this machine lacks, or "". This runs no tool."""
+    """Return a message if this machine has no C++ compiler or no needed CUDA compiler, or "". This runs no tool."""
     if not programs.cxx():
         return "there is no compiler"
     return "there is no CUDA toolkit" if required.gpus and not _cuda_compilers(required) else ""

@@ -88,7 +88,7 @@ class Search:
         return bool(reason)
 
     def _from_todays_sources(self, store: Store, target: str, situation: Situation) -> list[Path]:
-        """Return the folders of the entries with today's source digest, newest first, capped if a build is possible."""
+        """Return the entries' folders for today's sources, newest first: at most MOST_TRIED if the op can be built."""
         bucket = store.bucket(self.spec.name, target, self.required.sources[target].digest)
         most = None if situation.for_store(store.origin).accepts(Doubt.OTHER_TOOLCHAIN) else MOST_TRIED
         return layout.newest_first(bucket, manifest.FILE_NAME, most)

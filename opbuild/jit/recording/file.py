@@ -20,9 +20,8 @@ FORMAT = 1
 _FORMAT_KEY = "opbuild_recording"
 _LARGEST = 64 << 20  # bytes
 
-_noted: dict[
-    Path, dict[str, RecordedOp]
-] = {}  # the ops that this process has noted, by file and by their JSON with real paths
+# The ops that this process has noted, by recording file and then by the op's JSON with real paths.
+_noted: dict[Path, dict[str, RecordedOp]] = {}
 
 
 def _parse(path: Path, data: bytes) -> list[RecordedOp]:
@@ -111,7 +110,7 @@ def _replace(path: Path, ops: list[RecordedOp]) -> None:
 
 
 def note(path: Path, op: RecordedOp) -> None:
-    """Add the op to the recording. Also restore this process's earlier ops, which get lost where locks fail."""
+    """Add the op to the recording. Add this process's earlier ops again: without locks, a writer may drop them."""
     noted, key = _noted.setdefault(path, {}), json.dumps(op)
     if key in noted:
         return

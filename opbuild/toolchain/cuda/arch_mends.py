@@ -37,7 +37,7 @@ def for_uncovered(compiler: CudaCompiler, images: Sequence[CudaArch], gpus: Gpus
 def for_named_gpus(
     compiler: CudaCompiler, own: Mapping[Words, Sequence[CudaArch]], named: Sequence[CudaArch]
 ) -> tuple[list[Words], list[CudaArch]]:
-    """Return the command's options that best match the named GPUs, and the named GPUs that must still be added.
+    """Return the options in `own` that best match the `named` architectures, and the architectures still uncovered.
 
     `own` maps each option to the code that the option builds. An option for several architectures, such as -arch=all,
     is dropped.

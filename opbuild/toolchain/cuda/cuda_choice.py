@@ -27,13 +27,12 @@ class CudaRequest:
 
     op: str
     gpus: Gpus = field(default_factory=Gpus)  # empty if the build is for other machines
-    # The requested architectures. Without a GPU, exactly these are built. With GPUs, the list is built only if the
-    # compiler can build all of it, since containers set a long TORCH_CUDA_ARCH_LIST. The `required` entries are always
-    # built.
+    # The requested architectures. Without a GPU, the compiler must build all that the op supports. With GPUs, if it
+    # cannot, only `required` and code for those GPUs are built, since containers set a long TORCH_CUDA_ARCH_LIST.
     listed: tuple[CudaArch, ...] = ()
     required: tuple[CudaArch, ...] = ()
-    # The op's own options, such as -gencode. An option is dropped only if the compiler cannot build its architecture
-    # and no visible GPU needs that architecture.
+    # The op's own options, such as -gencode. An option that the compiler cannot build is dropped. But if the option
+    # names a suffixed architecture such as 9.0a for a visible GPU, the compiler is rejected instead.
     own: tuple[tuple[str, ...], ...] = ()
     images_of: Callable[[Toolkit, tuple[str, ...]], tuple[CudaArch, ...]] = lambda _, __: ()
     spare: tuple[CudaArch, ...] = ()  # a fallback without a GPU, if all of `own` is dropped and `listed` is empty
@@ -177,7 +176,7 @@ def _for_these_gpus(own: CudaChoice, request: CudaRequest) -> CudaChoice | Probl
 def _drawbacks(choice: CudaChoice, request: CudaRequest) -> dict[str, int]:
     """Map each drawback that ranks a choice below NVRTC to a count, worst first. A count of 0 means it is absent."""
     on_each_gpu = gpu.fits(choice.archs, choice.compiler.version, request.gpus)
-    # With no driver to ask, all that is known of the nodes' driver is that it runs torch.
+    # With no driver here, assume only that the machines that will run the op have a driver for torch's CUDA version.
     may_be_too_new = not request.gpus.driver and 0 < request.torch_cuda[0] < choice.compiler.version[0]
     is_our_pick = not (isinstance(choice.compiler, Toolkit) and choice.compiler.chosen_by_user)
     return {

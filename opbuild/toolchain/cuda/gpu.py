@@ -1,4 +1,4 @@
-"""Finds the visible GPUs in a child process, because initialising CUDA here would break CUDA after a fork."""
+"""Finds the visible GPUs, in a child process unless torch already uses CUDA: initialising CUDA breaks it in forks."""
 
 from __future__ import annotations
 

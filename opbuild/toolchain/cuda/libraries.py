@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def open_library(path: Path, supplied: tuple[str, ...] = ()) -> ctypes.CDLL:
-    """Open the library, first opening any dependency that the loader misses in NVIDIA's wheels."""
+    """Open the library. If the loader cannot find a dependency, open that from NVIDIA's wheels and try again."""
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Finds every CUDA toolkit, and asks each nvcc which architectures and which host compilers it supports."""
+"""Finds the installed CUDA toolkits, and asks each nvcc which architectures and which host compilers it supports."""
 
 from __future__ import annotations
 

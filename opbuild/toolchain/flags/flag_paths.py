@@ -94,7 +94,7 @@ def made_absolute(flags: Iterable[str]) -> tuple[str, ...]:
 
 
 def without_folders(flags: tuple[str, ...]) -> list[str]:
-    """Return the flags without search folders and with bare input names, so that moving the op changes nothing.
+    """Drop the search folders and cut input files to their base names, so that a moved op has the same flags.
 
     The folders' contents are checked separately. Other paths stay, such as the path of a shared library, because the
     built op may record that path.
@@ -117,7 +117,7 @@ def is_system_folder(folder: str) -> bool:
 
 
 def other_files_in(flags: Iterable[str]) -> list[str]:
-    """Return other files that the flags name, such as plugins and profiles. No tool lists these as dependencies."""
+    """Return the files in the flags that `paths_in` misses, such as plugins and profiles. No depfile lists them."""
     paths = []
     for word in flags_that_may_read(rewritten(flags, lambda _: "")):
         if not word.startswith("-D"):

@@ -31,7 +31,7 @@ class Trait(enum.Flag):
     DEPFILE = enum.auto()  # the option controls the depfile. opbuild replaces such options with its own.
     HOLDS_PATHS = enum.auto()  # the output contains the paths of its sources
     LEAVES_FILES = enum.auto()  # extra files are written, by the tool or later by the built program
-    TOO_HARD = enum.auto()  # the tool reads files that it does not list, unless the value names a single file
+    TOO_HARD = enum.auto()  # the option makes the tool read files that no depfile lists, unless its value is one file
 
 
 _ONE_SPELLING = Trait.VALUE | Trait.RESPELT
@@ -120,7 +120,7 @@ def flags_that_may_read(words: Iterable[str]) -> Iterator[str]:
 
 
 def with_values(words: Iterable[str], also: Sequence[str] = ()) -> Iterator[tuple[str, ...]]:
-    """Yield each word as a tuple, with the next word if the option takes a value. `also` adds such options."""
+    """Yield (option, value) for an option that takes a value or is listed in `also`, and (word,) for other words."""
     remaining = iter(words)
     for word in remaining:
         takes_a_value = word in having(Trait.VALUE) or word in also

@@ -52,7 +52,7 @@ def _keeps_its_preamble(job: HeaderJob) -> bool:
 
 
 def _sources_that_pay(job: HeaderJob) -> int:
-    """Return how many sources must share a preamble to repay the time in which all jobs wait for its precompiling."""
+    """Return how many sources must share a preamble before precompiling it pays, as all jobs wait meanwhile."""
     return (_USES_THAT_PAY[job.is_clang] - 1) * job_count(job.host) + 1
 
 

@@ -79,7 +79,7 @@ def _declared_by(heading: str, namespaces: tuple[str, ...], *, has_body: bool) -
     if owner and (arguments or re.search(r"\btemplate\s*<\s*>", heading)):
         return Declaration("", namespaces)
     if before.split()[0] == "using":
-        # Functions of at and c10 need no extra entry: argument-dependent lookup finds them anyway.
+        # Argument-dependent lookup finds the functions of at and c10 even without this using-declaration.
         may_be_a_function = owner not in ("at", "c10")
         return None if before.split()[1] == "namespace" else Declaration(name, namespaces, may_be_a_function)
     is_function = sign == "(" and f"{name}(static_cast<" not in text  # name(static_cast<...>) is a variable

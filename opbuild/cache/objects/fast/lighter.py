@@ -1,7 +1,7 @@
 """Chooses a lighter set of torch's headers for a source, if the set cannot change the source's meaning.
 
 Each set is a fixed list of whole headers. The "remaining headers" are those that torch's full headers include and the
-set does not. test_remaining_headers.py has clang list how they could affect a source that names nothing in them.
+set does not. test_remaining_headers.py uses clang to find how they could affect a source that uses none of their names.
 """
 
 from __future__ import annotations
@@ -101,7 +101,7 @@ class LighterSet:
 
     @functools.cached_property
     def headers(self) -> dict[str, str]:
-        """Return the generated headers that shadow torch's, by name. They keep every include from outside torch."""
+        """Return the headers that shadow torch's, by name. Each still includes the original's non-torch headers."""
         unit = self._job.ordinary[-1]
         assert unit.preamble
         pieces = unit.pieces[unit.preamble.last_start : unit.preamble.end]
@@ -137,7 +137,7 @@ class LighterSet:
         return units
 
     def _compare(self, full: Preprocessed, light: Preprocessed) -> RemainingHeaders:
-        """Return what the light preamble lacks. A system header need only be in both, as its text varies by order."""
+        """Return what `light` lacks. Only torch's headers are compared by text: include order changes the others'."""
         in_full, in_light = _by_file(full.in_preamble), _by_file(light.in_preamble)
         for path in in_full.keys() | in_light.keys():
             before, after = in_full.get(path, []), in_light.get(path, [])
@@ -158,7 +158,7 @@ class LighterSet:
 
     @functools.cached_property
     def remaining(self) -> list[RemainingHeaders]:
-        """Return the remaining headers of each pass. The result depends only on the preamble, and is cached."""
+        """Return the remaining headers of each pass. The result is cached for these flags and this preamble."""
         about = ["the rest", self.headers, [unit.preamble_digest for unit in self._job.ordinary]]
         if not (remaining := self._job.recall(about)):
             remaining = list(map(self._compare, self._job.ordinary, self.units))

@@ -26,7 +26,7 @@ from opbuild.errors import logger
 from opbuild.toolchain.flags import flag_paths
 from opbuild.toolchain.flags.options import Trait, having
 
-_HEADER, _LIGHTER, _SEAL = "opening.h", "lighter", "seal.json"  # pruning recognises a folder by opening.h
+_HEADER, _LIGHTER, _SEAL = "opening.h", "lighter", "seal.json"  # `prune` recognises a folder by opening.h
 # gcc picks up HEADER.gch by itself. clang's file has another name, or clang would use it even when preprocessing.
 _IMAGE_OF_GCC, _IMAGE_OF_CLANG = f"{_HEADER}.gch", "opening.pch"
 _SHORTEST_PREAMBLE = 2 << 20  # characters. For a shorter preamble, the checks cost what precompiling saves.
@@ -101,7 +101,7 @@ def _checksum(folder: Path) -> int:
 class PrecompiledHeader:
     """The precompiled header for one source's preamble, which may not have been made yet.
 
-    `preamble_digest` is the digest of the preamble as it reads with the `lighter` headers, if there are any.
+    `preamble_digest` is the digest of the preamble, preprocessed with the `lighter` headers if there are any.
     """
 
     def __init__(self, job: HeaderJob, preamble_digest: str, lighter: Mapping[str, str]) -> None:
@@ -135,7 +135,7 @@ class PrecompiledHeader:
         return False
 
     def gives_the_same_tokens(self, *, as_text: bool = False) -> bool:
-        """Return whether the source has the same tokens after its preamble with this header as without it."""
+        """Return whether using this header gives the expected preamble, and leaves the later tokens unchanged."""
         [command] = self._job.passes_with(self._by_name)
         if not (unit := self._job.preprocess(command)):
             return False

@@ -41,8 +41,7 @@ class EarlierEntry(NamedTuple):
             torch, _, python = self.abi.removeprefix("torch ").rpartition(", ")
             exactly = (VersionConstraint(each, because="an earlier release's build") for each in (torch, python))
             return AbiRequirements(*exactly) if self.abi else AbiRequirements()
-        # With the headers of Python 3.12 or later, Py_RETURN_NONE needs 3.12. The third format may claim an older
-        # Python.
+        # With the headers of Python 3.12 or later, Py_RETURN_NONE needs 3.12, even if `ties` allows an older Python.
         built_by, python_needs = re.search(r"cpython-3([0-9]+)", self.abi), self.ties.python
         if python_needs.oldest and built_by and int(built_by[1]) >= 12:
             return self.ties._replace(python=python_needs._replace(oldest=max(python_needs.oldest, (3, 12))))
@@ -82,7 +81,7 @@ def _linked_file_of(snapshot: FolderSnapshot) -> str:
 
 
 def _with_each_linked_file_once(record: Record) -> Record:
-    """Keep a linked file only in the snapshot whose role names it. The third format repeats it for its neighbours."""
+    """Keep a linked file only under the role that names it. Format 3 lists it under each linked file in its folder."""
     linked, holdings = set(map(_linked_file_of, record.holdings)), []
     for snapshot in record.holdings:
         siblings = linked - {own} if (own := _linked_file_of(snapshot)) else set()
