@@ -109,7 +109,7 @@ def _contents_of(folder: str | None) -> Contents | None:
 
 
 class _DistInfo(dist_info):
-    """The dist_info command, which builds the ops early to learn the torch requirement that pip resolves by."""
+    """The dist_info command. It builds the ops early, as pip needs their torch requirement to resolve versions."""
 
     def run(self) -> None:
         super().run()

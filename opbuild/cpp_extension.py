@@ -1,8 +1,8 @@
 """Offers torch.utils.cpp_extension's `load` and `load_inline`, on opbuild's planner and store.
 
-They have torch's signatures and return values. Each call checks the files that the build read, one cache serves unlike
-CPUs, and an edit recompiles only the sources that it touches. A setup.py can take `BuildExtension`, `CppExtension` and
-`CUDAExtension` from here too.
+They have torch's signatures and return values. Each call checks whether any file that the build read has changed, and
+recompiles only the affected sources. Machines with different CPUs can share one cache. A setup.py can import
+`BuildExtension`, `CppExtension` and `CUDAExtension` from here too.
 """
 
 from __future__ import annotations
@@ -96,9 +96,9 @@ def load_inline(
 ) -> Any:
     """As `load`, for sources that are given as strings.
 
-    `functions` names those to bind, or maps each name to its docstring. torch's headers are included first, unless
+    `functions` lists the functions to bind, or maps their names to docstrings. torch's headers come first, unless
     `no_implicit_headers` is set. `gil_not_used` declares the functions safe in free-threaded Python. `use_pch`
-    precompiles the headers with which the C++ source opens, and keeps them in the cache.
+    precompiles the headers included at the top of the C++ source, and keeps them in the cache.
     """
     _refuse(name, with_sycl=with_sycl, sycl_sources=sycl_sources, extra_sycl_cflags=any(extra_sycl_cflags or ()))
     specs.require_valid_name(name)
@@ -113,7 +113,7 @@ def load_inline(
 
 
 def _standing_in(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function with torch's signature that calls `ours`, and falls back to torch's own, its `torchs_own`."""
+    """Wrap `theirs` to call `ours` instead, unless the op is unsupported. The wrapper's `torchs_own` calls `theirs`."""
     import inspect
 
     signature, known = inspect.signature(theirs), inspect.signature(ours).parameters
@@ -169,9 +169,9 @@ _finder = ImportHook({torch_build.CPP_EXTENSION: _replace_after_import})
 def install() -> None:
     """From here on, torch.utils.cpp_extension's `load`, `load_inline` and `BuildExtension` go through opbuild.
 
-    What opbuild cannot build is handed to torch, with one line that says why. Call this before you import the code
-    that uses them, since `from ... import load` keeps what it got. It does not import that module itself, which would
-    start CUDA. Within a setup.py, it also begins the package's build, which chooses the CUDA toolkit.
+    An op that opbuild cannot build is handed to torch, with one line that says why. Call `install` before any code runs
+    `from ... import load`, which would keep torch's function. `install` does not import torch's cpp_extension, as that
+    would start CUDA. Within a setup.py, it also begins the package's build, which chooses the CUDA toolkit.
     """
     from opbuild.packages.integrations.site.sitecustomize import is_in_a_setup_script
 
@@ -186,7 +186,7 @@ def install() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    """Give a setup.py torch's class or function. Nothing in the process changes until the script calls it."""
+    """Return a stand-in for BuildExtension, CppExtension or CUDAExtension. torch is patched only once it is called."""
     if name not in _FOR_SETUP_SCRIPTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from opbuild.packages.setup_py import patches

@@ -1,4 +1,4 @@
-"""Defines the exceptions, the logger, and the function that tells a user about a wait."""
+"""Defines the exceptions, the logger, and `announce`, which prints a message for the user."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class SourcesChanged(OpBuildError):
 
 
 def announce(text: str) -> None:
-    """Tell the user on stderr why the program is pausing. A single write keeps the lines of many ranks apart."""
+    """Print a message for the user on stderr. It is one write, so that the messages of several ranks do not mix."""
     with contextlib.suppress(OSError, ValueError, AttributeError):  # a daemon may have no stderr
         sys.stderr.write(f"opbuild: {text}\n")
         sys.stderr.flush()

@@ -89,7 +89,7 @@ def build_or_open(op: WantedOp) -> dict[str, Any]:
 
 
 def survey_deepspeed() -> dict[str, Any]:
-    """Find what is missing to build each DeepSpeed op. Only the first CPU op and the first CUDA op are planned."""
+    """Find what is missing to build each DeepSpeed op. The toolchain is tested once for CPU ops, once for CUDA."""
     from opbuild.deepspeed import builders
 
     def lack_of(check: Callable[[], object]) -> str:

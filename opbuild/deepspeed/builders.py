@@ -31,7 +31,7 @@ def accelerator() -> str:
 
 
 def by_name(for_accelerator: str | None = None) -> dict[str, Any]:
-    """Return DeepSpeed's builder classes by op name, for the CPU and for CUDA. Prefer the accelerator's builder."""
+    """Return the builders by op name, preferring the accelerator's. Omit fused_adam; list cpu_adam as "zenflow"."""
     found: dict[str, Any] = {}
     packages = [importlib.import_module(name) for name in (_PACKAGE, f"{_PACKAGE}.cpu")]
     for package in packages if (for_accelerator or accelerator()) == "cuda" else packages[::-1]:

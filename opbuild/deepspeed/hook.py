@@ -66,7 +66,7 @@ class _CpuAdam(CpuAdamModule):
         return 0
 
     def _create_in(self, stock: Any, optimizer_id: int) -> None:
-        """Register an optimizer in DeepSpeed's module. Only the mode matters, as each update brings the numbers."""
+        """Register an optimizer in DeepSpeed's module. Only the AdamW mode matters: each update passes the rest."""
         stock.create_adam(optimizer_id, 1e-3, 0.9, 0.999, 1e-8, 0.0, self._adamw[optimizer_id], False)
 
     def destroy_adam(self, optimizer_id: int) -> int:
@@ -121,7 +121,7 @@ def _while_planning(original: Callable[..., Any], ours: Callable[[Any], Any]) ->
 
 
 def _cpu_arch(builder: Any) -> str:
-    """Return a portable -march for DeepSpeed's own ops. Third-party ops keep `native`, as they may need more."""
+    """Return a portable -march for DeepSpeed's own ops. Third-party ops keep `native`: they may use any feature."""
     if builders.is_deepspeeds_own(builder):
         return target.cpu_arch()
     return "-mcpu=native" if target.current_target().machine.startswith("ppc") else "-march=native"

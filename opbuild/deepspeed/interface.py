@@ -20,7 +20,7 @@ _OUR_MODULE = "ds_opt_adam"  # the attribute in which DeepSpeedCPUAdam keeps the
 
 
 def _bound(package: Path) -> Iterator[tuple[str, int | None]]:
-    """Yield each function that DeepSpeed's C++ exports, with its number of parameters, or None if not found."""
+    """Yield each function that DeepSpeed's C++ exports, with its parameter count (None if it is undeclared)."""
     text = "".join((package / name).read_text(encoding="utf-8") for name in (*_BINDINGS, _DECLARATIONS))
     for name, function in re.findall(r'\bm\.def\(\s*"(\w+)",\s*&?(\w*)', text):
         declared = re.search(rf"^\w+ {function}\(([^()]*)\)", text, re.MULTILINE)

@@ -24,7 +24,7 @@ _while_patching = threading.RLock()
 
 
 def _repair_counts(optimizer: Any, group: dict[str, Any]) -> None:
-    """Repair the step counts that stock FusedAdam saved, and remove the group's `step`, which marks them as stock."""
+    """Repair the step counts that the unpatched FusedAdam saved. Remove the group's `step`, so this runs only once."""
     states = {place: state for place, param in enumerate(group["params"]) if (state := optimizer.state.get(param))}
     for place, count in checkpoint.step_counts(group, {"params": group["params"]}, states).items():
         states[place]["step"] = count
@@ -41,7 +41,7 @@ def fused_adam_step(
     grad_norms: None = None,
     grad_scaler: Any = None,
 ) -> Any:
-    """Take one step of DeepSpeed's FusedAdam, with a true count for each parameter."""
+    """Take one step of DeepSpeed's FusedAdam, counting the steps of each parameter separately."""
     if any(value is not None for value in (grads, output_params, scale, grad_norms)):
         raise RuntimeError("FusedAdam.step reads each `.grad`, and takes no gradients or scale as arguments")
     loss = closure() if closure else None
@@ -74,7 +74,7 @@ def _cpu_vendor_info() -> dict[str, str]:
 
 
 def patched_cpu_adam_init(init: Callable[..., None]) -> Callable[..., None]:
-    """Return a constructor for DeepSpeedCPUAdam that keeps the kind of weight decay in Accelerate's swap.
+    """Wrap DeepSpeedCPUAdam's constructor to keep the weight decay mode of an optimizer that Accelerate replaces.
 
     The new constructor also avoids py-cpuinfo, which takes a second to find the CPU's vendor.
     """

@@ -1,7 +1,7 @@
 """Implements the functions of DeepSpeed's native cpu_adam and fused_adam modules on opbuild's kernels.
 
-Each function first passes its arguments unchanged to native code. If the native code declines them, the checked path
-in Python handles the call or says what is wrong.
+Each function first passes its arguments unchanged to native code. If the native code declines them, slower Python
+code validates them, and then runs the call or says what is wrong.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class CpuAdamModule:
     """A replacement for DeepSpeed's native cpu_adam module. `info` describes the library in use."""
 
     def __init__(self, op: LoadedOp, adamw_modes: dict[int, bool]) -> None:
-        """Bind the library. Only the AdamW mode is kept for an optimizer id, as each call brings all else."""
+        """Bind the library. An optimizer id stores only its AdamW mode, as each update passes the other settings."""
         self._adamw = adamw_modes
         self._kernel = device_kernel.kernel_of(op, CPU)
         self.info = self._kernel.info

@@ -54,7 +54,7 @@ def _put_on_path(build: PackageBuild, names: Iterable[str]) -> None:
 
 
 def _provide(build: PackageBuild, requirements: Iterable[str]) -> None:
-    """Put on this process's path the requirements that the environment lacks. torch is always the installed one."""
+    """Fetch the build requirements that the environment lacks, and put them on sys.path. torch is never fetched."""
     from packaging.requirements import Requirement
 
     from opbuild.packages import fetching

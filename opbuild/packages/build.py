@@ -1,4 +1,4 @@
-"""Holds all that one process knows about the package that it builds, and undoes that build's changes at its end."""
+"""Holds the state of the package build in this process, and undoes the build's patches when the build ends."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ class PackageBuild:
         self.root, self.channel = Path.cwd(), channel.of_this_process()
         self.request = self.channel.request
         self.users_arch_list = settings.text("TORCH_CUDA_ARCH_LIST")  # before the script can change it
-        self.is_prepared = False  # for its setup.py
-        self.cuda: Toolchain | OpBuildError | None = None  # the choice or the refusal, once a choice has been tried
+        self.is_prepared = False  # whether `prepared_build` has set this process up for the setup.py
+        self.cuda: Toolchain | OpBuildError | None = None  # the CUDA toolchain, or why none suits; None until chosen
         self.has_asked_for_cuda = False
-        self.cpu_features: set[str] = set()  # all that its compiles were allowed to use
-        self.libraries_in_place: dict[str, str] = {}  # as in the stamp
-        self.downloaded_wheels: list[Path] = []  # by its script
+        self.cpu_features: set[str] = set()  # the CPU features that the flags of any compile enabled
+        self.libraries_in_place: dict[str, str] = {}  # see Stamp.libraries_in_place
+        self.downloaded_wheels: list[Path] = []  # the prebuilt wheels that the setup.py has downloaded
         self.stack = contextlib.ExitStack()
         self.stack.callback(_restore_variables, settings.environment())
 
@@ -54,7 +54,7 @@ def _restore_variables(variables: dict[str, str]) -> None:
 
 @functools.cache
 def of_this_process() -> PackageBuild:
-    """Return this process's build, and begin it on the first call. Only entry points call this; they pass it down."""
+    """Return this process's build, created on the first call. Only hooks call this; other code is passed the build."""
     build = PackageBuild()
     atexit.register(build.stack.close)
     return build

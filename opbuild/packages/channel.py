@@ -20,7 +20,7 @@ from opbuild.base.system import digest, scratch
 from opbuild.base.targets.gpu import CudaArch
 from opbuild.errors import OpBuildError, announce
 
-VARIABLE = "OPBUILD_INSTALL_FOLDER"  # sitecustomize has this name too
+VARIABLE = "OPBUILD_INSTALL_FOLDER"  # sitecustomize.py repeats this string
 
 _Value = TypeVar("_Value")
 
@@ -61,7 +61,7 @@ class Report:
     def __init__(self) -> None:
         self.built: dict[str, Built] = {}
         self.verdicts: dict[str, Any] = {}  # by the packages' names
-        self.replaced: dict[str, Path] = {}  # a copy of each library in a checkout that a build has overwritten
+        self.replaced: dict[str, Path] = {}  # each checkout library that a build overwrote, and its backup
         self.warnings: dict[str, None] = {}  # printed when the command ends
         self.failures: dict[str, OpBuildError] = {}  # by their summaries
         self.suspicions: dict[str, OpBuildError] = {}  # shown only if a build fails and names no cause

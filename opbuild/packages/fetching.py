@@ -41,7 +41,7 @@ def folder_with(ours: Channel, requirements: Sequence[str], *, only_missing: boo
 
 
 def module_for_a_script(name: str) -> importlib.machinery.ModuleSpec | None:
-    """Find a module that a script imports without requiring it. The installed setuptools still does the build."""
+    """Fetch a module that a setup.py imports but does not declare. It goes last on sys.path, to shadow nothing."""
     build, requirement = of_this_process(), _HAS_THE_MODULE[name]
     try:
         folder = folder_with(build.channel, [requirement])

@@ -93,7 +93,7 @@ class Gate:
         self._channel.request = request._replace(destination=place) if self._checks else request
 
     def check_afterwards(self, reason: str) -> None:
-        """Let pip go on unchecked. Run `doctor --installed` afterwards if the packages go into this environment."""
+        """Let pip go on unchecked. Ask for a later `doctor --installed` if it installs into this environment."""
         self.checks_afterwards = self._checks = self._checks and self._place == f"the environment {sys.prefix}"
         self._has_passed = True
         announce(f"{reason}, so {'the doctor checks afterwards' if self._checks else 'nothing is checked'}")

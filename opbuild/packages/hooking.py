@@ -1,4 +1,4 @@
-"""Makes the variables under which every Python of a command runs our sitecustomize."""
+"""Makes the environment variables that cause each Python process of a command to run opbuild's sitecustomize."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from opbuild.base import settings
 from opbuild.errors import OpBuildError
 
 _SITE = str(Path(__file__).parent / "integrations" / "site")
-_LEAVES_TORCH_ALONE = os.path.join(_SITE, "no-cpp-extension")  # sitecustomize looks for this mark
+_LEAVES_TORCH_ALONE = os.path.join(_SITE, "no-cpp-extension")  # on PYTHONPATH, it means --no-cpp-extension
 
 
 def environment(*, cpp_extension: bool = True) -> dict[str, str]:
@@ -24,5 +24,5 @@ def environment(*, cpp_extension: bool = True) -> dict[str, str]:
         variables["OPBUILD_RECORD"] = str(recording)  # the job may change its working directory
     for name in ("OPBUILD_CACHE_DIR", "TORCH_EXTENSIONS_DIR"):
         if folder := settings.path(name):
-            variables[name] = str(folder)  # as pip does for each build
+            variables[name] = str(folder)  # made absolute, because pip runs each build in another directory
     return variables

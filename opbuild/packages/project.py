@@ -1,4 +1,4 @@
-"""Names packages, and tells their sources from the temporary folders of a command."""
+"""Normalises package names, lists a checkout's files, and recognises the temporary folders of an install."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def is_gone_after_the_command(path: Path) -> bool:
 
 
 def files_in_checkout(folder: str | Path) -> Iterator[Path]:
-    """Yield the files of a project, skipping hidden folders, virtual environments and build outputs."""
+    """Yield the files of a project, skipping hidden folders, installed packages and build outputs."""
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".") and name not in _NOT_SOURCES]
         yield from (Path(parent, name) for name in names)

@@ -146,7 +146,8 @@ def _require_gpu_or_arch_list(op: str) -> None:
 class Batch:
     """Several ops, planned when the batch is created and built by `run`.
 
-    The first error is raised, unless `keeps_going` is set. Errors are then collected in `failed`.
+    An optional op that cannot be planned goes to `left_out`. Any other error is raised, or with `keeps_going` is
+    collected in `failed`.
     """
 
     def __init__(self, ops: Sequence[WantedOp], machines: Machines, *, keeps_going: bool = False) -> None:

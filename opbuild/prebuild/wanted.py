@@ -59,7 +59,7 @@ def recorded_in(recordings: Iterable[Path]) -> list[WantedOp]:
 
 
 def deepspeed_builders() -> dict[str, Any]:
-    """Return DeepSpeed's builder classes by op name, except for cpu_adam and fused_adam, which opbuild replaces."""
+    """Return DeepSpeed's builder classes by op name. fused_adam is left out, and cpu_adam is listed as "zenflow"."""
     from opbuild.deepspeed import builders
 
     return builders.by_name()

@@ -75,7 +75,7 @@ def torch_requirement(needs: Sequence[AbiRequirements]) -> str:
 
 
 def _needs_of_package_data(path: Path, imports: elf.Imports) -> AbiRequirements:
-    """Infer from its file name and symbols which torch and Python a binary needs. opbuild did not build it."""
+    """Infer which torch and Python a binary with no opbuild manifest needs, from its file name and its symbols."""
     if package.is_for_another_python(path):
         found, fix = f"{path.name}, which is for another Python", "take it out of the package data"
         raise OpBuildError("no tag is true of this wheel", "modules for this Python", found, fix)

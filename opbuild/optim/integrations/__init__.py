@@ -1,1 +1,1 @@
-"""Holds the optimizers' guards that look at a caller's frame or at the heap."""
+"""Holds the optimizer code that inspects the call stack or the heap, to detect FSDP, Accelerate and others."""

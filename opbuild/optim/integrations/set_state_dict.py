@@ -1,9 +1,9 @@
 """Mends what torch.distributed.checkpoint's set_state_dict hands to `load_state_dict`.
 
 torch takes the optimizer's own state as a template. It loads, shards and broadcasts only the entries that the template
-has, and leaves the template's own values where the checkpoint has none. With another `optim_bits`, a seed or `amsgrad`
-in only the checkpoint or only the optimizer, a rank would resume from zero moments or from other settings than its
-replicas.
+has, and leaves the template's own values where the checkpoint has none. So if the checkpoint and the optimizer differ
+in `optim_bits`, in `amsgrad` or in having a seed, a rank would resume from zero moments, or with settings that differ
+from the other ranks' settings.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ def _from_rank_0(value: Any) -> Any:
 
 
 def _sharded_like(param: Any, name: str, value: Any) -> Any:
-    """Shard a state's tensor, of which every rank has a full copy, to match the parameter. No rank waits."""
+    """Shard a state's tensor to match the parameter. Every rank has a full copy, so no communication is needed."""
     if not sharding.is_sharded(param) or type(value) is not Tensor or not value.dim():
         return value
     from torch.distributed.tensor import distribute_tensor

@@ -90,14 +90,14 @@ def _fsdp1_shards(params: Sequence[Tensor]) -> dict[Ranks, list[int]]:
 
 
 class PlainShards:
-    """A cache of which plain parameters are shards. The heap is searched again only when the parameters change."""
+    """A cache of which parameters are FSDP1 shards. The heap is searched again only when the parameters change."""
 
     def __init__(self) -> None:
         self._known_for: object = None
         self._rows: dict[Ranks, list[int]] = {}
 
     def among(self, params: Sequence[Tensor]) -> dict[Ranks, list[int]]:
-        """Return the shards' table rows, by the ranks that hold them. Raise if the whole norm cannot be computed."""
+        """Return the shards' positions in `params`, by their ranks. Raise if the gradient norm cannot be computed."""
         is_flattened = has_fsdp1(params)
         if (identity := (is_flattened, list(map(id, params)))) != self._known_for:
             _refuse_partial_models(params)

@@ -36,7 +36,7 @@ def physical(cpus: Iterable[int]) -> frozenset[int]:
 
 
 def _openmp_cpus() -> set[int]:
-    """Return the CPUs in the places of torch's OpenMP, or an empty set if torch has not been imported."""
+    """Return the CPUs that torch's OpenMP may bind threads to (its "places"), or none if torch is not imported."""
     try:
         openmp = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
         places = openmp.omp_get_num_places()

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from opbuild.base import settings
 
 _MPI_COUNTS = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE", "PALS_LOCAL_SIZE")
-# The rank counts of torchrun and deepspeed. Scripts set these too, so each maps to a variable that no script sets.
+# The rank counts of torchrun and deepspeed. Job scripts set these too, so each maps to a launcher-only variable.
 _TORCH_COUNTS = {"LOCAL_WORLD_SIZE": "TORCHELASTIC_RUN_ID", "LOCAL_SIZE": "CROSS_RANK"}
 _SLURM_COUNTS = "SLURM_STEP_TASKS_PER_NODE"
 
@@ -64,7 +64,7 @@ def _torch(outer: Launcher | None) -> Launcher | None:
 
 
 def _in_sruns_terminal() -> bool:
-    """Return whether this process runs in `srun --pty`'s terminal. Later steps inherit the variable, but no tty."""
+    """Return whether this process runs in `srun --pty`'s terminal. Nested sruns inherit SLURM_PTY_PORT, but no tty."""
     if not settings.text("SLURM_PTY_PORT"):
         return False
     from opbuild.optim.threads import processes

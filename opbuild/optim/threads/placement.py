@@ -43,9 +43,9 @@ def _chain_to(launcher: Launcher, lineage: list[Process]) -> list[Process]:
 
 
 def _launcher_cores(launcher: Launcher, lineage: list[Process], own: frozenset[int]) -> int:
-    """Count the cores of the torchrun or mpirun process. The shell above may have more, which are not the job's."""
+    """Count the cores of the torchrun or mpirun process. Its parent shell may have more, which are not the job's."""
     chain = _chain_to(launcher, lineage)
-    in_container = not chain or chain[-1].pid == 1  # a container's init may lack the variable and be no launcher
+    in_container = not chain or chain[-1].pid == 1  # a container's init can be mistaken for the launcher
     if in_container and launcher.kind == "mpi" and launchers.mpi_says_it_binds():
         return len(own | cores.physical(cgroups.job_cpus()))
     return len(own | cores.physical(chain[-1].cpus() if chain else ()))
@@ -106,7 +106,7 @@ def probe(started_by: Sequence[Launcher]) -> Cores:
             seen = [binding for binding in seen if len(binding) < job]
         if len(seen) == ranks:
             sharers, bindings = _most_on_one_core(own, seen), seen
-        elif len(seen) < ranks:  # if more processes than ranks are seen, some are no ranks, so ignore them all
+        elif len(seen) < ranks:  # with more processes than ranks, the ranks cannot be told apart, so use none
             sharers = max(sharers, _most_on_one_core(own, seen))
     if outer.kind == "torch" and settings.openmp_binds_threads():
         job = max(job, _cores_before_pinning(outer, lineage))

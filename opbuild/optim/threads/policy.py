@@ -1,4 +1,4 @@
-"""Decides how many threads a CPU step uses. The native code calls this rule too, and has no rule of its own."""
+"""Decides how many threads a CPU step uses. The native code gets its thread count from this module too."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def _share(ranks: int, cores: Cores) -> tuple[int, str]:
 
 
 def decide(asked: int | None, omp_num_threads: str, ranks: int | None, cores: Cores, *, mpi: bool = False) -> Policy:
-    """Return the policy. `asked` is OPBUILD_NUM_THREADS; `ranks` counts this node's, or is None with no launcher."""
+    """Return the policy. `asked` is OPBUILD_NUM_THREADS; `ranks` is the node's rank count, or None if no launcher."""
     if asked:
         return Policy(asked, asked, "OPBUILD_NUM_THREADS", fixed=True)
     torchs = "torch's thread count" + (f", with OMP_NUM_THREADS={omp_num_threads}" if omp_num_threads else "")
@@ -85,7 +85,7 @@ def decide(asked: int | None, omp_num_threads: str, ranks: int | None, cores: Co
             available = max(1, usable // ranks)
     if omp_num_threads not in ("", "1"):
         if share == 1:
-            available = 1  # more threads would not reach more cores
+            available = 1  # no notice: with a share of one core, more threads would not help
         return Policy(1, settings.MOST_THREADS, torchs, available=available, torchs_reason=torchs)
     # Under a launcher, torch's count of 1 is not the user's choice, so use the rank's share instead: torchrun sets
     # OMP_NUM_THREADS=1, and MKL gives torch one thread when it finds MPI's variables.

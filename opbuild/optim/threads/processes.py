@@ -62,7 +62,7 @@ def lineage() -> list[Process]:
 
 
 def counterparts(chain: Sequence[Process]) -> list[Process]:
-    """Return the launcher's descendants that look like this rank: the programs on their path have the same names.
+    """Return the likely ranks: the launcher's descendants whose line of process names matches this rank's line.
 
     `chain` runs from this rank up to the launcher.
     """

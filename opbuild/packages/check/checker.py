@@ -68,7 +68,7 @@ def _evidence(package: Package, installed: Mapping[str, Package], loader: _Loade
     }
     complaints = {path: seen[real] for path in package.op_libraries if (real := os.path.realpath(path)) in seen}
     around, absent = _with_requirements(package, installed)
-    # A package may preload libraries that its ops need. An import shows which; with no import, allow any of them.
+    # A package may preload libraries for its ops. Allow those that a trial import opened, or all if none was tried.
     neighbours = [path for each in around for path in each.libraries if not preview or os.path.realpath(path) in seen]
     complaints |= loader.complaints([path for path in package.op_libraries if path not in complaints], neighbours)
     kept = preview.kept_in_place_of(package) if preview else []

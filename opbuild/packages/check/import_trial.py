@@ -42,7 +42,7 @@ def _watch_the_loader(outcome: dict[str, Any]) -> None:
             try:
                 return original(*arguments, **named)
             except Exception as error:
-                if not isinstance(error, ModuleNotFoundError):  # that error is about a module that this library imports
+                if not isinstance(error, ModuleNotFoundError):  # this library opened, but then an import in it failed
                     vars(error).setdefault("failed_library", path)
                     outcome["complaints"][path] = str(error)
                     outcome["failed_before_torch"] |= "torch" not in sys.modules

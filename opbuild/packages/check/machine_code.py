@@ -14,7 +14,7 @@ from opbuild.base.targets import gpu
 from opbuild.base.targets.gpu import CudaArch, Version
 from opbuild.toolchain.cpu import Cpu
 
-# Fat binaries are parsed here because CUDA's pip packages have no cuobjdump. The tests compare the two.
+# Fat binaries are parsed here because CUDA's pip packages have no cuobjdump. Tests compare the results with it.
 _FAT_BINARY = b"\x50\xed\x55\xba\x01\x00\x10\x00"  # magic number, version and header size; the total size follows
 # The header of one image: kind, header size, code size, PTX minor and major version, architecture and flags.
 _IMAGE = struct.Struct("<H2xIQ8xHHI8xQ")
@@ -23,7 +23,7 @@ _SUFFIXES = {1 << 20: "a", 1 << 21: "f"}
 
 
 def _images_in(library: Path) -> Iterator[tuple[CudaArch, Version]]:
-    """Yield the architecture of each GPU image, with a version that for a PTX image is the PTX ISA version."""
+    """Yield the architecture and the version field of each GPU image. For PTX, that field is the PTX ISA version."""
     if not elf.dynamic_names(library):  # not a real library; for example, a linker script
         return
     section = elf.section_of(library, ".nv_fatbin")

@@ -133,7 +133,7 @@ class Package:
         if old_list := self._text("installed-files.txt"):
             return [os.path.normpath(f"{self.folder.name}/{line}") for line in old_list.splitlines()]
         rows = filter(None, csv.reader(self._text("RECORD").splitlines()))
-        return [re.sub(r"^[^/]+\.data/(?:pure|plat)lib/", "", row[0]) for row in rows]  # a wheel's RECORD has these
+        return [re.sub(r"^[^/]+\.data/(?:pure|plat)lib/", "", row[0]) for row in rows]  # strip as pip would
 
     def _can_import(self, path: Path) -> bool:
         """Return whether a file in an editable checkout is importable, unlike a stray library in an examples folder."""

@@ -31,7 +31,7 @@ def name_in(file_name: str) -> str:
 
 
 def _uses_torch(library: IO[bytes]) -> bool:
-    """Return whether a library names torch. Reading stops at the two zero bytes that end its table of symbol names."""
+    """Return whether a library refers to torch. Reading stops at the two zero bytes that end its symbol names."""
     window, is_in_table = b"", False
     while block := library.read(_BLOCK):
         window = window[-_OVERLAP:] + block

@@ -1,4 +1,4 @@
-"""Writes into each wheel that we build what it was built for, and tells whether such a wheel may be used again."""
+"""Records in a new wheel the torch, CPU and GPUs that it was built for, and decides whether it may be reused."""
 
 from __future__ import annotations
 
@@ -31,15 +31,13 @@ class Stamp(NamedTuple):
     torch_commit: str
     torch_headers: str  # a digest, which changes if someone edits torch's headers
     cuda: str  # torch's version of CUDA
-    architectures: Sequence[str]  # of the code in the libraries
+    architectures: Sequence[str]  # the GPU architectures that the libraries hold code for
     wanted_architectures: Sequence[str]  # from --cuda-arch, the visible GPUs or TORCH_CUDA_ARCH_LIST
     cpu_features: Sequence[str]
     cuda_left_out: bool  # the project has CUDA sources, and its libraries have no GPU code
     failed_in_part: bool  # the setup script caught a failed build, and went on
     checkout: str  # the source folder, for an editable install
-    libraries_in_place: Mapping[
-        str, str
-    ]  # each library built in the checkout, with the path that a wheel would give it
+    libraries_in_place: Mapping[str, str]  # each library built in the checkout, and the path a wheel would give it
 
     @classmethod
     def parse(cls, text: str | bytes) -> Stamp | None:
@@ -98,7 +96,7 @@ def _gpu_code(archive: zipfile.ZipFile, build: PackageBuild) -> tuple[CudaArch, 
 
 
 def add_to(wheel: Path, build: PackageBuild, *, is_editable: bool) -> None:
-    """Stamp a new wheel, if it has libraries or should have had some."""
+    """Stamp a new wheel if it has libraries, if it is editable, or if its setup script caught a failed build."""
     has_failed_in_part = build.channel.has_sent_a_failure
     with zipfile.ZipFile(wheel, "a") as archive:
         if not (has_failed_in_part or is_editable or any(map(LIBRARY.search, archive.namelist()))):

@@ -1,4 +1,4 @@
-"""Turns the evidence on one package into a verdict, for the gate, for each build and for the doctor."""
+"""Decides from the results of trial imports and library loads whether one package works here."""
 
 from __future__ import annotations
 
@@ -146,7 +146,7 @@ class Judge:
             toolkit = machine_code.cuda_of_ptx_in(library) or torch_build.probe().cuda or (0, 0)
             reasons[library] = gpu.why_not_runnable(code[library], toolkit, self._gpus)
         everything = gpu.merged(arch for archs in code.values() for arch in archs)
-        # A user may want a prebuilt wheel just for its CPU ops, so the gate refuses only wheels that opbuild built.
+        # A user may want a prebuilt wheel just for its CPU ops, so this is a fault only in a local build.
         is_strict = self._package.stamp or (self._evidence.imports is None and not self._package.is_published)
         if is_strict and reasons and all(reasons.values()):
             return everything, [Finding(Cause.GPU, f"its GPU code: {reason}") for reason in {*reasons.values()}]

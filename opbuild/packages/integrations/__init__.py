@@ -1,1 +1,1 @@
-"""Holds the hooks for setup scripts that look at a caller's frame."""
+"""Holds the import hooks, and the code that inspects the call stack to recognise a setup script."""

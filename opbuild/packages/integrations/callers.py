@@ -1,4 +1,4 @@
-"""Tells a setup script's questions about GPUs from torch's own."""
+"""Tells whether torch itself, rather than a setup script, has called a GPU query such as `is_available`."""
 
 import sys
 

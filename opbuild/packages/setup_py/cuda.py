@@ -47,12 +47,12 @@ def _fetch_if_none_suits(build: PackageBuild, request: choosing.Request) -> Tool
 
 
 def _toolchain_for(build: PackageBuild) -> Toolchain | OpBuildError:
-    """Return the toolchain, whose architectures are those for a source that is left with none of its own."""
+    """Return the CUDA toolchain, or why there is none. Its `archs` apply to a command with no usable architecture."""
     try:
         choosing.require_cuda_torch(build.label)
         named = build.request.cuda_archs
         gpus, listed = gpu.Gpus() if named else gpu_probe.probe(), named or settings.cuda_archs()
-        # Of the variable's list, only the newest entry must be built. The toolkit may have dropped older entries.
+        # Of TORCH_CUDA_ARCH_LIST, only the newest entry must be built. The toolkit may have dropped older entries.
         needed = named or listed[-1:]
         special = gpu.merged(arch for device in gpus.capabilities for arch in gpu.special_to(needed, device))
         wanted = CudaRequest(build.label, gpus if gpus.devices else gpu.Gpus(), listed=needed, required=special)
@@ -79,7 +79,7 @@ def _expose(toolchain: Toolchain) -> None:
 
 
 def choose(build: PackageBuild) -> Toolchain | None:
-    """Choose the build's CUDA toolchain once, and expose it. Return None if none suits: the package may do without."""
+    """Choose the CUDA toolchain once, and set its variables. Return None if none suits, as CUDA may be optional."""
     if not build.cuda:
         variables = map(settings.text, ("CUDA_HOME", "CC", "CXX", "TORCH_CUDA_ARCH_LIST"))
         build.cuda = build.channel.remembered(["toolkit", build.label, *variables], lambda: _toolchain_for(build))
@@ -102,9 +102,9 @@ def require(build: PackageBuild) -> Toolchain:
 
 
 def warn_if_left_out(build: PackageBuild, saw_a_gpu: Collection[bool], *, had_no_toolkit: bool) -> None:
-    """Say why a project's CUDA sources were not built. `saw_a_gpu` has the answers that its script was given.
+    """Say why a project's CUDA sources were not built. `saw_a_gpu` has the results of the setup.py's GPU queries.
 
-    `had_no_toolkit` means that torch had found no toolkit before this build began, which the script may have seen.
+    `had_no_toolkit` means that torch's CUDA_HOME was None before this build began; the setup.py may have read it then.
     """
     if build.has_asked_for_cuda:
         return
@@ -122,7 +122,7 @@ def warn_if_left_out(build: PackageBuild, saw_a_gpu: Collection[bool], *, had_no
 def nvcc_for_device_link(nvcc: str) -> str:
     """Return this nvcc, or a link to it within a toolkit that has libnvvm where torch's -dlto needs it.
 
-    NVIDIA's wheels have that library in another folder, and nvcc looks for its parts beside the name it is called by.
+    NVIDIA's wheels have libnvvm in another folder. nvcc finds its files relative to the path by which it is called.
     """
     home = Path(nvcc).parent.parent
     misplaced = next(home.glob("lib/libnvvm.so*"), None)

@@ -1,4 +1,4 @@
-"""Checks each ready wheel that a setup.py downloads in place of compiling."""
+"""Checks each prebuilt wheel that a setup.py downloads with urllib in place of compiling."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from opbuild.toolchain import torch_build
 
 
 def _why_unfit(wheel: Path, request: InstallRequest) -> str:
-    """Return why a build would be better than this ready wheel, or nothing."""
+    """Return why this prebuilt wheel cannot work here, or "" if it may be used."""
     from opbuild.packages.check import checker, stamp
 
     for verdict in checker.of_wheels([wheel], [wheel], request) if request.destination else ():
@@ -34,7 +34,7 @@ def _why_unfit(wheel: Path, request: InstallRequest) -> str:
 
 
 def checking(open_url: Callable[..., Any], build: PackageBuild) -> Callable[..., Any]:
-    """Wrap urllib's `open` to answer "not found" for an unfit or unreachable wheel. Only then do scripts compile."""
+    """Wrap urllib's `open` to raise HTTP 404 for an unfit or unreachable wheel, which makes a setup.py compile."""
 
     def open_if_it_fits(opener: Any, request: Any, *arguments: Any, **named: Any) -> Any:
         url = getattr(request, "full_url", request)

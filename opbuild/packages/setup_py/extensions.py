@@ -20,7 +20,7 @@ from opbuild.packages import project
 from opbuild.packages.build import PackageBuild
 from opbuild.packages.setup_py.steps import Step, Steps
 
-# Given setuptools' compiler, it sends the commands of each `compile` to one function, and each link to another.
+# The type of `patches._commands_going_to`. Its arguments are a compiler, a callback for compiles and one for links.
 Catcher = Callable[[Any, Callable[[list[Step]], None], Callable[[Step], None]], contextlib.AbstractContextManager[None]]
 _NOT_THE_PACKAGES = ("opbuild", "setuptools", "distutils", "Cython")
 
@@ -34,7 +34,7 @@ class LinkFailed(OpBuildError, LinkError):  # type: ignore[misc, valid-type]
 
 
 class _Rehearsed(Exception):
-    """Ends a rehearsal before its link."""
+    """Stops the dry run of an extension once its compile commands are known, before anything is linked."""
 
 
 def _label(command: Any) -> str:
@@ -73,7 +73,7 @@ class ExtensionBuilder:
         self._has_started = False
 
     def _compile_all_ahead(self, build_one: Callable[[Any], None]) -> None:
-        """Rehearse each extension up to its link, to learn the commands of all, and compile those together."""
+        """Collect the compile commands of all extensions in a dry run, and then run those commands in parallel."""
         found: list[Step] = []
 
         def note(steps: list[Step]) -> None:
@@ -81,7 +81,7 @@ class ExtensionBuilder:
             raise _Rehearsed
 
         for extension in self._command.extensions:
-            # Any other exception comes again in the real run, where the script expects it.
+            # Ignore any error: the real build will raise it again, where the setup script can catch it.
             with self._catch(self._command.compiler, note, lambda link: note([])), contextlib.suppress(Exception):
                 build_one(copy.deepcopy(extension))
         self._steps.compile_all(found, is_ahead=True)
@@ -90,7 +90,7 @@ class ExtensionBuilder:
         """Return whether the package has its own `build_extension`, which may change flags or generate sources."""
         owners = (self._command, *type(self._command).__mro__)
         methods = filter(None, (vars(owner).get("build_extension") for owner in owners))
-        # functools.wraps gives a wrapper the `__module__` of what it wraps, so this goes by its globals.
+        # Read each method's module from its globals, because functools.wraps overwrites `__module__`.
         modules = (getattr(method, "__globals__", {}).get("__name__", "") for method in methods)
         return any(module.partition(".")[0] not in _NOT_THE_PACKAGES for module in modules)
 
@@ -104,7 +104,7 @@ class ExtensionBuilder:
             self._steps.run_as_it_is(step)
 
         try:
-            # If the script catches a failure, an earlier build's library would be packed.
+            # Delete any old library, or it would go into the wheel if this build fails and the setup script goes on.
             Path(command.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
             is_first, self._has_started = not self._has_started, True
             if is_first and len(command.extensions) > 1 and not self._acts_between_extensions():
@@ -123,7 +123,7 @@ def started(build: PackageBuild, command: Any, catch: Catcher) -> Iterator[Exten
     label = _label(command)
     # Without ninja, setuptools would keep a library whose headers or flags have changed.
     command.force = command.compiler.force = True
-    command.parallel = None  # its threads would share one compiler object
+    command.parallel = None  # setuptools' parallel builds would share one patched compiler object
     with contextlib.ExitStack() as stack:
         try:
             settings.refuse_misspelt_names()

@@ -1,6 +1,6 @@
 """Holds every patch that the build of a package makes in torch, setuptools and urllib.
 
-Every job under `opbuild run` that imports cpp_extension comes here, so the rest is imported only once a build starts.
+Any job under `opbuild run` that imports cpp_extension imports this module, so the build code is imported lazily.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def _replaced(owner: Any, **values: object) -> Iterator[None]:
-    """Give an object, a class or a module these attributes for a while."""
+    """Set these attributes on an object, a class or a module, and restore the old values when the block ends."""
     old = {name: vars(owner)[name] for name in values if name in vars(owner)}
     for name, value in values.items():
         setattr(owner, name, value)
@@ -38,7 +38,7 @@ def _replaced(owner: Any, **values: object) -> Iterator[None]:
 
 
 def prepared_build() -> PackageBuild:
-    """Return this process's build, with the process made ready for its setup.py."""
+    """Return this process's build. The first call sets up the variables, patches and toolkit for its setup.py."""
     from opbuild.base.system import programs, tools
     from opbuild.packages.build import of_this_process
     from opbuild.packages.setup_py import cuda
@@ -48,7 +48,7 @@ def prepared_build() -> PackageBuild:
         return build
     build.is_prepared = True
     _check_downloads(build)
-    settings.export(TORCH_NO_COMPILER_WRAPPER="1")  # behind ccache, no header can be precompiled
+    settings.export(TORCH_NO_COMPILER_WRAPPER="1")  # torch would add ccache, which prevents precompiled headers
     if not programs.locate("ninja"):
         settings.extend("PATH", [Path(tools.ninja()).parent])
     if build.request.cuda_archs:
@@ -70,7 +70,7 @@ def _check_downloads(build: PackageBuild) -> None:
 
 
 def _pretend_gpus(build: PackageBuild) -> None:
-    """Make torch report one GPU of each named kind. The first is the oldest, whose code may serve the others."""
+    """Make torch report one GPU per --cuda-arch entry. GPU 0 is the oldest, as its code may run on the newer GPUs."""
     import torch
 
     archs = build.request.cuda_archs
@@ -88,7 +88,7 @@ def _pretend_gpus(build: PackageBuild) -> None:
 
 
 def _watch_gpu_queries(build: PackageBuild) -> set[bool]:
-    """Return a set that collects, for each question of the script about GPUs, whether the script saw a GPU."""
+    """Patch torch's GPU queries. Return a set that gains True when the setup script sees a GPU, and False if not."""
     import torch
 
     from opbuild.packages.integrations import callers
@@ -111,7 +111,7 @@ def _watch_gpu_queries(build: PackageBuild) -> set[bool]:
 
 
 def _choose_cuda(build: PackageBuild) -> None:
-    """Choose the toolkit, and tell torch's module of it if that has already looked for a toolkit itself."""
+    """Choose the toolkit. If cpp_extension is already imported, overwrite the CUDA_HOME that it guessed."""
     from opbuild.packages.setup_py import cuda
 
     is_new = not build.cuda
@@ -123,9 +123,9 @@ def _choose_cuda(build: PackageBuild) -> None:
 def _commands_going_to(
     compiler: Any, compiles: Callable[[list[Step]], None], others: Callable[[Step], None]
 ) -> Iterator[None]:
-    """Catch the commands of ninja and of setuptools' compiler, which then return as if the commands had run.
+    """Pass to two callbacks the commands that ninja or setuptools' compiler would run, instead of running them.
 
-    `compiles` gets the commands of each call of the compiler's `compile` together. `others` gets each link.
+    `compiles` gets one list of commands per call of `compiler.compile`. `others` gets any other command, such as links.
     """
     from opbuild.packages.setup_py.steps import Step, steps_of_ninja
 
@@ -148,7 +148,7 @@ def _commands_going_to(
     def in_place_of_setuptools(_: object, command: Sequence[Any], **__: object) -> None:
         takers[-1](Step(tuple(map(os.fsdecode, command)), Path.cwd()))
 
-    runs_commands = "call" if hasattr(compiler, "call") else "spawn"  # setuptools has renamed it
+    runs_commands = "call" if hasattr(compiler, "call") else "spawn"  # newer setuptools renamed `spawn` to `call`
     with (
         _replaced(compiler, compile=compile),
         _replaced(sys.modules[torch_build.CPP_EXTENSION], _run_ninja_build=in_place_of_ninja),
@@ -219,15 +219,15 @@ def _cuda_functions_for(module: Any) -> dict[str, object]:
     def get_arch_flags(*arguments: Any, **named: Any) -> Any:
         try:
             return arch_flags(*arguments, **named)
-        except (IndexError, ValueError):  # torch sees no GPU, or does not know an entry of the list
+        except (IndexError, ValueError):  # torch sees no GPU, or does not know an entry of TORCH_CUDA_ARCH_LIST
             if not ((build := begun_build()) and build.is_prepared):
                 raise
-            chosen = require_cuda()  # a script may ask before it has made an extension
+            chosen = require_cuda()  # a setup.py may ask for these flags before it calls CUDAExtension
             return list(gpu.gencode(settings.cuda_archs() or chosen))
 
     @functools.wraps(check)
     def check_version(*arguments: Any, **named: Any) -> None:
-        # With a toolkit of ours, nvcc itself has accepted a host compiler, which may not be the one that torch checks.
+        # If opbuild chose the toolkit, nvcc has already accepted a host compiler, and torch may check a different one.
         if not ((build := begun_build()) and build.has_asked_for_cuda):
             check(*arguments, **named)
 
@@ -239,8 +239,8 @@ def _cuda_functions_for(module: Any) -> dict[str, object]:
 
 
 def take_over(module: ModuleType, stack: contextlib.ExitStack) -> None:
-    """Patch torch.utils.cpp_extension until `stack` is closed. Its class changes in place, as packages subclass it."""
-    # From 2.16 on, asking for the class by its name imports much of setuptools.
+    """Patch cpp_extension until `stack` is closed. BuildExtension is changed in place, as packages subclass it."""
+    # From torch 2.16 on, reading `module.BuildExtension` imports much of setuptools.
     kind = vars(module).get("_BUILD_EXTENSION_CLASS") or module.BuildExtension
     if "is_opbuilds" not in vars(kind):
         stack.enter_context(_replaced(kind, is_opbuilds=True, **_methods_for(kind)))

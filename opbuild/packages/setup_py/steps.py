@@ -1,4 +1,4 @@
-"""Runs the commands of one package: its compiles through the launcher, and its links as they are."""
+"""Runs the commands of one package: compiles through the object cache, and other commands, such as links, directly."""
 
 from __future__ import annotations
 
@@ -55,11 +55,11 @@ def steps_of_ninja(folder: Path) -> list[Step]:
 
 
 class _Compiled(NamedTuple):
-    """A compile that has run, and whose extension has not yet taken its object."""
+    """A finished compile whose object file has not yet been handed over to its extension."""
 
     result: CommandResult
     object: Path
-    own_files: stamps.Stamps  # the script may rewrite one of these before the object is due
+    own_files: stamps.Stamps  # files that the compile read; the setup script may rewrite them before the object is used
 
 
 def _cpu_features(workspace: Workspace) -> set[str]:
@@ -72,7 +72,7 @@ def _cpu_features(workspace: Workspace) -> set[str]:
 
 
 class Steps:
-    """Runs the steps of one BuildExtension, which has the private `folder`."""
+    """Runs the steps of one BuildExtension. `folder` is a private folder for temporary files."""
 
     def __init__(self, build: PackageBuild, label: str, checkout_use: CheckoutUse, folder: Path) -> None:
         self._build, self._label, self._cache = build, label, places.writable()
@@ -107,7 +107,7 @@ class Steps:
         self._mended.update(zip(new, self._mender.mended(new), strict=True))
 
     def _compile_in(self, step: Step) -> Command | None:
-        """Return the step's compile, if the core can track it."""
+        """Return the step as a compile command for the object cache, or None if the cache cannot handle the step."""
         written = take_apart(self._mended[step], step.cwd)
         return written and self._workspace(step.cwd).command_for(written)
 
@@ -130,9 +130,9 @@ class Steps:
             size_limit.enforce(self._cache, limit)
 
     def compile_all(self, steps: Sequence[Step], *, is_ahead: bool = False) -> None:
-        """Make the objects of these steps in parallel, and keep them for `run`. It stops early at a failure.
+        """Compile these steps in parallel, and keep the results for `run`. After a failure, some may not be compiled.
 
-        Ahead of their turn, objects get private paths, as two extensions may compile one source to one path.
+        With `is_ahead`, objects get temporary paths, as two extensions may compile one source to one path.
         """
         self._mend(steps)
         by_folder: dict[Path, dict[Step, Command]] = {}
@@ -140,7 +140,7 @@ class Steps:
             if step in self._compiled or not (command := self._compile_in(step)):
                 continue
             if is_ahead and options.any_has(Trait.LEAVES_FILES, command.compiler):
-                continue  # the files that it leaves are named after its object
+                continue  # its extra outputs, such as .gcno files, would be named after the temporary object
             (step.cwd / command.output).parent.mkdir(parents=True, exist_ok=True)
             private = command._replace(output=f"{self._folder}/unit{next(self._numbers)}.o")
             by_folder.setdefault(step.cwd, {})[step] = private if is_ahead else command
@@ -177,14 +177,14 @@ class Steps:
     def run(self, steps: Sequence[Step]) -> None:
         """Leave the outputs of these steps where torch expects them, or raise the first failure.
 
-        Only neighbouring compiles run together, as any other command may write a file that a later compile reads.
+        Only consecutive compiles run in parallel, as any other command may write a file that a later compile reads.
         """
         self._mend(steps)
         stretches = itertools.groupby(dict.fromkeys(steps), lambda step: bool(self._compile_in(step)))
         try:
             for number, (are_compiles, stretch) in enumerate(stretches):
                 if are_compiles and number:
-                    self._compiled.clear()  # compiled ahead, before the commands that have just run
+                    self._compiled.clear()  # the commands that just ran may have changed these objects' inputs
                 if are_compiles:
                     self._compile_and_take(list(stretch))
                 else:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class ImportHook:
-    """Intercepts imports, first on `sys.meta_path`. An action gets the module and a function that executes it."""
+    """A finder for the front of `sys.meta_path`. Each action gets its module and a function that executes it."""
 
     def __init__(self, actions: "Mapping[str, Callable[[Any, Callable[[Any], None]], None]]") -> None:
         self._actions, self._is_searching = actions, False

@@ -70,7 +70,7 @@ def _after_cpp_extension(module: "Any", execute: "Any") -> None:
 
 
 class _LastFinder:
-    """Finds the modules that old setup scripts take for granted, once no other finder has."""
+    """Fetches pkg_resources or wheel for an old setup script that imports it, if no other finder has found it."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
         if name in ("pkg_resources", "wheel") and is_in_a_setup_script() and _has_opbuild():
