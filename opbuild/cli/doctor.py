@@ -32,7 +32,8 @@ def _without_home(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [_without_home(item) for item in value]
     home = os.path.expanduser("~").rstrip("/")
-    return re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w.-])", "~", value) if home and isinstance(value, str) else value
+    at_a_paths_start = rf"(?<![\w/])(-[A-Za-z]+)?{re.escape(home)}(?![\w.-])"  # also right after an option, such as -I
+    return re.sub(at_a_paths_start, r"\1~", value) if home and isinstance(value, str) else value
 
 
 def _store_text(store: dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 
+from opbuild.cli import doctor
 from tests import support
 from tests.support import BEST, cli, cli_json
 
@@ -186,3 +187,9 @@ def test_a_folder_that_cannot_be_read_gives_no_traceback(tmp_path, words):
     done = support.without_roots_powers(sys.executable, "-m", "opbuild", *words, cwd=tmp_path, **variables)
     assert "Traceback" not in done.stderr
     assert "closed" in done.stdout + done.stderr or words[1] == "clear"
+
+
+def test_the_report_hides_the_home_folder_within_flags_too(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/user")
+    hidden = doctor._without_home("c++ -I/home/user/x -isystem/home/user --sysroot=/home/user /data/home/user")
+    assert hidden == "c++ -I~/x -isystem~ --sysroot=~ /data/home/user"

@@ -58,7 +58,7 @@ class Progress:
 
     def update(self, compiled: int, reused: int = 0) -> None:
         now, done = time.monotonic(), min(compiled + reused, self._total)
-        if compiled != self._compiled:
+        if compiled and compiled != self._compiled:  # the count starts again at 0 if the worker is replaced
             self._compiled, self._expected_end = compiled, now + (now - self._started) / compiled * (self._total - done)
         text = f"{self._op}: {done} of {self._total} files compiled, {now - self._started:.0f} s"
         if self._expected_end > now + 1:

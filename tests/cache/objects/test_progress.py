@@ -65,3 +65,11 @@ def test_the_rest_is_estimated_from_the_files_that_were_really_compiled(clock, m
     clock[0] = 20
     shown.update(compiled=2, reused=5)
     assert log.getvalue() == "opbuild: op: 7 of 10 files compiled, 20 s, about 30 s more\n"
+
+
+def test_a_count_that_starts_again_is_shown(clock):
+    shown = progress.Progress("op", 2, (lines := []).append)
+    shown.update(1)
+    clock[0] = 100
+    shown.update(0)
+    assert lines == ["op: 0 of 2 files compiled, 100 s"]
