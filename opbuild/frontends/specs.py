@@ -104,7 +104,7 @@ def _with_torchs_variables(inputs: BuildInputs) -> BuildInputs:
 
 
 def _asked_target(inputs: BuildInputs, features: tuple[str, ...], best: CpuTarget) -> CpuTarget | None:
-    """Return the CPU target that the op's own flags select, or None if cpu_arch() or simd_width() selects it."""
+    """Return the CPU target that the op's flags ask for, or None for a portable level from the builder's cpu_arch()."""
     asked = cpu.as_asked(best.machine, inputs.cpu_flags, inputs.nvcc_cpu_flags, features)
     if not asked.is_native:
         return None if inputs.follows else asked

@@ -143,7 +143,8 @@ class Worker:
         listed = os.fsdecode((self.folder / server.LINKERS_LIST).read_bytes())
         linker_output = listed + results[commands.library].printed  # old versions of gold print the list on stderr
         dependencies = {output: result.dependencies for output, result in results.items() if result.dependencies}
-        if any(unit.output not in dependencies for unit in commands.units):
+        of_sources = commands.units[: len(plan.sources)]  # the source that holds NVRTC's images reads no file
+        if any(unit.output not in dependencies for unit in of_sources):
             needed = "flags with which a compiler lists what it reads"
             fix = "take out those that start with -M or -Wp,-M"
             raise Unsupported(f"cannot tell what {plan.op} was built from", needed, fix=fix)

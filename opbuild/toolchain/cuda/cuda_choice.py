@@ -77,7 +77,7 @@ class CudaChoice:
     compiler: CudaCompiler
     added: tuple[CudaArch, ...]  # the architectures that are built in addition to `own_images`
     notes: tuple[str, ...] = ()
-    dropped: tuple[CudaArch, ...] = ()  # the architectures from the list or the op's flags that are not built
+    dropped: tuple[CudaArch, ...] = ()  # asked for by TORCH_CUDA_ARCH_LIST or the op's flags, but not built
     changes: tuple[str, ...] = ()  # differences from the request, which the build prints as warnings
     own_flags: tuple[str, ...] = ()
     own_images: tuple[CudaArch, ...] = ()
