@@ -1,6 +1,10 @@
-"""Times FusedAdam.step() on a GPU, as each compiler builds it, against torch's fused AdamW and a plain copy.
+"""Times the optimizers on a GPU.
 
-python benchmarks/gpu.py
+python benchmarks/gpu.py [formats] [models] [offload]
+
+formats  FusedAdam.step() in each number format, as each compiler builds it, against torch and a plain copy
+models   real models' shapes: plain, clipped, from a graph and with 8 bits, against torch, bitsandbytes and torchao
+offload  whole iterations against ZeRO-Offload, Reflow and torchao; it needs transformers, and 40 GB of host memory
 """
 
 from __future__ import annotations
@@ -13,6 +17,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import common
+import gpu_models
+import gpu_offload
 import torch
 
 import opbuild
@@ -84,9 +90,7 @@ def contestants(case: Case, compilers: list[str]) -> dict[str, Callable[[], obje
     return found
 
 
-def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("this benchmark needs a GPU and a CUDA build of torch")
+def formats() -> None:
     compilers = ["nvcc", "nvrtc"] if toolkit.candidates() else ["nvrtc"]
     columns, rows = [*compilers, "torch fused", "copy"], []
     for case in CASES:
@@ -96,9 +100,21 @@ def main() -> None:
         against_torch = f"{times['torch fused']['median'] / ours:.2f}x" if "torch fused" in times else "-"
         of_copy = f"{times['copy']['median'] / ours:.0%}" if "copy" in times else "-"
         rows.append([case.name, *(common.cell(times.get(who)) for who in columns), against_torch, of_copy])
-    print(torch.cuda.get_device_name(), f"torch {torch.__version__}", opbuild.load("fused_adam").info.target)
+    del os.environ["OPBUILD_CUDA_COMPILER"]
     print(f"{LARGE[0] >> 20}M elements unless a row says otherwise. The ratios are those of our slower build.")
     common.print_table(["Work, in ms", *columns, "Against torch", "Of copy bandwidth"], rows)
+
+
+def main() -> None:
+    tables = {"formats": formats, "models": gpu_models.main, "offload": gpu_offload.main}
+    if not set(wanted := sys.argv[1:] or tables) <= set(tables):
+        sys.exit(__doc__)
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs a GPU and a CUDA build of torch")
+    print(torch.cuda.get_device_name(), f"torch {torch.__version__}", opbuild.load("fused_adam").info.target)
+    for name in wanted:
+        tables[name]()
+        torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

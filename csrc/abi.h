@@ -1,13 +1,14 @@
-// The plain-C interface of both kernel libraries. opbuild/kernels/abi.py mirrors it field by field.
+// The plain-C interface of both kernel libraries. opbuild/optim/kernels/abi.py mirrors it field by field.
 #pragma once
 
-#include "adam/operands.h"
+#include "adam/coefficients.h"
 #include "common/aliasing.h"
 
 namespace opbuild {
 
 constexpr int32_t kCpu = -1;              // any other device is a CUDA ordinal
 constexpr int64_t kWorthThreads = 12288;  // elements; one CPU thread finishes fewer before others have woken
+constexpr int64_t kCountOnDevice = -1;  // as a row's step: its counter lies on its GPU, and is advanced there
 
 // One parameter's part in a step.
 struct Row {
@@ -19,13 +20,6 @@ struct Row {
   int32_t group;
   int32_t device;
   int32_t bucket;  // rows whose squared gradients are summed together
-};
-
-// The hyper-parameters of one parameter group.
-struct Group {
-  double lr, beta1, beta2, eps, weight_decay;
-  uint64_t seed;
-  int32_t decoupled, bias_correction, maximize;
 };
 
 // A call covers those of its rows that are on `device`.
@@ -40,6 +34,10 @@ struct Call {
   float scale;
   int32_t device;
   int32_t threads;
+  // These three lie on a GPU. They need every row of a step to have kCountOnDevice, as does a group's lr_at.
+  const float* loss_scale_at;  // if set, it divides `scale`
+  const float* overflow_at;    // if set and not 0, the step changes nothing
+  Prepared* prepared;          // room for one for each row
 };
 
 inline bool takes_part(const Row& row, const Call& call) {
@@ -64,9 +62,11 @@ int for_each_round(const Call& call, Run run) {
 
 // Both return 0, kOutOfMemory or one of CUDA's error codes.
 OPBUILD_EXPORT int opbuild_step(const opbuild::Call* call);
-// Adds the squared gradients of one bucket to `sums`: opbuild_sum_slots() doubles on the call's device.
-// They are scaled first, as the square of a gradient under a large loss scale would overflow.
-OPBUILD_EXPORT int opbuild_sum_squares(const opbuild::Call* call, int32_t bucket, double* sums);
+// Works out the norm of one bucket's gradients, and the factor that clips them to `limit`. The gradients are
+// scaled first, as a square under a large loss scale would overflow. `scratch` has room for
+// opbuild_sum_slots() doubles. It and `out` lie on the call's device.
+OPBUILD_EXPORT int opbuild_norm(const opbuild::Call* call, int32_t bucket, double limit, double* scratch,
+                                opbuild::Norm* out);
 OPBUILD_EXPORT int64_t opbuild_sum_slots();
 // The formats that have code of their own, ending with kAnyFormat.
 OPBUILD_EXPORT const uint32_t* opbuild_formats();

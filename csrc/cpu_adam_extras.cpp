@@ -39,7 +39,7 @@ OPBUILD_EXPORT int opbuild_undo(const Call* call) { return run_rows(*call, run_p
 
 OPBUILD_EXPORT int64_t opbuild_sum_slots() { return 1; }
 
-OPBUILD_EXPORT int opbuild_sum_squares(const Call* call, int32_t bucket, double* sums) {
+OPBUILD_EXPORT int opbuild_norm(const Call* call, int32_t bucket, double limit, double*, Norm* out) {
   // Blocks of a fixed size, added in order: the same bits at every thread count.
   constexpr int64_t kBlock = Sweep::kBlock / 4;
   Sweep sweep(*call);
@@ -58,6 +58,8 @@ OPBUILD_EXPORT int opbuild_sum_squares(const Call* call, int32_t bucket, double*
       });
     }
   });
-  for (int64_t block = 0; block < sweep.blocks(kBlock); ++block) *sums += partial[block];
+  double squares = 0;
+  for (int64_t block = 0; block < sweep.blocks(kBlock); ++block) squares += partial[block];
+  *out = norm_of(squares, limit, call->scale);
   return 0;
 }

@@ -11,13 +11,12 @@ namespace {
 struct RuntimeLauncher {
   const Call& call;
 
-  int launch(int kernel, uint32_t blocks, Batch& batch) const {
-#define ADDRESS(name, format) name,
-    void (*const kernels[kKernels])(Batch) = {OPBUILD_STEP_KERNELS(ADDRESS) sum_squares};
-    void* arguments[] = {&batch};
-    // As an untyped pointer: the overloads that take a function differ between versions of CUDA.
-    const void* function = reinterpret_cast<const void*>(kernels[kernel]);
-    return cudaLaunchKernel(function, dim3(blocks), dim3(kThreads), arguments, 0, cudaStream_t(call.stream));
+  int launch(int kernel, uint32_t blocks, uint32_t threads, void* argument) const {
+    // As untyped pointers: the overloads that take a function differ between versions of CUDA.
+#define ADDRESS(name, unused) reinterpret_cast<const void*>(name),
+    const void* const kernels[kKernels] = {OPBUILD_STEP_KERNELS(ADDRESS) OPBUILD_OTHER_KERNELS(ADDRESS)};
+    return cudaLaunchKernel(kernels[kernel], dim3(blocks), dim3(threads), &argument, 0,
+                            cudaStream_t(call.stream));
   }
 };
 
@@ -36,9 +35,9 @@ OPBUILD_EXPORT int opbuild_step(const Call* call) {
   return queue_step(*call, RuntimeLauncher{*call});
 }
 
-OPBUILD_EXPORT int opbuild_sum_squares(const Call* call, int32_t bucket, double* sums) {
+OPBUILD_EXPORT int opbuild_norm(const Call* call, int32_t bucket, double limit, double* scratch, Norm* out) {
   if (const cudaError_t error = make_current(call->device)) return error;
-  return queue_sum_squares(*call, bucket, sums, RuntimeLauncher{*call});
+  return queue_norm(*call, bucket, limit, scratch, out, RuntimeLauncher{*call});
 }
 
 OPBUILD_EXPORT const char* opbuild_error_text(int error) { return cudaGetErrorString(cudaError_t(error)); }

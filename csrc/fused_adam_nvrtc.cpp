@@ -14,8 +14,8 @@ namespace {
 
 DriverApi driver;
 
-#define NAME(name, format) #name,
-constexpr const char* kKernelNames[kKernels] = {OPBUILD_STEP_KERNELS(NAME) "sum_squares"};
+#define NAME(name, unused) #name,
+constexpr const char* kKernelNames[kKernels] = {OPBUILD_STEP_KERNELS(NAME) OPBUILD_OTHER_KERNELS(NAME)};
 
 // The kernels as loaded on one device. It lasts as long as the process, and never changes.
 struct Session {
@@ -53,9 +53,8 @@ struct DriverLauncher {
   explicit DriverLauncher(const Call& call)
       : session(*static_cast<const Session*>(call.session)), stream(static_cast<CUstream_st*>(call.stream)) {}
 
-  int launch(int kernel, uint32_t blocks, Batch& batch) const {
-    void* arguments[] = {&batch};
-    return driver.cuLaunchKernel(session.kernels[kernel], blocks, 1, 1, kThreads, 1, 1, 0, stream, arguments,
+  int launch(int kernel, uint32_t blocks, uint32_t threads, void* argument) const {
+    return driver.cuLaunchKernel(session.kernels[kernel], blocks, 1, 1, threads, 1, 1, 0, stream, &argument,
                                  nullptr);
   }
 };
@@ -95,10 +94,10 @@ OPBUILD_EXPORT int opbuild_step(const Call* call) {
   return in_context(launcher.session.context, [&] { return queue_step(*call, launcher); });
 }
 
-OPBUILD_EXPORT int opbuild_sum_squares(const Call* call, int32_t bucket, double* sums) {
+OPBUILD_EXPORT int opbuild_norm(const Call* call, int32_t bucket, double limit, double* scratch, Norm* out) {
   const DriverLauncher launcher(*call);
   return in_context(launcher.session.context,
-                    [&] { return queue_sum_squares(*call, bucket, sums, launcher); });
+                    [&] { return queue_norm(*call, bucket, limit, scratch, out, launcher); });
 }
 
 OPBUILD_EXPORT const char* opbuild_error_text(int error) {

@@ -25,7 +25,7 @@ def major():
 
 def slots(major):
     """The tensors in one launch."""
-    return 256 if major >= 13 else 56
+    return 256 if major >= 13 else 55
 
 
 def in_site_packages(pattern, what):
@@ -76,7 +76,7 @@ def dump(*arguments, home=None):
     return support.run(program, *arguments, PATH=program.parent).stdout
 
 
-def assert_exact_arithmetic(ptx, kernels=13):
+def assert_exact_arithmetic(ptx, kernels=15):
     """Every floating-point operation rounds to nearest on its own. Without .rn, ptxas would be free to fuse."""
     assert ptx.count(".entry ") == kernels
     assert not re.findall(r"\b(?:fma|mad)\.\S*f(?:16|32|64)|\S*\.(?:approx|full|ftz)\b\S*", ptx)

@@ -19,11 +19,12 @@ _RESULTS = {
     },
     **{name: (_ANY_BITS, f"{{0}} {sign} {{1}}") for name, sign in (("and", "&"), ("or", "|"), ("xor", "^"))},
     "mad.lo": (_INTEGERS, "{0} * {1} + {2}"),
-    "neg": (_INTEGERS, "-{0}"),
+    "neg": ((*_INTEGERS, "f32"), "-{0}"),
+    "abs": (("f32",), "__builtin_fabsf({0})"),
     "not": (_ANY_BITS, "~{0}"),
     "min": (_INTEGERS, "{0} < {1} ? {0} : {1}"),
     "max": ((*_INTEGERS, "f32"), "{0} > {1} || {1} != {1} ? {0} : {1}"),
-    "sqrt.rn": (("f32",), "__builtin_sqrtf({0})"),
+    "sqrt.rn": (_FLOATS, "square_root({0})"),
     "cvta.to.global": (("u64",), "{0}"),
     "shf.r.wrap": (("b32",), "(u64({1}) << 32 | {0}) >> {2} % 32"),
     "prmt": (("b32",), "permuted({0}, {1}, {2})"),
@@ -37,7 +38,10 @@ _WITH_COUNTS = {
 }
 _CONVERSIONS = {
     "f64.f32": "{}",
+    "rn.f32.f64": "{}",
     "rn.f32.s32": "{}",
+    "rn.f32.s64": "{}",
+    "rzi.s64.f32": "truncated_wide({})",
     "rzi.s32.f32": "truncated({})",
     "f32.f16": "{}",
     "rn.f16.f32": "{}",
@@ -130,6 +134,7 @@ class _Kernel:
         results = {name: f"{a} {sign} {b}" for name, sign in _COMPARISONS.items()}
         results |= {"ne": f"{a} < {b} || {a} > {b}", "num": f"{a} == {a} && {b} == {b}"}
         results["nan"] = f"!({results['num']})"
+        results |= {f"{name}u": f"{results[name]} || {results['nan']}" for name in (*_COMPARISONS, "ne")}
         return self.set(to, "pred", results[how])
 
     def statement(self, opcode, operands):

@@ -80,7 +80,8 @@ for case in CASES:
         torch.testing.assert_close(found, (weights, saved["state"]), rtol=0, atol=0, check_dtype=not is_widened)
         assert not is_widened or found[1][0]["exp_avg"].dtype == torch.float32
         # The noise differs between releases. A pickle keeps its options, and so the old default of rounding to nearest.
-        has_other_noise = case in ("stochastic", "decoupled") or (case == "default" and restore is not from_pickle)
+        keeps_nearest = restore is from_pickle and sys.argv[2] != "3be108d"
+        has_other_noise = case in ("stochastic", "decoupled") or (case == "default" and not keeps_nearest)
         slack = {"rtol": 0.03, "atol": 0.02} if is_widened or has_other_noise else {"rtol": 0, "atol": 0}
         expected = torch.load(f"{folder}/{case}.expected")
         torch.testing.assert_close(train(model, optimizer), expected, check_dtype=not is_widened, **slack)
@@ -280,16 +281,6 @@ def test_its_recording_builds_a_store_that_serves_the_job_and_gains_nothing_from
     assert (tmp_path / "ops.json").read_text() == recorded
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("release", [FOURTH], indirect=True)
-def test_its_own_kernel_loads_as_its_sources_have_not_changed(release):
-    old_cache = {"OPBUILD_CACHE_DIR": release.folder / "cache"}
-    assert support.load(support.LOAD_ADAM, OPBUILD_NO_COMPILE=1, **old_cache) == (support.BEST, "cache")
-
-
-@pytest.mark.parametrize(
-    "release", [SECOND, *(pytest.param(each, marks=pytest.mark.slow) for each in (FIRST, THIRD))], indirect=True
-)
 def test_its_own_kernel_is_listed_and_passed_over_with_the_reason(release):
     old_cache = {"OPBUILD_CACHE_DIR": release.folder / "cache"}
     [entry] = (each for each in support.cli_json("cache", "list", **old_cache)["entries"] if each["op"] == "cpu_adam")
@@ -298,12 +289,13 @@ def test_its_own_kernel_is_listed_and_passed_over_with_the_reason(release):
     assert "built from other sources" in python(support.LOAD_ADAM, ok=False, OPBUILD_NO_COMPILE=1, **old_cache).stderr
 
 
-@pytest.mark.parametrize("release", [SECOND], indirect=True)
+@pytest.mark.parametrize("release", [SECOND, pytest.param(FOURTH, marks=pytest.mark.slow)], indirect=True)
 def test_its_own_kernel_still_loads_while_the_sources_are_the_same(release, tmp_path):
     shutil.rmtree(support.copy_of_project(tmp_path) / "csrc")
     shutil.copytree(release.folder / "csrc", tmp_path / "csrc")
-    definitions = tmp_path / "opbuild/optim/kernels/definitions.py"
-    definitions.write_text(definitions.read_text().replace('CSRC / "cpu_adam_extras.cpp", ', ""))  # it had one fewer
+    if release.commit == SECOND:  # which had one source fewer
+        definitions = tmp_path / "opbuild/optim/kernels/definitions.py"
+        definitions.write_text(definitions.read_text().replace('CSRC / "cpu_adam_extras.cpp", ', ""))
     options = release.options | {"cwd": tmp_path, "PYTHONPATH": tmp_path}
     assert support.load(support.LOAD_ADAM, OPBUILD_NO_COMPILE=1, **options) == (support.BEST, "cache")
     assert support.cli_json("cache", "list", **options)["entries"][0]["runs_here"]

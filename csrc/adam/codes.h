@@ -41,12 +41,13 @@ OPBUILD_INLINE void update_coded_moments(const Arrays& a, uint32_t format, const
   take_in<V>(gradient_at<V>(a, format, r, i), r, m, v);
 }
 
-// The noise that the weights would get with any other moments.
+// The noise for rounding the weights, given the new exp_avg_sq.
 template <class V>
-OPBUILD_INLINE typename V::U weight_noise_at(uint32_t format, const Schedule& s, int64_t i) {
-  typename V::U for_moments, for_weights = V::word(0);
-  if (format & kStochastic) noise_at<V>(s.noise_key + uint32_t(i), for_weights, for_moments);
-  return for_weights;
+OPBUILD_INLINE typename V::U weight_noise_at(uint32_t format, const Schedule& s, int64_t i, typename V::F v) {
+  if (!(format & kStochastic)) return V::word(0);
+  typename V::U for_weights, for_moments;
+  noise_at<V>(s.noise_key + uint32_t(i), for_weights, for_moments);
+  return salted<V>(for_weights, v);
 }
 
 // An element that is NaN or has overflowed starts again from zero, and so leaves its block's scales alone.

@@ -80,4 +80,11 @@ struct Schedule {
   uint32_t step;
 };
 
+// The constants of one parameter's step, where a GPU works them out from a count in its own memory.
+struct alignas(16) Prepared {
+  Schedule schedule;
+  float grad_scale, decay;  // in place of those in Rates
+  uint32_t is_skipped;
+};
+
 }  // namespace opbuild

@@ -40,6 +40,14 @@ OPBUILD_INLINE void take_in(typename V::F g, const Rates& r, typename V::F& m, t
   v = V::add(times<V>(v, r.beta2), V::mul(times<V>(g, r.one_minus_beta2), g));
 }
 
+// Mixes the low bits of the new exp_avg_sq into the weights' noise, which stays uniform. The noise alone
+// follows from the step count, so each new optimizer would round a weight just as the last one did. Replicas
+// have equal gradients, and so still get equal noise.
+template <class V>
+OPBUILD_INLINE typename V::U salted(typename V::U noise, typename V::F v) {
+  return V::word_xor(noise, V::word_and(V::bits(v), V::word(0xffff)));
+}
+
 // The update of the lanes at `i` has three stages, which a CPU overlaps across neighbouring vectors.
 // The first gives the new moments, unrounded, and the noise for rounding the weights.
 template <class V>
@@ -54,7 +62,10 @@ OPBUILD_INLINE void update_moments(const Arrays& a, uint32_t format, const Rates
     v = V::zero_if_less(v, v, V::splat(r.smallest_exp_avg_sq));
   }
   typename V::U for_moments = noise = V::word(0);
-  if (format & kStochastic) noise_at<V>(s.noise_key + uint32_t(i), noise, for_moments);
+  if (format & kStochastic) {
+    noise_at<V>(s.noise_key + uint32_t(i), noise, for_moments);
+    noise = salted<V>(noise, v);
+  }
   store<V>(a.exp_avg, moments, i, m, moment_rounding_of(format), for_moments);
   store<V>(a.exp_avg_sq, moments, i, v, moment_rounding_of(format), for_moments);
 }
@@ -71,7 +82,8 @@ OPBUILD_INLINE void update_weights(const Arrays& a, uint32_t format, const Rates
                                    int64_t i, typename V::F direction, typename V::U noise) {
   typename V::F p = weight_at<V>(a, format, i);
   typename V::F change = times<V>(direction, s.step_size);
-  if (__builtin_expect(r.mode == kDecoupled, true)) change = V::add(change, times<V>(p, r.decay));
+  // An infinite weight, such as a masked logit, stays as it is. Its own decay would make it NaN.
+  if (__builtin_expect(r.mode == kDecoupled, true)) change = V::add(change, times<V>(V::finite(p), r.decay));
   p = V::sub(p, change);
   store<V>(a.param, param_dtype(format), i, p, rounding_of(format), noise);
   if (copy_dtype(format) != kAbsent) store<V>(a.copy, copy_dtype(format), i, p);
@@ -92,7 +104,8 @@ OPBUILD_INLINE void undo(const Arrays& a, uint32_t format, const Rates& r, const
   const Dtype moments = moment_dtype(format);
   F g = times<V>(load<V>(a.grad, grad_dtype(format), i), r.grad_scale);
   F m = load<V>(a.exp_avg, moments, i);
-  F v = load<V>(a.exp_avg_sq, moments, i);
+  const F newer_v = load<V>(a.exp_avg_sq, moments, i);
+  F v = newer_v;
   F p = V::add(load<V>(a.param, param_dtype(format), i), times<V>(direction_of<V>(m, v, s), s.step_size));
   if (r.mode == kDecoupled) p = V::add(p, times<V>(p, r.decay / (1 - r.decay)));
   if (r.mode == kL2) g = V::add(g, times<V>(p, r.decay));
@@ -101,9 +114,11 @@ OPBUILD_INLINE void undo(const Arrays& a, uint32_t format, const Rates& r, const
   // Rounding can leave a negative rest, whose square root would be NaN at the next step.
   v = V::zero_if_less(v, v, V::splat(r.smallest_exp_avg_sq));
   typename V::U for_weights = V::word(0), for_moments = V::word(0);
-  if (format & kStochastic) {  // the step's own noise, mirrored, takes a value back to where it came from
+  // The step's own noise, mirrored, takes a value back to where it came from. 16-bit moments have lost the
+  // weights' salt, so there a weight may land on a neighbour.
+  if (format & kStochastic) {
     noise_at<V>(s.noise_key + uint32_t(i), for_weights, for_moments);
-    for_weights = V::word_xor(for_weights, V::word(0xffff));
+    for_weights = V::word_xor(salted<V>(for_weights, newer_v), V::word(0xffff));
     for_moments = V::word_xor(for_moments, V::word(0xffff));
   }
   store<V>(a.param, param_dtype(format), i, p, rounding_of(format), for_weights);

@@ -52,7 +52,7 @@ __attribute__((noinline)) void whole_blocks(const Arrays a, uint32_t format, con
 #pragma GCC unroll 2
     for (int k = 0; k < kCodeBlock; k += lanes) {
       if (writes) {
-        const U noise = weight_noise_at<V>(format, s, older + k);
+        const U noise = weight_noise_at<V>(format, s, older + k, V::load(pending.v + k));
         update_weights<V>(a, format, r, s, older + k, V::load(pending.direction + k), noise);
         store_codes<V>(a, older + k, V::load(pending.m + k), V::load(pending.v + k), pending.inverse,
                        V::bits(V::load(dither_for_m + k)), V::bits(V::load(dither_for_v + k)));

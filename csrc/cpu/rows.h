@@ -1,7 +1,7 @@
 // Takes the rows of a call through the threads, and each thread's piece through the loops for its format.
 #pragma once
 
-#include "../adam/coefficients.h"
+#include "../adam/schedules.h"
 #include "../simd/pair.h"
 #include "../simd/scalar.h"
 #include "../simd/target.h"
@@ -43,14 +43,14 @@ inline int run_rows(const Call& call, RunPiece* run) {
   return for_each_round(call, [&](int64_t first, int64_t last) {
     sweep.lay_out(first, last, [](const Row&) { return true; });
     sweep.run(Sweep::kAlignment, [&sweep, call, scale, run](int64_t from, int64_t to) {
-      Scheduler scheduler(call);
+      Schedules schedules(call);
       Rates rates{};
       int32_t group = -1;
       sweep.for_each_piece(from, to, [&](int64_t i, int64_t begin, int64_t end) {
         const Row& row = call.rows[i];
         if (row.group != group) rates = rates_of(call.groups[group = row.group], scale);
         const bool has_next = sweep.starts_before(i + 1, to);
-        run(row, rates, scheduler.of(i), begin, end, has_next ? &call.rows[i + 1].arrays : nullptr);
+        run(row, rates, schedules.of(i), begin, end, has_next ? &call.rows[i + 1].arrays : nullptr);
       });
     });
     return 0;

@@ -1,10 +1,10 @@
-// What the host and the device agree on: the list of kernels, and the one argument that each takes.
+// What the host and the device agree on: the list of kernels, and the one argument of each.
 //
 // Arguments are copied when a launch is queued, so a step needs no table on the device, no pinned memory
 // and no wait.
 #pragma once
 
-#include "../adam/operands.h"
+#include "../adam/coefficients.h"
 
 // The host code around NVRTC's images is given this by the build.
 #ifndef OPBUILD_CUDA_MAJOR
@@ -38,6 +38,9 @@
   X(step_any, kAnyFormat)
 #endif
 
+// X(name, argument) for each of the other kernels.
+#define OPBUILD_OTHER_KERNELS(X) X(sum_squares, Batch) X(finish_norm, NormTotals) X(advance_counts, Counts)
+
 namespace opbuild {
 
 constexpr int kWarp = 32;
@@ -57,7 +60,7 @@ OPBUILD_INLINE constexpr int pack_size(uint32_t format) {
 struct Slot {
   Arrays arrays;
   int64_t body;
-  Schedule schedule;
+  Schedule schedule;  // in a batch with `prepared`, only its `step` is set: the index there
   uint32_t first_tile;
   uint16_t tail;
   uint8_t head;
@@ -65,16 +68,47 @@ struct Slot {
 };
 
 // Arguments may fill 4 KB, or 32 KB from CUDA 12.1 with driver 530. CUDA 12 also runs on driver 525.
-constexpr int kSlots = OPBUILD_CUDA_MAJOR >= 13 ? 256 : 56;
+constexpr int kSlots = OPBUILD_CUDA_MAJOR >= 13 ? 256 : 55;
 
 // Tensors of one format and one parameter group.
 struct Batch {
   Slot slots[kSlots];
-  const float* scale_at;
-  double* sums;
   Rates rates;
   uint32_t format, count, tiles;
+  // For a step. Either may be null.
+  const float* scale_at;
+  const Prepared* prepared;
+  // For sum_squares.
+  const float* loss_scale_at;
+  double* sums;
+  uint32_t sums_begun;  // how many hold a value from an earlier launch
 };
 static_assert(sizeof(Batch) <= (OPBUILD_CUDA_MAJOR >= 13 ? 32764 : 4096), "a batch must fit in a launch");
+
+// A call's scale of the gradients, with the values that a GradScaler keeps on the GPU. See Call.
+struct Scaling {
+  const float *loss_scale_at, *overflow_at;
+  float scale;
+};
+
+struct NormTotals {
+  Scaling scaling;
+  const double* sums;
+  Norm* out;
+  double limit;
+  uint32_t count;
+};
+
+constexpr int kCounters = 480;
+
+// Consecutive rows of one parameter group.
+struct Counts {
+  float* counters[kCounters];  // null for a row whose count is not on this GPU
+  Prepared* prepared;          // of the first of these rows
+  Group group;
+  Scaling scaling;
+  uint32_t count;
+};
+static_assert(sizeof(Counts) <= 4096, "the counts must fit in a launch");
 
 }  // namespace opbuild

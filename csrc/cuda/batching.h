@@ -1,18 +1,17 @@
 // The host's half of fused_adam, for both compilers: packs a call's rows into batches, and queues them.
 //
-// A Launcher has launch(kernel, blocks, batch), which returns 0 or CUDA's error code. Kernels are numbered
-// in the order of OPBUILD_STEP_KERNELS, and sum_squares comes last.
+// A Launcher has launch(kernel, blocks, threads, argument), which returns 0 or CUDA's error code. Kernels are
+// numbered in the order of OPBUILD_STEP_KERNELS, and then of OPBUILD_OTHER_KERNELS.
 #pragma once
 
-#include "../adam/coefficients.h"
+#include "../adam/schedules.h"
 #include "batch.h"
 
 namespace opbuild {
 
 #define OPBUILD_KERNEL_FORMAT(name, format) format,
 constexpr uint32_t kKernelFormats[] = {OPBUILD_STEP_KERNELS(OPBUILD_KERNEL_FORMAT)};
-constexpr int kSumKernel = sizeof kKernelFormats / sizeof *kKernelFormats;
-constexpr int kKernels = kSumKernel + 1;
+enum { kSumKernel = sizeof kKernelFormats / sizeof *kKernelFormats, kFinishKernel, kCountsKernel, kKernels };
 
 constexpr int64_t kMostTiles = 0x7fffffff;  // blocks in one launch
 constexpr int kInvalidValue = 1;            // the same code in CUDA's runtime and in its driver
@@ -75,25 +74,27 @@ int for_each_batch(const Call& call, int64_t first, int64_t last, Wanted wanted,
   const auto waiting = [&](int64_t i) {
     return !packed[i - first] && takes_part(call.rows[i], call) && wanted(call.rows[i]);
   };
-  Scheduler scheduler(call);
+  Schedules schedules(call);
   Batch batch{};
   int64_t row_in_slot[kSlots];
-  batch.scale_at = call.scale_at;
+  batch.scale_at = call.scale_at, batch.loss_scale_at = call.loss_scale_at;
   for (int64_t lead = first; lead < last; ++lead) {
     if (!waiting(lead)) continue;
     const int32_t group = call.rows[lead].group;
+    const bool is_prepared = call.rows[lead].step == kCountOnDevice;
+    batch.prepared = is_prepared ? call.prepared : nullptr;
     batch.format = call.rows[lead].format;
     batch.rates = rates_of(call.groups[group], call.scale);
     batch.count = batch.tiles = 0;
     for (int64_t i = lead; i < last && batch.count < kSlots; ++i) {
       const Row& row = call.rows[i];
-      if (!waiting(i) || row.format != batch.format) continue;
+      if (!waiting(i) || row.format != batch.format || (row.step == kCountOnDevice) != is_prepared) continue;
       if (row.group != group) break;  // a group's rows are adjacent
       Slot slot = slot_for(row);
       const int64_t tiles = slot.body ? (slot.body + kTile - 1) / kTile : 1;
       if (tiles > kMostTiles) return kInvalidValue;
       if (batch.tiles + tiles > kMostTiles) break;
-      slot.schedule = scheduler.of(i);
+      slot.schedule = is_prepared ? Schedule{0, 0, 0, uint32_t(i)} : schedules.of(i);
       slot.first_tile = batch.tiles;
       row_in_slot[batch.count] = i;
       batch.slots[batch.count++] = slot;
@@ -106,11 +107,38 @@ int for_each_batch(const Call& call, int64_t first, int64_t last, Wanted wanted,
   return 0;
 }
 
+inline Scaling scaling_of(const Call& call) { return {call.loss_scale_at, call.overflow_at, call.scale}; }
+
+// Queues the advance of every count that lies on the GPU. The count of an empty parameter advances too.
+template <class Launcher>
+int queue_counts(const Call& call, const Launcher& launcher) {
+  const auto is_counted = [&](const Row& row) {
+    return row.step == kCountOnDevice && row.device == call.device;
+  };
+  for (int64_t first = 0; first < call.count; ++first) {
+    if (!is_counted(call.rows[first])) continue;
+    const int32_t group = call.rows[first].group;
+    Counts counts{{}, call.prepared + first, call.groups[group], scaling_of(call), 0};
+    for (int k = 0; k < kCounters && first + k < call.count; ++k) {
+      const Row& row = call.rows[first + k];
+      if (!is_counted(row)) continue;
+      if (row.group != group) break;
+      counts.counters[k] = static_cast<float*>(row.counter);
+      counts.count = k + 1;
+    }
+    const uint32_t blocks = (counts.count + kThreads - 1) / kThreads;
+    if (const int error = launcher.launch(kCountsKernel, blocks, kThreads, &counts)) return error;
+    first += counts.count - 1;
+  }
+  return 0;
+}
+
 template <class Launcher>
 int queue_step(const Call& call, const Launcher& launcher) {
+  if (const int error = call.prepared ? queue_counts(call, launcher) : 0) return error;
   const auto every_row = [](const Row&) { return true; };
   const auto launch = [&](Batch& batch) {
-    return launcher.launch(step_kernel_for(batch.format), batch.tiles, batch);
+    return launcher.launch(step_kernel_for(batch.format), batch.tiles, kThreads, &batch);
   };
   return for_each_round(call, [&](int64_t first, int64_t last) {
     return for_each_batch(call, first, last, every_row, slot_for_step, launch);
@@ -118,12 +146,18 @@ int queue_step(const Call& call, const Launcher& launcher) {
 }
 
 template <class Launcher>
-int queue_sum_squares(const Call& call, int32_t bucket, double* sums, const Launcher& launcher) {
+int queue_norm(const Call& call, int32_t bucket, double limit, double* sums, Norm* out,
+               const Launcher& launcher) {
+  NormTotals totals{scaling_of(call), sums, out, limit, 0};
   const auto in_bucket = [&](const Row& row) { return row.bucket == bucket; };
-  return for_each_batch(call, 0, call.count, in_bucket, slot_for_sum, [&](Batch& batch) {
-    batch.sums = sums;
-    return launcher.launch(kSumKernel, batch.tiles < kSumBlocks ? batch.tiles : kSumBlocks, batch);
+  const int error = for_each_batch(call, 0, call.count, in_bucket, slot_for_sum, [&](Batch& batch) {
+    const uint32_t blocks = batch.tiles < kSumBlocks ? batch.tiles : kSumBlocks;
+    const uint32_t warps = blocks * (kThreads / kWarp);
+    batch.sums = sums, batch.sums_begun = totals.count;
+    if (warps > totals.count) totals.count = warps;
+    return launcher.launch(kSumKernel, blocks, kThreads, &batch);
   });
+  return error ? error : launcher.launch(kFinishKernel, 1, kWarp, &totals);
 }
 
 }  // namespace opbuild

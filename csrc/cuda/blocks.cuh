@@ -17,7 +17,7 @@ struct CodedPack {
   OPBUILD_DEVICE bool may_be_shifted() const { return kCount > 1 && slot.shifted; }
 
   // Moves the weights, and keeps the new moments.
-  OPBUILD_DEVICE void step(const Rates& rates) {
+  OPBUILD_DEVICE void step(const Rates& rates, Schedule s) {
     const Arrays& a = slot.arrays;
     const bool has_copy = copy_dtype(format) != kAbsent;
     Staged param(a.param, param_dtype(format), i, kCount);
@@ -34,13 +34,13 @@ struct CodedPack {
     }
 
     const Arrays in_registers{&param.chunk, &grad.chunk, &codes.chunk, nullptr, &copy.chunk};
-    Schedule s = slot.schedule;
     s.noise_key += uint32_t(i);  // the update adds an element's index, which here counts from `i`
     OPBUILD_UNROLL for (int k = 0; k < kCount; ++k) {
       update_coded_moments<Scalar>(in_registers, format, rates, scales, k, m[k], v[k]);
-      update_weights<Scalar>(in_registers, format, rates, s, k, direction_of<Scalar>(m[k], v[k], s),
-                             weight_noise_at<Scalar>(format, s, k));
+      const float direction = direction_of<Scalar>(m[k], v[k], s);
       forget_if_overflowed(m[k], v[k]);
+      update_weights<Scalar>(in_registers, format, rates, s, k, direction,
+                             weight_noise_at<Scalar>(format, s, k, v[k]));
     }
     param.write_back(may_be_shifted());
     if (has_copy) copy.write_back(may_be_shifted());
@@ -53,14 +53,14 @@ struct CodedPack {
     }
   }
 
-  OPBUILD_DEVICE void store(Scales scales) const {
+  OPBUILD_DEVICE void store(Scales scales, uint32_t step) const {
     Staged codes(slot.arrays.exp_avg, kCodes, i, kCount);
     const Arrays in_registers{nullptr, nullptr, &codes.chunk, nullptr, nullptr};
     const Scales inverse = inverse_of(scales);
     const uint32_t place = uint32_t(i) % kCodeBlock;
     OPBUILD_UNROLL for (int k = 0; k < kCount; ++k) {
       uint32_t for_m, for_v;
-      dither_at<Scalar>(slot.schedule.step, place + k, for_m, for_v);
+      dither_at<Scalar>(step, place + k, for_m, for_v);
       store_codes<Scalar>(in_registers, k, m[k], v[k], inverse, for_m, for_v);
     }
     codes.write_back(may_be_shifted());
@@ -80,13 +80,14 @@ OPBUILD_DEVICE Scales shared_scales(uint32_t largest_m, uint32_t largest_v) {
 }
 
 template <int kPack>
-OPBUILD_DEVICE void step_coded_tile(const Slot& slot, Tile tile, uint32_t format, const Rates& rates) {
+OPBUILD_DEVICE void step_coded_tile(const Slot& slot, Tile tile, uint32_t format, const Rates& rates,
+                                    const Schedule& schedule) {
   OPBUILD_ROLLED for (int k = threadIdx.x * kPack; k < tile.size; k += kThreads * kPack) {
     CodedPack<kPack> pack{slot, format, tile.begin + k};
     uint32_t largest_m = 0, largest_v = 0;
-    pack.step(rates);
+    pack.step(rates, schedule);
     pack.raise(largest_m, largest_v);
-    pack.store(shared_scales<kCodeBlock / kPack>(largest_m, largest_v));
+    pack.store(shared_scales<kCodeBlock / kPack>(largest_m, largest_v), schedule.step);
   }
 
   // A warp takes one block of the edges, two elements to a thread. The last block may be partial.
@@ -97,12 +98,12 @@ OPBUILD_DEVICE void step_coded_tile(const Slot& slot, Tile tile, uint32_t format
                           {slot, format, edge_element(slot, edge + kWarp)}};
   uint32_t largest_m = 0, largest_v = 0;
   OPBUILD_UNROLL for (int n = 0; n < 2; ++n) {
-    if (edge + n * kWarp < tile.edges) packs[n].step(rates);
+    if (edge + n * kWarp < tile.edges) packs[n].step(rates, schedule);
     packs[n].raise(largest_m, largest_v);
   }
   const Scales scales = shared_scales<kWarp>(largest_m, largest_v);
   OPBUILD_UNROLL for (int n = 0; n < 2; ++n) {
-    if (edge + n * kWarp < tile.edges) packs[n].store(scales);
+    if (edge + n * kWarp < tile.edges) packs[n].store(scales, schedule.step);
   }
 }
 

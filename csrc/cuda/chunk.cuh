@@ -17,6 +17,14 @@
 
 #define OPBUILD_DEVICE __device__ __forceinline__
 
+// Lets a kernel index its argument where it is, without a private copy in each thread. From CUDA 11.7.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700 && \
+    __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1107
+#define OPBUILD_IN_PLACE __grid_constant__
+#else
+#define OPBUILD_IN_PLACE
+#endif
+
 namespace opbuild {
 
 constexpr unsigned kWholeWarp = 0xffffffffu;

@@ -1,4 +1,4 @@
-// What the library uses of the CUDA driver. opbuild/kernels/c_interface.py fills it in on first use.
+// What the library uses of the CUDA driver. opbuild/optim/kernels/c_interface.py fills it in on first use.
 #pragma once
 
 #include "../common/imports.h"

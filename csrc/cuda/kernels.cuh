@@ -4,14 +4,7 @@
 #include "../adam/update.h"
 #include "../simd/scalar.h"
 #include "blocks.cuh"
-
-// Lets a kernel index its argument where it is, without a private copy in each thread. From CUDA 11.7.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700 && \
-    __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1107
-#define OPBUILD_IN_PLACE __grid_constant__
-#else
-#define OPBUILD_IN_PLACE
-#endif
+#include "scalars.cuh"
 
 // `blocks` must fit on a multiprocessor at once, which caps the registers of each thread.
 #define OPBUILD_KERNEL(name, blocks) \
@@ -21,7 +14,8 @@ namespace opbuild {
 
 // Updates kCount elements from `i`. All loads are issued before the first is used, so that they overlap.
 template <int kCount>
-OPBUILD_DEVICE void step_elements(const Slot& slot, uint32_t format, const Rates& rates, int64_t i) {
+OPBUILD_DEVICE void step_elements(const Slot& slot, uint32_t format, const Rates& rates, Schedule schedule,
+                                  int64_t i) {
   const Arrays& a = slot.arrays;
   const bool has_copy = copy_dtype(format) != kAbsent, shifted = kCount > 1 && slot.shifted;
   Staged param(a.param, param_dtype(format), i, kCount);
@@ -38,7 +32,6 @@ OPBUILD_DEVICE void step_elements(const Slot& slot, uint32_t format, const Rates
   }
 
   const Arrays in_registers{&param.chunk, &grad.chunk, &exp_avg.chunk, &exp_avg_sq.chunk, &copy.chunk};
-  Schedule schedule = slot.schedule;
   schedule.noise_key += uint32_t(i);  // the update adds an element's index, which here counts from `i`
   const auto update_all = [&](uint32_t parity) {
     schedule.noise_key = (schedule.noise_key & ~1u) + parity;
@@ -64,15 +57,21 @@ OPBUILD_DEVICE void step_tile(const Batch& batch) {
   const Tile tile = tile_of(slot, blockIdx.x);
   Rates rates = batch.rates;
   rates.changes_grad = true;  // on a GPU a product costs less than a branch
+  Schedule schedule = slot.schedule;
+  if (batch.prepared) {
+    const Prepared prepared = batch.prepared[schedule.step];
+    if (prepared.is_skipped) return;
+    schedule = prepared.schedule, rates.grad_scale = prepared.grad_scale, rates.decay = prepared.decay;
+  }
   if (batch.scale_at) rates.grad_scale *= *batch.scale_at;
   if constexpr (is_coded(kFormat)) {
-    step_coded_tile<kPack>(slot, tile, format, rates);
+    step_coded_tile<kPack>(slot, tile, format, rates, schedule);
   } else {
     OPBUILD_ROLLED for (int k = threadIdx.x * kPack; k < tile.size; k += kThreads * kPack) {
-      step_elements<kPack>(slot, format, rates, tile.begin + k);
+      step_elements<kPack>(slot, format, rates, schedule, tile.begin + k);
     }
     OPBUILD_ROLLED for (int edge = threadIdx.x; edge < tile.edges; edge += kThreads) {
-      step_elements<1>(slot, format, rates, edge_element(slot, edge));
+      step_elements<1>(slot, format, rates, schedule, edge_element(slot, edge));
     }
   }
 }
@@ -119,7 +118,8 @@ OPBUILD_DEVICE float squares_in_tile(const Slot& slot, Tile tile, float scale) {
 // Each warp adds to a sum of its own, so no atomic makes the order, and with it the bits, vary.
 OPBUILD_KERNEL(sum_squares, 4) {
   const Dtype dtype = grad_dtype(batch.format);
-  const float scale = batch.rates.grad_scale;
+  float scale = batch.rates.grad_scale;
+  if (batch.loss_scale_at) scale = Scalar::div(scale, *batch.loss_scale_at);
   double total = 0;
   for (uint32_t t = blockIdx.x; t < batch.tiles; t += gridDim.x) {
     const Slot& slot = slot_of(batch, t);
@@ -128,11 +128,10 @@ OPBUILD_KERNEL(sum_squares, 4) {
              : dtype == kBFloat16 ? squares_in_tile<kBFloat16>(slot, tile, scale)
                                   : squares_in_tile<kFloat16>(slot, tile, scale);
   }
-  // The last lane ends up with the sum of the whole warp.
-  OPBUILD_UNROLL for (int distance = 1; distance < kWarp; distance *= 2) {
-    total += __shfl_up_sync(kWholeWarp, total, distance);
-  }
-  if (threadIdx.x % kWarp == kWarp - 1) batch.sums[(blockIdx.x * kThreads + threadIdx.x) / kWarp] += total;
+  total = sum_over_warp(total);
+  const uint32_t warp = (blockIdx.x * kThreads + threadIdx.x) / kWarp;
+  if (threadIdx.x % kWarp == kWarp - 1)
+    batch.sums[warp] = warp < batch.sums_begun ? batch.sums[warp] + total : total;
 }
 
 }  // namespace opbuild

@@ -1,4 +1,4 @@
-// What the libraries use of CPython and of torch. opbuild/kernels/python_api.py fills it in, by name.
+// What the libraries use of CPython and of torch. opbuild/optim/kernels/python_api.py fills it in, by name.
 #pragma once
 
 #include "../common/imports.h"

@@ -7,8 +7,8 @@ namespace opbuild {
 
 constexpr int kDeclined = -2;
 
-// The twins of the checks in opbuild/kernels/hyperparameters.py, which owns the rules and the messages.
-// tests/kernels/test_twins.py holds the two together.
+// The twins of the checks in opbuild/optim/kernels/hyperparameters.py, which owns the rules and the messages.
+// tests/optim/kernels/test_twins.py holds the two together.
 inline bool valid(const Group& g, int64_t step, double scale) {
   const auto finite = [](double x) { return x >= 0 && x < 3.4e38; };
   const auto fraction = [](double x) { return x >= 0 && x < 1; };

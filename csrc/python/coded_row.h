@@ -46,16 +46,11 @@ inline bool are_scales_of(const Tensor& scales, const Tensor& weight) {
 
 // The twin of Table.put with codes. `weight` is null, or the parameter that `param` is the master of.
 inline bool fill_coded(Row& row, uint32_t options, Object param, Object grad, Object codes, Object scales,
-                       Object weight) {
-  const Object objects[] = {param, grad, codes, scales, weight};
+                       Object weight, const Offloaded& offloaded) {
   Tensor t[5];
-  for (int i = 0; i < (weight ? 5 : 4); ++i) {
-    if (!t[i].read(objects[i], /*as_codes=*/i == 2) || t[0].numel == 0) return false;
-    for (int j = 0; j < i; ++j) {
-      if (t[i].overlaps(t[j])) return false;
-    }
-  }
-  if (!t[0].contiguous() || !t[1].laid_out_like(t[0])) return false;
+  if (!read_row(t, {param, grad, codes, scales, weight}, options, /*has_codes=*/true, offloaded))
+    return false;
+  if (t[0].numel == 0 || !t[0].contiguous() || !t[1].laid_out_like(t[0])) return false;
   if (!are_codes_of(t[2], t[0]) || !are_scales_of(t[3], t[0])) return false;
   if (weight && (!t[4].laid_out_like(t[0]) || t[0].dtype != kFloat32 || t[4].dtype == kFloat32)) return false;
   row.arrays = {t[0].data, t[1].data, t[2].data, t[3].data, weight ? t[4].data : nullptr};

@@ -46,18 +46,24 @@ inline bool read_state(const Gathering& g, Parameter& p) {
   return !py.PyErr_Occurred();
 }
 
-// False unless the counter is of the optimizer's own kind, and a whole number.
+// False unless the counter lies on the row's GPU, or may lie on the host and is a whole number of the
+// optimizer's own kind.
 inline bool fill_counter(Row& row, const Gathering& g, const Parameter& p) {
   const Object step = p.parts[kStepCount];
+  Tensor t;
+  const bool is_int = step && type_of(step) == py.int_type;
+  if (!is_int && (!t.read(step) || t.numel != 1 || t.dtype != kFloat32)) return false;
+  if (!is_int && t.device != kCpu) {
+    row.counter = t.data, row.step = kCountOnDevice;
+    return t.device == row.device;
+  }
+  if (is_int == bool(g.tensor_counters) || (g.needs_counts_on_device && row.device != kCpu)) return false;
   int64_t done;
   if (g.tensor_counters) {
-    Tensor t;
-    if (!t.read(step) || t.numel != 1 || t.dtype != kFloat32 || t.device != kCpu) return false;
     const float value = *reinterpret_cast<const float*>(t.data);
     if (!(value >= 0 && value < 0x1p62f) || float(done = int64_t(value)) != value) return false;
     row.counter = t.data;
   } else {
-    if (!step || type_of(step) != py.int_type) return false;
     int overflow;
     done = py.PyLong_AsLongLongAndOverflow(step, &overflow);
     if (done < 0 || done == __INT64_MAX__) return false;
@@ -68,19 +74,20 @@ inline bool fill_counter(Row& row, const Gathering& g, const Parameter& p) {
 }
 
 inline bool fill(Row& row, const Gathering& g, const Parameter& p) {
-  if (!p.state || (p.has_codes && !g.takes_codes) || !fill_counter(row, g, p)) return false;
+  if (!p.state || (p.has_codes && !g.takes_codes)) return false;
   const Object* t = p.parts;
   const Object master = t[kMasterWeight], updated = master ? master : t[kWeight],
                copy = master ? t[kWeight] : nullptr;
   const uint32_t options = master ? g.options : g.options & ~kMaster;
   const bool is_filled =
       kTakesCodes && p.has_codes
-          ? fill_coded(row, options, updated, t[kGradient], t[kFirstMoment], t[kSecondMoment], copy)
-          : fill(row, options, updated, t[kGradient], t[kFirstMoment], t[kSecondMoment], copy);
+          ? fill_coded(row, options, updated, t[kGradient], t[kFirstMoment], t[kSecondMoment], copy,
+                       g.offloaded)
+          : fill(row, options, updated, t[kGradient], t[kFirstMoment], t[kSecondMoment], copy, g.offloaded);
   if (!is_filled || (g.options & kMaster && param_dtype(row.format) != kFloat32)) return false;
   row.group = g.group;
   row.bucket = p.bucket;
-  return row.device < 63;
+  return row.device < 63 && fill_counter(row, g, p);
 }
 
 // Fills the parameter's row, or else leaves it to Python. False if Python raised.
@@ -89,6 +96,7 @@ inline bool take_or_decline(Gathering& g, const Parameter& p, int64_t index) {
   if (fill(row, g, p)) {
     g.devices |= uint64_t{1} << (row.device + 1);
     g.cpu_elements += row.device == kCpu ? row.numel : 0;
+    g.counts_on_device += row.step == kCountOnDevice;
     return py.PyList_Append(g.stepped, p.object) == 0;
   }
   row = {};

@@ -24,7 +24,7 @@ struct Commit {
   int32_t undoes;
 };
 
-// Sets the counter of each wanted row of a call to the row's step, or to the step before it.
+// Sets the host's counter of each wanted row of a call to the row's step, or to the step before it.
 template <class Wanted>
 void set_counters(const Commit& commit, const Call& call, bool to_step_before, Wanted wanted) {
   constexpr int kAhead = 8;
@@ -33,12 +33,10 @@ void set_counters(const Commit& commit, const Call& call, bool to_step_before, W
   for (int64_t i = 0; i < call.count; ++i) {
     if (i + kAhead < call.count) __builtin_prefetch(call.rows[i + kAhead].counter);
     const Row& row = call.rows[i];
-    if (!row.counter || row.device != call.device || !wanted(i)) continue;
+    if (!row.counter || row.step == kCountOnDevice || row.device != call.device || !wanted(i)) continue;
     const int64_t value = row.step - to_step_before;
     if (commit.tensor_counters) {
-      // From 2^24 on it is rounded up. A count that stood still would give every step the same noise.
-      const float nearest = float(value);
-      *static_cast<float*>(row.counter) = int64_t(nearest) < value ? nearest + nearest * 0x1p-23f : nearest;
+      *static_cast<float*>(row.counter) = stored_count(value);
       continue;
     }
     if (value != value_of_number) {

@@ -1,7 +1,7 @@
 // The part of both libraries that handles Python objects. Every function needs the GIL.
 //
 // `collect` and `apply` fill rows several times faster than Python can. They change nothing about the tensors
-// that they decline, and opbuild/kernels/table.py then either handles those or says what is wrong.
+// that they decline, and opbuild/optim/kernels/table.py then either handles those or says what is wrong.
 #include "apply.h"
 #include "collect.h"
 #include "commit.h"

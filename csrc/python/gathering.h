@@ -1,7 +1,7 @@
 // What opbuild/optim/step.py hands the native gatherer, and one parameter as the gatherer finds it.
 #pragma once
 
-#include "tensors.h"
+#include "offloaded.h"
 
 namespace opbuild {
 
@@ -12,7 +12,7 @@ struct Gathering {
   Object stepped, declined;  // lists that receive each parameter with a gradient, or else its index
   Object held;               // a list that keeps alive what the rows point to
   Row* rows;                 // those of the whole step
-  int32_t tensor_counters;   // whether a state's "step" is a tensor, or else an int
+  int32_t tensor_counters;   // whether a "step" on the host is a tensor, or else an int
 
   // These are set anew for each parameter group.
   int32_t group;
@@ -20,11 +20,14 @@ struct Gathering {
   int64_t first;  // the row of the first of `params`
   uint32_t options;
   int32_t takes_codes;
+  int32_t needs_counts_on_device;  // for its parameters on GPUs
+  Offloaded offloaded;
 
   // These are carried from one group to the next.
   intptr_t cursor;   // into `states`
   uint64_t devices;  // bit 0 for the CPU, bit n + 1 for cuda:n
   int64_t cpu_elements;
+  int64_t counts_on_device;
 };
 
 enum Role { kWeight, kGradient, kFirstMoment, kSecondMoment, kMasterWeight, kStepCount, kRoles };

@@ -8,7 +8,8 @@ namespace opbuild {
 
 enum Kind { kOrdinary, kSharded, kUnknown };
 
-// Python judges every subclass: see kind_of_type in opbuild/kernels/tensors.py. kUnknown if that raised.
+// Python judges every subclass: see kind_of_type in opbuild/optim/kernels/tensors.py. kUnknown if that
+// raised.
 inline Kind kind_of(Object object) {
   if (!object) return kUnknown;
   const Object type = type_of(object);

@@ -16,6 +16,8 @@
 
 namespace opbuild {
 
+constexpr float kLargestFloat = 0x1.fffffep127f;
+
 struct TwoWords {
   uint32_t first, second;
 };
@@ -58,6 +60,8 @@ struct Operators {
   // Either may lose a NaN. `size` must not be negative.
   static OPBUILD_INLINE F larger(F a, F b) { return a > b ? a : b; }
   static OPBUILD_INLINE F larger_size(F size, F x) { return larger(size, abs(x)); }
+  // `x` where it is finite. Elsewhere the result is finite too, or NaN for a NaN; targets differ in which.
+  static OPBUILD_INLINE F finite(F x) { return abs(x) <= splat(kLargestFloat) ? x : F{}; }
   // Keeps a NaN.
   static OPBUILD_INLINE F zero_if_less(F x, F measure, F limit) { return measure < limit ? F{} : x; }
   static OPBUILD_INLINE U unless_nan(F x, U usual, U for_nan) { return x == x ? usual : for_nan; }

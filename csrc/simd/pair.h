@@ -57,6 +57,7 @@ struct Pair {
   OPBUILD_ON_BOTH(F, div)
   OPBUILD_ON_BOTH(F, sqrt)
   OPBUILD_ON_BOTH(F, abs)
+  OPBUILD_ON_BOTH(F, finite)
   OPBUILD_ON_BOTH(F, larger)
   OPBUILD_ON_BOTH(F, larger_size)
   OPBUILD_ON_BOTH(F, moved_outward)

@@ -27,6 +27,9 @@ struct Scalar : Operators<float, uint32_t> {
   static OPBUILD_INLINE F mul(F a, F b) { return __fmul_rn(a, b); }
   static OPBUILD_INLINE F div(F a, F b) { return __fdiv_rn(a, b); }
   static OPBUILD_INLINE F sqrt(F x) { return __fsqrt_rn(x); }
+  // As a modifier of the next instruction's operand this costs nothing, unlike a mask.
+  static OPBUILD_INLINE F abs(F x) { return fabsf(x); }
+  static OPBUILD_INLINE F finite(F x) { return abs(x) <= kLargestFloat ? x : 0; }
 
   static OPBUILD_INLINE F widen(uint16_t half) {
     F x;

@@ -48,6 +48,7 @@ struct Simd {
   }
   static OPBUILD_INLINE F sqrt(F x) { return svsqrt_x(all(), x); }
   static OPBUILD_INLINE F abs(F x) { return svabs_x(all(), x); }
+  static OPBUILD_INLINE F finite(F x) { return svsel(svacle(all(), x, splat(kLargestFloat)), x, splat(0)); }
   static OPBUILD_INLINE F larger(F a, F b) { return svmax_x(all(), a, b); }
   static OPBUILD_INLINE F larger_size(F size, F x) { return larger(size, abs(x)); }
   static OPBUILD_INLINE F moved_outward(F x, U count, F unit) {

@@ -38,6 +38,15 @@ struct X86 : Vector<Floats, Words> {
     __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), OPBUILD_SOURCE(b));
     return a;
   }
+  static OPBUILD_INLINE F finite(F x) {
+    if constexpr (sizeof x < 64) {
+      __asm__("vminps %2, %1, %0" : "=v"(x) : "v"(x), OPBUILD_SOURCE(X86::splat(kLargestFloat)));
+      return larger(x, X86::splat(-kLargestFloat));
+    }
+    // The smaller magnitude, with the sign of `x`.
+    __asm__("vrangeps $0x02, %2, %1, %0" : "=v"(x) : "v"(x), OPBUILD_SOURCE(X86::splat(kLargestFloat)));
+    return x;
+  }
   static OPBUILD_INLINE F larger_size(F size, F x) {
     if constexpr (sizeof x < 64) return larger(size, X86::abs(x));
     __asm__("vrangeps $0x0b, %2, %1, %0" : "=v"(size) : "v"(size), "v"(x));

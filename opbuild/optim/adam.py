@@ -26,9 +26,9 @@ class Adam(AdamBase, torch.optim.Adam):
     Each parameter is stepped on its own device. Making the optimizer loads the kernels, and builds them on first use,
     which needs a C++ compiler but no CUDA toolkit. If the build fails it raises OpBuildError.
 
-    The kernels take fp32, bf16 and fp16 parameters in any layout, DTensors too, and `foreach` and `fused` have no
-    effect there. Other parameters, and groups with `amsgrad`, `capturable` or `differentiable`, fall back to torch's
-    own step, and a warning is logged once.
+    The kernels take fp32, bf16 and fp16 parameters in any layout, DTensors too. Other parameters, and groups with
+    `amsgrad` or `differentiable`, fall back to torch's own step, and a warning is logged once. As in torch,
+    `capturable=True` lets a CUDA graph capture the step, and `fused=True` takes over from a GradScaler.
 
     opbuild's own options follow. An option raises ValueError if a parameter's fallback to torch would ignore it.
 
@@ -39,12 +39,14 @@ class Adam(AdamBase, torch.optim.Adam):
     master_weights: keep an fp32 copy of each 16-bit parameter in its state, and update the copy.
     optim_bits: 8 keeps both moments in 2.125 bytes an element, for each parameter of 4,096 elements or more.
         `fp32_optimizer_states` then applies to the smaller parameters, which have fp32 moments by default.
+    offload: keep the state of CUDA parameters in page-locked host memory. The GPU steps it there, to the same bits.
 
-    A parameter group may set each of these four options for itself. The next two apply to the whole optimizer:
+    A parameter group may set each of these five options for itself. The next two apply to the whole optimizer:
 
     max_grad_norm: clip the gradients to this global L2 norm as they are read, leaving `.grad` as it is. After a step,
         `grad_norm` holds the norm before clipping.
-    amp_scaling: take the unscaling, and the skipping of overflows, over from torch.amp.GradScaler.
+    amp_scaling: take the unscaling, and the skipping of overflows, over from torch.amp.GradScaler, and leave
+        `.grad` scaled.
     """
 
     _LIKE_TORCH = True
@@ -71,6 +73,7 @@ class Adam(AdamBase, torch.optim.Adam):
         seed: int | None = None,
         amp_scaling: bool = False,
         optim_bits: int = 32,
+        offload: bool = False,
     ) -> None:
         self._init_from(locals())
 
@@ -120,5 +123,6 @@ class AdamW(Adam, torch.optim.AdamW):
         seed: int | None = None,
         amp_scaling: bool = False,
         optim_bits: int = 32,
+        offload: bool = False,
     ) -> None:
         self._init_from({**locals(), "decoupled_weight_decay": True})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opbuild.errors import logger
-from opbuild.optim import norm, observers, signals
+from opbuild.optim import norm, observers, sharding, signals
 from opbuild.optim.checkpoint import Resumable
 from opbuild.optim.integrations import set_state_dict, wrappers
 from opbuild.optim.kernels import device_kernel
@@ -55,11 +56,12 @@ class AdamBase(Resumable):
         self._choose_libraries(rules)
         for device in self._devices_to_step(rules):
             self._kernel(device)
+        self._reserve_host_memory(self.state)
 
     def _devices_to_step(self, rules: Sequence[GroupRules]) -> set[int]:
         """Return the devices of the parameters that the kernels will step."""
         devices: set[int] = set()
-        for group, (_, _, fallback) in zip(self.param_groups, rules, strict=True):
+        for group, (_, _, fallback, *_) in zip(self.param_groups, rules, strict=True):
             ours = itertools.filterfalse(fallback.reason_for, group["params"]) if fallback else group["params"]
             devices.update(param.get_device() for param in ours if param.is_cpu or param.is_cuda)
         return devices
@@ -76,64 +78,79 @@ class AdamBase(Resumable):
         return self._kernels[device]
 
     @property
+    def _takes_over_from_scaler(self) -> bool:
+        return self.amp_scaling or (self._LIKE_TORCH and bool(self.defaults.get("fused")))
+
+    @property
     def _step_supports_amp_scaling(self) -> bool:
         """Tell torch's GradScaler whether to leave the unscaling, and the skipping of overflows, to `step`.
 
         Under FSDP1 the answer is False, because its scaler would otherwise not tell the other ranks of an overflow.
         """
-        return self.amp_scaling and not wrappers.has_fsdp1(self._params())
+        return self._takes_over_from_scaler and not wrappers.has_fsdp1(self._params())
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:
-        """Ignore the value, which torch's Adam sets for `fused=True`. Here `amp_scaling` alone decides."""
+        """Ignore the value, which torch's Adam sets for `fused=True`. The getter works it out anew."""
 
-    def _gradient_norm(self, step: PendingStep, scale: float) -> Tensor:
-        """Return the L2 norm of the whole model's gradients times `scale`, summed across the ranks."""
+    def _norm_and_factor(self, step: PendingStep, scale: float, limit: float) -> tuple[Tensor, Tensor]:
+        """Return the L2 norm of the whole model's scaled gradients, and the factor that scales and clips them."""
+        table = step.table
         for ranks, rows in self._plain_shards.among(step.by_row()).items():
             # This rank must join the sum even if it has no gradient.
             number = step.reductions.number_for(ranks, rows[0])
             for row in rows:
-                step.table.rows[row].bucket = number
+                table.rows[row].bucket = number
         torch_params = step.by_torch.unique_params() if step.by_torch else {}
-        squares = norm.sum_of_squares(step.table, step.reductions, self._kernels, torch_params, scale)
-        return self._partition.summed(squares).sqrt()
+        is_local = not (step.reductions.needs_other_ranks or self._partition.groups)
+        if is_local and len(table.devices) == 1 and not torch_params:  # one kernel can do it all
+            [device] = table.devices
+            found = self._kernels[device].norm(table.call(device, range(len(table.rows)), scale), 0, limit)
+            return found.norm, found.factor
+        squares = norm.sum_of_squares(table, step.reductions, self._kernels, torch_params, scale)
+        total = self._partition.summed(squares).sqrt()
+        factor = (limit / (total + 1e-6)).clamp(max=1) * scale
+        return total.float(), factor if table.loss_scale is None else factor / table.loss_scale.to(factor.device)
 
-    def _gathered(self) -> PendingStep:
+    def _gathered(self, *, may_be_skipped_on_gpu: bool = False) -> PendingStep:
         """Gather and check all that a step needs, without changing any parameter or state."""
         rules = [self._checked(group, is_stepping=True) for group in self.param_groups]
         self._choose_libraries(rules)
         if not self.state and wrappers.has_fsdp1(self._params()):  # FSDP1 may wrap the model after our constructor
             self._refuse_what_fsdp1_cannot_save()
-        step = PendingStep(self.param_groups, rules, self.state, TorchStep(self) if self._LIKE_TORCH else None)
+        by_torch = TorchStep(self) if self._LIKE_TORCH else None
+        step = PendingStep(
+            self.param_groups, rules, self.state, by_torch, self._host, may_be_skipped_on_gpu=may_be_skipped_on_gpu
+        )
         step.gather(next(iter(self._kernels.values()), None))
         for device in step.table.devices:
-            with self._kernel(device).entered():  # raises during the capture of a CUDA graph
+            with self._kernel(device).entered(step.table.why_not_capturable):  # raises before any change
                 pass
         return step
 
     @torch.compiler.disable
     def _update(self, scale: float = 1.0, launch: Callable[[PendingStep, float | Tensor], None] | None = None) -> None:
         """Take one step with the gradients times `scale`. If given, `launch` replaces the usual call of the kernels."""
-        limit, step = self._max_norm(), self._gathered()
+        # A GradScaler sets these two before it calls `step`.
+        overflow = getattr(self, "found_inf", None) if self._takes_over_from_scaler else None
+        loss_scale = getattr(self, "grad_scale", None) if self._takes_over_from_scaler else None
+        is_scaler_on_gpu = isinstance(overflow, Tensor) and overflow.is_cuda
+        limit, step = self._max_norm(), self._gathered(may_be_skipped_on_gpu=is_scaler_on_gpu)
         if limit is not None and not self.state and set_state_dict.is_making_a_template():
             limit = None  # ranks that already have a state skip this step, so summing the norm would hang
 
-        # GradScaler sets `found_inf` and `grad_scale` before it calls `step`. Reading them waits for the GPU, but is
-        # needed because the step counts are on the host. GradScaler waits in the same way with most optimizers.
-        if self.amp_scaling:
-            if getattr(self, "found_inf", False):
-                self.grad_norm = (
-                    None if limit is None else torch.tensor(math.inf, device=norm.device_for(self._kernels))
-                )
-                return
-            if (loss_scale := getattr(self, "grad_scale", None)) is not None:
-                scale /= float(loss_scale)
+        is_skipped = False
+        if is_scaler_on_gpu and step.is_all_on_gpus:
+            step.table.overflow, step.table.loss_scale = overflow, loss_scale
+        else:  # reading these from a GPU waits for it
+            is_skipped, scale = bool(overflow), scale if loss_scale is None else scale / float(loss_scale)
         factor: float | Tensor = scale
-        if limit is not None:  # a rank without gradients must join the sum too, as the others wait for it
-            total = self._gradient_norm(step, scale)
-            self.grad_norm = total.float()
-            if limit < math.inf:
-                factor = (limit / (total + 1e-6)).clamp(max=1) * scale
+        if limit is not None:  # a rank with no gradient, or an overflow, must join the sum too: the others wait for it
+            total, clipping = self._norm_and_factor(step, scale, limit)
+            self.grad_norm = torch.full_like(total, math.inf) if is_skipped else total
+            factor = clipping if limit < math.inf else scale
+        if is_skipped:
+            return
 
         self._fingerprints = {}
         torch.autograd.graph.increment_version(step.params)
@@ -144,6 +161,20 @@ class AdamBase(Resumable):
             launch(step, factor)
         else:
             step.table.run(self._kernels, "step", factor)
+        if loss_scale is not None and not self.amp_scaling:
+            self._unscale_gradients(loss_scale)
+        for device in step.table.devices if step.is_offloaded else ():
+            self._kernels[device].wait()  # so that the host may read the state
+
+    def _unscale_gradients(self, loss_scale: Tensor) -> None:
+        """Leave each `.grad` unscaled, as torch's step does with fused=True."""
+        by_device = collections.defaultdict(list)
+        for param in dict.fromkeys(self._params()):
+            if param.grad is not None:
+                by_device[param.grad.device].append(sharding.shard_of(param.grad))
+        with torch.no_grad():
+            for device, grads in by_device.items():
+                torch._foreach_div_(grads, loss_scale.to(device).reshape(()))
 
     def _run_beside_torch(self, step: PendingStep, by_torch: TorchStep, factor: float | Tensor) -> None:
         """Run a step in which some parameters fall back to torch, and warn of the fallback the first time."""

@@ -13,19 +13,18 @@ import torch
 from torch import Tensor
 
 from opbuild.errors import logger
-from opbuild.optim import coded_state, sharding, torch_step
+from opbuild.optim import bitsandbytes_state, coded_state, offload, sharding, torch_step
 from opbuild.optim.groups import OF_THE_WHOLE_OPTIMIZER, CheckedGroups
 from opbuild.optim.integrations import set_state_dict
 from opbuild.optim.kernels import tensors
 from opbuild.optim.kernels.hyperparameters import whole_number
 from opbuild.optim.state_options import MOMENTS, State, StateOptions
-from opbuild.optim.step import GroupRules, make_counter
+from opbuild.optim.step import GroupRules, make_counter, reserve_host_memory
 
 # These group keys choose among torch's implementations. Only opbuild.Adam and AdamW load them. If CPUAdam or FusedAdam
 # kept these keys, torch would apply them to a later checkpoint whose states do not fit that implementation.
 _IMPLEMENTATION_KEYS = ("foreach", "fused")
 _NEVER_LOADED = ("capturable", "differentiable", *StateOptions._fields, *OF_THE_WHOLE_OPTIMIZER)
-_KEYS_OF_BITSANDBYTES = ("state1", "__bnb_optimizer_quant_state__")
 
 
 @dataclass(frozen=True)
@@ -113,18 +112,14 @@ def _warn_if_rounded(found: torch.dtype, wanted: torch.dtype) -> None:
 
 
 def _refuse_other_libraries_codes(where: str, saved: Mapping[str, Any], param: Tensor) -> None:
-    """Raise if the moments are in another library's quantised format, such as that of bitsandbytes or torchao."""
+    """Raise if the moments are in another library's quantised tensor class, such as torchao's."""
     moment = sharding.shard_of(saved.get("exp_avg"))
-    if any(key in saved for key in _KEYS_OF_BITSANDBYTES):
-        library = "bitsandbytes"
-    elif isinstance(moment, Tensor) and tensors.is_wrapper(moment) and not tensors.is_wrapper(sharding.shard_of(param)):
+    if isinstance(moment, Tensor) and tensors.is_wrapper(moment) and not tensors.is_wrapper(sharding.shard_of(param)):
         library = type(moment).__module__.partition(".")[0]
-    else:
-        return
-    raise ValueError(
-        f"{where}: the checkpoint's moments are in the format of {library}, which opbuild does not read. Keep that "
-        "library's optimizer for this run, or resume with the weights alone and warm the learning rate up again."
-    )
+        raise ValueError(
+            f"{where}: the checkpoint's moments are in the format of {library}, which opbuild does not read. Keep that "
+            "library's optimizer for this run, or resume with the weights alone and warm the learning rate up again."
+        )
 
 
 def _from_floats(where: str, saved: Mapping[str, Any], param: Tensor, dtype: torch.dtype | None) -> dict[str, Any]:
@@ -165,6 +160,8 @@ def _converted_tensors(
 ) -> dict[str, Any]:
     """Return a saved state with its moments in the dtype `moments`, or as 8-bit codes if `moments` is None."""
     _refuse_other_libraries_codes(where, saved, param)
+    if bitsandbytes_state.is_theirs(saved):
+        saved = bitsandbytes_state.decoded(where, saved, param)
     replaced = (*MOMENTS, *coded_state.KEYS, "master_param")
     state = {name: value for name, value in saved.items() if name not in replaced}
     # A state with both codes and floats is a checkpoint merged into this optimizer's state. The checkpoint's moments
@@ -203,10 +200,22 @@ class Resumable(CheckedGroups):
 
     _PICKLED: tuple[str, ...] = (
         *("fp32_optimizer_states", "max_grad_norm", "master_weights", "stochastic_rounding", "amp_scaling"),
-        *("_optim_bits", "_was_asked_to_capture", "_may_repeat"),
+        *("_optim_bits", "_offload", "_was_asked_to_capture", "_may_repeat"),
     )
     _INITIAL: ClassVar[dict[str, Any]] = {**CheckedGroups._INITIAL, "_fingerprints": {}}
+    _host: offload.HostMemory  # for the states of groups with offload=True
     _fingerprints: set_state_dict.Fingerprints  # from the last `state_dict`; the next step clears them
+
+    def _set_missing_attributes(self) -> None:
+        super()._set_missing_attributes()
+        if not hasattr(self, "_host"):
+            self._host = offload.HostMemory()
+
+    def _reserve_host_memory(self, states: Mapping[Any, State]) -> None:
+        """Lock the memory that offloaded parameters need, given the states that they have."""
+        groups = [(group["params"], self._options_of(group)) for group in self.param_groups]
+        if any(options.offload for _, options in groups):
+            reserve_host_memory(self._host, groups, states)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **{name: getattr(self, name) for name in self._PICKLED}}
@@ -219,6 +228,8 @@ class Resumable(CheckedGroups):
         self._set_missing_attributes()
 
     def state_dict(self) -> dict[str, Any]:
+        for device in self._host.devices:  # the replay of a CUDA graph may still be writing to the host
+            torch.cuda.synchronize(device)
         self._fingerprints = set_state_dict.fingerprints_of(self.state)
         return set_state_dict.as_template(super().state_dict())
 
@@ -250,21 +261,35 @@ class Resumable(CheckedGroups):
         if _sizes(saved["param_groups"]) != _sizes(self.param_groups):
             return saved  # torch's load_state_dict raises for this mismatch
         converted, states = [], dict(saved["state"])
+        if any(states.values()):
+            keys = (key for group in saved["param_groups"] for key in group["params"])
+            pairs = ((param, states.get(key, {})) for key, param in zip(keys, self._params(), strict=True))
+            self._reserve_host_memory({param: state for param, state in pairs if self._host.has_whole(state)})
         for number, (old, current) in enumerate(zip(saved["param_groups"], self.param_groups, strict=True)):
-            converted.append(_converted_group(old, current))
-            rules = self._checked({**converted[-1], "params": current["params"]})
             found = {i: states[key] for i, key in enumerate(old["params"]) if states.get(key)}
+            is_bitsandbytes = any(map(bitsandbytes_state.is_theirs, found.values()))
+            group = _converted_group(bitsandbytes_state.converted_group(old) if is_bitsandbytes else old, current)
+            if "stochastic_rounding" in old and self._options_of(current).stochastic_rounding is None:
+                group["stochastic_rounding"] = old["stochastic_rounding"]  # this optimizer has left the choice open
+            converted.append(group)
+            rules = self._checked({**group, "params": current["params"]})
             for i, count in step_counts(old, current, found).items():
-                state = {**found[i], "step": make_counter(count, as_tensor=self._LIKE_TORCH)}
-                where = f"parameter {i} of group {number}"
-                states[old["params"][i]] = self._converted_state(where, state, current["params"][i], rules)
+                where, param = f"parameter {i} of group {number}", current["params"][i]
+                if rules.is_capturable and param.is_cuda:
+                    counter = make_counter(count, as_tensor=True, device=param.device)
+                else:
+                    counter = make_counter(count, as_tensor=self._LIKE_TORCH)
+                states[old["params"][i]] = self._converted_state(where, {**found[i], "step": counter}, param, rules)
         return {**saved, "state": states, "param_groups": converted}
 
     def _converted_state(self, where: str, saved: State, param: Any, rules: GroupRules) -> State | Uncast:
-        _, options, fallback = rules
+        options, fallback = rules.options, rules.fallback
         if fallback and fallback.reason_for(param):  # torch steps this parameter, so let torch cast its state too
             torch_step.check_options(self, fallback, options, param)
             return _converted_tensors(where, saved, param, param.dtype, master=False)
         moments = None if options.gives_codes(param) else options.moment_dtype(param)
-        state = _converted_tensors(where, saved, param, moments, master=options.gives_master(param))
-        return Uncast(state)
+        if not options.offloads(param):
+            return Uncast(_converted_tensors(where, saved, param, moments, master=options.gives_master(param)))
+        on_host = offload.stand_in(param, "cpu")
+        state = _converted_tensors(where, saved, on_host, moments, master=options.gives_master(param))
+        return Uncast(state | self._host.moved_in(state, param.get_device()))

@@ -51,6 +51,8 @@ class CPUAdam(DeepSpeedStyleAdam):
     changes nothing. `load_state_dict` also takes the checkpoints of torch's and DeepSpeed's Adams.
     """
 
+    _REFUSED = (*DeepSpeedStyleAdam._REFUSED, "capturable")
+
     def __init__(
         self,
         model_params: Any = None,
@@ -189,7 +191,7 @@ class CPUAdam(DeepSpeedStyleAdam):
         if len(found) > 1:
             raise RuntimeError(f"a subgroup has one state, but {len(found)} parameters have gradients")
         for group, param in found:
-            numbers, options, _ = self._checked(group, is_stepping=True)
+            numbers, options, *_ = self._checked(group, is_stepping=True)
             state = state or options.new_state(param)
             done, row = int(state["step"]), (param, param.grad, state["exp_avg"], state["exp_avg_sq"])
             step = done + 1 if entry == "step" else done

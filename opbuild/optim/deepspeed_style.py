@@ -14,7 +14,9 @@ _APEX_STEP_ARGUMENTS = ("grads", "output_params", "scale", "grad_norms", "grad_s
 
 
 class DeepSpeedStyleAdam(AdamBase):
-    """An optimizer whose groups have `bias_correction`, and whose step counts are ints."""
+    """An optimizer whose groups have `bias_correction`, and whose step counts are ints, unless a GPU keeps them."""
+
+    _REFUSED: tuple[str, ...] = ("maximize", "amsgrad", "differentiable")
 
     def __init__(self, params: Any, arguments: Mapping[str, Any], *, adamw: bool) -> None:
         """Set the optimizer up, given all the arguments of the subclass's constructor by name."""
@@ -25,6 +27,8 @@ class DeepSpeedStyleAdam(AdamBase):
         # Add this key only on request: torch.distributed.checkpoint refuses a checkpoint that lacks any group key.
         if self.stochastic_rounding or self._seed is not None:
             defaults["rounding_seed"] = self._seed or 0
+        if boolean("capturable", arguments.get("capturable", False)):
+            defaults["capturable"] = True
         for name, value in arguments["foreign"].items():
             self._check_foreign(name, value, adamw=adamw)
         self._checked(defaults)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from opbuild.optim.base import closure_loss
 from opbuild.optim.deepspeed_style import DeepSpeedStyleAdam
 from opbuild.optim.kernels.hyperparameters import boolean
@@ -25,10 +28,12 @@ class FusedAdam(DeepSpeedStyleAdam):
     set_grad_none: whether a bare `zero_grad()` sets the gradients to None.
     fp32_optimizer_states: keep the moments in fp32. By default they are fp32 for fp16 parameters and with
         `master_weights`, and else have the parameter's dtype.
+    capturable: let a CUDA graph capture the step. As in apex, each group's `lr` becomes a tensor on its GPU, so that a
+        scheduler still acts on the replays.
 
     torch's and apex's other arguments are taken where they change no result, such as `fused=True`.
 
-    opbuild's own options, from `max_grad_norm` to `optim_bits`, are as in opbuild.Adam, whose help describes them.
+    opbuild's own options, from `max_grad_norm` to `offload`, are as in opbuild.Adam, whose help describes them.
 
     Parameters and gradients may be fp32, bf16 or fp16, in any layout, and may be DTensors. A step that is refused
     changes nothing. `load_state_dict` also takes the checkpoints of torch's and DeepSpeed's Adams.
@@ -55,10 +60,36 @@ class FusedAdam(DeepSpeedStyleAdam):
         seed: int | None = None,
         amp_scaling: bool = False,
         optim_bits: int = 32,
+        offload: bool = False,
+        capturable: bool = False,
         **foreign: Any,
     ) -> None:
         self.set_grad_none = boolean("set_grad_none", set_grad_none)
         super().__init__(params, locals(), adamw=adam_w_mode)
+
+    def _put_rates_on_gpus(self) -> None:
+        for group in filter(self._is_capturable, self.param_groups):
+            gpu = next((param.device for param in group["params"] if param.is_cuda), None)
+            if gpu and not (isinstance(group["lr"], Tensor) and group["lr"].is_cuda):
+                group["lr"] = torch.tensor(float(group["lr"]), dtype=torch.float64, device=gpu)  # keeps every bit
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._put_rates_on_gpus()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._put_rates_on_gpus()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a checkpoint whose counts and rates are plain numbers, as DeepSpeed's FusedAdam needs them."""
+        saved = super().state_dict()
+        for key, state in saved["state"].items():
+            if isinstance(state, dict) and isinstance(count := state.get("step"), Tensor) and count.is_cuda:
+                saved["state"][key] = {**state, "step": int(count)}
+        for group in filter(self._is_capturable, saved["param_groups"]):
+            group.update({name: float(group[name]) for name in ("lr", "initial_lr") if name in group})
+        return saved
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)

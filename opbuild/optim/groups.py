@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from opbuild.optim import state_options, torch_step
+from opbuild.optim import layouts, state_options, torch_step
 from opbuild.optim.integrations import accelerate_swap, wrappers
 from opbuild.optim.kernels import abi, hyperparameters
 from opbuild.optim.kernels.hyperparameters import boolean, whole_number
@@ -22,18 +22,19 @@ from opbuild.optim.torch_step import TorchFallback
 
 # ZeroRedundancyOptimizer copies the optimizer's arguments into each group, so a group may repeat these options.
 OF_THE_WHOLE_OPTIMIZER = ("max_grad_norm", "amp_scaling", "adamw_mode", "adam_w_mode")
-_ONLY_LIKE_TORCH = ("maximize", *torch_step.MODES)
 
 
 class CheckedGroups(torch.optim.Optimizer):
     """An optimizer that stores opbuild's options, and checks each parameter group against them."""
 
     _LIKE_TORCH = False  # True for Adam and AdamW, which keep step counts in tensors and take all of torch's options
+    _REFUSED: tuple[str, ...] = ()  # the options of torch's Adam that this class does not have
     defaults: Any = accelerate_swap.WatchedDefaults()
     # Initial attribute values, also for an unpickled optimizer. They cannot be class attributes: Lightning's wrapper
     # subclasses the optimizer's class, so it would find the class's value and not forward to the real optimizer.
     _INITIAL: ClassVar[dict[str, Any]] = {
         "_optim_bits": 32,
+        "_offload": False,
         "_seed": None,
         "_was_asked_to_capture": False,
         "_may_repeat": False,
@@ -50,8 +51,9 @@ class CheckedGroups(torch.optim.Optimizer):
     def _take_options(self, arguments: Mapping[str, Any]) -> None:
         """Check and store opbuild's own options, given all of a constructor's arguments by name. Call this first."""
         self._set_missing_attributes()
-        options = state_options.checked(*(arguments[name] for name in StateOptions._fields))
-        self._optim_bits, self.master_weights, self.fp32_optimizer_states, self.stochastic_rounding = options
+        options = state_options.checked(*(arguments.get(name, False) for name in StateOptions._fields))
+        self._optim_bits, self.master_weights, self.fp32_optimizer_states, self.stochastic_rounding = options[:4]
+        self._offload = options.offload
         self.amp_scaling = boolean("amp_scaling", arguments["amp_scaling"])
         self.max_grad_norm = arguments["max_grad_norm"]
         self._seed = None if arguments["seed"] is None else whole_number("seed", arguments["seed"], 0)
@@ -90,20 +92,24 @@ class CheckedGroups(torch.optim.Optimizer):
             group.get("master_weights", self.master_weights),
             group.get("fp32_optimizer_states", self.fp32_optimizer_states),
             group.get("stochastic_rounding", self.stochastic_rounding),
+            group.get("offload", self._offload),
         )
+
+    def _is_capturable(self, group: Mapping[str, Any]) -> bool:
+        return bool(group.get("capturable")) and self._was_asked_to_capture
 
     def _fallback_for(self, group: Mapping[str, Any]) -> TorchFallback | None:
         if not self._LIKE_TORCH:
             return None
         return TorchFallback(
             group,
-            capturable=group["capturable"] and self._was_asked_to_capture,
+            capturable=self._is_capturable(group),
             differentiable=group["differentiable"] or self.defaults["differentiable"],
             may_repeat=self._may_repeat,
         )
 
     def _check_keys(self, group: Mapping[str, Any], *, is_stepping: bool) -> None:
-        for name in () if self._LIKE_TORCH else _ONLY_LIKE_TORCH:
+        for name in self._REFUSED:
             # Allow `capturable` during a step, as torch.compile sets it. The kernel refuses a real CUDA graph capture.
             if group.get(name) and not (name == "capturable" and is_stepping):
                 raise self._refuse(name)
@@ -116,14 +122,22 @@ class CheckedGroups(torch.optim.Optimizer):
     def _checked(self, group: Mapping[str, Any], *, is_stepping: bool = False) -> GroupRules:
         """Check a group and return its rules. Every step calls this, since schedulers and users modify groups."""
         self._check_keys(group, is_stepping=is_stepping)
-        fallback = self._fallback_for(group)
+        options, fallback, is_capturable = (
+            self._options_of(group),
+            self._fallback_for(group),
+            self._is_capturable(group),
+        )
         if fallback and fallback.mode:  # lr and betas may then be tensors in a graph, which only torch may read
-            return GroupRules(abi.Group(), self._options_of(group), fallback)
+            return GroupRules(abi.Group(), options, fallback, is_capturable, None)
         if self._LIKE_TORCH and not group.get("bias_correction", True):
             warnings.warn(
                 "bias_correction=False takes effect here, though torch's class ignores that key", stacklevel=1
             )
-        return GroupRules(hyperparameters.from_param_group(group), self._options_of(group), fallback)
+        lr = group["lr"]
+        is_lr_on_gpu = isinstance(lr, Tensor) and lr.is_cuda and lr.numel() == 1 and lr.is_floating_point()
+        is_lr_on_gpu = is_lr_on_gpu and any(param.is_cuda for param in group.get("params", ()))
+        numbers = hyperparameters.from_param_group(group, is_lr_on_gpu=is_lr_on_gpu)
+        return GroupRules(numbers, options, fallback, is_capturable, lr if is_lr_on_gpu else None)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -140,7 +154,7 @@ class CheckedGroups(torch.optim.Optimizer):
                 raise ValueError("a parameter appears twice in one group")
             self._may_repeat = True
         self._was_asked_to_capture |= bool(group.get("capturable"))
-        _, options, fallback = self._checked(group)
+        _, options, fallback, *_ = self._checked(group)
         is_the_users_key = self._LIKE_TORCH and not options.stochastic_rounding  # torch allows any extra key in a group
         if group.get("seed", self._seed) != self._seed and not is_the_users_key:
             raise ValueError("seed is an argument of the optimizer, and cannot be set for one group")
@@ -150,6 +164,7 @@ class CheckedGroups(torch.optim.Optimizer):
                     torch_step.check_options(self, fallback, options, param)
         if wrappers.has_fsdp1(params):
             self._refuse_what_fsdp1_cannot_save()
+        layouts.warn_of_unlike_copies(filter(options.follows_memory_order, params))
 
     def _refuse_what_fsdp1_cannot_save(self) -> None:
         """Raise for 8-bit or mixed-dtype states: FSDP1 saves many parameters' states in one flat tensor."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -60,6 +61,10 @@ class Reductions:
             self._of_meshes[mesh, dims] = Ranks(tuple(map(mesh.get_group, dims)), mesh.device_type)
         return self.number_for(self._of_meshes[mesh, dims], row)
 
+    @property
+    def needs_other_ranks(self) -> bool:
+        return len(self._numbers) > 1
+
     def in_order(self) -> list[tuple[Ranks, int]]:
         """Return the reductions sorted by their first table row, which gives every rank the same order."""
         return sorted(self._numbers.items(), key=lambda item: self._first_rows[item[1]])
@@ -86,9 +91,8 @@ def sum_of_squares(
     for ranks, number in reductions.in_order():
         part = torch.zeros_like(total)
         for device in sorted(table.devices):
-            sums = torch.zeros(kernels[device].sum_slots, dtype=torch.float64, device=torch_device(device))
-            kernels[device].sum_squares(table.call(device, range(len(table.rows)), scale), number, sums)
-            part += sums.sum().to(total.device)
+            call = table.call(device, range(len(table.rows)), scale)
+            part += kernels[device].norm(call, number, math.inf).squares.to(total.device)
         for row, grad in torch_grads.items():
             if table.rows[row].bucket == number:
                 wide = torch.promote_types(grad.dtype, torch.float64)

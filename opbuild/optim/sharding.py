@@ -18,6 +18,11 @@ def shard_of(tensor: Any) -> Any:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
+def with_shard(like: Any, shard: Tensor) -> Tensor:
+    """Return `shard`, as a DTensor that is placed like `like` if that is one. from_local would move it to the GPU."""
+    return type(like)(shard, like._spec, requires_grad=False) if is_sharded(like) else shard
+
+
 class Split(NamedTuple):
     """The way in which one dimension of a device mesh splits a tensor."""
 

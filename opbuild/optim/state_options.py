@@ -23,6 +23,7 @@ class StateOptions(NamedTuple):
     master_weights: bool
     fp32_optimizer_states: bool | None
     stochastic_rounding: bool | None
+    offload: bool
 
     @property
     def format_flags(self) -> int:
@@ -31,6 +32,15 @@ class StateOptions(NamedTuple):
 
     def gives_master(self, param: Tensor) -> bool:
         return self.master_weights and param.dtype in SIXTEEN_BIT
+
+    def offloads(self, param: Tensor) -> bool:
+        """Return whether the state moves to the host. That of a CPU parameter is there anyway."""
+        return self.offload and param.is_cuda
+
+    def follows_memory_order(self, param: Tensor) -> bool:
+        """Return whether an element's result depends on its place in memory, through noise or a block's scales."""
+        has_noise = param.dtype in SIXTEEN_BIT and self.stochastic_rounding is not False and not self.master_weights
+        return has_noise or self.gives_codes(param)
 
     def gives_codes(self, param: Tensor) -> bool:
         return self.optim_bits == 8 and param.numel() >= coded_state.LEAST_ELEMENTS
@@ -49,7 +59,9 @@ class StateOptions(NamedTuple):
         return {"step": 0, **{name: torch.zeros_like(param, dtype=dtype, requires_grad=False) for name in MOMENTS}}
 
 
-def checked(optim_bits: Any, master_weights: Any, fp32_optimizer_states: Any, stochastic_rounding: Any) -> StateOptions:
+def checked(
+    optim_bits: Any, master_weights: Any, fp32_optimizer_states: Any, stochastic_rounding: Any, offload: Any
+) -> StateOptions:
     """Return the options converted to int and bool, or raise ValueError."""
     if optim_bits not in (8, 32):
         raise ValueError(f"optim_bits must be 8 or 32; got {optim_bits!r}")
@@ -58,4 +70,5 @@ def checked(optim_bits: Any, master_weights: Any, fp32_optimizer_states: Any, st
         boolean("master_weights", master_weights),
         None if fp32_optimizer_states is None else boolean("fp32_optimizer_states", fp32_optimizer_states),
         None if stochastic_rounding is None else boolean("stochastic_rounding", stochastic_rounding),
+        boolean("offload", offload),
     )

@@ -16,8 +16,10 @@ from opbuild.optim.kernels import tensors
 from opbuild.optim.state_options import SIXTEEN_BIT, StateOptions
 
 _FUNCTIONAL = importlib.import_module("torch.optim.adam")  # torch.optim hides its submodules
-MODES = ("amsgrad", "capturable", "differentiable")
-_PASSED_ON = (*MODES, "lr", "weight_decay", "eps", "maximize", "foreach", "fused", "decoupled_weight_decay")
+_PASSED_ON = (
+    *("amsgrad", "capturable", "differentiable", "lr", "weight_decay", "eps", "maximize"),
+    *("foreach", "fused", "decoupled_weight_decay"),
+)
 
 
 class TorchFallback:
@@ -26,8 +28,10 @@ class TorchFallback:
     def __init__(self, group: Mapping[str, Any], *, capturable: bool, differentiable: bool, may_repeat: bool) -> None:
         self.group, self.capturable, self.differentiable = group, capturable, differentiable
         self.mode = ""  # an option that sends the whole group to torch, such as "amsgrad=True"
-        if group["amsgrad"] or capturable or differentiable:
-            self.mode = f"{next(itertools.compress(MODES, (group['amsgrad'], capturable, differentiable)))}=True"
+        if group["amsgrad"] or differentiable:
+            self.mode = "amsgrad=True" if group["amsgrad"] else "differentiable=True"
+        elif capturable and any(isinstance(beta, Tensor) and beta.is_cuda for beta in group["betas"]):
+            self.mode = "capturable=True and betas in CUDA tensors"
         self._repeated: Collection[int] = ()
         if may_repeat:
             self._repeated = {key for key, count in collections.Counter(map(id, group["params"])).items() if count > 1}
@@ -52,6 +56,7 @@ def check_options(optimizer: Any, fallback: TorchFallback, options: StateOptions
     in_graph = fallback.capturable or fallback.differentiable  # CUDA and autograd graphs miss our clipping and skipping
     asked = {
         "optim_bits=8": options.gives_codes(param) or (fallback.mode and options.optim_bits == 8),
+        "offload=True": options.offloads(param),
         "master_weights=True": options.gives_master(param),
         "fp32_optimizer_states=True": options.fp32_optimizer_states and is_16_bit,
         "stochastic_rounding=True": options.stochastic_rounding and is_16_bit,

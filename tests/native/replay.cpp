@@ -49,9 +49,9 @@ int main(int, char** argv) {
     each_array(row, [](void*& array, size_t size) { take(array = malloc(size), size); });
   }
   const Call call{rows.data(), groups, nullptr, nullptr, nullptr, nullptr, count, 0.75f, kCpu, atoi(argv[2])};
-  double sum = 0;
-  if (((decltype(&opbuild_sum_squares))dlsym(library, "opbuild_sum_squares"))(&call, 0, &sum)) return 4;
-  fwrite(&sum, sizeof sum, 1, stdout);
+  Norm norm;
+  if (((decltype(&opbuild_norm))dlsym(library, "opbuild_norm"))(&call, 0, 1, nullptr, &norm)) return 4;
+  fwrite(&norm.squares, sizeof norm.squares, 1, stdout);
   for (const char* entry : {"opbuild_step", "opbuild_step", "opbuild_undo"}) {
     const auto run = (decltype(&opbuild_step))dlsym(library, entry);  // 8-bit moments have no undo
     if (run && run(&call)) return 4;

@@ -1,14 +1,21 @@
 // A libcuda.so.1 that refuses what cuda.h says the real one does, and runs each launch on the host.
 //
 // FAKE_GPUS="90,80" lists its GPUs, and FAKE_DRIVER=12040 is its version. It takes real images. For each it
-// runs the translated PTX of the same kernels, from the library FAKE_PROGRAM. With FAKE_SPOILED naming a
+// runs the translated PTX of the same kernels, from the libraries in FAKE_PROGRAM. With FAKE_SPOILED naming a
 // kernel, that one does nothing.
+//
+// A stream that is being captured records its launches, with their arguments as they are then. Once a test
+// has declared any memory with fake_allocate, a kernel may touch only such memory, and registered host
+// memory.
 #include <cuda.h>
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <mutex>
 #include <set>
+#include <sstream>
+#include <utility>
 #include <vector>
 
 #include "image.h"
@@ -20,8 +27,15 @@ struct CUctx_st {
   CUstream last_stream = nullptr;
   Image last_image;
 };
+struct Recorded {
+  const Kernel* kernel;
+  unsigned blocks, threads;
+  std::vector<char> argument;
+};
+struct CUgraph_st : std::vector<Recorded> {};
 struct CUstream_st {
   CUcontext context;
+  CUgraph capture = nullptr;
 };
 struct CUmod_st {
   CUcontext context;
@@ -37,9 +51,12 @@ namespace {
 const std::map<std::string, const Kernel*>& kernels() {
   static const auto by_name = [] {
     std::map<std::string, const Kernel*> found;
-    const void* listed = dlsym(dlopen(getenv("FAKE_PROGRAM"), RTLD_NOW), "ptx_kernels");
-    for (auto* kernel = static_cast<const Kernel*>(listed); kernel->name; ++kernel)
-      found[kernel->name] = kernel;
+    std::istringstream programs(getenv("FAKE_PROGRAM"));
+    for (std::string path; std::getline(programs, path, ':');) {
+      const void* listed = dlsym(dlopen(path.c_str(), RTLD_NOW), "ptx_kernels");
+      for (auto* kernel = static_cast<const Kernel*>(listed); kernel->name; ++kernel)
+        found[kernel->name] = kernel;
+    }
     return found;
   }();
   return by_name;
@@ -52,6 +69,22 @@ std::set<CUstream> streams;
 std::set<CUmodule> modules;
 std::set<std::string> launched;
 thread_local std::vector<CUcontext> stack;
+std::map<u64, u64> allocated, registered;  // the end of each range, by its start
+int waits;
+
+bool is_within(const std::map<u64, u64>& ranges, u64 start, u64 end) {
+  const auto after = ranges.upper_bound(start);
+  return after != ranges.begin() && end <= std::prev(after)->second;
+}
+
+CUresult run(const Recorded& work) {
+  for (const machine::Region& region : regions_for(*work.kernel, work.argument.data())) {
+    const bool is_known =
+        is_within(allocated, region.start, region.end) || is_within(registered, region.start, region.end);
+    if (!allocated.empty() && !is_known) return CUDA_ERROR_ILLEGAL_ADDRESS;
+  }
+  return CUresult(launch(*work.kernel, work.blocks, work.threads, work.argument.data()));
+}
 
 struct Fault {
   std::string function;
@@ -211,20 +244,74 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   const bool fits = grid_x && grid_x <= INT32_MAX && block_x && block_x <= opbuild::kThreads;
   if (!is_a_line || !fits || !parameters || extra) return CUDA_ERROR_INVALID_VALUE;
   const size_t size = function->module->image.argument_sizes[function->name];
-  if (size != sizeof(opbuild::Batch)) abort();  // the image is from another version of CUDA
   if (size > 4096 && atoi(getenv("FAKE_DRIVER")) < 12010) return CUDA_ERROR_NOT_SUPPORTED;
   ++context->launches;
   context->last_stream = stream;
   launched.insert(function->name);
   const char* spoiled = getenv("FAKE_SPOILED");
   if (spoiled && function->name == spoiled) return CUDA_SUCCESS;
-  return CUresult(launch(*kernels().at(function->name), grid_x, block_x, parameters[0]));
+  const Kernel* kernel = kernels().at(function->name);
+  if (size != kernel->argument_size) abort();  // the image is from another version of CUDA
+  const char* argument = static_cast<const char*>(parameters[0]);
+  const Recorded work{kernel, grid_x, block_x, {argument, argument + size}};
+  return stream && stream->capture ? (stream->capture->push_back(work), CUDA_SUCCESS) : run(work);
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+  ENTER_WITH_CONTEXT;
+  return stream->capture ? CUDA_ERROR_ILLEGAL_STATE : (stream->capture = new CUgraph_st, CUDA_SUCCESS);
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  ENTER_WITH_CONTEXT;
+  return (*graph = std::exchange(stream->capture, nullptr)) ? CUDA_SUCCESS : CUDA_ERROR_ILLEGAL_STATE;
+}
+
+// A graph needs no instance here.
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream) {
+  ENTER_WITH_CONTEXT;
+  for (const Recorded& work : *reinterpret_cast<CUgraph>(graph)) {
+    if (const CUresult error = run(work)) return error;
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  ENTER_WITH_CONTEXT;
+  return stream && stream->capture ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : (++waits, CUDA_SUCCESS);
+}
+
+CUresult cuMemHostRegister(void* start, size_t size, unsigned flags) {
+  ENTER_WITH_CONTEXT;
+  if (!size || flags != (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP))
+    return CUDA_ERROR_INVALID_VALUE;
+  const auto next = registered.lower_bound(u64(start) + size);
+  if (next != registered.begin() && std::prev(next)->second > u64(start)) {
+    return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+  }
+  return registered[u64(start)] = u64(start) + size, CUDA_SUCCESS;
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* start, unsigned) {
+  ENTER_WITH_CONTEXT;
+  return *address = u64(start),
+         is_within(registered, u64(start), u64(start) + 1) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+// Memory must still be mapped when it is unregistered, or the real driver fails later.
+CUresult cuMemHostUnregister(void* start) {
+  ENTER_WITH_CONTEXT;
+  if (msync(start, 1, MS_ASYNC) != 0) abort();
+  return registered.erase(u64(start)) ? CUDA_SUCCESS : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
 }
 
 // For the tests.
 extern "C" {
 // The call of `function` that follows `after` good ones returns `error`.
 void fake_fail(const char* function, int after, int error) { fault = {function, after, CUresult(error)}; }
+void fake_allocate(u64 start, size_t size) { allocated[start] = start + size; }
+void fake_free(u64 start) { allocated.erase(start); }
+int fake_waits() { return waits; }
 int fake_is_initialised() { return started_in != 0; }
 int fake_launches(int ordinal) { return int(contexts.at(ordinal).launches); }
 int fake_retained(int ordinal) { return contexts.at(ordinal).retained; }

@@ -132,13 +132,24 @@ def test_counts_that_deepspeed_resumed_from_are_kept_apart(make):
 
 @pytest.mark.slow
 @pytest.mark.peers
-@pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
 @pytest.mark.long
-def test_another_librarys_8_bit_checkpoint_is_refused_by_its_name(make, library):
-    support.need_module(library)
-    (source := importlib.import_module(f"{library}.optim").AdamW8bit(adam.simple(sizes=(5, 4096)))).step()
+def test_torchaos_8_bit_checkpoint_is_refused_by_its_name(make):
+    support.need_module("torchao")
+    (source := importlib.import_module("torchao.optim").AdamW8bit(adam.simple(sizes=(5, 4096)))).step()
     for bits in (8, 32):
         before = after_steps(optimizer := make(adam.simple(sizes=(5, 4096)), optim_bits=bits))
-        with pytest.raises(ValueError, match=f"in the format of {library}"):
+        with pytest.raises(ValueError, match="in the format of torchao"):
             optimizer.load_state_dict(source.state_dict())
         assert_same_bits(everything(optimizer), before)
+
+
+@pytest.mark.parametrize("chosen", [None, True])
+def test_a_groups_choice_of_rounding_survives_a_resume_unless_the_optimizer_makes_its_own(make, chosen):
+    (first := make([{"params": adam.simple(dtype=adam.BF16), "stochastic_rounding": False}])).step()
+    params = first.param_groups[0]["params"]
+    resumed, expected = (
+        make([adam.parameter(p.detach().clone(), p.grad) for p in params], stochastic_rounding=each)
+        for each in (chosen, bool(chosen))
+    )
+    resumed.load_state_dict(adam.saved(first)), expected.load_state_dict(adam.saved(first))
+    assert_same_bits(after_steps(resumed), after_steps(expected))

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import opbuild
-from opbuild.optim import norm
 from opbuild.optim.kernels import python_api
 from tests import adam, support
 from tests.adam import BF16, after_steps, assert_same_bits, everything, parameter
@@ -189,7 +188,7 @@ def test_bad_options_raise(make, options):
 
 
 @pytest.mark.parametrize(
-    "option", [{"maximize": True}, {"capturable": True}, {"max_grad_norm": 1.0}, {"adamw_mode": False}, {"seed": 1}]
+    "option", [{"maximize": True}, {"differentiable": True}, {"max_grad_norm": 1.0}, {"adamw_mode": False}, {"seed": 1}]
 )
 def test_a_group_option_that_would_be_ignored_raises(make, option):
     with pytest.raises((ValueError, NotImplementedError), match=next(iter(option))):
@@ -334,7 +333,6 @@ def test_torchs_and_apexs_arguments_that_ask_for_nothing_change_nothing(make):
     ("arguments", "error", "advice"),
     [
         ({"maximize": True}, NotImplementedError, "opbuild.AdamW"),
-        ({"capturable": True}, NotImplementedError, "opbuild.AdamW"),
         ({"differentiable": True}, NotImplementedError, "opbuild.AdamW"),
         ({"decoupled_weight_decay": False}, ValueError, "adamw_mode"),
         ({"fused": "no"}, ValueError, "True or False"),
@@ -364,7 +362,7 @@ def test_cpu_adam_takes_its_parameters_under_either_name_but_once():
 def test_a_device_that_refuses_the_step_leaves_the_counters_alone(make, monkeypatch):
     optimizer = make(adam.simple())
     before = after_steps(optimizer)
-    monkeypatch.setattr(optimizer._kernels[-1], "entered", lambda: 1 / 0)  # as during CUDA graph capture
+    monkeypatch.setattr(optimizer._kernels[-1], "entered", lambda _: 1 / 0)  # as during CUDA graph capture
     with pytest.raises(ZeroDivisionError):
         optimizer.step()
     assert_same_bits(everything(optimizer), before)
@@ -391,9 +389,7 @@ def test_a_compiled_function_can_set_the_rate_and_step():
         assert_same_bits(after_steps(optimizer, 1), after_steps(plain, 2))
 
 
-def test_the_norm_of_a_skipped_step_lies_on_the_gpu_as_the_others_do(monkeypatch):
-    optimizer = opbuild.AdamW(adam.simple(), max_grad_norm=1.0, amp_scaling=True)
-    optimizer._kernels[0], optimizer.found_inf = optimizer._kernels[-1], torch.ones(())
-    monkeypatch.setattr(norm, "torch_device", {0: torch.device("meta"), -1: torch.device("cpu")}.get)
-    optimizer.step()
-    assert optimizer.grad_norm.is_meta
+def test_only_cpu_adam_refuses_capturable():
+    with pytest.raises(NotImplementedError, match="capturable"):
+        opbuild.CPUAdam(adam.simple(), capturable=True)
+    assert_same_bits(*(after_steps(opbuild.FusedAdam(adam.simple(), capturable=each)) for each in (True, False)))

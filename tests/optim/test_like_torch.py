@@ -51,6 +51,8 @@ def test_each_of_torchs_configurations_gives_its_result(pair, torchs_data):
     compared = 0
     for case in cases:
         ours, theirs = (kind(adam.simple(), **copy.deepcopy(case.kwargs)) for kind in pair)
+        if case.kwargs.get("capturable") and not case.kwargs.get("amsgrad"):
+            theirs.param_groups[0]["capturable"] = False  # the kernels take it on a CPU too, where torch refuses it
         try:
             after_steps(theirs, 5)
         except (AssertionError, RuntimeError) as refusal:  # `capturable` on a CPU, or `differentiable` on leaves
@@ -58,6 +60,7 @@ def test_each_of_torchs_configurations_gives_its_result(pair, torchs_data):
                 ours.step()
             continue
         after_steps(ours, 5)
+        theirs.param_groups[0]["capturable"] = case.kwargs.get("capturable", False)
         assert_alike(ours, theirs)
         compared += 1
     assert compared >= 16
@@ -165,9 +168,18 @@ def test_a_pickled_or_resumed_run_keeps_its_options_and_its_bits(pair, dtype):
         assert_same_bits(after_steps(twin), expected)
 
 
-def test_fused_leaves_the_unscaling_to_the_grad_scaler(pair):
-    # Lightning refuses to clip for an optimizer that unscales by itself.
-    assert not pair[0](adam.simple(), fused=True)._step_supports_amp_scaling
+def test_fused_takes_over_from_the_grad_scaler_and_leaves_the_gradients_as_torch_does(pair):
+    results = []
+    for kind in pair:
+        optimizer, scaler = kind(params := adam.simple(), fused=True), torch.amp.GradScaler("cpu", init_scale=8)
+        assert optimizer._step_supports_amp_scaling
+        for factor in (1, float("inf"), 2):
+            optimizer.zero_grad()
+            scaler.scale(sum(param.square().sum() for param in params) * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        results.append([*adam.everything(optimizer), *(param.grad for param in params)])
+    torch.testing.assert_close(*results)
 
 
 def test_group_keys_that_torch_ignores_change_nothing_in_silence(pair):

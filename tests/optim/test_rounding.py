@@ -132,3 +132,46 @@ def test_a_subgroup_rounds_at_random_and_rolls_back_to_its_old_bits(dtype):
     assert p.double().mean().item() == pytest.approx(1.5 - 2.0**-13, abs=6e-5)
     optimizer.rollback_subgroup(0)
     assert (p == 1.5).all()
+
+
+@pytest.mark.parametrize("dtype", [adam.BF16, adam.F16])
+@pytest.mark.parametrize(
+    "options", [{}, {"fp32_optimizer_states": True}, {"optim_bits": 8}, {"betas": (0.0, 0.999)}], ids=str
+)
+def test_a_new_optimizer_for_each_round_spreads_the_weights_as_one_optimizer_does(dtype, options):
+    rate, spreads = 1e-4 if dtype == adam.BF16 else 1.25e-5, []
+    for steps_in_a_round in (20, 600):
+        weight = adam.parameter(torch.ones(8192, dtype=dtype))
+        for step in range(600):
+            if step % steps_in_a_round == 0:
+                optimizer = opbuild.Adam([weight], lr=rate, **options)
+            weight.grad = (1 + 0.1 * adam.noise(step, 8192)).to(dtype)
+            optimizer.step()
+        moved = (1 - weight.detach().float()) / (600 * rate)
+        assert moved.mean().item() == pytest.approx(1, abs=0.03)
+        spreads.append(moved.std().item())
+    assert spreads[0] < 1.15 * spreads[1]
+
+
+@pytest.mark.parametrize("dtype", adam.DTYPES)
+@pytest.mark.parametrize(
+    "options", [{}, {"master_weights": True}, {"optim_bits": 8}, {"stochastic_rounding": False}], ids=str
+)
+def test_infinite_weights_stay_infinite_under_decay_and_a_nan_stays_nan(dtype, options):
+    values = torch.tensor([-torch.inf, torch.inf, torch.nan, 1, -3], dtype=dtype).repeat(1001)
+    opbuild.AdamW([weight := adam.parameter(values.clone(), torch.zeros_like(values))], **options).step()
+    torch.testing.assert_close(weight.detach(), values, rtol=0.01, atol=0, equal_nan=True)
+
+
+def test_a_copy_with_other_strides_gets_one_line_and_a_model_in_one_layout_gets_none(caplog):
+    def weight(dtype, *, is_transposed):
+        values = adam.noise(0, 37, 41, dtype=dtype)
+        return adam.parameter(values.t().contiguous().t() if is_transposed else values)
+
+    alive = [opbuild.AdamW([weight(adam.BF16, is_transposed=True) for _ in range(2)])]
+    alive.append(opbuild.AdamW([weight(adam.F32, is_transposed=False)]))
+    alive.append(opbuild.AdamW([weight(adam.BF16, is_transposed=False)], master_weights=True))
+    assert not caplog.records
+    opbuild.AdamW([weight(adam.BF16, is_transposed=False) for _ in range(2)])
+    [line] = caplog.messages
+    assert "(37, 41) have different strides" in line

@@ -127,7 +127,9 @@ def test_a_differentiable_step_has_torchs_gradients(ours, theirs):
 
 
 def test_a_capturable_fused_step_on_the_cpu_has_torchs_bits():
-    assert_same_bits(*(after_steps(make(adam.simple(), capturable=True, fused=True)) for make in PAIRS[1]))
+    assert_same_bits(
+        *(after_steps(make(adam.simple(), amsgrad=True, capturable=True, fused=True)) for make in PAIRS[1])
+    )
 
 
 def test_capturable_as_torch_compile_writes_it_leaves_the_step_to_the_kernel():
@@ -153,8 +155,8 @@ def test_a_wrapper_subclass_and_another_device_step_as_in_torch():
         (torch.float64, {}, {"optim_bits": 8}),
         (BF16, {"amsgrad": True}, {"master_weights": True}),
         (BF16, {"amsgrad": True}, {"stochastic_rounding": True}),
-        (F16, {"capturable": True}, {"fp32_optimizer_states": True}),
-        (F32, {"capturable": True}, {"max_grad_norm": 1.0}),
+        (F16, {"amsgrad": True}, {"fp32_optimizer_states": True}),
+        (F32, {"amsgrad": True, "capturable": True}, {"max_grad_norm": 1.0}),
         (F32, {"differentiable": True}, {"amp_scaling": True}),
     ],
     ids=str,

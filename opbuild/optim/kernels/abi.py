@@ -6,6 +6,8 @@ import ctypes
 from ctypes import c_char_p, c_double, c_float, c_int32, c_int64, c_ssize_t, c_uint32, c_uint64, c_void_p, py_object
 
 CPU = -1  # any other device is a CUDA ordinal
+COUNT_ON_DEVICE = -1  # as a row's step: the counter lies on the row's GPU, which advances it
+PREPARED_BYTES = 32  # for each such row, in `Call.prepared`
 OUT_OF_MEMORY, DECLINED = -1, -2
 FLOAT32, BFLOAT16, FLOAT16, ABSENT = range(4)
 CODES = ABSENT  # in the place of the moments' dtype, this value means 8-bit codes
@@ -51,6 +53,8 @@ class Group(ctypes.Structure):
         ("decoupled", c_int32),
         ("bias_correction", c_int32),
         ("maximize", c_int32),
+        ("lr_is_double", c_int32),
+        ("lr_at", c_void_p),
     )
 
 
@@ -63,7 +67,20 @@ class Call(ctypes.Structure):
         ("scale", c_float),
         ("device", c_int32),
         ("threads", c_int32),
+        *((name, c_void_p) for name in ("loss_scale_at", "overflow_at", "prepared")),
     )
+
+
+class Norm(ctypes.Structure):
+    """The result of opbuild_norm: the sum of the squared gradients, its root, and the factor that clips them."""
+
+    _fields_ = (("squares", c_double), ("norm", c_float), ("factor", c_float))
+
+
+class Offloaded(ctypes.Structure):
+    """The ranges of host memory that a GPU can step in place. `ranges` is null for a group without offload."""
+
+    _fields_ = (("ranges", c_void_p), ("count", c_int64))
 
 
 class CallTarget(ctypes.Structure):
@@ -88,9 +105,12 @@ class Gathering(ctypes.Structure):
         ("first", c_int64),
         ("options", c_uint32),
         ("takes_codes", c_int32),
+        ("needs_counts_on_device", c_int32),
+        ("offloaded", Offloaded),
         ("cursor", c_ssize_t),
         ("devices", c_uint64),
         ("cpu_elements", c_int64),
+        ("counts_on_device", c_int64),
     )
 
 

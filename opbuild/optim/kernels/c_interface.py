@@ -5,12 +5,12 @@ from __future__ import annotations
 import ctypes
 import itertools
 from collections.abc import Callable
-from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint32, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int32, c_int64, c_uint32, c_void_p
 from typing import Any
 
 from opbuild.base.targets import gpu
 from opbuild.errors import OpBuildError
-from opbuild.optim.kernels import abi
+from opbuild.optim.kernels import abi, driver
 
 # Advice by CUDA error code. CUDA's runtime and driver use the same numbers for these errors.
 _CUDA_FIXES = {
@@ -51,7 +51,7 @@ class AdamLibrary:
     def __init__(self, handle: ctypes.CDLL, description: str) -> None:
         self.handle, self.description = handle, description
         self.step = declare(handle, "step", c_int, POINTER(abi.Call))
-        self.sum_squares = declare(handle, "sum_squares", c_int, POINTER(abi.Call), c_int32, c_void_p)
+        self.norm = declare(handle, "norm", c_int, POINTER(abi.Call), c_int32, c_double, c_void_p, c_void_p)
         self.sum_slots: int = declare(handle, "sum_slots", c_int64)()
 
     def formats(self) -> list[int]:
@@ -87,9 +87,8 @@ class AdamLibrary:
             )
         if not hasattr(self.handle, "opbuild_open_device"):
             return None  # nvcc built this library, so CUDA's runtime picks the image, as `best_image` does
-        driver = ctypes.CDLL("libcuda.so.1")
         try:
-            fill_imports(self.handle, "driver", lambda function: address_of(driver, function))
+            fill_imports(self.handle, "driver", lambda function: address_of(driver.library(), function))
         except AttributeError as error:
             summary = f"{self.description} cannot use this NVIDIA driver"
             raise OpBuildError(summary, found=str(error), fix="update or reinstall the driver") from None

@@ -18,10 +18,30 @@ from opbuild.optim.kernels.c_interface import AdamLibrary, address_of, declare
 from opbuild.optim.threads import policy
 
 _NO_STREAM = contextlib.nullcontext(0)
+NEEDS_CAPTURABLE = "the step count would be frozen; make the optimizer with capturable=True"
 
 
 def torch_device(device: int) -> torch.device:
     return torch.device("cpu") if device == abi.CPU else torch.device("cuda", device)
+
+
+class GradientNorm:
+    """An abi.Norm in a tensor on the kernel's device. Each of its fields is read as a tensor too, so nothing waits."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.words = torch.empty(ctypes.sizeof(abi.Norm) // 4, dtype=torch.float32, device=device)
+
+    @property
+    def squares(self) -> torch.Tensor:
+        return self.words.view(torch.float64)[0]
+
+    @property
+    def norm(self) -> torch.Tensor:
+        return self.words[abi.Norm.norm.offset // 4]
+
+    @property
+    def factor(self) -> torch.Tensor:
+        return self.words[abi.Norm.factor.offset // 4]
 
 
 class Kernel:
@@ -30,7 +50,6 @@ class Kernel:
     def __init__(self, op: LoadedOp, device: int) -> None:
         self.info, self.device, self._op = op.info, device, op
         self._library = AdamLibrary(op.handle, f"{op.manifest.op} ({op.info.target})")
-        self.sum_slots = self._library.sum_slots
         self._addresses = {"step": address_of(op.handle, "opbuild_step")}
         self._threads_for: Callable[[int, int], int] | None = None  # (torch's threads, elements) -> threads
         python_api.bind(op.handle)
@@ -47,8 +66,11 @@ class Kernel:
             summary = f"{self._library.description} computes wrong values on {torch_device(device)}"
             raise problem.about(self.info.path).error(summary)
 
-    def entered(self) -> AbstractContextManager[int]:
-        """Return a context that makes the device current and yields its stream, or raises if no step may start."""
+    def entered(self, why_not_capturable: str = NEEDS_CAPTURABLE) -> AbstractContextManager[int]:
+        """Return a context that makes the device current and yields its stream.
+
+        It raises during the capture of a CUDA graph, unless the reason is empty.
+        """
         return _NO_STREAM
 
     def call_target(self, entry: str, stream: int = 0) -> bytes:
@@ -73,10 +95,17 @@ class Kernel:
         self._complete(call, stream, elements)
         return abi.Launch(self._addresses[entry], ctypes.addressof(call))
 
-    def sum_squares(self, call: abi.Call, bucket: int, sums: torch.Tensor) -> None:
-        with self.entered() as stream:
+    def norm(self, call: abi.Call, bucket: int, limit: float) -> GradientNorm:
+        """Return the norm of the gradients in one bucket, and the factor that clips them to `limit`."""
+        device = torch_device(self.device)
+        found, scratch = GradientNorm(device), torch.empty(self._library.sum_slots, dtype=torch.float64, device=device)
+        with self.entered(why_not_capturable="") as stream:
             self._complete(call, stream)
-            self.check(self._library.sum_squares(call, bucket, sums.data_ptr()))
+            self.check(self._library.norm(call, bucket, limit, scratch.data_ptr(), found.words.data_ptr()))
+        return found
+
+    def wait(self) -> None:
+        """Wait for the work on the device's current stream, unless that is only being captured."""
 
     def _open_device(self) -> int | None:
         return None
@@ -100,15 +129,25 @@ class CpuKernel(Kernel):
 class CudaKernel(Kernel):
     """The fused_adam library on one GPU, whether nvcc or NVRTC built it."""
 
+    def entered(self, why_not_capturable: str = NEEDS_CAPTURABLE) -> AbstractContextManager[int]:
+        if torch.cuda.current_device() == self.device:  # torch's context manager would show in a short step
+            return contextlib.nullcontext(self._stream(why_not_capturable))
+        return self._made_current(why_not_capturable)
+
     @contextlib.contextmanager
-    def entered(self) -> Iterator[int]:
+    def _made_current(self, why_not_capturable: str) -> Iterator[int]:
         with torch.cuda.device(self.device):
-            if torch.cuda.is_current_stream_capturing():
-                raise RuntimeError(
-                    "opbuild's kernel cannot be captured in a CUDA graph, as the step count would be frozen; "
-                    "make the optimizer as opbuild.AdamW(..., capturable=True)"
-                )
-            yield torch.cuda.current_stream(self.device).cuda_stream
+            yield self._stream(why_not_capturable)
+
+    def _stream(self, why_not_capturable: str) -> int:
+        if why_not_capturable and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(f"this step of opbuild's cannot be captured in a CUDA graph: {why_not_capturable}")
+        return torch._C._cuda_getCurrentRawStream(self.device)
+
+    def wait(self) -> None:
+        with self.entered(why_not_capturable=""):
+            if not torch.cuda.is_current_stream_capturing():
+                torch.cuda.current_stream(self.device).synchronize()
 
     def _open_device(self) -> int | None:
         from opbuild.toolchain.cuda import gpu as gpu_probe

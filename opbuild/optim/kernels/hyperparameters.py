@@ -62,8 +62,8 @@ def native_group(
     return abi.Group(rate, momentum, *rest, decoupled=decoupled, bias_correction=bias_correction)
 
 
-def from_param_group(group: Mapping[str, Any]) -> abi.Group:
-    """Check and return the hyper-parameters of an optimizer's parameter group."""
+def from_param_group(group: Mapping[str, Any], *, is_lr_on_gpu: bool = False) -> abi.Group:
+    """Check and return the hyper-parameters of a parameter group. A rate on a GPU is not read, as that would wait."""
     decoupled = boolean("decoupled_weight_decay", group["decoupled_weight_decay"])
     bias_correction = boolean("bias_correction", group.get("bias_correction", True))
     maximize = boolean("maximize", group.get("maximize") or False)
@@ -79,7 +79,8 @@ def from_param_group(group: Mapping[str, Any]) -> abi.Group:
         slack = max(slack, float(group["max_lr"]))
         if "max_momentum" in group and number("betas[0]", beta1, 2) >= 1:
             beta1 = group["max_momentum"]
-    rates = (number("lr", group["lr"], slack=slack), number("betas[0]", beta1, 1), number("betas[1]", beta2, 1))
+    lr = 0.0 if is_lr_on_gpu else number("lr", group["lr"], slack=slack)
+    rates = (lr, number("betas[0]", beta1, 1), number("betas[1]", beta2, 1))
     decay = number("weight_decay", group["weight_decay"])
     return abi.Group(*rates, number("eps", group["eps"]), decay, seed, decoupled, bias_correction, maximize)
 

@@ -23,6 +23,19 @@ DeviceMemory = Callable[[bytearray], AbstractContextManager[int]]
 
 _GROUP = abi.Group(lr=0.1, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0.01, decoupled=True, bias_correction=True)
 _GRAD_SCALE = 0.75
+_LOSS_SCALE = 4.0
+
+
+class _Scalars(ctypes.Structure):
+    """The numbers that the check keeps in the device's memory, before the arrays."""
+
+    _fields_ = (
+        ("norm", abi.Norm),
+        ("lr", ctypes.c_double),
+        *((name, ctypes.c_float) for name in ("scale", "loss_scale", "count")),
+    )
+
+
 _ROLES = ("param", "grad", "exp_avg", "exp_avg_sq", "copy")
 _DTYPE_NAMES = ("fp32", "bf16", "fp16")
 _SUBNORMALS = (291 * 2.0**-149, 3 * 2.0**-133, 3 * 2.0**-24)  # a weight for each dtype, which must not flush to zero
@@ -176,6 +189,18 @@ def _is_coded(form: int) -> bool:
     return abi.dtypes_of(form)[2] == abi.CODES
 
 
+def _step_from_the_devices_numbers(library: AdamLibrary, call: abi.Call, row: abi.Row, scalars: int) -> int:
+    """Step one row with its count, rate and loss scale read from the `_Scalars` at this address on the GPU."""
+    group = abi.Group.from_buffer_copy(_GROUP)
+    group.lr, group.lr_at, group.lr_is_double = 0, scalars + _Scalars.lr.offset, True
+    row.step, row.counter = abi.COUNT_ON_DEVICE, scalars + _Scalars.count.offset
+    call.rows, call.groups, call.count = ctypes.addressof(row), ctypes.addressof(group), 1
+    call.scale, call.scale_at = _GRAD_SCALE * _LOSS_SCALE, None
+    call.loss_scale_at = scalars + _Scalars.loss_scale.offset
+    status: int = library.step(call)
+    return status
+
+
 def check(
     library: AdamLibrary,
     device: int = abi.CPU,
@@ -185,24 +210,34 @@ def check(
     stream: int = 0,
 ) -> Problem | None:
     """Run every kernel of the library, the norm included, and return a Problem if a result is wrong."""
-    memory = bytearray(struct.pack("f", _GRAD_SCALE).ljust(_ROOM, b"\0"))
+    scalars = _Scalars(lr=_GROUP.lr, scale=_GRAD_SCALE, loss_scale=_LOSS_SCALE)
+    memory = bytearray(bytes(scalars).ljust(_ROOM, b"\0"))
     formats = [*library.formats(), _UNCOMMON_FORMAT]
     if any(map(_is_coded, formats)):
         formats.append(_UNCOMMON_CODED_FORMAT)
     samples = [(_CodedSample if _is_coded(form) else _Sample)(form, memory) for form in formats]
-    sums_offset = len(memory)
+    squares, count = sum(sample.squares for sample in samples), len(samples)
+    if device != abi.CPU:
+        samples.append(_Sample(_UNCOMMON_FORMAT, memory))
+    scratch = len(memory)
     memory += bytes(8 * library.sum_slots)
     with on_device(memory) as address:
         rows = (abi.Row * len(samples))(*(sample.row(address, device) for sample in samples))
         call = abi.Call(ctypes.addressof(rows), ctypes.addressof(_GROUP), stream=stream, session=session)
-        call.count, call.device, call.threads, call.scale = len(rows), device, 1, _GRAD_SCALE
-        library.check(library.sum_squares(call, 0, address + sums_offset), device)
-        call.scale, call.scale_at = 1, address  # as with clipping, the kernel reads the scale from memory
+        call.count, call.device, call.threads, call.scale = count, device, 1, _GRAD_SCALE
+        library.check(library.norm(call, 0, math.inf, address + scratch, address + _Scalars.norm.offset), device)
+        call.scale, call.scale_at = 1, address + _Scalars.scale.offset  # as with clipping
         library.check(library.step(call), device)
+        if device != abi.CPU:
+            call.prepared = address + scratch
+            library.check(_step_from_the_devices_numbers(library, call, rows[count], address), device)
     for sample in samples:
         if array := sample.wrong_array(memory):
             return Problem(Kind.WRONG_VALUES, f"one step gives a wrong {array}")
-    found, expected = sum(memoryview(memory)[sums_offset:].cast("d")), sum(sample.squares for sample in samples)
+    scalars = _Scalars.from_buffer_copy(memory)
+    if device != abi.CPU and scalars.count != 1:
+        return Problem(Kind.WRONG_VALUES, f"one step gives a count of {scalars.count:g}")
+    found, expected = scalars.norm.norm**2, squares
     if not math.isclose(found, expected, rel_tol=1e-5):
         return Problem(Kind.WRONG_VALUES, f"the squares of the gradients add up to {found:g}, not {expected:g}")
     return None

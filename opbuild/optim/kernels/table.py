@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opbuild.optim.kernels import abi, codes, hyperparameters, tensors
-from opbuild.optim.kernels.device_kernel import Kernel, torch_device
+from opbuild.optim.kernels.device_kernel import NEEDS_CAPTURABLE, Kernel, torch_device
 
 _ARRAYS = ("param", "grad", "exp_avg", "exp_avg_sq", "copy")
 
@@ -31,8 +31,8 @@ def _array(kind: Any, count: int) -> Any:
     return kind * count  # ctypes alone would build this type again after each garbage collection
 
 
-def _empty_with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+def _empty_with_strides(tensor: Tensor, strides: Sequence[int], device: torch.device) -> Tensor:
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
 
 
 class Table:
@@ -44,6 +44,12 @@ class Table:
         self.devices: set[int] = set()
         self.cpu_elements = 0
         self.tensor_counters = tensor_counters
+        self.why_not_capturable = NEEDS_CAPTURABLE
+        self.has_counts_on_device = False
+        # GPUs read the next three from their own memory. Each row that is concerned must have its count there too.
+        self.rates_on_gpu: dict[int, Tensor] = {}  # by the group's number
+        self.loss_scale: Tensor | None = None  # divides the gradients
+        self.overflow: Tensor | None = None  # if not zero, the step changes nothing
         self.held: list[object] = []  # keeps alive the objects that the rows point to
         self._staged: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by row: each tensor and its staging copy
 
@@ -61,10 +67,12 @@ class Table:
         options: int = 0,
         group: int = 0,
         bucket: int = 0,
+        is_offloaded: bool = False,
     ) -> None:
         """Fill a row with tensors of any layout. With abi.MASTER, `param` is the master and `copy` the weight.
 
         `run` will write `step` to `counter`, which is a float32 CPU tensor with `tensor_counters`, and else a state.
+        With abi.COUNT_ON_DEVICE it is a tensor on the GPU. An offloaded state must lie in registered host memory.
         """
         is_master = copy is not None and options & abi.MASTER
         named = {"master_param" if is_master else "param": param, "grad": grad}
@@ -73,8 +81,9 @@ class Table:
         if copy is not None:
             named["param" if is_master else "the copy"] = copy
         weight = named["param"]
-        tensors.check_together(where, named, weight)
-        self.devices.add(device := param.get_device())
+        tensors.check_together(where, named, weight, is_offloaded=is_offloaded)
+        self.devices.add(device := weight.get_device())
+        self.has_counts_on_device |= step == abi.COUNT_ON_DEVICE
         row = self.rows[index]
         row.step, row.group, row.device, row.bucket = step, group, device, bucket
         if counter is not None:
@@ -94,9 +103,9 @@ class Table:
             in_place = tensors.is_usable_in_place(tensor, strides)
             if role == "grad":
                 if not in_place or any(tensors.overlap(tensor, other) for other in written):
-                    tensor = _empty_with_strides(tensor, strides).copy_(tensor.detach())
+                    tensor = _empty_with_strides(tensor, strides, weight.device).copy_(tensor.detach())
             elif not in_place:
-                original, tensor = tensor.detach(), _empty_with_strides(tensor, strides)
+                original, tensor = tensor.detach(), _empty_with_strides(tensor, strides, weight.device)
                 self._staged.setdefault(index, []).append((original, tensor))
             self.held.append(tensor)
             setattr(row, field, tensor.data_ptr())
@@ -107,9 +116,37 @@ class Table:
         row.numel, row.format = param.numel(), form | options
         self.cpu_elements += row.numel if device == abi.CPU else 0
 
-    def call(self, device: int, rows: range, scale: float = 1.0) -> abi.Call:
+    def _address_on(self, device: int, number: Tensor, dtype: torch.dtype = torch.float32) -> int:
+        self.held.append(local := number.detach().to(torch_device(device), dtype))
+        return local.data_ptr()
+
+    def _groups_for(self, device: int) -> Any:
+        """Return the groups as one device needs them: a GPU gets the address of a rate on a GPU, the CPU its value."""
+        if not self.rates_on_gpu:
+            return self.groups
+        self.held.append(groups := type(self.groups).from_buffer_copy(self.groups))
+        for number, lr in self.rates_on_gpu.items():
+            group = groups[number]
+            if device == abi.CPU:
+                group.lr = hyperparameters.number("lr", lr)
+            else:
+                group.lr_is_double = lr.dtype == torch.float64
+                group.lr_at = self._address_on(device, lr, torch.promote_types(lr.dtype, torch.float32))
+        return groups
+
+    def call(self, device: int, rows: range, scale: float | Tensor = 1.0) -> abi.Call:
+        """Return the call for these rows on one device. A `scale` in a tensor has the loss scale in it already."""
         first = ctypes.addressof(self.rows) + rows.start * ctypes.sizeof(abi.Row)
-        return abi.Call(first, ctypes.addressof(self.groups), count=len(rows), scale=scale, device=device)
+        call = abi.Call(first, ctypes.addressof(self._groups_for(device)), count=len(rows), scale=1, device=device)
+        if isinstance(scale, Tensor):
+            call.scale_at = self._address_on(device, scale)
+        else:
+            call.scale = scale
+            if self.loss_scale is not None:
+                call.loss_scale_at = self._address_on(device, self.loss_scale)
+        if self.overflow is not None:
+            call.overflow_at = self._address_on(device, self.overflow)
+        return call
 
     def piece(self, index: int, start: int, out: Tensor) -> Table:
         """Return a table for the part of an fp32 CPU row from `start`. Its step also writes the part to `out`."""
@@ -140,13 +177,14 @@ class Table:
         return list(itertools.starmap(range, itertools.pairwise(sorted({rows.start, *cuts, rows.stop}))))
 
     def _launch(self, kernel: Kernel, entry: str, stream: int, rows: range, scale: float | Tensor) -> abi.Launch:
-        call = self.call(kernel.device, rows, 1.0 if isinstance(scale, Tensor) else scale)
-        if isinstance(scale, Tensor):
-            self.held.append(local := scale.to(torch_device(kernel.device), torch.float32))
-            call.scale_at = local.data_ptr()
+        call = self.call(kernel.device, rows, scale)
         if kernel.device != abi.CPU:  # a GPU may need several launches and fail midway, so track the queued rows
             self.held.append(queued := _array(ctypes.c_bool, len(rows))())
             call.queued = ctypes.addressof(queued)
+            if self.has_counts_on_device:
+                size, device = len(rows) * abi.PREPARED_BYTES, torch_device(kernel.device)
+                self.held.append(prepared := torch.empty(size, dtype=torch.uint8, device=device))
+                call.prepared = prepared.data_ptr()
         launch = kernel.launch_of(entry, call, stream, self.cpu_elements)
         if rows.start in self._staged and self.rows[rows.start].device == kernel.device:
             pairs = self._staged[rows.start]
@@ -167,7 +205,7 @@ class Table:
         commit = abi.Commit(ctypes.addressof(launches), len(launches), self.tensor_counters, entry == "undo")
         with contextlib.ExitStack() as stack:
             for device in self.devices:
-                stream = stack.enter_context(kernels[device].entered())
+                stream = stack.enter_context(kernels[device].entered(self.why_not_capturable))
                 for segment in segments:
                     launches[len(launchers)] = self._launch(kernels[device], entry, stream, segment, scale)
                     launchers.append(kernels[device])

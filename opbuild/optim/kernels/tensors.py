@@ -22,6 +22,11 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Return whether the tensor is a strided array with memory of its own."""
+    return tensor.layout == torch.strided and not tensor.is_nested and not is_wrapper(tensor)
+
+
 def has_a_kernels_device(tensor: Tensor) -> bool:
     return tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)
 
@@ -62,7 +67,7 @@ def _extent(tensor: Tensor) -> tuple[int, bool]:
     return span, shared
 
 
-def _flaw(role: str, tensor: Any, like: Tensor) -> str:
+def _flaw(role: str, tensor: Any, like: Tensor, *, is_offloaded: bool) -> str:
     """Return why the kernels cannot take `tensor` in this role beside the parameter `like`, or "" if they can."""
     is_written = role != "grad"
     if not isinstance(tensor, Tensor):
@@ -73,7 +78,7 @@ def _flaw(role: str, tensor: Any, like: Tensor) -> str:
         return f"is {tensor.dtype}; float32, bfloat16 and float16 are supported, and opbuild.AdamW takes others"
     if not has_a_kernels_device(tensor):
         return f"is on {tensor.device}; the CPU and NVIDIA's CUDA devices are supported"
-    if tensor.device != like.device:
+    if tensor.device != like.device and not (is_offloaded and role not in ("param", "grad")):
         return f"is on {tensor.device}, but the parameter is on {like.device}"
     if role == "moment_scales":
         if tensor.numel() < 2 * codes.blocks_for(like.numel()):
@@ -90,15 +95,15 @@ def _flaw(role: str, tensor: Any, like: Tensor) -> str:
     return "has elements that share memory" if shared and is_written else ""
 
 
-def check_tensor(where: str, role: str, tensor: Any, like: Tensor) -> None:
-    if flaw := _flaw(role, tensor, like):
+def check_tensor(where: str, role: str, tensor: Any, like: Tensor, *, is_offloaded: bool = False) -> None:
+    if flaw := _flaw(role, tensor, like, is_offloaded=is_offloaded):
         raise RuntimeError(f"{where}: {role} {flaw}")
 
 
-def check_together(where: str, tensors: Mapping[str, Tensor], weight: Tensor) -> None:
+def check_together(where: str, tensors: Mapping[str, Tensor], weight: Tensor, *, is_offloaded: bool = False) -> None:
     """Raise unless the tensors fit together. They are keyed by role, in a row's order: weight, grad, moments, copy."""
     for role, tensor in tensors.items():
-        check_tensor(where, role, tensor, weight)
+        check_tensor(where, role, tensor, weight, is_offloaded=is_offloaded)
     updated, _, exp_avg, exp_avg_sq, *copy = tensors.values()
     are_alike = exp_avg.dtype == exp_avg_sq.dtype and exp_avg.dtype in (torch.float32, weight.dtype)
     if not are_alike and "moment_codes" not in tensors:

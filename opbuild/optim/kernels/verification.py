@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 from collections.abc import Iterator
-from typing import Any
 
 from opbuild.base.diagnostics.problems import Kind, Problem
 from opbuild.base.targets import gpu
 from opbuild.errors import OpBuildError
-from opbuild.optim.kernels import known_values
+from opbuild.optim.kernels import driver, known_values
 from opbuild.optim.kernels.c_interface import AdamLibrary, CudaError
 from opbuild.toolchain.cuda import gpu as gpu_probe
 
@@ -18,37 +17,23 @@ _COMPUTE_MODE, _SHARED_BY_ALL = 20, 0
 _GPU_OUT_OF_MEMORY = 2
 
 
-class _Unavailable(Exception):
-    """A sign that the GPU cannot be used right now, which says nothing about the library."""
+def _is_shared_by_all(ordinal: int) -> bool:
+    """Return False for a GPU in exclusive mode, where a context here would lock the job's own rank out."""
+    mode = ctypes.c_int()
+    driver.call("cuDeviceGetAttribute", ctypes.byref(mode), _COMPUTE_MODE, driver.device_handle(ordinal))
+    return mode.value == _SHARED_BY_ALL
 
 
-class _BorrowedGpu:
-    """A GPU's primary context, which is made current through the CUDA driver, without torch."""
-
-    def __init__(self, ordinal: int) -> None:
-        self._driver = ctypes.CDLL("libcuda.so.1")
-        device, mode, context = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
-        self._call("cuDeviceGet", ctypes.byref(device), ordinal)
-        self._call("cuDeviceGetAttribute", ctypes.byref(mode), _COMPUTE_MODE, device)
-        if mode.value != _SHARED_BY_ALL:
-            raise _Unavailable  # a context here would lock the job's own rank out of a GPU in exclusive mode
-        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-        self._call("cuCtxPushCurrent_v2", context)
-
-    def _call(self, name: str, *arguments: Any) -> None:
-        if not hasattr(self._driver, name) or self._driver[name](*arguments):
-            raise _Unavailable
-
-    @contextlib.contextmanager
-    def memory(self, data: bytearray) -> Iterator[int]:
-        address, size = ctypes.c_uint64(), ctypes.c_size_t(len(data))
-        on_host = (ctypes.c_char * len(data)).from_buffer(data)
-        self._call("cuMemAlloc_v2", ctypes.byref(address), size)
-        self._call("cuMemcpyHtoD_v2", address, on_host, size)
-        yield address.value
-        # This copy waits for the kernels, so a fault in any kernel is reported here.
-        if status := self._driver.cuMemcpyDtoH_v2(on_host, address, size):
-            raise OpBuildError("a kernel failed", found=f"CUDA error {status} after one small step")
+@contextlib.contextmanager
+def _gpu_memory(data: bytearray) -> Iterator[int]:
+    address, size = ctypes.c_uint64(), ctypes.c_size_t(len(data))
+    on_host = (ctypes.c_char * len(data)).from_buffer(data)
+    driver.call("cuMemAlloc_v2", ctypes.byref(address), size)
+    driver.call("cuMemcpyHtoD_v2", address, on_host, size)
+    yield address.value
+    # This copy waits for the kernels, so a fault in any kernel is reported here.
+    if status := driver.library().cuMemcpyDtoH_v2(on_host, address, size):
+        raise OpBuildError("a kernel failed", found=f"CUDA error {status} after one small step")
 
 
 def _on_a_gpu(library: AdamLibrary, archs: tuple[gpu.CudaArch, ...], built_with: gpu.Version) -> Problem | None:
@@ -57,10 +42,12 @@ def _on_a_gpu(library: AdamLibrary, archs: tuple[gpu.CudaArch, ...], built_with:
     for ordinal, (_, capability) in enumerate(gpus.devices):
         if gpu.best_image(archs, built_with, capability, gpus.driver):
             try:
-                memory = _BorrowedGpu(ordinal).memory
-                session = library.open_device(ordinal, gpus, archs, built_with)
-                return known_values.check(library, ordinal, on_device=memory, session=session)
-            except _Unavailable:
+                if not _is_shared_by_all(ordinal):
+                    return None
+                with driver.primary_context(ordinal):
+                    session = library.open_device(ordinal, gpus, archs, built_with)
+                    return known_values.check(library, ordinal, on_device=_gpu_memory, session=session)
+            except driver.DriverError:  # the GPU cannot be used right now, which says nothing about the library
                 return None
             except OpBuildError as error:
                 is_full = isinstance(error, CudaError) and error.code == _GPU_OUT_OF_MEMORY

@@ -5,10 +5,12 @@ import re
 import shutil
 import sys
 import textwrap
+import types
 
 import pytest
 import torch
 
+from opbuild.optim.kernels import python_api
 from tests import cuda, ptx, support
 from tests.cuda import HIDE_EVERY_NVCC, LOAD
 from tests.support import cli_json, python
@@ -65,20 +67,42 @@ def test_the_library_steps_three_devices_from_two_threads_to_cpu_adams_bits(stor
     assert "all compared" in done.stdout
 
 
-def test_8_bit_moments_get_the_cpus_bits_from_exact_code_that_does_not_spill(tmp_path, strict):
-    command = ("prebuild", "fused_adam_8bit", "--cuda-arch", "8.0 9.0+PTX", "--output", tmp_path / "store")
-    [op] = cli_json(*command, OPBUILD_CUDA_COMPILER="nvrtc")["ops"]
-    cuda.assert_exact_arithmetic(cuda.embedded_image(op["path"], "compute_90").decode(), kernels=9)
+@pytest.fixture(scope="module")
+def library_8bit(shared):
+    def build(folder):
+        command = ("prebuild", "fused_adam_8bit", "--cuda-arch", "8.0 9.0+PTX", "--output", folder / "store")
+        [op] = cli_json(*command, OPBUILD_CUDA_COMPILER="nvrtc")["ops"]
+        _translated(op["path"], folder)
+
+    cuda.major()
+    folder = support.made_once(shared / "nvrtc-8bit", build)
+    [path] = support.libraries(folder / "store")
+    return types.SimpleNamespace(path=path, store=folder / "store", program=folder / "program.so")
+
+
+@pytest.mark.parametrize("name", ["graphs", "offload"])
+def test_the_tests_for_a_real_gpu_pass_on_the_strict_driver(name, strict, library_8bit):
+    if not python_api._describe_function():
+        pytest.skip("this torch offers no DLPack function that the simulation could take over")
+    variables = strict("90")
+    variables["FAKE_PROGRAM"] = f"{library_8bit.program}:{variables['FAKE_PROGRAM']}"
+    options = ("-m", "gpu", "-k", "nvrtc", "-p", "tests.optim.kernels.simulated_cuda", "-p", "no:cacheprovider")
+    command = (sys.executable, "-m", "pytest", *options, f"tests/optim/kernels/test_gpu_{name}.py")
+    assert re.search(r"= \d+ passed, \d+ deselected", support.run(*command, cwd=support.ROOT, **variables).stdout)
+
+
+def test_8_bit_moments_get_the_cpus_bits_from_exact_code_that_does_not_spill(tmp_path, strict, library_8bit):
+    cuda.assert_exact_arithmetic(cuda.embedded_image(library_8bit.path, "compute_90").decode(), kernels=11)
     for arch in ("sm_80", "sm_90"):
-        (tmp_path / "image.cubin").write_bytes(cuda.embedded_image(op["path"], arch))
+        (tmp_path / "image.cubin").write_bytes(cuda.embedded_image(library_8bit.path, arch))
         assert cuda.bytes_in_flight(tmp_path / "image.cubin", arch, None)["step_bf16_8bit"] >= 48 << 10
     code = """
         from tests.optim.kernels import on_any_launcher, pretend_gpus
         pretend_gpus.install()
         on_any_launcher.same_bits_with_8_bit_moments(ordinals=[0, 1])
     """
-    variables = strict("90,86") | {"FAKE_PROGRAM": _translated(op["path"], tmp_path)}
-    assert "building fused" not in python(code, OPBUILD_PATH=tmp_path / "store", **variables).stderr
+    variables = strict("90,86") | {"FAKE_PROGRAM": library_8bit.program}
+    assert "building fused" not in python(code, OPBUILD_PATH=library_8bit.store, **variables).stderr
 
 
 def test_the_library_links_nothing_of_cudas(library):

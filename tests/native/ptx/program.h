@@ -68,6 +68,13 @@ inline s32 truncated(float x) {
   return x != x ? 0 : x >= 0x1p31f ? INT32_MAX : x <= -0x1p31f ? INT32_MIN : s32(x);
 }
 
+inline s64 truncated_wide(float x) {
+  return x >= 0x1p63f ? INT64_MAX : x > -0x1p63f ? s64(x) : INT64_MIN;  // also for a NaN
+}
+
+inline float square_root(float x) { return __builtin_sqrtf(x); }
+inline double square_root(double x) { return __builtin_sqrt(x); }
+
 inline f16 half_toward_zero(float x) {
   Register half{};
   half.as_f16 = f16(x);

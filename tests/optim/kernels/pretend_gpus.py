@@ -5,7 +5,6 @@ Only torch's answers are faked. opbuild's own binding code runs as it does on a 
 
 import contextlib
 import ctypes
-import types
 
 import torch
 
@@ -34,7 +33,8 @@ def on_gpu(params, *ordinals):
 def install():
     torch.cuda.device = lambda ordinal: contextlib.nullcontext()
     torch.cuda.is_current_stream_capturing = lambda: False
-    torch.cuda.current_stream = lambda ordinal: types.SimpleNamespace(cuda_stream=streams.get(ordinal, 0))
+    torch.cuda.current_device = lambda: 0
+    torch._C._cuda_getCurrentRawStream = lambda ordinal: streams.get(ordinal, 0)
     for module in (device_kernel, table, norm, sharding):
         module.torch_device = lambda ordinal: torch.device("cpu")
 

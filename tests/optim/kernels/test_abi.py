@@ -12,6 +12,7 @@ CONSTANTS = {
     **{"CPU": "kCpu", "OUT_OF_MEMORY": "kOutOfMemory", "DECLINED": "kDeclined", "ANY_FORMAT": "kAnyFormat"},
     **{"FLOAT32": "kFloat32", "BFLOAT16": "kBFloat16", "FLOAT16": "kFloat16", "ABSENT": "kAbsent"},
     **{"STOCHASTIC": "kStochastic", "MASTER": "kMaster", "CODES": "kCodes", "ANY_CODED_FORMAT": "kAnyCodedFormat"},
+    **{"COUNT_ON_DEVICE": "kCountOnDevice", "PREPARED_BYTES": "sizeof(Prepared)"},
     **{"ORDINARY": "kOrdinary", "SHARDED": "kSharded", "UNKNOWN": "kUnknown"},
 }
 
@@ -33,11 +34,9 @@ def test_every_field_has_the_same_place_and_type_in_c(tmp_path):
             member = f"arrays.{field}" if structure is abi.Row and place < 5 else field
             claims.append(f"offsetof({name}, {member}) == {getattr(structure, field).offset}")
             found = f"decltype({name}{{}}.{member})"
-            is_number = kind._type_ in C_TYPES
-            claims.append(
-                f"std::is_same_v<{found}, {C_TYPES[kind._type_]}>" if is_number else f"std::is_pointer_v<{found}>"
-            )
-    assert len(STRUCTURES) == 8
+            c_type = kind.__name__ if kind in STRUCTURES else C_TYPES.get(kind._type_)
+            claims.append(f"std::is_same_v<{found}, {c_type}>" if c_type else f"std::is_pointer_v<{found}>")
+    assert len(STRUCTURES) == 10
     assert compiles(tmp_path, [f"static_assert({claim});" for claim in claims])
 
 

@@ -8,22 +8,11 @@ import pytest
 import torch
 
 import opbuild
-from opbuild.optim.kernels import loading
-from opbuild.toolchain.cuda import toolkit
 from tests import adam, support
 from tests.adam import after_steps, assert_same_bits, parameter
+from tests.gpu import compiler  # noqa: F401
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True, params=["nvcc", "nvrtc"])
-def compiler(request, monkeypatch):
-    if not torch.cuda.is_available():
-        pytest.fail("there is no GPU, or torch is a CPU build")  # a run that skipped all would look like a pass
-    if request.param == "nvcc" and not toolkit.candidates():
-        support.lacking("there is no nvcc")
-    monkeypatch.setenv("OPBUILD_CUDA_COMPILER", request.param)
-    assert loading.loaded("fused_adam").manifest.cuda_compiler == request.param
 
 
 def _on(device, params):
@@ -71,7 +60,7 @@ def test_overlapping_parameters_are_stepped_in_turn():
 
 
 @pytest.mark.parametrize(
-    "options", [{"amsgrad": True}, {"amsgrad": True, "fused": True}, {"capturable": True}], ids=str
+    "options", [{"amsgrad": True}, {"amsgrad": True, "fused": True}, {"amsgrad": True, "capturable": True}], ids=str
 )
 def test_torchs_own_step_gives_torchs_bits_across_a_resume(options):
     ours, theirs = (kind(_on("cuda", adam.simple()), **options) for kind in (opbuild.AdamW, torch.optim.AdamW))
@@ -80,8 +69,10 @@ def test_torchs_own_step_gives_torchs_bits_across_a_resume(options):
     assert_same_bits(after_steps(ours), after_steps(theirs, 6))
 
 
-def test_a_capturable_step_replays_from_a_cuda_graph():
-    ours, theirs = (kind(_on("cuda", adam.simple()), capturable=True) for kind in (opbuild.AdamW, torch.optim.AdamW))
+def test_torchs_own_step_replays_from_a_cuda_graph():
+    ours, theirs = (
+        kind(_on("cuda", adam.simple()), amsgrad=True, capturable=True) for kind in (opbuild.AdamW, torch.optim.AdamW)
+    )
     ours.step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         ours.step()
@@ -143,7 +134,18 @@ def test_compute_sanitizer_finds_no_bad_access():
             adam.coded_buffers_after_steps(seed, device="cuda")
         print("stepped")
     """
-    only_ours = ("--kernel-name", "kns=step_", "--kernel-name", "kns=sum_squares", "--report-api-errors", "no")
+    only_ours = (
+        "--kernel-name",
+        "kns=step_",
+        "--kernel-name",
+        "kns=sum_squares",
+        "--kernel-name",
+        "kns=finish_norm",
+        "--kernel-name",
+        "kns=advance_counts",
+        "--report-api-errors",
+        "no",
+    )
     # Without torch's allocator, each tensor is an allocation of exactly its size.
     command = (sanitizer, "--error-exitcode", 9, *only_ours, sys.executable, "-c", code)
     done = support.run(*command, ok=None, timeout=150, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
