@@ -46,7 +46,7 @@ template <class V>
 OPBUILD_INLINE typename V::U weight_noise_at(uint32_t format, const Schedule& s, int64_t i, typename V::F v) {
   if (!(format & kStochastic)) return V::word(0);
   typename V::U for_weights, for_moments;
-  noise_at<V>(s.noise_key + uint32_t(i), for_weights, for_moments);
+  noise_at<V>(s.noise_key, uint32_t(i), for_weights, for_moments);
   return salted<V>(for_weights, v);
 }
 

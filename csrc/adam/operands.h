@@ -81,7 +81,7 @@ struct Schedule {
 };
 
 // The constants of one parameter's step, where a GPU works them out from a count in its own memory.
-struct alignas(16) Prepared {
+struct Prepared {
   Schedule schedule;
   float grad_scale, decay;  // in place of those in Rates
   uint32_t is_skipped;

@@ -63,7 +63,7 @@ OPBUILD_INLINE void update_moments(const Arrays& a, uint32_t format, const Rates
   }
   typename V::U for_moments = noise = V::word(0);
   if (format & kStochastic) {
-    noise_at<V>(s.noise_key + uint32_t(i), noise, for_moments);
+    noise_at<V>(s.noise_key, uint32_t(i), noise, for_moments);
     noise = salted<V>(noise, v);
   }
   store<V>(a.exp_avg, moments, i, m, moment_rounding_of(format), for_moments);
@@ -117,7 +117,7 @@ OPBUILD_INLINE void undo(const Arrays& a, uint32_t format, const Rates& r, const
   // The step's own noise, mirrored, takes a value back to where it came from. 16-bit moments have lost the
   // weights' salt, so there a weight may land on a neighbour.
   if (format & kStochastic) {
-    noise_at<V>(s.noise_key + uint32_t(i), for_weights, for_moments);
+    noise_at<V>(s.noise_key, uint32_t(i), for_weights, for_moments);
     for_weights = V::word_xor(salted<V>(for_weights, newer_v), V::word(0xffff));
     for_moments = V::word_xor(for_moments, V::word(0xffff));
   }

@@ -16,10 +16,11 @@ OPBUILD_INLINE typename V::U mixed(uint32_t counter, typename V::U offsets) {
 }
 
 // Gives each lane 16 random bits twice. An even element and the next one share a mixed word: each takes its
-// `own` half and the `other`. `counter` is an even key plus the first lane's element, which in a vector is
-// even. The two kinds of pair get the same bits for half the mixing.
+// `own` half and the `other`. `key + first` is an even key plus the first lane's element, which in a vector
+// is even. The two kinds of pair get the same bits for half the mixing.
 template <class V>
-OPBUILD_INLINE void noise_at(uint32_t counter, typename V::U& own, typename V::U& other) {
+OPBUILD_INLINE void noise_at(uint32_t key, uint32_t first, typename V::U& own, typename V::U& other) {
+  const uint32_t counter = key + first;
   if constexpr (kIsEvenAndOdd<V>) {
     const auto word = mixed<typename V::Half>(counter, V::Half::lane_numbers() * 2);
     own = {word & 0xffff, word >> 16};
@@ -31,7 +32,9 @@ OPBUILD_INLINE void noise_at(uint32_t counter, typename V::U& own, typename V::U
     own = {Half::first_halves(word), Half::last_halves(word)};
     other = {Half::first_halves(swapped), Half::last_halves(swapped)};
   } else {
-    const typename V::U word = mixed<V>(counter & ~1u, V::word_and(V::lane_numbers(), V::word(~1u)));
+    // This is `counter & ~1`, in a form in which CUDA's compiler sees that two elements have the same word.
+    const uint32_t pair = (key & ~1u) + (((key & 1) + first) & ~1u);
+    const typename V::U word = mixed<V>(pair, V::word_and(V::lane_numbers(), V::word(~1u)));
     const typename V::U is_odd = V::word_and(V::word_add(V::lane_numbers(), V::word(counter)), V::word(1));
     const typename V::U own_first = V::swap_halves_if(is_odd, word);
     own = V::word_and(own_first, V::word(0xffff));

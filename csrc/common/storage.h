@@ -65,8 +65,9 @@ template <class V>
 OPBUILD_INLINE typename V::F with_fp16_noise(typename V::F x, typename V::U noise) {
   constexpr uint32_t kExponent = 0x7f800000u, kLeastNormal = (127u - 14) << 23;
   const typename V::U power = V::word_max(V::word_and(V::bits(x), V::word(kExponent)), V::word(kLeastNormal));
-  const typename V::F last_place = V::from_bits(V::word_add(power, V::word(-(23u << 23))));  // of an fp32
-  return V::moved_outward(x, V::shift_right(noise, 3), last_place);  // fp16 has 13 places fewer
+  // fp16 has 13 places fewer than fp32, so the noise's top 13 bits count in the last place of an fp32.
+  const typename V::F unit = V::from_bits(V::word_add(power, V::word(-((23u + 3) << 23))));
+  return V::moved_outward(x, V::word_and(noise, V::word(0xfff8)), unit);
 }
 
 template <class V>

@@ -35,6 +35,9 @@ struct CodedPack {
 
     const Arrays in_registers{&param.chunk, &grad.chunk, &codes.chunk, nullptr, &copy.chunk};
     s.noise_key += uint32_t(i);  // the update adds an element's index, which here counts from `i`
+    // A pack starts at an even element. Once the compiler knows that, two elements share the mixing of a
+    // word.
+    if (kCount > 1) s.noise_key &= ~1u;
     OPBUILD_UNROLL for (int k = 0; k < kCount; ++k) {
       update_coded_moments<Scalar>(in_registers, format, rates, scales, k, m[k], v[k]);
       const float direction = direction_of<Scalar>(m[k], v[k], s);
@@ -93,17 +96,18 @@ OPBUILD_DEVICE void step_coded_tile(const Slot& slot, Tile tile, uint32_t format
   // A warp takes one block of the edges, two elements to a thread. The last block may be partial.
   static_assert(kCodeBlock == 2 * kWarp, "a thread has two elements of a block");
   const int first = threadIdx.x / kWarp * kCodeBlock, edge = first + threadIdx.x % kWarp;
-  if (first >= tile.edges) return;
+  const int edges = edges_of(slot, blockIdx.x);
+  if (first >= edges) return;
   CodedPack<1> packs[] = {{slot, format, edge_element(slot, edge)},
                           {slot, format, edge_element(slot, edge + kWarp)}};
   uint32_t largest_m = 0, largest_v = 0;
   OPBUILD_UNROLL for (int n = 0; n < 2; ++n) {
-    if (edge + n * kWarp < tile.edges) packs[n].step(rates, schedule);
+    if (edge + n * kWarp < edges) packs[n].step(rates, schedule);
     packs[n].raise(largest_m, largest_v);
   }
   const Scales scales = shared_scales<kWarp>(largest_m, largest_v);
   OPBUILD_UNROLL for (int n = 0; n < 2; ++n) {
-    if (edge + n * kWarp < tile.edges) packs[n].store(scales, schedule.step);
+    if (edge + n * kWarp < edges) packs[n].store(scales, schedule.step);
   }
 }
 

@@ -70,7 +70,7 @@ OPBUILD_DEVICE void step_tile(const Batch& batch) {
     OPBUILD_ROLLED for (int k = threadIdx.x * kPack; k < tile.size; k += kThreads * kPack) {
       step_elements<kPack>(slot, format, rates, schedule, tile.begin + k);
     }
-    OPBUILD_ROLLED for (int edge = threadIdx.x; edge < tile.edges; edge += kThreads) {
+    OPBUILD_ROLLED for (int edge = threadIdx.x; edge < edges_of(slot, blockIdx.x); edge += kThreads) {
       step_elements<1>(slot, format, rates, schedule, edge_element(slot, edge));
     }
   }
@@ -94,7 +94,8 @@ OPBUILD_DEVICE float squares_in(Chunk chunk, float scale) {
 
 // This thread's share of one tile. Here the host lets the body start where the gradient is aligned.
 template <Dtype kDtype>
-OPBUILD_DEVICE float squares_in_tile(const Slot& slot, Tile tile, float scale) {
+OPBUILD_DEVICE float squares_in_tile(const Slot& slot, uint32_t t, float scale) {
+  const Tile tile = tile_of(slot, t);
   constexpr int kPack = kWidestAccess / width_of(kDtype), kPacks = kTile / kThreads / kPack;
   const auto gradient_at = [&](int64_t i) {
     return static_cast<char*>(element(slot.arrays.grad, kDtype, i));
@@ -109,7 +110,7 @@ OPBUILD_DEVICE float squares_in_tile(const Slot& slot, Tile tile, float scale) {
     if ((n * kThreads + int(threadIdx.x)) * kPack < tile.size)
       sum += squares_in<kDtype, kPack>(packs[n], scale);
   }
-  OPBUILD_ROLLED for (int edge = threadIdx.x; edge < tile.edges; edge += kThreads) {
+  OPBUILD_ROLLED for (int edge = threadIdx.x; edge < edges_of(slot, t); edge += kThreads) {
     sum += squares_in<kDtype, 1>(read(gradient_at(edge_element(slot, edge)), width_of(kDtype)), scale);
   }
   return sum;
@@ -123,10 +124,9 @@ OPBUILD_KERNEL(sum_squares, 4) {
   double total = 0;
   for (uint32_t t = blockIdx.x; t < batch.tiles; t += gridDim.x) {
     const Slot& slot = slot_of(batch, t);
-    const Tile tile = tile_of(slot, t);
-    total += dtype == kFloat32    ? squares_in_tile<kFloat32>(slot, tile, scale)
-             : dtype == kBFloat16 ? squares_in_tile<kBFloat16>(slot, tile, scale)
-                                  : squares_in_tile<kFloat16>(slot, tile, scale);
+    total += dtype == kFloat32    ? squares_in_tile<kFloat32>(slot, t, scale)
+             : dtype == kBFloat16 ? squares_in_tile<kBFloat16>(slot, t, scale)
+                                  : squares_in_tile<kFloat16>(slot, t, scale);
   }
   total = sum_over_warp(total);
   const uint32_t warp = (blockIdx.x * kThreads + threadIdx.x) / kWarp;

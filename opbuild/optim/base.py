@@ -36,9 +36,16 @@ class AdamBase(Resumable):
     _INITIAL: ClassVar[dict[str, Any]] = {
         **Resumable._INITIAL,
         **{"grad_norm": None, "_kernels": {}, "_kernel_bits": 32, "_announcement": ""},
-        **{"_partition": norm.ALONE, "_plain_shards": wrappers.PlainShards()},
+        **{
+            "_captured_norm": None,
+            "_captured_rates": [],
+            "_partition": norm.ALONE,
+            "_plain_shards": wrappers.PlainShards(),
+        },
     }
     grad_norm: Tensor | None
+    _captured_norm: Tensor | None
+    _captured_rates: list[Tensor]  # kept alive, as a graph reads them even after a group has got another
     _kernels: dict[int, Kernel]  # by device. After unpickling, the next step loads the best kernels for the new node.
     _kernel_bits: int  # the `optim_bits` that `_kernels` were loaded for
     _announcement: str  # the warning about the fallback to torch's step, once it has been logged
@@ -147,11 +154,13 @@ class AdamBase(Resumable):
         factor: float | Tensor = scale
         if limit is not None:  # a rank with no gradient, or an overflow, must join the sum too: the others wait for it
             total, clipping = self._norm_and_factor(step, scale, limit)
-            self.grad_norm = torch.full_like(total, math.inf) if is_skipped else total
+            self._set_grad_norm(torch.full_like(total, math.inf) if is_skipped else total, step)
             factor = clipping if limit < math.inf else scale
         if is_skipped:
             return
 
+        if step.is_being_captured:
+            self._captured_rates += step.table.rates_on_gpu.values()
         self._fingerprints = {}
         torch.autograd.graph.increment_version(step.params)
         step.keep_states()
@@ -166,15 +175,24 @@ class AdamBase(Resumable):
         for device in step.table.devices if step.is_offloaded else ():
             self._kernels[device].wait()  # so that the host may read the state
 
+    def _set_grad_norm(self, total: Tensor, step: PendingStep) -> None:
+        """Set `grad_norm`. From the first capture on it stays one tensor, which replays and plain steps all write."""
+        if self._captured_norm is not None:
+            total = self._captured_norm.copy_(total)
+        elif step.is_being_captured:
+            self._captured_norm = total
+        self.grad_norm = total
+
     def _unscale_gradients(self, loss_scale: Tensor) -> None:
-        """Leave each `.grad` unscaled, as torch's step does with fused=True."""
-        by_device = collections.defaultdict(list)
+        """Leave each `.grad` unscaled, as torch's step does with fused=True. This is the GradScaler's own pass."""
+        alike = collections.defaultdict(list)
         for param in dict.fromkeys(self._params()):
             if param.grad is not None:
-                by_device[param.grad.device].append(sharding.shard_of(param.grad))
-        with torch.no_grad():
-            for device, grads in by_device.items():
-                torch._foreach_div_(grads, loss_scale.to(device).reshape(()))
+                alike[param.grad.device, param.grad.dtype].append(sharding.shard_of(param.grad.detach()))
+        inverse = loss_scale.double().reciprocal().float()
+        for (device, _), grads in alike.items():
+            unused = torch.zeros((), dtype=torch.float32, device=device)
+            torch._amp_foreach_non_finite_check_and_unscale_(grads, unused, inverse.to(device))
 
     def _run_beside_torch(self, step: PendingStep, by_torch: TorchStep, factor: float | Tensor) -> None:
         """Run a step in which some parameters fall back to torch, and warn of the fallback the first time."""

@@ -236,9 +236,13 @@ class Resumable(CheckedGroups):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of opbuild's optimizers, of torch's Adam or AdamW, or of DeepSpeed's two Adams."""
         state_dict = set_state_dict.completed(state_dict, self._params(), self.state, self._fingerprints)
+        rates = [group["lr"] for group in self.param_groups]
         # Convert in the last pre-hook, so that the user's hooks still see the checkpoint as it was saved.
         with self.register_load_state_dict_pre_hook(lambda _, saved: self._converted(saved)):
             super().load_state_dict(state_dict)
+        for group, rate in zip(self.param_groups, rates, strict=True):
+            if self._is_capturable(group) and isinstance(rate, Tensor) and rate.is_cuda:  # a graph must find it there
+                group["lr"] = torch.full_like(rate, float(group["lr"]))
 
     def _load_under_zero_redundancy(self, wrapper: Any, saved: dict[str, Any]) -> dict[str, Any]:
         """Convert the states that a ZeroRedundancyOptimizer's load has copied, unconverted, into this optimizer.

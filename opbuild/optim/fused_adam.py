@@ -12,6 +12,9 @@ from opbuild.optim.base import closure_loss
 from opbuild.optim.deepspeed_style import DeepSpeedStyleAdam
 from opbuild.optim.kernels.hyperparameters import boolean
 
+# Older schedulers replace a rate's tensor, or let it share memory with the initial rate, which changes the schedule.
+_SCHEDULERS_TAKE_TENSORS = hasattr(torch.optim.lr_scheduler, "_update_param_group_val")
+
 
 class FusedAdam(DeepSpeedStyleAdam):
     """An Adam or AdamW optimizer for CUDA and CPU tensors, with the arguments of DeepSpeed's FusedAdam.
@@ -29,7 +32,7 @@ class FusedAdam(DeepSpeedStyleAdam):
     fp32_optimizer_states: keep the moments in fp32. By default they are fp32 for fp16 parameters and with
         `master_weights`, and else have the parameter's dtype.
     capturable: let a CUDA graph capture the step. As in apex, each group's `lr` becomes a tensor on its GPU, so that a
-        scheduler still acts on the replays.
+        scheduler still acts on the replays. That needs a torch whose schedulers write tensors in place.
 
     torch's and apex's other arguments are taken where they change no result, such as `fused=True`.
 
@@ -67,19 +70,13 @@ class FusedAdam(DeepSpeedStyleAdam):
         self.set_grad_none = boolean("set_grad_none", set_grad_none)
         super().__init__(params, locals(), adamw=adam_w_mode)
 
-    def _put_rates_on_gpus(self) -> None:
-        for group in filter(self._is_capturable, self.param_groups):
-            gpu = next((param.device for param in group["params"] if param.is_cuda), None)
-            if gpu and not (isinstance(group["lr"], Tensor) and group["lr"].is_cuda):
-                group["lr"] = torch.tensor(float(group["lr"]), dtype=torch.float64, device=gpu)  # keeps every bit
-
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        self._put_rates_on_gpus()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._put_rates_on_gpus()
+        group = self.param_groups[-1]
+        if self._is_capturable(group) and _SCHEDULERS_TAKE_TENSORS and not isinstance(group["lr"], Tensor):
+            gpus = [param.device for param in group["params"] if param.is_cuda]
+            if gpus:
+                group["lr"] = torch.full((), group["lr"], dtype=torch.float64, device=gpus[0])  # keeps every bit
 
     def state_dict(self) -> dict[str, Any]:
         """Return a checkpoint whose counts and rates are plain numbers, as DeepSpeed's FusedAdam needs them."""

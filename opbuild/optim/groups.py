@@ -164,7 +164,8 @@ class CheckedGroups(torch.optim.Optimizer):
                     torch_step.check_options(self, fallback, options, param)
         if wrappers.has_fsdp1(params):
             self._refuse_what_fsdp1_cannot_save()
-        layouts.warn_of_unlike_copies(filter(options.follows_memory_order, params))
+        with_a_shape = itertools.filterfalse(torch.nn.parameter.is_lazy, params)
+        layouts.warn_of_unlike_copies(self, filter(options.follows_memory_order, with_a_shape))
 
     def _refuse_what_fsdp1_cannot_save(self) -> None:
         """Raise for 8-bit or mixed-dtype states: FSDP1 saves many parameters' states in one flat tensor."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from opbuild.base.system import cgroups
-from opbuild.errors import OpBuildError
+from opbuild.errors import OpBuildError, logger
 from opbuild.optim import sharding
 from opbuild.optim.kernels import abi, driver, tensors
 
@@ -95,6 +95,7 @@ class _Region(mmap.mmap):
         # Unmapping memory that is still registered makes later CUDA calls fail. A forked child must not call CUDA.
         if self._registered and not sys.is_finalizing() and self._registered[0] == os.getpid():
             with contextlib.suppress(driver.DriverError), driver.primary_context(self._registered[1]):
+                driver.library().cuCtxSynchronize()  # a graph, or a copy that did not block, may still use the memory
                 driver.call("cuMemHostUnregister", ctypes.c_void_p(self.address))
 
 
@@ -105,6 +106,12 @@ class HostMemory:
         self._regions: weakref.WeakSet[_Region] = weakref.WeakSet()
         self._reserved: _Region | None = None  # the newest region, until a tensor has been made in it
         self.devices: set[int] = set()  # the GPUs that may write to the memory
+        self._has_warned = False
+
+    def warn_once_of_a_state_on_the_gpu(self) -> None:
+        if not self._has_warned:
+            logger.warning("opbuild: something has moved an offloaded state to the GPU, so this step moves it back")
+        self._has_warned = True
 
     def ranges(self) -> tuple[abi.Offloaded, object]:
         """Return the regions' addresses for the native gatherer, and an object that must stay alive with them."""

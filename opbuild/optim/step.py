@@ -42,7 +42,7 @@ def reserve_host_memory(
     needed, device = [], abi.CPU
     for params, options in groups:
         for param in filter(options.offloads, params if options.offload else ()):
-            if param.requires_grad or param.grad is not None:
+            if (param.requires_grad or param.grad is not None) and not torch.nn.parameter.is_lazy(param):
                 outline, device = offload.stand_in(param, "meta"), param.get_device()
                 master = {"master_param": outline.float()} if options.gives_master(param) else {}
                 needed.append(master | (states.get(param) or options.new_state(outline)))
@@ -112,6 +112,10 @@ class PendingStep:
     def _why_not_capturable(self) -> str:
         if not all(each.is_capturable for each in self._rules):
             return NEEDS_CAPTURABLE
+        for group in self._param_groups:
+            is_meant_to_change = isinstance(group["lr"], Tensor) or "initial_lr" in group  # schedulers add that key
+            if is_meant_to_change and not (isinstance(group["lr"], Tensor) and group["lr"].is_cuda):
+                return "its replays would not follow the learning rate; keep each group's lr in a CUDA tensor"
         if abi.CPU in self.table.devices:
             return "its replays would leave out the parameters on the CPU"
         return "each replay would make the state anew; take one step before the capture" if self._replaces_state else ""
@@ -172,6 +176,8 @@ class PendingStep:
             groups = zip(self._params_by_group, (each.options for each in self._rules), strict=True)
             reserve_host_memory(self._host, groups, self._states)
             self._has_reserved = True
+            if any(shard.is_cuda for _, shard in self._host.outside(state)):
+                self._host.warn_once_of_a_state_on_the_gpu()
         entries = {} if state else options.new_state(offload.stand_in(param, "meta"))
         entries |= self._host.moved_in(state or entries, weight.get_device(), is_new=not state)
         if lacks_master:  # widened on the host, so that no fp32 copy is made on the GPU
@@ -215,6 +221,11 @@ class PendingStep:
         )
         self.params.append(param)
         self._pending.append((param, state, {**additions, "step": count}))
+
+    @property
+    def is_being_captured(self) -> bool:
+        is_allowed = bool(self.table.devices) and not self.table.why_not_capturable
+        return is_allowed and torch.cuda.is_current_stream_capturing()
 
     @property
     def is_offloaded(self) -> bool:

@@ -281,6 +281,11 @@ CUresult cuStreamSynchronize(CUstream stream) {
   return stream && stream->capture ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : (++waits, CUDA_SUCCESS);
 }
 
+CUresult cuCtxSynchronize() {
+  ENTER_WITH_CONTEXT;
+  return ++waits, CUDA_SUCCESS;
+}
+
 CUresult cuMemHostRegister(void* start, size_t size, unsigned flags) {
   ENTER_WITH_CONTEXT;
   if (!size || flags != (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP))

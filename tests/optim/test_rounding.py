@@ -175,3 +175,12 @@ def test_a_copy_with_other_strides_gets_one_line_and_a_model_in_one_layout_gets_
     opbuild.AdamW([weight(adam.BF16, is_transposed=False) for _ in range(2)])
     [line] = caplog.messages
     assert "(37, 41) have different strides" in line
+
+
+def test_16_bit_parameters_may_be_lazy_and_may_be_swapped():
+    optimizer = opbuild.AdamW((model := torch.nn.LazyLinear(4, dtype=adam.BF16)).parameters())
+    model(torch.ones(3, dtype=adam.BF16)).sum().backward()
+    assert len(after_steps(optimizer)) == 8
+    other = opbuild.AdamW([weight := adam.parameter(torch.ones(3, 3, dtype=adam.BF16))])
+    torch.utils.swap_tensors(weight, adam.parameter(torch.zeros(3, 3, dtype=adam.BF16)))
+    assert not other.param_groups[0]["params"][0].any()

@@ -7,7 +7,7 @@ from ctypes import c_char_p, c_double, c_float, c_int32, c_int64, c_ssize_t, c_u
 
 CPU = -1  # any other device is a CUDA ordinal
 COUNT_ON_DEVICE = -1  # as a row's step: the counter lies on the row's GPU, which advances it
-PREPARED_BYTES = 32  # for each such row, in `Call.prepared`
+PREPARED_BYTES = 28  # for each such row, in `Call.prepared`
 OUT_OF_MEMORY, DECLINED = -1, -2
 FLOAT32, BFLOAT16, FLOAT16, ABSENT = range(4)
 CODES = ABSENT  # in the place of the moments' dtype, this value means 8-bit codes

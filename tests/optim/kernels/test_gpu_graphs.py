@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import opbuild
+from opbuild.optim import fused_adam
 from opbuild.optim.step import PendingStep
 from tests import adam, gpu
 from tests.adam import BF16, F16, F32, after_steps, assert_same_bits, everything
@@ -55,6 +56,7 @@ def test_replays_give_the_bits_of_plain_steps_under_a_schedule(kind, dtype, opti
         assert replayed.grad_norm.item() == plain.grad_norm.item() > options["max_grad_norm"]
 
 
+@pytest.mark.skipif(not fused_adam._SCHEDULERS_TAKE_TENSORS, reason="this torch's schedulers replace a tensor")
 def test_a_scheduler_acts_on_the_replays_of_fused_adam_as_in_apex():
     replayed, plain = (opbuild.FusedAdam(model(BF16), lr=0.1, capturable=each) for each in (True, False))
     schedulers = [torch.optim.lr_scheduler.StepLR(each, 1, gamma=0.3) for each in (replayed, plain)]
@@ -82,12 +84,46 @@ def test_small_steps_move_bf16_ones_under_capturable():
 def test_a_capture_that_would_replay_wrongly_is_refused_and_changes_nothing():
     plain, fresh = opbuild.AdamW(model(F32)), opbuild.AdamW(model(F32), capturable=True)
     mixed = opbuild.AdamW([*model(F32), *adam.simple()], capturable=True)
-    plain.step(), mixed.step()
-    for optimizer, why in ((plain, "capturable=True"), (fresh, "one step before"), (mixed, "on the CPU")):
+    on_the_cpu, scheduled = (opbuild.AdamW(model(F32), lr=lr, capturable=True) for lr in (torch.tensor(0.1), 0.1))
+    torch.optim.lr_scheduler.StepLR(scheduled, 1)
+    reasons = {plain: "capturable=True", mixed: "on the CPU", on_the_cpu: "learning rate", scheduled: "learning rate"}
+    for optimizer in reasons:
+        optimizer.step()
+    for optimizer, why in {**reasons, fresh: "one step before"}.items():
         before = everything(optimizer)
         with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match=f"cannot be captured.*{why}"):
             optimizer.step()
         assert_same_bits(everything(optimizer), before)
+
+
+def test_after_a_resume_from_the_cpu_the_replays_still_follow_the_rate():
+    (optimizer := opbuild.AdamW(params := model(F32), lr=torch.tensor(0.5, device="cuda"), capturable=True)).step()
+    saved = adam.saved(optimizer)
+    saved["param_groups"][0]["lr"] = torch.tensor(0.25)
+    optimizer.load_state_dict(saved)
+    graph, before = captured(optimizer.step), params[1].detach().cpu()
+    assert optimizer.param_groups[0]["lr"].item() == 0.25
+    optimizer.param_groups[0]["lr"].fill_(0)
+    graph.replay()
+    assert torch.equal(params[1].detach().cpu(), before)
+
+
+def test_grad_norm_follows_the_replays_after_a_plain_step_between_them():
+    (optimizer := opbuild.AdamW(params := model(F32), max_grad_norm=1.0, capturable=True)).step()
+    first, graph = optimizer.grad_norm.item(), captured(optimizer.step)
+    for factor, step in ((2, graph.replay), (4, optimizer.step), (8, graph.replay)):
+        for param in params:
+            param.grad.mul_(2)
+        step()
+        assert optimizer.grad_norm.item() == factor * first
+
+
+def test_fused_unscales_fp16_gradients_by_a_scale_that_fp16_cannot_hold():
+    weight = adam.parameter(torch.ones(9, dtype=F16, device="cuda"), torch.full((9,), 8192, dtype=F16, device="cuda"))
+    optimizer = opbuild.AdamW([weight], fused=True)
+    optimizer.found_inf, optimizer.grad_scale = torch.zeros((), device="cuda"), torch.full((), 65536.0, device="cuda")
+    optimizer.step()
+    assert weight.grad.tolist() == [0.125] * 9
 
 
 def scaled_steps(optimizer, params, step):

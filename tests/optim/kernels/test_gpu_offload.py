@@ -135,7 +135,7 @@ def test_an_offloaded_step_replays_from_a_graph():
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_replaced_tensor_is_taken_in_and_the_old_one_is_left_alone(device, registered):
+def test_a_replaced_tensor_is_taken_in_and_the_old_one_is_left_alone(device, registered, caplog):
     ours, resident = (opbuild.AdamW(model(F32), offload=each) for each in (True, False))
     after_steps(ours), after_steps(resident)
     for _ in range(5):
@@ -146,6 +146,7 @@ def test_a_replaced_tensor_is_taken_in_and_the_old_one_is_left_alone(device, reg
         assert torch.equal(old, expected)
         assert len(registered) <= 3
     assert_offloaded(ours)
+    assert caplog.text.count("moves it back") == (device == "cuda")
     state["exp_avg"] = torch.zeros(3)
     with pytest.raises(RuntimeError, match="exp_avg has shape"):
         ours.step()
