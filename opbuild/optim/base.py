@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -12,11 +11,12 @@ import torch
 from torch import Tensor
 
 from opbuild.errors import logger
-from opbuild.optim import norm, observers, sharding, signals
+from opbuild.optim import norm, observers, signals
 from opbuild.optim.checkpoint import Resumable
 from opbuild.optim.integrations import set_state_dict, wrappers
 from opbuild.optim.kernels import device_kernel
 from opbuild.optim.kernels.device_kernel import Kernel
+from opbuild.optim.loss_scaling import NO_SCALER, LossScaling
 from opbuild.optim.step import GroupRules, PendingStep
 from opbuild.optim.torch_step import TorchStep
 
@@ -35,13 +35,9 @@ class AdamBase(Resumable):
     profile_hook_step = staticmethod(observers.wrap)  # torch wraps `step` with this method
     _INITIAL: ClassVar[dict[str, Any]] = {
         **Resumable._INITIAL,
-        **{"grad_norm": None, "_kernels": {}, "_kernel_bits": 32, "_announcement": ""},
-        **{
-            "_captured_norm": None,
-            "_captured_rates": [],
-            "_partition": norm.ALONE,
-            "_plain_shards": wrappers.PlainShards(),
-        },
+        **dict.fromkeys(("grad_norm", "_captured_norm")),
+        **{"_captured_rates": [], "_kernels": {}, "_kernel_bits": 32, "_announcement": ""},
+        **{"_partition": norm.ALONE, "_plain_shards": wrappers.PlainShards()},
     }
     grad_norm: Tensor | None
     _captured_norm: Tensor | None
@@ -68,7 +64,7 @@ class AdamBase(Resumable):
     def _devices_to_step(self, rules: Sequence[GroupRules]) -> set[int]:
         """Return the devices of the parameters that the kernels will step."""
         devices: set[int] = set()
-        for group, (_, _, fallback, *_) in zip(self.param_groups, rules, strict=True):
+        for group, fallback in zip(self.param_groups, (each.fallback for each in rules), strict=True):
             ours = itertools.filterfalse(fallback.reason_for, group["params"]) if fallback else group["params"]
             devices.update(param.get_device() for param in ours if param.is_cpu or param.is_cuda)
         return devices
@@ -138,19 +134,16 @@ class AdamBase(Resumable):
     @torch.compiler.disable
     def _update(self, scale: float = 1.0, launch: Callable[[PendingStep, float | Tensor], None] | None = None) -> None:
         """Take one step with the gradients times `scale`. If given, `launch` replaces the usual call of the kernels."""
-        # A GradScaler sets these two before it calls `step`.
-        overflow = getattr(self, "found_inf", None) if self._takes_over_from_scaler else None
-        loss_scale = getattr(self, "grad_scale", None) if self._takes_over_from_scaler else None
-        is_scaler_on_gpu = isinstance(overflow, Tensor) and overflow.is_cuda
-        limit, step = self._max_norm(), self._gathered(may_be_skipped_on_gpu=is_scaler_on_gpu)
+        scaling = LossScaling.set_on(self) if self._takes_over_from_scaler else NO_SCALER
+        limit, step = self._max_norm(), self._gathered(may_be_skipped_on_gpu=scaling.is_on_gpu)
         if limit is not None and not self.state and set_state_dict.is_making_a_template():
             limit = None  # ranks that already have a state skip this step, so summing the norm would hang
 
         is_skipped = False
-        if is_scaler_on_gpu and step.is_all_on_gpus:
-            step.table.overflow, step.table.loss_scale = overflow, loss_scale
-        else:  # reading these from a GPU waits for it
-            is_skipped, scale = bool(overflow), scale if loss_scale is None else scale / float(loss_scale)
+        if scaling.is_on_gpu and step.is_all_on_gpus:
+            step.table.overflow, step.table.loss_scale = scaling
+        else:
+            is_skipped, scale = scaling.read(scale)
         factor: float | Tensor = scale
         if limit is not None:  # a rank with no gradient, or an overflow, must join the sum too: the others wait for it
             total, clipping = self._norm_and_factor(step, scale, limit)
@@ -170,8 +163,8 @@ class AdamBase(Resumable):
             launch(step, factor)
         else:
             step.table.run(self._kernels, "step", factor)
-        if loss_scale is not None and not self.amp_scaling:
-            self._unscale_gradients(loss_scale)
+        if scaling is not NO_SCALER and not self.amp_scaling:
+            scaling.unscale_gradients(step.by_row())
         for device in step.table.devices if step.is_offloaded else ():
             self._kernels[device].wait()  # so that the host may read the state
 
@@ -182,17 +175,6 @@ class AdamBase(Resumable):
         elif step.is_being_captured:
             self._captured_norm = total
         self.grad_norm = total
-
-    def _unscale_gradients(self, loss_scale: Tensor) -> None:
-        """Leave each `.grad` unscaled, as torch's step does with fused=True. This is the GradScaler's own pass."""
-        alike = collections.defaultdict(list)
-        for param in dict.fromkeys(self._params()):
-            if param.grad is not None:
-                alike[param.grad.device, param.grad.dtype].append(sharding.shard_of(param.grad.detach()))
-        inverse = loss_scale.double().reciprocal().float()
-        for (device, _), grads in alike.items():
-            unused = torch.zeros((), dtype=torch.float32, device=device)
-            torch._amp_foreach_non_finite_check_and_unscale_(grads, unused, inverse.to(device))
 
     def _run_beside_torch(self, step: PendingStep, by_torch: TorchStep, factor: float | Tensor) -> None:
         """Run a step in which some parameters fall back to torch, and warn of the fallback the first time."""

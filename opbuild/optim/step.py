@@ -25,7 +25,7 @@ _has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
 
 
 def make_counter(count: int, *, as_tensor: bool, device: torch.device | str = "cpu") -> int | Tensor:
-    """Return the value for a state's `step`. `torch.full` puts it on a GPU without waiting, as a copy would."""
+    """Return the value for a state's `step`. Unlike a copy, `torch.full` puts it on a GPU without waiting."""
     return torch.full((), count, dtype=torch.float32, device=device) if as_tensor else count
 
 
@@ -72,7 +72,7 @@ class PendingStep:
         *,
         may_be_skipped_on_gpu: bool,
     ) -> None:
-        """Make an empty step. Only Adam and AdamW pass `by_torch`, and their step counts are tensors."""
+        """Make an empty step. Only Adam and AdamW pass `by_torch`, and their counts on the host are tensors."""
         self._param_groups = param_groups
         self._params_by_group = [list(group["params"]) for group in param_groups]  # copies, safe from other threads
         self._states, self._rules, self.by_torch = states, rules, by_torch
@@ -110,6 +110,7 @@ class PendingStep:
         table.why_not_capturable = self._why_not_capturable()
 
     def _why_not_capturable(self) -> str:
+        """Return why a CUDA graph would not replay this step rightly, or "" if it would."""
         if not all(each.is_capturable for each in self._rules):
             return NEEDS_CAPTURABLE
         for group in self._param_groups:
