@@ -160,3 +160,25 @@ def test_ninja_builds_again_after_an_edit_of_a_header_that_only_a_hit_has_listed
 def test_an_equals_sign_within_an_options_name_names_no_depfile(project):
     words = ("nvcc", "-Xcompiler=-MMD", "-MD", "-c", "src/k.cpp", "-o", "k.o")
     assert take_apart(words, project).depfile.path == "k.d"
+
+
+@pytest.mark.slow
+def test_cmake_takes_the_launcher_as_it_is(server, project):
+    lists_file = "cmake_minimum_required(VERSION 3.20)\nproject(k CXX)\nadd_library(k src/k.cpp)\n"
+    (project / "CMakeLists.txt").write_text(f"{lists_file}target_include_directories(k PRIVATE headers)\n")
+    (project / "include $x").rename(project / "headers")
+    launcher = ";".join(launcher_command(server.workspace.folder))
+
+    def was_reused(*arguments):
+        server.results.clear()
+        support.run(support.need("cmake"), *arguments, cwd=project)
+        return [result.was_reused for result in server.results.values()]
+
+    was_reused(
+        "-B", "made", "-GNinja", f"-DCMAKE_MAKE_PROGRAM={tools.ninja()}", f"-DCMAKE_CXX_COMPILER_LAUNCHER={launcher}"
+    )
+    assert was_reused("--build", "made") == [False]
+    assert was_reused("--build", "made", "--clean-first") == [True]
+    assert was_reused("--build", "made") == []
+    (project / "headers/a b.h").write_text("#define V 2")
+    assert was_reused("--build", "made") == [False]
