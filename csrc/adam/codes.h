@@ -45,9 +45,7 @@ OPBUILD_INLINE void update_coded_moments(const Arrays& a, uint32_t format, const
 template <class V>
 OPBUILD_INLINE typename V::U weight_noise_at(uint32_t format, const Schedule& s, int64_t i, typename V::F v) {
   if (!(format & kStochastic)) return V::word(0);
-  typename V::U for_weights, for_moments;
-  noise_at<V>(s.noise_key, uint32_t(i), for_weights, for_moments);
-  return salted<V>(for_weights, v);
+  return salted<V>(noise_at<V>(s.noise_key, uint32_t(i)), v, format);
 }
 
 // An element that is NaN or has overflowed starts again from zero, and so leaves its block's scales alone.

@@ -40,12 +40,14 @@ OPBUILD_INLINE void take_in(typename V::F g, const Rates& r, typename V::F& m, t
   v = V::add(times<V>(v, r.beta2), V::mul(times<V>(g, r.one_minus_beta2), g));
 }
 
-// Mixes the low bits of the new exp_avg_sq into the weights' noise, which stays uniform. The noise alone
+// Adds the low bits of the new exp_avg_sq to the weights' noise, which stays uniform. The noise alone
 // follows from the step count, so each new optimizer would round a weight just as the last one did. Replicas
 // have equal gradients, and so still get equal noise.
 template <class V>
-OPBUILD_INLINE typename V::U salted(typename V::U noise, typename V::F v) {
-  return V::word_xor(noise, V::word_and(V::bits(v), V::word(0xffff)));
+OPBUILD_INLINE typename V::U salted(typename V::U noise, typename V::F v, uint32_t format) {
+  const typename V::U both =
+      V::word_add(V::bits(v), noise);  // rounding exp_avg_sq to bf16 has this sum already
+  return param_dtype(format) == kFloat16 ? both : V::word_and(both, V::word(0xffff));  // fp16 masks it later
 }
 
 // The update of the lanes at `i` has three stages, which a CPU overlaps across neighbouring vectors.
@@ -63,8 +65,8 @@ OPBUILD_INLINE void update_moments(const Arrays& a, uint32_t format, const Rates
   }
   typename V::U for_moments = noise = V::word(0);
   if (format & kStochastic) {
-    noise_at<V>(s.noise_key, uint32_t(i), noise, for_moments);
-    noise = salted<V>(noise, v);
+    for_moments = noise_at<V>(s.noise_key, uint32_t(i));
+    noise = salted<V>(for_moments, v, format);
   }
   store<V>(a.exp_avg, moments, i, m, moment_rounding_of(format), for_moments);
   store<V>(a.exp_avg_sq, moments, i, v, moment_rounding_of(format), for_moments);
@@ -76,15 +78,25 @@ OPBUILD_INLINE typename V::F direction_of(typename V::F m, typename V::F v, cons
   return V::div(m, V::add(V::sqrt(v), V::splat(s.eps)));
 }
 
+// Moves a weight by `change` and by AdamW's decay. An infinite weight, such as a masked logit, must stay as
+// it is, but the plain formula gives NaN. A CPU looks for that afterwards, which costs it less than
+// preventing it.
+template <class V>
+OPBUILD_INLINE typename V::F decayed(typename V::F p, typename V::F change, float decay) {
+  if constexpr (kIsPair<V> || kIsEvenAndOdd<V>) {
+    const typename V::F plain = V::sub(p, V::add(change, times<V>(p, decay)));
+    if (__builtin_expect(!V::Half::may_have_nan(plain.first, plain.second), true)) return plain;
+  }
+  return V::sub(p, V::add(change, times<V>(V::finite(p), decay)));
+}
+
 // The third stage: moves the weights, and writes their 16-bit copy if there is one.
 template <class V>
 OPBUILD_INLINE void update_weights(const Arrays& a, uint32_t format, const Rates& r, const Schedule& s,
                                    int64_t i, typename V::F direction, typename V::U noise) {
   typename V::F p = weight_at<V>(a, format, i);
-  typename V::F change = times<V>(direction, s.step_size);
-  // An infinite weight, such as a masked logit, stays as it is. Its own decay would make it NaN.
-  if (__builtin_expect(r.mode == kDecoupled, true)) change = V::add(change, times<V>(V::finite(p), r.decay));
-  p = V::sub(p, change);
+  const typename V::F change = times<V>(direction, s.step_size);
+  p = __builtin_expect(r.mode == kDecoupled, true) ? decayed<V>(p, change, r.decay) : V::sub(p, change);
   store<V>(a.param, param_dtype(format), i, p, rounding_of(format), noise);
   if (copy_dtype(format) != kAbsent) store<V>(a.copy, copy_dtype(format), i, p);
 }
@@ -117,8 +129,8 @@ OPBUILD_INLINE void undo(const Arrays& a, uint32_t format, const Rates& r, const
   // The step's own noise, mirrored, takes a value back to where it came from. 16-bit moments have lost the
   // weights' salt, so there a weight may land on a neighbour.
   if (format & kStochastic) {
-    noise_at<V>(s.noise_key, uint32_t(i), for_weights, for_moments);
-    for_weights = V::word_xor(salted<V>(for_weights, newer_v), V::word(0xffff));
+    for_moments = noise_at<V>(s.noise_key, uint32_t(i));
+    for_weights = V::word_xor(salted<V>(for_moments, newer_v, format), V::word(0xffff));
     for_moments = V::word_xor(for_moments, V::word(0xffff));
   }
   store<V>(a.param, param_dtype(format), i, p, rounding_of(format), for_weights);

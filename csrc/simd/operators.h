@@ -39,6 +39,9 @@ struct Operators {
   static OPBUILD_INLINE U bits(F x) { return cast<U>(x); }
   static OPBUILD_INLINE F from_bits(U x) { return cast<F>(x); }
   static OPBUILD_INLINE U word(uint32_t x) { return U{} + x; }
+  static OPBUILD_INLINE U changing_word(uint32_t x) {
+    return word(x);
+  }  // for an `x` that is new in each turn
   static OPBUILD_INLINE F splat(float x) { return from_bits(word(cast<uint32_t>(x))); }
 
   static OPBUILD_INLINE F load(const void* from) {
@@ -60,7 +63,8 @@ struct Operators {
   // Either may lose a NaN. `size` must not be negative.
   static OPBUILD_INLINE F larger(F a, F b) { return a > b ? a : b; }
   static OPBUILD_INLINE F larger_size(F size, F x) { return larger(size, abs(x)); }
-  // `x` where it is finite. Elsewhere the result is finite too, or NaN for a NaN; targets differ in which.
+  static OPBUILD_INLINE bool may_have_nan(F, F) { return true; }  // unless a target has a quick test
+  // `x` where it is finite, and else zero.
   static OPBUILD_INLINE F finite(F x) { return abs(x) <= splat(kLargestFloat) ? x : F{}; }
   // Keeps a NaN.
   static OPBUILD_INLINE F zero_if_less(F x, F measure, F limit) { return measure < limit ? F{} : x; }

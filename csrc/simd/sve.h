@@ -18,6 +18,7 @@ struct Simd {
   static OPBUILD_INLINE U bits(F x) { return svreinterpret_u32(x); }
   static OPBUILD_INLINE F from_bits(U x) { return svreinterpret_f32(x); }
   static OPBUILD_INLINE U word(uint32_t x) { return svdup_u32(x); }
+  static OPBUILD_INLINE U changing_word(uint32_t x) { return word(x); }
   static OPBUILD_INLINE F splat(float x) { return svdup_f32(x); }
 
   static OPBUILD_INLINE F load(const void* from) { return svld1(all(), (const float*)from); }

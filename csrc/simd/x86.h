@@ -29,6 +29,13 @@ struct X86 : Vector<Floats, Words> {
   }
 #endif
 
+  // By way of memory, which takes no port that the arithmetic needs.
+  static OPBUILD_INLINE U changing_word(uint32_t x) {
+    U all;
+    __asm__("vpbroadcastd %1, %0" : "=v"(all) : "m"(x));
+    return all;
+  }
+
   static OPBUILD_INLINE F sqrt(F x) {
     __asm__("vsqrtps %1, %0" : "=v"(x) : "v"(x));
     return x;
@@ -38,14 +45,17 @@ struct X86 : Vector<Floats, Words> {
     __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), OPBUILD_SOURCE(b));
     return a;
   }
-  static OPBUILD_INLINE F finite(F x) {
-    if constexpr (sizeof x < 64) {
-      __asm__("vminps %2, %1, %0" : "=v"(x) : "v"(x), OPBUILD_SOURCE(X86::splat(kLargestFloat)));
-      return larger(x, X86::splat(-kLargestFloat));
+  static OPBUILD_INLINE bool may_have_nan(F a, F b) {
+    if constexpr (sizeof a == 64) {
+      uint16_t lanes;
+      __asm__("vcmpunordps %2, %1, %0" : "=k"(lanes) : "v"(a), "v"(b));
+      return lanes;
+    } else {
+      uint32_t lanes;
+      __asm__("vcmpunordps %2, %1, %0" : "=x"(a) : "x"(a), "x"(b));
+      __asm__("vmovmskps %1, %0" : "=r"(lanes) : "x"(a));
+      return lanes;
     }
-    // The smaller magnitude, with the sign of `x`.
-    __asm__("vrangeps $0x02, %2, %1, %0" : "=v"(x) : "v"(x), OPBUILD_SOURCE(X86::splat(kLargestFloat)));
-    return x;
   }
   static OPBUILD_INLINE F larger_size(F size, F x) {
     if constexpr (sizeof x < 64) return larger(size, X86::abs(x));
