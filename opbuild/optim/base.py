@@ -59,7 +59,8 @@ class AdamBase(Resumable):
         self._choose_libraries(rules)
         for device in self._devices_to_step(rules):
             self._kernel(device)
-        self._reserve_host_memory(self.state)
+        if any(each.options.offload for each in rules):
+            self._reserve_host_memory(self.state)
 
     def _devices_to_step(self, rules: Sequence[GroupRules]) -> set[int]:
         """Return the devices of the parameters that the kernels will step."""

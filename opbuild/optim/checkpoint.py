@@ -214,8 +214,7 @@ class Resumable(CheckedGroups):
     def _reserve_host_memory(self, states: Mapping[Any, State]) -> None:
         """Lock the memory that offloaded parameters need, given the states that they have."""
         groups = [(group["params"], self._options_of(group)) for group in self.param_groups]
-        if any(options.offload for _, options in groups):
-            reserve_host_memory(self._host, groups, states)
+        reserve_host_memory(self._host, groups, states)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **{name: getattr(self, name) for name in self._PICKLED}}

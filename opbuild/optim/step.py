@@ -79,7 +79,11 @@ class PendingStep:
         self._pending: list[tuple[Tensor, State, State]] = []
         numbers = [each.numbers for each in rules]
         self.table = Table(sum(map(len, self._params_by_group)), numbers, tensor_counters=by_torch is not None)
-        self.table.rates_on_gpu = {n: each.lr_on_gpu for n, each in enumerate(rules) if each.lr_on_gpu is not None}
+        self.is_offloaded = False
+        for number, each in enumerate(rules):
+            self.is_offloaded |= each.options.offload
+            if each.lr_on_gpu is not None:
+                self.table.rates_on_gpu[number] = each.lr_on_gpu
         self._host, self._has_reserved = host, False
         self._may_be_skipped_on_gpu, self._replaces_state = may_be_skipped_on_gpu, False
         self.params: list[Tensor] = []
@@ -107,7 +111,8 @@ class PendingStep:
         mask = gathering.devices
         table.devices.update(bit - 1 for bit in range(mask.bit_length()) if mask >> bit & 1)
         table.has_counts_on_device |= bool(gathering.counts_on_device)
-        table.why_not_capturable = self._why_not_capturable()
+        if self._rules and self._rules[0].is_capturable:  # otherwise the table has the right reason already
+            table.why_not_capturable = self._why_not_capturable()
 
     def _why_not_capturable(self) -> str:
         """Return why a CUDA graph would not replay this step rightly, or "" if it would."""
@@ -135,7 +140,7 @@ class PendingStep:
         if options.offload:
             gathering.offloaded, kept = self._host.ranges()
             self.table.held.append(kept)
-        else:
+        elif self.is_offloaded:  # an earlier group may have set them
             gathering.offloaded.ranges = None
         is_overridden = any(map(has_own_torch_function, set(map(type, params))))
         with contextlib.nullcontext() if is_overridden else torch._C.DisableTorchFunction():
@@ -225,12 +230,8 @@ class PendingStep:
 
     @property
     def is_being_captured(self) -> bool:
-        is_allowed = bool(self.table.devices) and not self.table.why_not_capturable
+        is_allowed = not self.table.why_not_capturable and bool(self.table.devices)
         return is_allowed and torch.cuda.is_current_stream_capturing()
-
-    @property
-    def is_offloaded(self) -> bool:
-        return any(each.options.offload for each in self._rules)
 
     @property
     def is_all_on_gpus(self) -> bool:

@@ -61,7 +61,7 @@ def test_only_a_scripts_own_question_about_gpus_counts(cuda_torch, tmp_path, que
 
 @pytest.mark.nvcc
 @pytest.mark.parametrize("installs", [False, True])
-def test_a_script_that_asks_for_the_toolkit_first_gets_it_or_the_fix(tmp_path, cache, installs):
+def test_a_script_that_asks_for_the_toolkit_first_gets_it_or_the_fix(cuda_torch, tmp_path, cache, installs):
     before = f"""
         import opbuild.cpp_extension, torch.utils.cpp_extension as torchs
         torchs.CUDA_HOME = None  # as where only NVIDIA's wheels have a toolkit

@@ -137,9 +137,10 @@ class Table:
     def call(self, device: int, rows: range, scale: float | Tensor = 1.0) -> abi.Call:
         """Return the call for these rows on one device. A `scale` in a tensor has the loss scale in it already."""
         first = ctypes.addressof(self.rows) + rows.start * ctypes.sizeof(abi.Row)
-        call = abi.Call(first, ctypes.addressof(self._groups_for(device)), count=len(rows), scale=1, device=device)
+        call = abi.Call(first, ctypes.addressof(self._groups_for(device)))
+        call.count, call.device = len(rows), device  # quicker than passing them by name
         if isinstance(scale, Tensor):
-            call.scale_at = self._address_on(device, scale)
+            call.scale, call.scale_at = 1, self._address_on(device, scale)
         else:
             call.scale = scale
             if self.loss_scale is not None:
@@ -198,21 +199,28 @@ class Table:
 
         If `scale` is a tensor the kernel reads it on the device, so the host does not wait for a GPU.
         """
-        if not self.devices:
-            return
         segments = self._segments(range(len(self.rows)) if rows is None else rows)
-        launches, launchers = _array(abi.Launch, len(self.devices) * len(segments))(), list[Kernel]()
-        commit = abi.Commit(ctypes.addressof(launches), len(launches), self.tensor_counters, entry == "undo")
-        with contextlib.ExitStack() as stack:
-            for device in self.devices:
-                stream = stack.enter_context(kernels[device].entered(self.why_not_capturable))
-                for segment in segments:
-                    launches[len(launchers)] = self._launch(kernels[device], entry, stream, segment, scale)
-                    launchers.append(kernels[device])
-            with torch._C.DisableTorchFunction():  # otherwise a staging copy could run a subclass's Python code
-                launchers[0].commit(commit)
-        for kernel, launch in zip(launchers, launches, strict=True):
-            kernel.check(launch.status)
+        if len(self.devices) == 1:  # an ExitStack would show in a short step
+            [device] = self.devices
+            with kernels[device].entered(self.why_not_capturable) as stream:
+                self._commit([(kernels[device], stream, segment) for segment in segments], entry, scale)
+        elif self.devices:
+            with contextlib.ExitStack() as stack:
+                entered = [
+                    (kernels[d], stack.enter_context(kernels[d].entered(self.why_not_capturable))) for d in self.devices
+                ]
+                self._commit([(*pair, segment) for pair in entered for segment in segments], entry, scale)
+
+    def _commit(self, work: Sequence[tuple[Kernel, int, range]], entry: str, scale: float | Tensor) -> None:
+        """Run each kernel on its stream and its rows."""
+        launches = _array(abi.Launch, len(work))()
+        for index, (kernel, stream, rows) in enumerate(work):
+            launches[index] = self._launch(kernel, entry, stream, rows, scale)
+        commit = abi.Commit(ctypes.addressof(launches), len(work), self.tensor_counters, entry == "undo")
+        with torch._C.DisableTorchFunction():  # otherwise a staging copy could run a subclass's Python code
+            work[0][0].commit(commit)
+        for index, (kernel, _, _) in enumerate(work):
+            kernel.check(launches[index].status)
 
 
 def _shaped_like(tensor: Any, param: Any) -> Any:
