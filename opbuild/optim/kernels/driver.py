@@ -22,8 +22,9 @@ def call(name: str, *arguments: Any) -> None:
     if not hasattr(library(), name):
         raise DriverError(f"the NVIDIA driver has no {name}")
     if status := library()[name](*arguments):
-        text = ctypes.c_char_p(b"")
-        library().cuGetErrorString(status, ctypes.byref(text))
+        text = ctypes.c_char_p()
+        with contextlib.suppress(AttributeError):  # a stub of the driver may lack even this function
+            library().cuGetErrorString(status, ctypes.byref(text))
         raise DriverError(f"{name} gave CUDA error {status}: {(text.value or b'unknown').decode()}")
 
 
