@@ -96,7 +96,8 @@ OPBUILD_DEVICE void step_coded_tile(const Slot& slot, Tile tile, uint32_t format
   // A warp takes one block of the edges, two elements to a thread. The last block may be partial.
   static_assert(kCodeBlock == 2 * kWarp, "a thread has two elements of a block");
   const int first = threadIdx.x / kWarp * kCodeBlock, edge = first + threadIdx.x % kWarp;
-  const int edges = edges_of(slot, blockIdx.x);
+  // This is tile.edges, worked out anew, as the loop above has no register to spare for it.
+  const int edges = blockIdx.x == slot.first_tile ? slot.head + slot.tail : 0;
   if (first >= edges) return;
   CodedPack<1> packs[] = {{slot, format, edge_element(slot, edge)},
                           {slot, format, edge_element(slot, edge + kWarp)}};

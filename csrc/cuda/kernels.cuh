@@ -70,7 +70,7 @@ OPBUILD_DEVICE void step_tile(const Batch& batch) {
     OPBUILD_ROLLED for (int k = threadIdx.x * kPack; k < tile.size; k += kThreads * kPack) {
       step_elements<kPack>(slot, format, rates, schedule, tile.begin + k);
     }
-    OPBUILD_ROLLED for (int edge = threadIdx.x; edge < edges_of(slot, blockIdx.x); edge += kThreads) {
+    OPBUILD_ROLLED for (int edge = threadIdx.x; edge < tile.edges; edge += kThreads) {
       step_elements<1>(slot, format, rates, schedule, edge_element(slot, edge));
     }
   }
@@ -110,7 +110,7 @@ OPBUILD_DEVICE float squares_in_tile(const Slot& slot, uint32_t t, float scale) 
     if ((n * kThreads + int(threadIdx.x)) * kPack < tile.size)
       sum += squares_in<kDtype, kPack>(packs[n], scale);
   }
-  OPBUILD_ROLLED for (int edge = threadIdx.x; edge < edges_of(slot, t); edge += kThreads) {
+  OPBUILD_ROLLED for (int edge = threadIdx.x; edge < tile.edges; edge += kThreads) {
     sum += squares_in<kDtype, 1>(read(gradient_at(edge_element(slot, edge)), width_of(kDtype)), scale);
   }
   return sum;

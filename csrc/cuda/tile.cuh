@@ -18,21 +18,17 @@ OPBUILD_DEVICE const Slot& slot_of(const Batch& batch, uint32_t tile) {
   return batch.slots[low];
 }
 
-// One block's share of a tensor: `size` elements of the body from `begin`.
+// One block's share of a tensor: `size` elements of the body from `begin`. A tensor's first tile also has
+// the edges, which are the elements of its head and its tail.
 struct Tile {
   int64_t begin;
-  int size;
+  int size, edges;
 };
 
 OPBUILD_DEVICE Tile tile_of(const Slot& slot, uint32_t tile) {
   const int64_t before = int64_t(tile - slot.first_tile) * kTile;
-  return {slot.head + before, int(slot.body - before < kTile ? slot.body - before : kTile)};
-}
-
-// A tensor's first tile also has the edges, which are the elements of its head and its tail. Call this after
-// the loop over the body, which has no register to spare for the count.
-OPBUILD_DEVICE int edges_of(const Slot& slot, uint32_t tile) {
-  return tile == slot.first_tile ? slot.head + slot.tail : 0;
+  const int size = int(slot.body - before < kTile ? slot.body - before : kTile);
+  return {slot.head + before, size, before == 0 ? slot.head + slot.tail : 0};
 }
 
 OPBUILD_DEVICE int64_t edge_element(const Slot& slot, int edge) {
