@@ -122,11 +122,8 @@ class CheckedGroups(torch.optim.Optimizer):
     def _checked(self, group: Mapping[str, Any], *, is_stepping: bool = False) -> GroupRules:
         """Check a group and return its rules. Every step calls this, since schedulers and users modify groups."""
         self._check_keys(group, is_stepping=is_stepping)
-        options, fallback, is_capturable = (
-            self._options_of(group),
-            self._fallback_for(group),
-            self._is_capturable(group),
-        )
+        options, fallback = self._options_of(group), self._fallback_for(group)
+        is_capturable = self._is_capturable(group)
         if fallback and fallback.mode:  # lr and betas may then be tensors in a graph, which only torch may read
             return GroupRules(abi.Group(), options, fallback, is_capturable, None)
         if self._LIKE_TORCH and not group.get("bias_correction", True):

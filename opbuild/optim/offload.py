@@ -82,7 +82,7 @@ class _Region(mmap.mmap):
             self._registered = os.getpid(), device
             driver.call("cuMemHostGetDevicePointer_v2", ctypes.byref(seen_by_gpu), start, 0)
         if seen_by_gpu.value != self.address:
-            raise _refusal(len(self), f"cuda:{device} cannot use the host's own addresses, as under WSL")
+            raise _refusal(len(self), f"cuda:{device} cannot use the host's own addresses")
 
     def take(self, size: int) -> memoryview:
         """Return a free slot, which becomes free again when the result is dropped."""
@@ -155,7 +155,8 @@ class HostMemory:
             return torch.empty_like(shard, device="cpu")
         region = next(each for each in self._regions if each.free[size])
         flat = torch.frombuffer(region.take(size), dtype=shard.dtype, count=shard.numel())
-        self._reserved = None if region is self._reserved else self._reserved
+        if region is self._reserved:  # from here on its tensors keep it alive
+            self._reserved = None
         return flat.as_strided(shard.shape, tensors.dense_strides(shard)).detach()
 
     def moved_in(self, state: Mapping[str, Any], device: int, *, is_new: bool = False) -> dict[str, Tensor]:

@@ -17,8 +17,8 @@ from opbuild.optim.state_options import SIXTEEN_BIT, StateOptions
 
 _FUNCTIONAL = importlib.import_module("torch.optim.adam")  # torch.optim hides its submodules
 _PASSED_ON = (
-    *("amsgrad", "capturable", "differentiable", "lr", "weight_decay", "eps", "maximize"),
-    *("foreach", "fused", "decoupled_weight_decay"),
+    *("amsgrad", "capturable", "differentiable", "foreach", "fused"),
+    *("lr", "weight_decay", "eps", "maximize", "decoupled_weight_decay"),
 )
 
 
