@@ -3,121 +3,18 @@
 from __future__ import annotations
 
 import filecmp
-import importlib.metadata
 import json
 import os
 import runpy
-import site
 import sys
-import tempfile
-from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from opbuild.base import settings
 from opbuild.base.diagnostics import diagnose
-from opbuild.base.system import children
 from opbuild.errors import OpBuildError
-from opbuild.packages import project
+from opbuild.packages import requirements
 from opbuild.packages.build import PackageBuild, of_this_process
+from opbuild.packages.build_systems import takeover
 from opbuild.packages.check import scanning
-from opbuild.toolchain import torch_build
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-_DEFAULT_BUILD_SYSTEM = {"requires": ["setuptools>=40.8.0"], "build-backend": "setuptools.build_meta:__legacy__"}
-_MAKES_WHEELS_ITSELF = "setuptools>=70.1"
-_OUR_IMPORTS = ("build", "packaging", "pyproject_hooks", "tomli")
-
-
-def _is_met(requirement: str) -> bool:
-    from build import check_dependency
-
-    return not any(check_dependency(requirement))
-
-
-def _put_on_path(build: PackageBuild, names: Iterable[str]) -> None:
-    """Put the programs of these installed packages first on PATH. The environment may not have been activated."""
-    files = (
-        file for name in names for each in importlib.metadata.distributions(name=name) for file in each.files or ()
-    )
-    if programs := {
-        file.name: str(file.locate()) for file in files if file.parts[0] == ".." and file.parent.name == "bin"
-    }:
-        folder = tempfile.mkdtemp(dir=build.channel.folder)
-        for name, path in programs.items():
-            os.symlink(path, os.path.join(folder, name))
-        settings.extend("PATH", [folder], first=True)
-
-
-def _provide(build: PackageBuild, requirements: Iterable[str]) -> None:
-    """Fetch the build requirements that the environment lacks, and put them on sys.path. torch is never fetched."""
-    from packaging.requirements import Requirement
-
-    from opbuild.packages import fetching
-
-    label, wanted = build.label, {}
-    for text in sorted(requirements):
-        if (name := project.canonical_name(Requirement(text).name)) != "torch":
-            wanted[text] = name
-        elif not _is_met(text):
-            build.channel.say(
-                f"{label} asks for {text} to build; it gets the installed torch {torch_build.probe().version}"
-            )
-    _put_on_path(build, wanted.values())
-    if missing := [text for text in wanted if not _is_met(text)]:
-        build.channel.say(f"{label}: fetching {', '.join(missing)} for the build only")
-    if not (missing or (wanted and build.request.has_constraints)):  # only pip can apply constraints
-        return
-    folder, before = fetching.folder_with(build.channel, list(wanted), only_missing=True), list(sys.path)
-    site.addsitedir(folder)
-    added = [entry for entry in sys.path if entry not in before]
-    sys.path[:] = [*added, *before]
-    importlib.invalidate_caches()
-    settings.extend("PYTHONPATH", added, first=True)
-    settings.extend("PATH", [os.path.join(folder, "bin")], first=True)
-
-
-def _may_require_more(system: Mapping[str, Any]) -> bool:
-    """Return whether the backend may add build requirements. Asking the backend itself would import torch again."""
-    scripts = "".join(
-        path.read_text(errors="replace") for path in map(Path, ("setup.py", "setup.cfg")) if path.exists()
-    )
-    is_setuptools = system["build-backend"].startswith("setuptools.build_meta") and "backend-path" not in system
-    return not is_setuptools or "setup_requires" in scripts or not _is_met(_MAKES_WHEELS_ITSELF)
-
-
-def _run_hook(cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None) -> None:
-    variables = settings.environment() | dict(extra_environ or {})
-    if children.run(cmd, variables, cwd=Path(cwd or "."), timeout=float("inf")).problem:
-        raise ChildProcessError
-
-
-def _asked_of_backend(system: Mapping[str, Any], kind: str, config_settings: object) -> list[str]:
-    from pyproject_hooks import BackendUnavailable, BuildBackendHookCaller
-
-    caller = BuildBackendHookCaller(os.getcwd(), system["build-backend"], system.get("backend-path"), _run_hook)
-    try:
-        return list(getattr(caller, f"get_requires_for_build_{kind}")(config_settings))
-    except (ChildProcessError, BackendUnavailable):  # pip's own hook will now fail too, and pip shows why
-        return []
-
-
-def _provide_all(build: PackageBuild, hook: str, config_settings: object) -> None:
-    """Provide what pip would install into an isolated build. pip has already validated pyproject.toml."""
-    path = Path("pyproject.toml")
-    declared = tomllib.loads(path.read_text("utf-8")).get("build-system", {}) if path.exists() else {}
-    system = _DEFAULT_BUILD_SYSTEM | declared
-    _provide(build, system["requires"])
-    if (kind := hook.partition("build_")[2]) and _may_require_more(system):
-        more = build.channel.remembered([os.getcwd(), kind], lambda: _asked_of_backend(system, kind, config_settings))
-        _provide(build, more)
-    for name in list(sys.modules):  # forget our imports: the project may have its own `build` or `packaging`
-        if name.partition(".")[0] in _OUR_IMPORTS:
-            del sys.modules[name]
 
 
 def _stamp_and_check(build: PackageBuild, wheel: Path, *, is_editable: bool) -> None:
@@ -140,8 +37,9 @@ def _run_pips_script(build: PackageBuild, script: str, hook: str, control_folder
     """Run pip's script for one hook. It reads its arguments from `control_folder`, and writes its result there."""
     arguments = json.loads(Path(control_folder, "input.json").read_bytes())["kwargs"]
     if build.request.fetches_requirements:
-        _provide_all(build, hook, arguments.get("config_settings"))
-    runpy.run_path(script, run_name="__main__")
+        requirements.provide_all(build, hook, arguments.get("config_settings"))
+    with takeover.around(build, hook):
+        runpy.run_path(script, run_name="__main__")
     name = json.loads(Path(control_folder, "output.json").read_bytes())["return_val"]
     if name and hook in ("build_wheel", "build_editable"):
         try:

@@ -53,10 +53,11 @@ def prepared_build() -> PackageBuild:
         settings.extend("PATH", [Path(tools.ninja()).parent])
     if build.request.cuda_archs:
         _pretend_gpus(build)
+    _watch_gpu_queries(build)
     if torch.cuda and build.has_cuda_sources:
         had_no_toolkit = not getattr(sys.modules.get(torch_build.CPP_EXTENSION), "CUDA_HOME", True)
         _choose_cuda(build)
-        build.stack.callback(cuda.warn_if_left_out, build, _watch_gpu_queries(build), had_no_toolkit=had_no_toolkit)
+        build.stack.callback(cuda.warn_if_left_out, build, build.gpu_answers, had_no_toolkit=had_no_toolkit)
     return build
 
 
@@ -87,27 +88,24 @@ def _pretend_gpus(build: PackageBuild) -> None:
     settings.export(TORCH_CUDA_ARCH_LIST=";".join(map(str, archs)), FORCE_CUDA=settings.text("FORCE_CUDA") or "1")
 
 
-def _watch_gpu_queries(build: PackageBuild) -> set[bool]:
-    """Patch torch's GPU queries. Return a set that gains True when the setup script sees a GPU, and False if not."""
+def _watch_gpu_queries(build: PackageBuild) -> None:
+    """Patch torch's GPU queries, so that the build records the answers that the setup script gets."""
     import torch
 
     from opbuild.packages.integrations import callers
-
-    answers: set[bool] = set()
 
     def watched(query: Callable[[], int]) -> Callable[[], int]:
         @functools.wraps(query)
         def answer() -> int:
             found = query()
             if not callers.is_asked_by_torch():
-                answers.add(bool(found))
+                build.gpu_answers.add(bool(found))
             return found
 
         return answer
 
     queries = {name: watched(getattr(torch.cuda, name)) for name in ("is_available", "device_count")}
     build.stack.enter_context(_replaced(torch.cuda, **queries))
-    return answers
 
 
 def _choose_cuda(build: PackageBuild) -> None:

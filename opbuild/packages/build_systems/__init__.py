@@ -1,0 +1,1 @@
+"""Takes over the builds of CMake and Meson."""
