@@ -32,6 +32,11 @@ def with_standard(words: Sequence[str], oldest: int) -> tuple[Words, dict[str, s
     return tuple(map(mended, ("", *words), words)), raised
 
 
+def libraries_in(words: Iterable[str]) -> set[str]:
+    """Return the NAME of each -lNAME, in any spelling that `with_libraries` replaces."""
+    return {name for word in words for name in _LIBRARY_FLAG.findall(word)}
+
+
 def with_libraries(words: Iterable[str], paths: Mapping[str, str]) -> Words:
     """Replace each -lNAME by its path in `paths`. NVIDIA's wheels have only libNAME.so.13, which -l would miss."""
     return tuple(_LIBRARY_FLAG.sub(lambda flag: paths.get(flag[1], flag[0]), word) for word in words)

@@ -160,7 +160,7 @@ def test_the_build_succeeds_once_its_fix_is_followed(number, monkeypatch, tmp_pa
 @pytest.mark.long
 def test_the_fixes_for_a_removed_header_and_for_dispatch_on_type_can_be_followed(number, unoptimised):
     old = '#include <TH/TH.h>\nvoid f(at::Tensor x) { AT_DISPATCH_FLOATING_TYPES(x.type(), "f", [] {}); }\n#define V 1'
-    with pytest.raises(OpBuildError, match="torch, which has removed(?s:.*)include <ATen/ATen.h> in its place"):
+    with pytest.raises(OpBuildError, match="this torch has removed(?s:.*)include <ATen/ATen.h> in its place"):
         number(old)
     with pytest.raises(OpBuildError, match=r"dispatch on x.scalar_type\(\)"):
         number(newer := old.replace("TH/TH.h", "ATen/ATen.h"))

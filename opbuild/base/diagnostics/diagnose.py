@@ -61,6 +61,9 @@ _STANDARD_HEADERS = {
     r"(?:FLT|L?DBL)_(?:MAX|MIN|EPSILON)": "cfloat",
 }
 
+_MISSING_HEADER = r"(?:fatal error: '?|cannot open source file \")({})(?:: No such file|' file not found|\")"
+_MISSING_LIBRARY = r"(?:(?:cannot find|unable to find library) -l|library not found: )([\w+.-]+)"
+
 # The first pattern that matches wins. Its group, if it has any, becomes the problem's subject.
 _DIAGNOSTICS = (
     (r"Python\.h'?:? (?:No such file|file not found)", Kind.PYTHON_HEADERS),
@@ -73,11 +76,9 @@ _DIAGNOSTICS = (
         r"cannot execute .cc1plus.*No such file|cannot find -lstdc\+\+|cannot find (?:S?crt\w+\.o|-lc\b)",
         Kind.PARTIAL_TOOLCHAIN,
     ),
-    (
-        r"(?:fatal error: '?|cannot open source file \")([^\s:'\"]+)(?:: No such file|' file not found|\")",
-        Kind.HEADER,
-    ),
-    (r"(?:cannot find|unable to find library) -l([\w+.-]+)", Kind.LIBRARY),
+    (_MISSING_HEADER.format(r"nvToolsExt\w*\.h"), Kind.OLD_NVTX),
+    (_MISSING_HEADER.format(r"[^\s:'\"]+"), Kind.HEADER),
+    (_MISSING_LIBRARY, Kind.LIBRARY),
     (r"target specific option mismatch|requires target feature", Kind.INTRINSICS),
     (
         r"(?:unrecognized command.line option|invalid value|Value) .(?:-std=)?c\+\+2|C\+\+2?\d+ or later",
@@ -192,6 +193,11 @@ def findings(output: str, cause: Problem, is_own: Callable[[str], bool]) -> list
             found.append(Problem(cause.kind, shorten(f"    {code}", 160)))
         found += [Problem(cause.kind, shorten(text)) for text in _reached_from(lines, number, is_own)]
     return found
+
+
+def missing_libraries(output: str) -> list[str]:
+    """Return the -l name of each library that a linker says it has not found."""
+    return re.findall(_MISSING_LIBRARY, output)
 
 
 def demangled(symbol: str) -> str:

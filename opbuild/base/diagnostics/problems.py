@@ -19,6 +19,7 @@ class Terms(NamedTuple):
     enable_intrinsics: str = "build it on a CPU that has them, for that CPU, with a compiler that forces no flags"
     flags: str = "the op's flags"
     force_header: str = "set `CXX='g++ -include {}'`"
+    leave_out_arch: str = "take {} out of TORCH_CUDA_ARCH_LIST"
 
     @classmethod
     def for_command(cls, name: str) -> Terms:
@@ -82,6 +83,16 @@ class Kind(enum.Enum):
     )
     LIBAIO = "libaio", "install it (apt install libaio-dev)"
     HEADER = "the header {}", "install the package that has it, or {add_header_folder}"
+    EMPTY_SUBMODULE = (
+        "the files of the git submodule {}, which is empty",
+        "run `git submodule update --init --recursive` in the checkout",
+    )
+    ARCHIVE_WITHOUT_SUBMODULE = (
+        "the files of the git submodule {}, which this copy of the sources lacks",
+        "get the sources with `git clone --recursive`, and build those",
+    )
+    OLD_NVTX = "the header {}, which CUDA has moved", "include <nvtx3/{}> in its place, and link without -lnvToolsExt"
+    NEWER_GPU = "architectures that the source can be compiled for, which {} is not", "{leave_out_arch}"
     LIBRARY = "the library lib{}", "install its development package, or add its folder to LIBRARY_PATH"
     INTRINSICS = "intrinsics that the CPU target has", "{enable_intrinsics}"
     INTRINSICS_BEYOND_TARGET = (
@@ -90,7 +101,7 @@ class Kind(enum.Enum):
     )
     SYMBOL = "a definition of {}", "{add_definition}"
     REMOVED_FROM_TORCH = (
-        "sources that are written for this torch, which has removed what they use",
+        "sources that use nothing which this torch has removed",
         "use a newer release of these sources, or {}",
     )
     STANDARD_HEADER = (

@@ -1,4 +1,4 @@
-"""Mends the C++ standard, CUDA headers, host compiler and GPU architectures in a package's commands."""
+"""Mends a package's commands: the C++ standard, headers, libraries, the host compiler and GPU architectures."""
 
 from __future__ import annotations
 
@@ -9,16 +9,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opbuild.base import settings
+from opbuild.base.diagnostics import submodules
+from opbuild.base.diagnostics.problems import Problem
 from opbuild.base.system import programs
 from opbuild.base.targets import gpu
 from opbuild.base.targets.gpu import CudaArch
 from opbuild.cache.deps.inputs import Words
+from opbuild.cache.objects.command import take_apart
 from opbuild.packages.build import PackageBuild
 from opbuild.packages.setup_py import cuda
+from opbuild.packages.setup_py.old_sources import OldSources, uses_torch
 from opbuild.toolchain import mends, torch_build
 from opbuild.toolchain.chosen import Toolchain
 from opbuild.toolchain.cuda import arch_mends, cuda_choice, toolkit
-from opbuild.toolchain.flags import flag_words, options
+from opbuild.toolchain.flags import flag_paths, flag_words, options
 from opbuild.toolchain.flags.options import Trait
 
 _MANY = 3  # a build for this many GPU architectures or more gets a hint about --cuda-arch
@@ -37,6 +41,23 @@ def _is_special(words: Words) -> bool:
     return bool(archs) and all(arch.suffix for arch in archs)
 
 
+def for_only(archs: Sequence[CudaArch], words: Words) -> Words:
+    """Return the nvcc command with these architectures in the place of its own."""
+    return (*options.without(Trait.ARCH, words), *gpu.gencode(archs))
+
+
+def explained(problem: Problem, words: Words, cwd: Path) -> Problem:
+    """Return the problem of a failed command, with better advice if its header lies in an empty git submodule."""
+    folders = [(cwd / written.input).parent] if (written := take_apart(words, cwd)) else []
+
+    def note(path: flag_paths.NamedPath) -> str:
+        folders.extend([cwd / path] if path.is_folder else [])
+        return path
+
+    flag_paths.rewritten(words, note)
+    return submodules.blamed_for(problem, folders)
+
+
 class Mender:
     """Mends the commands of one package. `toolchain` has no CUDA toolkit until a command needs a toolkit."""
 
@@ -45,6 +66,8 @@ class Mender:
         self.toolchain = Toolchain(programs.cxx() or (), torch_build.probe())
         self._standard = torch_build.probe().oldest_accepted_standard
         self._images_of = functools.cache(self._ask_for_images)
+        self._old_sources = OldSources(build.root, self._say)
+        self._too_old: set[CudaArch] = set()  # the entries of the default list that some source cannot be built for
 
     def _say(self, text: str) -> None:
         self._build.channel.say(f"{self._label}: {text}")
@@ -53,7 +76,35 @@ class Mender:
         """Return the mended form of each command. `commands` pairs each command with its working directory."""
         complete = [self._with_standard(self._with_all_flags(words, cwd)) for words, cwd in commands]
         are_all_special = all(map(_is_special, filter(self.toolchain.is_nvcc, complete)))
-        return [self._with_cuda(words, are_all_special=are_all_special) for words in complete]
+        with_cuda = [self._with_cuda(words, are_all_special=are_all_special) for words in complete]
+        folders, old_sources = [cwd for _, cwd in commands], self._old_sources
+        with_overload = [old_sources.with_overload(words, self.toolchain) for words in with_cuda]
+        with_nvtx = old_sources.with_nvtx_headers(with_overload, folders, self.toolchain)
+        return list(map(self._without_too_old, map(self.mended_link, with_nvtx, folders)))
+
+    def mended_link(self, words: Words, cwd: Path) -> Words:
+        """Return a link with only the mends for libraries. `mended` makes these too."""
+        return self._old_sources.with_libraries(words, cwd, self.toolchain)
+
+    def archs_of(self, words: Words) -> tuple[CudaArch, ...]:
+        """Return the GPU architectures that a mended command builds."""
+        given = options.for_architectures(words) if self.toolchain.is_nvcc(words) else []
+        return gpu.merged(arch for option in given for arch in self._images_of(option))
+
+    def has_default_list(self, words: Words) -> bool:
+        """Return whether a mended command builds the default list, or what `leave_out` has left of that list."""
+        choice = self.toolchain.cuda
+        return bool(choice and choice.is_default and {*self.archs_of(words), *self._too_old} == {*choice.archs})
+
+    def leave_out(self, archs: Sequence[CudaArch], source: str) -> None:
+        """Take these entries out of the default list, for all commands that are mended from now on."""
+        self._too_old.update(archs)
+        self._say(f"{gpu.label(archs)} is left out of the default list, as {source} compiles only for newer GPUs")
+
+    def _without_too_old(self, words: Words) -> Words:
+        if not (self._too_old and self.has_default_list(words)):
+            return words
+        return for_only([arch for arch in self.archs_of(words) if arch not in self._too_old], words)
 
     def _with_all_flags(self, words: Words, cwd: Path) -> Words:
         """Add the flags that nvcc takes from variables, and that any tool takes from response files."""
@@ -64,7 +115,7 @@ class Mender:
         return tuple(map(str, flag_words.with_response_files(self._label, words, cwd)))
 
     def _with_standard(self, words: Words) -> Words:
-        if any(word.rstrip("/").endswith("/torch/include") for word in words):
+        if uses_torch(words):
             words, raised = mends.with_standard(words, self._standard)
             for old, new in raised.items():
                 self._say(f"-std={old} is raised to {new}, as this torch's headers refuse it")
@@ -103,7 +154,8 @@ class Mender:
         kit = choice.compiler
         # -arch=native means the visible GPUs, which are added below.
         own = [option for option in arch_mends.buildable(kit, given) if not option[-1].endswith("native")]
-        if dropped := gpu.named_in(word for option in given if option not in own for word in option):
+        gone = [option for option in given if option not in own]
+        if dropped := gpu.named_in(word for option in gone for word in option):
             self._say(f"{gpu.label(dropped)} is left out, as nvcc {gpu.dotted(kit.version)} {cuda_choice.span(kit)}")
         images = {option: self._images_of(option) for option in own}
         if named:
@@ -126,6 +178,9 @@ class Mender:
             self._say(
                 f"it builds {count} architectures; `opbuild pip install --cuda-arch LIST` builds only yours, sooner"
             )
+        if heirs := () if named else arch_mends.heirs_of_ptx(gone, built):
+            self._say(f"the PTX of what is left out moves to {gpu.label(heirs)}, so that newer GPUs are still served")
+            kept = [*kept, *((f"-gencode=arch=compute_{arch.number},code=compute_{arch.number}",) for arch in heirs)]
         if kept == given and not added:
             return words
         return (*options.without(Trait.ARCH, words), *(word for option in kept for word in option), *gpu.gencode(added))

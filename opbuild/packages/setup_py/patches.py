@@ -12,7 +12,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from opbuild.base import settings
@@ -71,20 +71,14 @@ def _check_downloads(build: PackageBuild) -> None:
 
 
 def _pretend_gpus(build: PackageBuild) -> None:
-    """Make torch report one GPU per --cuda-arch entry. GPU 0 is the oldest, as its code may run on the newer GPUs."""
+    """Make torch report one GPU per --cuda-arch entry."""
     import torch
 
+    from opbuild.packages.setup_py import pretend_gpus
+
     archs = build.request.cuda_archs
-    devices = gpu.named(archs).devices
-
-    def properties(device: Any = None) -> SimpleNamespace:
-        index = device if isinstance(device, int) else torch.device(device or "cuda").index
-        name, (major, minor) = devices[index or 0]
-        return SimpleNamespace(name=name, major=major, minor=minor)
-
-    answers = {"is_available": lambda: True, "device_count": lambda: len(devices), "current_device": lambda: 0}
-    # torch's functions for a GPU's name and its capability call get_device_properties.
-    build.stack.enter_context(_replaced(torch.cuda, **answers, get_device_properties=properties))
+    answers = pretend_gpus.answers(archs, lambda text: build.channel.say(f"{build.label}: {text}"))
+    build.stack.enter_context(_replaced(torch.cuda, **answers))
     settings.export(TORCH_CUDA_ARCH_LIST=";".join(map(str, archs)), FORCE_CUDA=settings.text("FORCE_CUDA") or "1")
 
 

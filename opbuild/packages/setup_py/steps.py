@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 from opbuild.base import settings
 from opbuild.base.diagnostics import diagnose
-from opbuild.base.diagnostics.problems import Problem, Terms
+from opbuild.base.diagnostics.problems import Kind, Problem, Terms
 from opbuild.base.system import children, stamps, tools
-from opbuild.base.targets import macros
+from opbuild.base.targets import gpu, macros
+from opbuild.base.targets.gpu import CudaArch
 from opbuild.cache.deps.inputs import Words
 from opbuild.cache.objects import batch, service
 from opbuild.cache.objects.command import Command, CommandResult, take_apart
@@ -27,8 +28,10 @@ from opbuild.cache.store import header_room, logs, places, size_limit
 from opbuild.errors import OpBuildError
 from opbuild.packages.build import PackageBuild
 from opbuild.packages.channel import Built
+from opbuild.packages.setup_py import mending
 from opbuild.packages.setup_py.mending import Mender
 from opbuild.toolchain import compiler, torch_build
+from opbuild.toolchain.cuda import arch_mends
 from opbuild.toolchain.flags import options
 from opbuild.toolchain.flags.options import Trait
 
@@ -36,6 +39,7 @@ _TERMS = Terms(
     enable_intrinsics="set `CPPFLAGS=-march=native` on a CPU that has them",
     flags="the package's flags",
     force_header="set `CPPFLAGS='-include {}' NVCC_APPEND_FLAGS='-include {}'`",
+    leave_out_arch="name only GPUs that are newer than {}, with `--cuda-arch LIST`",
 )
 
 
@@ -82,6 +86,7 @@ class Steps:
         self._compiled: dict[Step, _Compiled] = {}
         self._log: list[str] = []
         self._were_reused: list[bool] = []
+        self._handed_over: set[CudaArch] = set()  # the architectures in objects that extensions have been given
         (folder / "scratch").mkdir()
 
     @property
@@ -150,29 +155,77 @@ class Steps:
                 if result := results.get(command):
                     own_files = stamps.take(result.dependencies.listed if result.dependencies else ())
                     self._compiled[step] = _Compiled(result, cwd / command.output, own_files)
+        if self._leave_out_old_gpus({step: each for found in by_folder.values() for step, each in found.items()}):
+            self.compile_all(steps, is_ahead=is_ahead)
+
+    def _too_old_for(self, command: Command, cwd: Path) -> list[CudaArch]:
+        """Ask nvcc which of a failed command's architectures are too old for its source."""
+
+        def compiles(archs: Sequence[CudaArch]) -> bool:
+            self._build.channel.say(f"{self._label}: {command.source.name} fails, and is tried for {gpu.label(archs)}")
+            words, output = mending.for_only(archs, command.compiler), f"{self._folder}/unit{next(self._numbers)}.o"
+            trial = command._replace(compiler=words, output=output)
+            return not self._run_together(cwd, [trial])[trial].problem
+
+        archs = self._mender.archs_of(command.compiler)
+        return arch_mends.too_old(archs, compiles) if archs else []
+
+    def _leave_out_old_gpus(self, tried: dict[Step, Command]) -> bool:
+        """Shorten the default list, and return True, if a compile has failed for an old architecture in that list.
+
+        In any other list, or once an extension has code for that architecture, the failure's advice names the entry.
+        """
+        step = next((step for step in tried if step in self._compiled and self._compiled[step].result.problem), None)
+        if not step:
+            return False
+        command, failed = tried[step], self._compiled[step]
+        assert failed.result.problem
+        if failed.result.problem.kind is not Kind.UNEXPLAINED or not (old := self._too_old_for(command, step.cwd)):
+            return False
+        if not self._mender.has_default_list(command.compiler) or self._handed_over.intersection(old):
+            entries = " or ".join(str(arch._replace(ptx=False, cubin=True)) for arch in old)
+            problem = failed.result.problem._replace(kind=Kind.NEWER_GPU, subject=entries)
+            self._compiled[step] = failed._replace(result=failed.result._replace(problem=problem))
+            return False
+        self._mender.leave_out(old, command.source.name)
+        before, self._mended = self._mended, {}
+        self._mend(list(before))
+        self._compiled = {step: each for step, each in self._compiled.items() if self._mended[step] == before[step]}
+        return True
+
+    def _terms_for(self, problem: Problem) -> Terms:
+        """Return the advice's phrases, which name the user's own list if an architecture in that list has failed."""
+        if problem.kind is not Kind.NEWER_GPU:
+            return _TERMS
+        named = self._build.request.cuda_archs
+        setting = "--cuda-arch" if named else "TORCH_CUDA_ARCH_LIST"
+        listed = " ".join(map(str, named)) or self._build.users_arch_list
+        is_listed = any(entry in listed for entry in problem.subject.split(" or "))
+        return _TERMS._replace(leave_out_arch=f"in {setting}, name only GPUs newer than {{}}") if is_listed else _TERMS
 
     def _error(self, problem: Problem, printed: str) -> OpBuildError:
         log = logs.keep(self._cache, self._label, "".join(self._log))
         found = diagnose.findings(printed, problem, lambda path: path.startswith(f"{self._build.root}/"))
-        return problem.error(f"cannot build {self._label}", found=found, log=log, terms=_TERMS)
+        return problem.error(f"cannot build {self._label}", found=found, log=log, terms=self._terms_for(problem))
 
-    def _show(self, result: CommandResult) -> None:
+    def _show(self, result: CommandResult, cwd: Path) -> None:
         """Print the command and its output, as ninja would, and raise if it has failed."""
         self._log.append(f"{result.line}\n{result.printed}")
         if result.problem:
-            raise self._error(result.problem, result.printed)
+            raise self._error(mending.explained(result.problem, result.words, cwd), result.printed)
         print(self._log[-1].encode(errors="replace").decode(), end="", flush=True)
 
     def _raise_any_failure(self, steps: Sequence[Step]) -> None:
         for step in steps:
             if step in self._compiled and self._compiled[step].result.problem:
-                self._show(self._compiled[step].result)
+                self._show(self._compiled[step].result, step.cwd)
 
     def run_as_it_is(self, step: Step) -> None:
-        words = self._mended.get(step, step.words)
+        words = self._mended.get(step) or self._mender.mended_link(step.words, step.cwd)
         variables = tools.environment() if step in self._mended else settings.environment()
         answer = children.run(words, variables, cwd=step.cwd, timeout=math.inf)
-        self._show(CommandResult(words, answer.output, problem=answer.problem))
+        self._show(CommandResult(words, answer.output, problem=answer.problem), step.cwd)
+        self._handed_over.update(self._mender.archs_of(words) if step in self._mended else ())
 
     def run(self, steps: Sequence[Step]) -> None:
         """Leave the outputs of these steps where torch expects them, or raise the first failure.
@@ -205,7 +258,8 @@ class Steps:
         for step in steps:
             if (compiled := self._compiled.get(step)) and (command := self._compile_in(step)):
                 shutil.move(compiled.object, step.cwd / command.output)
-                self._show(compiled.result)
+                self._show(compiled.result, step.cwd)
+                self._handed_over.update(self._mender.archs_of(command.compiler))
                 self._were_reused.append(compiled.result.was_reused)
             else:
                 self.run_as_it_is(step)

@@ -5,15 +5,28 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
+from typing import Protocol
 
 from opbuild.base.system import scratch, tools
-from opbuild.toolchain.chosen import Toolchain
+from opbuild.toolchain.compiler import Words
 from opbuild.toolchain.cuda import toolkit
 
 _DECLARATIONS = "#include <cuda.h>\n#if __has_include(<cudaProfiler.h>)\n#include <cudaProfiler.h>\n#endif\n"
 # cuda.h renames many functions by macros, and these flags select each family of names.
 _FAMILIES_OF_NAMES = ((), ("-DCUDA_API_PER_THREAD_DEFAULT_STREAM",), ("-D__CUDA_API_VERSION_INTERNAL",))
 _CUDA_ERROR_STUB_LIBRARY = 34
+
+
+class Toolchain(Protocol):
+    """What this module needs of `chosen.Toolchain`, which this folder may not import."""
+
+    @property
+    def cxx(self) -> Words: ...
+
+    @property
+    def toolkit(self) -> toolkit.Toolkit | None: ...
+
+    def cuda_header_folders(self) -> list[str]: ...
 
 
 def _output_of(command: list[str], source: str) -> str:
@@ -35,6 +48,11 @@ def _generate(stub: Path, toolchain: Toolchain, header_folder: str) -> None:
     _output_of([*compiler, *flags_for_library, "-", "-o", str(stub)], source)
 
 
+def header_folders(toolchain: Toolchain) -> list[str]:
+    """Return where CUDA's headers may be: in the toolkit, or in torch's wheels, which need no toolkit."""
+    return [*toolchain.cuda_header_folders(), *(f"{wheel}/include" for wheel in toolkit.wheel_folders())]
+
+
 def driver_stub(toolchain: Toolchain) -> Path | None:
     """Return a libcuda.so to link to: the toolkit's stub, or one made from cuda.h. Return None if there is no cuda.h.
 
@@ -42,9 +60,8 @@ def driver_stub(toolchain: Toolchain) -> Path | None:
     never as a RUNPATH. The folder has no libcuda.so.1, so the loader cannot take the stub for the driver.
     """
     library_folders = toolchain.toolkit.library_dirs if toolchain.toolkit else ()
-    header_folders = (*toolchain.cuda_header_folders(), *(f"{wheel}/include" for wheel in toolkit.wheel_folders()))
     shipped = next(filter(os.path.isfile, (f"{folder}/stubs/libcuda.so" for folder in library_folders)), None)
-    with_header = next((folder for folder in header_folders if os.path.isfile(f"{folder}/cuda.h")), None)
+    with_header = next((folder for folder in header_folders(toolchain) if os.path.isfile(f"{folder}/cuda.h")), None)
     (stub := scratch.lasting_name() / "libcuda.so").parent.mkdir()
     if shipped:
         stub.symlink_to(shipped)
