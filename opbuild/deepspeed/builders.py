@@ -1,4 +1,8 @@
-"""Finds DeepSpeed's op builders, and turns a builder into a request for opbuild's loader."""
+"""Finds DeepSpeed's op builders, and turns a builder into a request for opbuild's loader.
+
+DeepSpeed's own ops get a portable level in place of -march=native, as they use nothing beyond it. Anybody else's
+subclass of its builders keeps `native`. The gds op needs cuFile in the toolkit that torch finds.
+"""
 
 from __future__ import annotations
 

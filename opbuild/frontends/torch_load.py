@@ -1,4 +1,8 @@
-"""Makes an OpSpec from the arguments of torch's `load`, and loads the op as torch's `load` would."""
+"""Makes an OpSpec from the arguments of torch's `load`, and loads the op as torch's `load` would.
+
+`build_directory` is made if need be. `keep_intermediates` is accepted, and concerns ROCm alone. Lists of flags are
+split as torch's shell would split them, with nothing expanded.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,12 @@
-"""Restores an optimizer from a pickle, or from a checkpoint of opbuild's, torch's or DeepSpeed's Adam."""
+"""Restores an optimizer from a pickle, or from a checkpoint of opbuild's, torch's or DeepSpeed's Adam.
+
+DeepSpeed saves no mode of weight decay, so for its checkpoints the constructor's mode stays. Its stock FusedAdam
+advances only one parameter's count, once for each dtype. Repairing those counts is a guess if a group mixes dtypes, or
+if gradients came and went. The state of a subgroup of CPUAdam is saved under the key `subgroup:<id>`.
+
+bitsandbytes' paged and 32-bit checkpoints are converted too. Its weight decay is decoupled even in Adam8bit, so loading
+turns on `decoupled_weight_decay` in each group that has a decay.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """Creates, checks and converts the state of a parameter whose moments are 8-bit codes.
 
 The elements are taken in their order in memory and cut into blocks. Each block has one scale for each moment.
+A state keeps its order if the parameter's order changes. Sharding always cuts the blocks of a parameter that is not
+contiguous.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Computes the norm of the whole model's gradients, across the ranks that hold different parts of the model."""
+"""Computes the norm of the whole model's gradients, across the ranks that hold different parts of the model.
+
+Plain tensors count as replicated, as under DDP. The norm is summed over the sharded dimensions of each DTensor's mesh,
+over the process group of each of FSDP1's sharded units, and over the process group of a ZeroRedundancyOptimizer.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Works out the most general tags that fit every binary in a wheel, and the torch version that the wheel needs."""
+"""Works out the most general tags that fit every binary in a wheel, and the torch version that the wheel needs.
+
+A wheel with cpu_adam gets manylinux_2_5 on x86-64, and one whose fused_adam nvcc has built gets about the build host's
+glibc. Two builds of one commit with one compiler give identical CPU libraries.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,12 @@
-"""Gives the value of each code of the 8-bit moments. csrc/adam/codes.h derives the same values from a float's bits."""
+"""Gives the value of each code of the 8-bit moments. csrc/adam/codes.h derives the same values from a float's bits.
+
+The codes lie apart by 3 to 6% for a gradient that is up to 16 times smaller than its block's largest, by 6 to 12% up to
+256 times, by 12 to 25% up to 4,096 times, and by 25 to 50% up to 65,536 times. Below that, exp_avg_sq is raised to
+2^-32 of the block's largest. It is never stored below 2^-124, which acts like an eps of 2e-19.
+
+Whether a moment is rounded up or down depends on the step count and on its place in the block. A NaN or an infinity
+changes at most how its neighbours are rounded. Moments that restart at OVERFLOW get no new bias correction.
+"""
 
 from __future__ import annotations
 

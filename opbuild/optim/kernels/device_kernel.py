@@ -1,4 +1,18 @@
-"""Prepares a loaded Adam library for one device, and checks it against known values before its first real step."""
+"""Prepares a loaded Adam library for one device, and checks it against known values before its first real step.
+
+A step takes one launch for each parameter group and number format, for up to 256 tensors (55 with CUDA 12). Clipping
+adds as many launches, and one more. Counts on the GPU cost one more too. fp32, bf16 and fp16 have kernels of their own.
+Any other mix, such as an fp32 gradient for a bf16 weight, shares a more general kernel.
+
+A load probes the GPUs in a child process, unless CUDA is running already. A build checks the kernels against known
+values before it publishes, if a GPU that fits is visible and free.
+
+Without a GPU, the tests run the PTX behind a strict stand-in for the driver or a stub of CUDA's runtime, and check each
+access for its bounds and alignment. The stand-in replays captures with frozen arguments, counts launches and waits, and
+refuses host memory that is not registered. Its simulated tensors need the newest torch. The PTX must have no fused,
+approximate or flushing instruction. The sm_80 and sm_90 code must not spill, and each common format must have 48 KB of
+loads in flight on a multiprocessor. With nvcc, fused_adam_8bit only has its PTX run, and only for the newest nvcc.
+"""
 
 from __future__ import annotations
 

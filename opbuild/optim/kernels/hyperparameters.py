@@ -1,4 +1,12 @@
-"""Checks hyper-parameters, step counts and boolean options, and raises ValueError for a bad value."""
+"""Checks hyper-parameters, step counts and boolean options, and raises ValueError for a bad value.
+
+A linear OneCycleLR ends one step past its last value. So in a group that has that scheduler's keys, a rate down to
+-max_lr is used as torch uses it, and a beta1 of 1 or more becomes max_momentum. A LambdaLR or a chain of schedulers
+gets no such allowance.
+
+The kernels set exp_avg below 2^-100 and exp_avg_sq below 2^-126 to zero, as some CPUs are slow on subnormal numbers.
+With an eps below 1e-13 such moments can still matter, so the limits sink with eps, and the step may then be slower.
+"""
 
 from __future__ import annotations
 

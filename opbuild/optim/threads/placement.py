@@ -1,4 +1,23 @@
-"""Finds the cores of a launcher's job on this node, and how many of its ranks run on this rank's cores."""
+"""Finds the cores of a launcher's job on this node, and how many of its ranks run on this rank's cores.
+
+A rank that is bound to a part of the job's cores learns where the others run from srun's SLURM_CPU_BIND_LIST, or by
+finding them in /proc. If it cannot see them all, it takes them to be spread evenly over the job's cores, which are the
+cores of torchrun or mpirun itself, or the cpuset of Slurm's step. With OMP_PROC_BIND or OMP_PLACES, a rank counts all
+of OpenMP's places, but cannot see where other ranks run.
+
+If the launcher is hidden, srun, Open MPI 4 and Intel MPI still leave word that they have bound the rank. Under any
+other launcher, the rank's cores are then divided among all the node's ranks. Each task of srun is taken to start a
+torchrun if one does, and a quota is taken to be shared by the node's ranks.
+
+On a node with two sockets of 48 cores, the shares are:
+
+    taskset -c 0-23 torchrun --nproc-per-node 4             6
+    srun -n8 -c12 wrapper.sh                                12
+    srun -n4 --cpu-bind=none, in a cpuset of 24 cores       6
+    srun -n2 -c48 torchrun --nproc-per-node 4               12
+    mpirun -n 3 --map-by socket --bind-to socket            24, 48 and 24
+    mpirun -n 2, which Open MPI binds to one core each      1
+"""
 
 from __future__ import annotations
 

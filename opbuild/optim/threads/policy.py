@@ -1,4 +1,8 @@
-"""Decides how many threads a CPU step uses. The native code gets its thread count from this module too."""
+"""Decides how many threads a CPU step uses. The native code gets its thread count from this module too.
+
+A core counts as free if no other rank of this job has it, and it lies within any quota. The machine's load is not
+measured. A forked child starts threads for each step, because OpenMP's pool does not survive a fork.
+"""
 
 from __future__ import annotations
 
