@@ -76,7 +76,6 @@ def fill(portable, cache):
 def unoptimised(tmp_path, monkeypatch):
     """Shortens a build on torch's headers, for a test that does not care how fast the op is."""
     monkeypatch.setenv("OPBUILD_FAST_BUILD", "1")
-    monkeypatch.setenv("OPBUILD_CACHE_MAX_SIZE", "900M")  # too little for a precompiled header
     quick = 'case "$*" in *TORCH_EXTENSION_NAME*) set -- "$@" -O0 -g0;; esac'
     monkeypatch.setenv("CXX", str(support.script(tmp_path / "quick/g++", f'{quick}\nexec {support.need("g++")} "$@"')))
 

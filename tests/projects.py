@@ -258,6 +258,7 @@ def comparable(compiles, mends="(?!)"):
         text = "\0".join(word for word in words if word not in (source, "-c", "-MD", "-MMD"))
         text = re.sub(r"\0(?:-o|-MF|--dependency-output)\0[^\0]*|\0-include\0[^\0]*/opening\.h", "", text)
         text = re.sub(r"\0(?:--generate-dependencies-with-compile|[^\0]*--param=ggc-min-heapsize=\d+)", "", text)
+        text = re.sub(r"\0(?:-Xptxas=--options-file=[^\0]*/ptxas-[^\0]*|--threads[=\0]\d+)", "", text)
         text = re.sub(rf"\0(?:{mends})(?=\0|$)", "", f"{text}\0{source}")
         return re.sub(r"/pip-(?:install|wheel)-\w+/[\w.-]+|/(?:tools|env)-(?:ours|plain)", "/any", text).split("\0")
 

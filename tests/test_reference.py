@@ -74,6 +74,7 @@ def test_it_has_the_keys_of_each_json_report(cache, driver, tmp_path):
         "an error": support.cli_json("prebuild", "--cpu-target", "z80", ok=False)["error"],
         "cache list": listing,
         "cache list.entries[]": listing["entries"][0],
+        "cache list.objects[]": listing["objects"][0],
         "cache prune": support.cli_json("cache", "prune"),
         "cache clear": cleared,
         "an item": cleared["removed"][0],

@@ -13,7 +13,7 @@ class Doubt(enum.Enum):
     EARLIER_RELEASE = "an earlier release built it, and recorded too little to be sure"
     MISSING_SYSTEM_FILES = "a program, a header or an archive of the system has gone"
     OTHER_TOOLCHAIN = "another toolchain built it, or no record can show which one did"
-    LIGHTER_HEADERS = "it was built with lighter headers, which are not asked for now"
+    LIGHTER_HEADERS = "it was built with a shortcut of OPBUILD_FAST_BUILD's, which is not set now"
 
 
 class Difference(NamedTuple):

@@ -96,12 +96,34 @@ def _rows(items: list[prune.Item]) -> list[dict[str, Any]]:
     return rows
 
 
+def _objects(stores: list[Store]) -> list[dict[str, Any]]:
+    """Return a row for the objects of each package or op in each store."""
+    rows: dict[tuple[Store, str | None], dict[str, Any]] = {}
+    for item in (item for store in stores for item in prune.objects(store)):
+        where = {"package": item.op, "origin": item.store.origin.value, "store": str(item.store.root)}
+        row = rows.setdefault((item.store, item.op), where | {"count": 0, "bytes": 0, "age_seconds": round(item.age)})
+        row["count"] += 1
+        row["bytes"] += item.size
+        row["age_seconds"] = min(row["age_seconds"], round(item.age))
+    return list(rows.values())
+
+
+def _print_objects(rows: list[dict[str, Any]]) -> None:
+    table = [("PACKAGE OR OP", "OBJECTS", "SIZE", "AGE", "STORE")] if rows else []
+    for row in rows:
+        size, age = output.size_text(row["bytes"]), _age_text(row["age_seconds"])
+        table.append((row["package"], str(row["count"]), size, age, row["store"]))
+    output.print_table(table)
+
+
 def _list(stores: list[Store], *, as_json: bool) -> int:
     items = [item for store in stores for item in prune.entries(store)]
     rows, caches = _rows(items), [store for store in stores if store.origin is Origin.CACHE]
     sizes = {str(cache.root): _sizes(cache, items) for cache in caches if cache.home.is_dir()}
+    objects = _objects(stores)
     if as_json:
-        output.print_json({"caches": [str(cache.root) for cache in caches], "entries": rows, "sizes": sizes})
+        report = {"caches": [str(cache.root) for cache in caches], "entries": rows, "objects": objects, "sizes": sizes}
+        output.print_json(report)
         return 0
     table = [("OP", "TARGET", "ID", "DIFFERS IN", "SIZE", "AGE", "STORE", "RUNS HERE", "SERVES")] if rows else []
     for row in rows:
@@ -111,7 +133,9 @@ def _list(stores: list[Store], *, as_json: bool) -> int:
         table.append((*which, size, age, row["origin"], verdict, row["runs_on"] or ""))
     output.print_table(table)
     used = dict.fromkeys(item.store for item in items) or caches[:1]
-    print(f"{len(items)} in {', '.join(str(store.root) for store in used) or 'no usable cache'}")
+    if items or not objects:
+        print(f"{len(items)} in {', '.join(str(store.root) for store in used) or 'no usable cache'}")
+    _print_objects(objects)
     for root, of_kinds in sizes.items():
         parts = ", ".join(f"{kind} {output.size_text(size)}" for kind, size in of_kinds.items() if size)
         print(f"{root} takes {output.size_text(sum(of_kinds.values()))}: {parts}")

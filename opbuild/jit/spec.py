@@ -76,4 +76,4 @@ class OpRequest(NamedTuple):
     check_buildable: Callable[[], None] = lambda: None  # raises if the op's builder says that it cannot build here
     own_load: Callable[[], object] | None = None  # the builder's `load`, if `spec.opens_others_first`
     verbose: bool = False  # show the commands and the warnings
-    precompiles: bool = False  # precompile the preamble of torch's headers, even if that may not save time
+    precompiles: bool = False  # the caller has asked to precompile the preamble of torch's headers

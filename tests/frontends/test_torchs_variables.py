@@ -95,7 +95,7 @@ def test_what_nvcc_keeps_is_in_the_build_directory(op, tmp_path):
 def test_an_object_does_not_depend_on_the_number_of_jobs(op, cache):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("nvcc would get one thread either way")
-    for jobs, library in ((1, "-lm"), (2, "-ldl")):
+    for jobs, library in ((2, "-lm"), (1, "-ldl")):
         op("#define N 1", {"MAX_JOBS": jobs, "TORCH_CUDA_ARCH_LIST": "8.0 9.0"}, extra_ldflags=[library])
     first, second = (log.read_text() for log in sorted(cache.glob("*/logs/*"), key=os.path.getmtime))
-    assert ("--threads=1" in first, "--threads=2" in second, "# reused" in second) == (True, True, True)
+    assert ("--threads=2" in first, "# reused" in second) == (True, True)

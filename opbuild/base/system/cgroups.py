@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Iterator
 
@@ -20,17 +21,30 @@ def _folders(controller: str) -> Iterator[str]:
             yield f"/sys/fs/cgroup/{controllers}{'/'.join(parts[:depth])}"
 
 
-def quota() -> int | None:
-    """Return the tightest limit on CPU time, in whole CPUs."""
-    limits = []
+def _identity(folder: str) -> str:
+    """Return a name for a cgroup that is the same in every container. Each container has its own paths for cgroups."""
+    try:
+        return f"cgroup {os.stat(kernel_files.ROOT + folder).st_ino}"
+    except OSError:
+        return folder
+
+
+def quotas() -> dict[str, int]:
+    """Return each limit on this process's CPU time, in whole CPUs, by cgroup."""
+    limits = {}
     for folder in _folders("cpu"):
         text = kernel_files.read(f"{folder}/cpu.max") or kernel_files.read(f"{folder}/cpu.cfs_quota_us")
         if not text[:1].isdigit():  # "max" and "-1" mean no limit
             continue
         allowed, _, period = text.partition(" ")
         if period := period or kernel_files.read(f"{folder}/cpu.cfs_period_us"):
-            limits.append(math.ceil(int(allowed) / int(period)))
-    return min(limits, default=None)
+            limits[_identity(folder)] = math.ceil(int(allowed) / int(period))
+    return limits
+
+
+def quota() -> int | None:
+    """Return the tightest limit on CPU time, in whole CPUs."""
+    return min(quotas().values(), default=None)
 
 
 def job_cpus() -> frozenset[int]:
@@ -59,8 +73,14 @@ def _free_memory_in(folder: str) -> int | None:
     return min(limits) - sum(used) + cached
 
 
+def free_memory_by_limit() -> dict[str, float]:
+    """Return the free bytes of the machine, and of each cgroup that has a limit. The page cache counts as free."""
+    of_machine = re.search(r"MemAvailable: *([0-9]+) kB", kernel_files.read("/proc/meminfo"))
+    amounts = {folder: _free_memory_in(folder) for folder in _folders("memory")}
+    limited = {_identity(folder): amount for folder, amount in amounts.items() if amount is not None}
+    return {"machine": int(of_machine[1]) << 10 if of_machine else math.inf, **limited}
+
+
 def free_memory() -> float:
-    """Return the free bytes under the tightest limit, the machine's or a cgroup's. The page cache counts as free."""
-    of_machine = re.findall(r"MemAvailable: *([0-9]+) kB", kernel_files.read("/proc/meminfo"))
-    amounts = [*(int(kilobytes) << 10 for kilobytes in of_machine), *map(_free_memory_in, _folders("memory"))]
-    return min((amount for amount in amounts if amount is not None), default=math.inf)
+    """Return the free bytes under the tightest limit, the machine's or a cgroup's."""
+    return min(free_memory_by_limit().values())

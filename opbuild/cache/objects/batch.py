@@ -1,22 +1,20 @@
-"""Sends a fixed list of commands through the launcher in parallel, starting with the likely slowest."""
+"""Sends a fixed list of commands through the launcher in parallel, starting with the longest."""
 
 from __future__ import annotations
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from opbuild.base import settings
 from opbuild.base.diagnostics import diagnose
 from opbuild.base.system import children
 from opbuild.cache.deps.recorder import Dependencies, Files
 from opbuild.cache.deps.scanner import Scanner
+from opbuild.cache.objects import costs
 from opbuild.cache.objects.command import Command, CommandResult
 from opbuild.cache.objects.scheduler import job_count
 from opbuild.cache.objects.server import Server, launcher_command
 
-
-def _likely_cost(command: Command) -> tuple[bool, int]:
-    return command.is_cuda, command.source.stat().st_size
+_AHEAD = 2  # commands that wait beyond those that can run, so that a core which falls idle is taken at once
 
 
 def _launch(server: Server, command: Command) -> CommandResult | None:
@@ -33,20 +31,16 @@ def _launch(server: Server, command: Command) -> CommandResult | None:
 
 def run_all(server: Server) -> dict[Command, CommandResult]:
     """Run the workspace's commands. After a failure no further command starts, and skipped commands have no result."""
-    commands = sorted(server.workspace.commands, key=_likely_cost, reverse=True)
-    jobs, results, has_failed = job_count(server.workspace.toolchain.cxx), {}, threading.Event()
-    # The commands of a last, partial round would leave cores idle. Start them together with the round before.
-    left_over = [] if settings.max_jobs() else commands[max(jobs, len(commands) - len(commands) % jobs) :]
+    workspace, results, has_failed = server.workspace, {}, threading.Event()
+    commands = sorted(workspace.commands, key=lambda command: -costs.expected(workspace, command).seconds)
 
     def run(command: Command) -> None:
-        if command in left_over:
-            server.scheduler.allow_one_more()
         if not has_failed.is_set() and (result := _launch(server, command)):
             results[command] = result
             if result.problem:
                 has_failed.set()
 
-    at_once = min(len(commands), jobs + len(left_over))
+    at_once = min(len(commands), job_count(workspace.toolchain.cxx) + _AHEAD)
     with server.serving(at_once), ThreadPoolExecutor(at_once) as pool:
         list(pool.map(run, commands))
     return results

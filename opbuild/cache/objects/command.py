@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opbuild.base.diagnostics.problems import Problem
+from opbuild.base.targets import gpu
 from opbuild.cache.deps.inputs import Words
 from opbuild.cache.deps.recorder import Dependencies
 from opbuild.toolchain.flags import options
@@ -44,6 +45,12 @@ class Command(NamedTuple):
     def is_cuda(self) -> bool:
         return self.input.endswith(".cu")
 
+    @property
+    def architectures(self) -> int:
+        """Return for how many GPU architectures nvcc compiles the source, or 1 for any other compile."""
+        named = options.for_architectures(self.compiler) if self.is_cuda else ()
+        return max(1, len(gpu.named_in(word for option in named for word in option)))
+
 
 class CommandResult(NamedTuple):
     """The result of running a command, or of reusing its stored object."""
@@ -56,6 +63,7 @@ class CommandResult(NamedTuple):
     was_reused: bool = False
     files: Mapping[str, str] = {}  # the name and the text of each header that was generated for this command
     peak: int = 0  # the most memory that the command used, in bytes
+    is_split: bool = False  # whether opbuild gave nvcc its --split-compile
 
     @property
     def line(self) -> str:

@@ -8,7 +8,7 @@ import os
 
 from opbuild.cache.deps import include_names, tracker
 from opbuild.cache.deps.inputs import BuildInputs, Words
-from opbuild.cache.deps.recorder import Dependencies, Files
+from opbuild.cache.deps.recorder import Dependencies, Files, is_under
 from opbuild.cache.objects.command import Command
 from opbuild.cache.objects.workspace import Workspace
 from opbuild.errors import SourcesChanged, Unsupported
@@ -72,6 +72,9 @@ class DependencyFinder:
             conditions = {line for text in texts for line in text.conditions}
             found.from_macros = workspace.preprocessor(command).names_from_macros(conditions)
         found.tested = {name for text in (*texts, found.from_macros) for name in text.tested}
-        found.holds_paths = any(text.names_itself for text in texts)
+        # As with torch's headers, an assertion's message may name the folder in which another build had the header.
+        is_installed = is_under(workspace.installed_folders)
+        in_project = (files.in_header(path) for path in own if not is_installed(os.path.dirname(path)))
+        found.holds_paths = any(text.names_itself for text in (*in_project, texts[-1]))
         found.holds_the_time = any(text.reads_the_clock for text in texts)
         return found

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
 
 from opbuild.errors import announce, logger
 
@@ -17,19 +20,36 @@ _BETWEEN_LOG_LINES, _LONGEST_SILENCE = 15, 60
 _IDLE_GRACE = 20
 _LONGEST_OTHER_STEP = 120  # seconds allowed for planning or verifying, in which an op's Python code may hang
 _BETWEEN_SAMPLES = 2
+_USUAL_WIDTH = 120
 _BUSY = 0.1  # the share of one CPU that counts as working
 EVENTS = "scratch/events"  # a file in the build folder, with one line of JSON for each event
-COMPILED, REUSED = "compiled", "reused"
+DONE = "done"
+# The events of one compile. QUEUED is sent each second in which other builds leave this build no core.
+PLANNED, QUEUED, STARTED, ENDED = "planned", "queued", "started", "ended"
+_LIFE_OF_QUEUED = 3  # seconds
 
 
-def _send(kind: str | int, text: str = "") -> None:
-    """Append an event for the parent process. `kind` is COMPILED, REUSED, or the level of the log message `text`."""
-    with open(EVENTS, "a") as events:
-        events.write(f"{json.dumps([kind, text])}\n")
+class Compile(NamedTuple):
+    """The subject of an event."""
+
+    output: str
+    name: str  # the source's, for the user
+    seconds: float | None  # the expected duration, if an earlier compile of this source has shown it
+
+
+def _send(kind: str | int, value: object = "", folder: Path = Path()) -> None:
+    """Append an event for the parent process. `kind` is one of the above, or the level of the log message `value`."""
+    with open(folder / EVENTS, "a") as events:
+        events.write(f"{json.dumps([kind, value])}\n")
 
 
 def note_one_done(*, was_reused: bool = False) -> None:
-    _send(REUSED if was_reused else COMPILED)
+    _send(DONE, was_reused)
+
+
+def note_compile(folder: Path, kind: str, subject: Compile) -> None:
+    with contextlib.suppress(OSError):  # the disk is full, which the build is about to report
+        _send(kind, subject, folder)
 
 
 class _LogSender(logging.Handler):
@@ -44,28 +64,55 @@ def send_the_log_to_the_parent() -> None:
 
 
 class Progress:
-    """A display of how many files are done: one changing line on a terminal, and occasional new lines in a log."""
+    """A display of what is done and awaited: one changing line on a terminal, and occasional new lines in a log.
+
+    A `total` of 0 means that the number of files is not known.
+    """
 
     def __init__(self, op: str, total: int, say: Callable[[str], None] = announce) -> None:
         self._op, self._total, self._say = op, total, say
-        self._compiled, self._expected_end = 0, 0.0
+        self._planned: dict[str, Compile] = {}  # the compiles that have not started, by output
+        self._running: dict[str, tuple[Compile, float]] = {}  # each with its starting time, the earliest first
         self._started = self._last_shown = time.monotonic()
-        self._shown, self._done_when_shown = "", -1
+        self._shown, self._done_when_shown, self._queued_until = "", -1, 0.0
         try:
             self._on_a_terminal = sys.stderr.isatty()
         except (ValueError, AttributeError):  # a daemon may have no stderr
             self._on_a_terminal = False
 
-    def update(self, compiled: int, reused: int = 0) -> None:
-        now, done = time.monotonic(), min(compiled + reused, self._total)
-        if compiled and compiled != self._compiled:  # the count starts again at 0 if the worker is replaced
-            self._compiled, self._expected_end = compiled, now + (now - self._started) / compiled * (self._total - done)
-        text = f"{self._op}: {done} of {self._total} files compiled, {now - self._started:.0f} s"
-        if self._expected_end > now + 1:
-            text += f", about {self._expected_end - now:.0f} s more"
+    def note(self, kind: str, subject: Compile) -> None:
+        if kind == PLANNED:
+            self._planned[subject.output] = subject
+        elif kind == QUEUED:
+            self._queued_until = time.monotonic() + _LIFE_OF_QUEUED
+        else:
+            self._planned.pop(subject.output, None)
+            self._running.pop(subject.output, None)
+            self._running |= {subject.output: (subject, time.monotonic())} if kind == STARTED else {}
+
+    def _seconds_left(self, done: int, now: float) -> float:
+        """Return an estimate, or 0 unless each remaining file has a known duration that it has not yet exceeded."""
+        left = [(each.seconds or 0) - (now - start) for each, start in self._running.values()]
+        left += [each.seconds or 0 for each in self._planned.values()]
+        if done + len(left) != self._total or min(left) <= 0:
+            return 0
+        return max(*left, sum(left) / len(self._running))
+
+    def _text(self, done: int, now: float) -> str:
+        of_total = f" of {self._total}" if self._total else ""
+        text = f"{self._op}: {done}{of_total} files compiled, {now - self._started:.0f} s"
+        if not self._running:
+            return text + (", waiting for cores or memory that other builds use" if now < self._queued_until else "")
+        [(earliest, _), *others] = self._running.values()
+        text += f", waiting for {earliest.name}" + (f" and {len(others)} more" if others else "")
+        return text + (f", about {left:.0f} s left" if (left := self._seconds_left(done, now)) >= 1 else "")
+
+    def update(self, done: int) -> None:
+        now, done = time.monotonic(), min(done, self._total or done)
+        text = self._text(done, now)
         if self._on_a_terminal:
             if now - self._started >= _QUIET_ON_A_TERMINAL and text != self._shown:
-                self._redraw(f"opbuild: {text}")
+                self._redraw(f"opbuild: {text}"[: _terminal_width() - 1])  # a line that wraps cannot be redrawn
                 self._shown = text
         elif now - self._last_shown >= (_LONGEST_SILENCE if done == self._done_when_shown else _BETWEEN_LOG_LINES):
             self._say(text)
@@ -83,10 +130,18 @@ class Progress:
             sys.stderr.flush()
 
 
+def _terminal_width() -> int:
+    with contextlib.suppress(OSError, ValueError):
+        return os.get_terminal_size(sys.stderr.fileno()).columns or _USUAL_WIDTH
+    return _USUAL_WIDTH
+
+
 def _cpu_seconds(pid: int) -> float | None:
     """Return the CPU time of a process and its descendants, living or ended. Return None if it cannot be read."""
-    import psutil  # imported late, as a short build does not need it
-
+    try:
+        import psutil  # imported late, as a short build does not need it
+    except ImportError:  # a package's build environment may lack it
+        return None
     try:
         root = psutil.Process(pid)
         processes = [root, *root.children(recursive=True)]

@@ -6,7 +6,6 @@ ninja for a run-time build, and `batch.run_all` for a setup.py.
 
 from __future__ import annotations
 
-import collections
 import json
 import logging
 import os
@@ -37,20 +36,24 @@ def run(
     log: Callable[[int, str], None] = logger.log,
 ) -> _Outcome:
     """Call the driver in the child and return its result. The child's working directory must be `workspace.folder`."""
-    done, activity = collections.Counter[str](), activity or Activity()
+    done, activity = 0, activity or Activity()
 
     def relay(_: bytes = b"") -> None:
+        nonlocal done
         while (line := events.readline()).endswith(b"\n"):
-            kind, message = json.loads(line)
-            if isinstance(kind, str):
-                done[kind] += 1
-                activity.note_a_sign()
+            kind, value = json.loads(line)
+            if isinstance(kind, int):
+                if kind >= logging.WARNING:
+                    shown.clear()
+                log(kind, value)
                 continue
-            if kind >= logging.WARNING:
-                shown.clear()
-            log(kind, message)
+            activity.note_a_sign()
+            if kind == progress.DONE:
+                done += 1
+            else:
+                shown.note(kind, progress.Compile(*value))
         events.seek(-len(line), os.SEEK_CUR)  # a half-written line is read again next time
-        shown.update(done[progress.COMPILED], done[progress.REUSED])
+        shown.update(done)
 
     with open(workspace.folder / progress.EVENTS, "w+b") as events:
         activity.watch(child.pid)

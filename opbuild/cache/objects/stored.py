@@ -1,7 +1,7 @@
 """Keeps each object in the cache, with the record of the files that its compile read.
 
 One command can have several stored versions. A version is reused only if its record passes the same freshness check as
-an entry's record.
+an entry's record. The stores in OPBUILD_PATH serve objects too, and are only read.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from opbuild.cache.objects.command import Command, CommandResult
 from opbuild.cache.objects.workspace import CheckoutUse, Workspace
 from opbuild.cache.store import layout, lock, publish, size_limit
 from opbuild.cache.store.layout import MOST_TRIED, SHORT
-from opbuild.cache.store.manifest import LIGHTER_HEADERS
+from opbuild.cache.store.manifest import NEED_FAST_BUILD
 from opbuild.errors import logger
 from opbuild.toolchain.flags import flag_paths, options
 from opbuild.toolchain.flags.options import Trait
@@ -58,7 +58,8 @@ class StoredObjects:
     def __init__(self, workspace: Workspace, command: Command, inputs: BuildInputs) -> None:
         self._store, self._workspace, self._command, self._inputs = workspace.cache, workspace, command, inputs
         self._source, self._output = command.source, workspace.cwd / command.output
-        self._marks = _marks_for(workspace.movable_folders)
+        named = [str(command.source), *flag_paths.paths_in(command.compiler)]
+        self._marks = _marks_for(workspace.movable_folders(named))
         self._checkout = digest.for_value(str(workspace.checkout or ""))
         self._has_debug_paths = options.any_has(Trait.HOLDS_PATHS, command.compiler)
 
@@ -69,17 +70,15 @@ class StoredObjects:
         spelling = [command.input] if workspace.runs_in else []  # __FILE__ keeps the command's spelling
         programs = workspace.identity_of(command).digest
         self._key = digest.for_value(_rebased([words, paths + spelling, programs], self._marks))[:SHORT]
-        self._folder = self._store.home / "objects" / workspace.label / self._key
-
-    def _versions(self) -> list[Path]:
-        return layout.newest_first(self._folder, most=MOST_TRIED)
+        self._folders = [store.home / "objects" / workspace.label / self._key for store in workspace.stores]
+        self._folder = self._folders[0]  # the cache's, which alone is ever written
 
     def _start_of_name(self) -> str:
         """Return the name prefix of every version that was compiled from the source's current text."""
         return digest.for_file(self._source)[: SHORT // 2]
 
-    def versions_of_todays_source(self) -> list[Path]:
-        versions = self._versions()
+    def _versions_of_todays_source(self) -> list[Path]:
+        versions = [version for folder in self._folders for version in layout.newest_first(folder, most=MOST_TRIED)]
         start = self._start_of_name() if versions else ""
         return [version for version in versions if version.name.startswith(start)]
 
@@ -99,7 +98,7 @@ class StoredObjects:
         dependencies = Dependencies.from_json(note["dependencies"])
         if self._is_tied_to_its_checkout(dependencies) and note["base"] != self._checkout:
             return None
-        if LIGHTER_HEADERS in dependencies.shortcuts and not self._workspace.lighter_headers:
+        if NEED_FAST_BUILD & dependencies.shortcuts and not self._workspace.lighter_headers:
             return None
         today = folders.for_search(folders.HEADER, self._inputs)
         has_changed = any(freshness.differences(Record.from_json(note["record"]), today, scanner))
@@ -110,7 +109,7 @@ class StoredObjects:
     def fetch(self) -> CommandResult | None:
         """Copy an up-to-date object to the command's output and return its result. Return None if there is none."""
         scanner = Scanner()
-        for version in self.versions_of_todays_source():
+        for version in self._versions_of_todays_source():
             note = records.read(version / _NOTE)
             try:
                 is_whole = note.pop("checksum", None) == digest.for_value(note)
@@ -124,14 +123,9 @@ class StoredObjects:
             except OSError:  # the version was pruned just now, or the build folder is full
                 is_damaged = not (version / _OBJECT).exists()
             self._output.unlink(missing_ok=True)
-            if is_damaged:
+            if is_damaged and version.parent == self._folder:
                 shutil.rmtree(version, ignore_errors=True)
         return None
-
-    def last_peak(self) -> int | None:
-        """Return the peak memory of this command's last stored compile, in bytes, even if the source has changed."""
-        peaks = (records.read(version / _NOTE).get("peak") for version in self._versions()[:1])
-        return next((peak for peak in peaks if isinstance(peak, int)), None)
 
     def lock(self, is_working: Callable[[], bool]) -> contextlib.AbstractContextManager[object]:
         """Return the lock that lets only one build at a time compile this command."""
@@ -144,7 +138,7 @@ class StoredObjects:
             read["versioned"] = self._digest_of_versioned(dependencies)
             note = _rebased(read | {"system": system}, self._marks)
             name = self._start_of_name() + digest.for_value([read, stamps.without_times(system)])[: SHORT // 2]
-            note |= {"sha256": digest.for_file(self._output), "printed": result.printed, "peak": result.peak}
+            note |= {"sha256": digest.for_file(self._output), "printed": result.printed}
             with publish.staging(self._store) as staging:
                 os.mkdir(version := staging / "object")
                 shutil.copyfile(self._output, version / _OBJECT)

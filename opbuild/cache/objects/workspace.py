@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import glob
 import os
 import re
 import sys
@@ -12,13 +13,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from opbuild.base import settings
 from opbuild.cache.deps import lists
 from opbuild.cache.deps.inputs import Words
 from opbuild.cache.deps.preprocessor import Preprocessor
 from opbuild.cache.deps.recorder import Owners
 from opbuild.cache.objects.command import Command, Written
-from opbuild.cache.store.layout import Store
+from opbuild.cache.store.layout import Origin, Store
 from opbuild.toolchain.chosen import Identity, Toolchain
+
+_OPBUILD = Path(__file__).parents[2]
 
 
 class CheckoutUse(enum.Enum):
@@ -44,9 +48,9 @@ class Workspace:
     links: Mapping[str, str] = field(default_factory=dict)  # symlink name -> folder whose path a tool rejects
     stand_ins: Mapping[str, Path] = field(default_factory=dict)  # generated file -> the source that it includes
     lasting_outputs: Mapping[str, str] = field(default_factory=dict)  # object -> where it is first written
-    commands: Sequence[Command] = ()  # the commands known in advance, which show what is worth precompiling
-    lighter_headers: Path | None = None  # torch's folder, if lighter headers may replace the full headers
-    precompiles: bool = False  # whether to precompile each C++ source's preamble even if this build gains nothing
+    commands: Sequence[Command] = ()  # the commands that are known in advance
+    lighter_headers: Path | None = None  # torch's folder, if OPBUILD_FAST_BUILD is set
+    precompiles: bool = False  # whether the user has asked to precompile each C++ source's preamble
 
     @property
     def cwd(self) -> Path:
@@ -65,8 +69,22 @@ class Workspace:
         return Owners(versioned=(str(self.folder), str(self.cache.headers), *torchs), stamped=(*pythons, *of_toolkit))
 
     @functools.cached_property
-    def movable_folders(self) -> Sequence[str]:
-        """Return the folders whose paths are left out of an object's key: the checkout, then the environment's."""
+    def stores(self) -> Sequence[Store]:
+        """Return the stores to read objects from: the cache, and then those in OPBUILD_PATH."""
+        return self.cache, *(Store(root, Origin.PREBUILT) for root in settings.read_only_stores())
+
+    @functools.cached_property
+    def installed_folders(self) -> Sequence[str]:
+        """Return opbuild's folder and each folder of installed packages, such as a package's build requirements."""
+        holders = (entry for entry in map(os.path.abspath, sys.path) if glob.glob("*.dist-info", root_dir=entry))
+        found = (str(_OPBUILD), *holders) if self.checkout else ()
+        return [folder for folder in found if not Path(f"{self.checkout}/x").is_relative_to(folder)]
+
+    def movable_folders(self, named: Sequence[str]) -> Sequence[str]:
+        """Return the folders whose paths are left out of an object's key: the checkout, then the environment's.
+
+        `named` are the command's paths. Their order, and not that of sys.path, numbers the folders of packages.
+        """
         if not self.checkout:
             return ()
         packages = str(self.toolchain.torch.folder.parent) if self.toolchain.torch else ""
@@ -77,7 +95,15 @@ class Workspace:
             f"{sys.prefix}/include" if sys.prefix != sys.base_prefix else "",
             kit.home if kit and kit.origin == "pip" else "",
         ]
-        return str(self.checkout), *of_environment, *(each and os.path.realpath(each) for each in of_environment)
+        for path in named:
+            is_known = any(f"{path}/".startswith(f"{folder}/") for folder in filter(None, of_environment))
+            holders = [folder for folder in self.installed_folders if f"{path}/".startswith(f"{folder}/")]
+            # opbuild's folder may lie among torch's packages, but gets the same placeholder wherever it lies.
+            if holders and holders[0] not in of_environment and (holders[0] == str(_OPBUILD) or not is_known):
+                of_environment.append(holders[0])
+        return str(self.checkout), *(
+            path for each in of_environment for path in (each, each and os.path.realpath(each))
+        )
 
     @functools.cached_property
     def _identify(self) -> Callable[[Words], Identity]:

@@ -56,7 +56,7 @@ class Origin(enum.Enum):
 
     @property
     def is_shipped(self) -> bool:
-        """Return whether the store is made for other machines. Such a store holds no locks, logs or objects."""
+        """Return whether the store is made for other machines. A build puts no locks, logs or objects there."""
         return self in (Origin.WHEEL, Origin.PREBUILT)
 
 
@@ -72,7 +72,7 @@ class Store(NamedTuple):
 
     @property
     def headers(self) -> Path:
-        """Return the folder of the precompiled headers, and of the notes that decide which headers to precompile."""
+        """Return the folder of the precompiled headers, and of the notes about lighter headers."""
         return self.home / "headers"
 
     @property

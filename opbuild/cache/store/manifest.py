@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 FILE_NAME = "manifest.json"
-PRECOMPILED_HEADER, LIGHTER_HEADERS = "precompiled header", "lighter headers"  # the shortcuts that a compile can take
+# The shortcuts that a compile can take. Those in NEED_FAST_BUILD rest on tests, and not on a proof.
+PRECOMPILED_HEADER, LIGHTER_HEADERS, SPLIT_COMPILE = "precompiled header", "lighter headers", "nvcc's --split-compile"
+NEED_FAST_BUILD = frozenset({LIGHTER_HEADERS, SPLIT_COMPILE})
 
 
 class Unreadable(ValueError):

@@ -19,12 +19,13 @@ from opbuild.cache.store.manifest import Foreign, Manifest, Unreadable
 
 _DEBRIS = ("damaged", "staging")
 _NOTES = {"logs": r"\w+-[0-9a-f]{16}\.log", "limits": r"\w+-[0-9a-f]{16}\.json", "locks": r"\w+-[0-9a-f]{16}\.failed"}
+_NOTES["costs"] = r"[\w.-]+-[0-9a-f]{16}\.json"
 # Folders that later builds can reuse: the item's kind, a glob for the folders, and the files allowed in each folder.
-_REUSABLE = (
-    ("object", "objects/*/*/*", {"unit.o", "read.json"}),
-    ("source", "inline/*/*", {"main.cpp", "cuda.cu"}),
-    ("files", "files/*/*", None),  # extra outputs of an op's flags, which may have any names
-)
+_REUSABLE = {
+    "object": ("objects/*/*/*", {"unit.o", "read.json"}),
+    "source": ("inline/*/*", {"main.cpp", "cuda.cu"}),
+    "files": ("files/*/*", None),  # extra outputs of an op's flags, which may have any names
+}
 
 
 @dataclass(frozen=True)
@@ -110,16 +111,25 @@ def headers(store: Store) -> Iterator[Item]:
             yield Item(store, path, "header", *_measure(path))
 
 
+def _reusable(store: Store, kind: str) -> Iterator[Item]:
+    pattern, names = _REUSABLE[kind]
+    for folder in sorted(store.home.glob(pattern)):
+        has_only_ours = names is None or {child.name for child in children(folder)} <= names
+        if HEX_NAME.fullmatch(folder.name) and has_only_ours and _is_inside(store, folder) and folder.is_dir():
+            yield Item(store, folder, kind, *_measure(folder))
+
+
+def objects(store: Store) -> Iterator[Item]:
+    return _reusable(store, "object")
+
+
 def leftovers(store: Store) -> Iterator[Item]:
     """Yield every item that is not an entry. Skip lock files: unlinking a lock would let two processes hold it."""
     for folder in children(store.home / "staging"):
         if scratch.is_abandoned(folder) and _is_inside(store, folder) and folder.is_dir():
             yield Item(store, folder, "staging", *_measure(folder))
-    for kind, pattern, names in _REUSABLE:
-        for folder in store.home.glob(pattern):
-            has_only_ours = names is None or {child.name for child in children(folder)} <= names
-            if HEX_NAME.fullmatch(folder.name) and has_only_ours and _is_inside(store, folder) and folder.is_dir():
-                yield Item(store, folder, kind, *_measure(folder))
+    for kind in _REUSABLE:
+        yield from _reusable(store, kind)
     yield from headers(store)
     for name, pattern in _NOTES.items():
         for file in children(store.home / name):

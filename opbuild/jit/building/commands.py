@@ -13,7 +13,6 @@ from typing import NamedTuple
 from opbuild.base.system import tools
 from opbuild.cache.deps.inputs import Words
 from opbuild.cache.objects.command import Command
-from opbuild.cache.objects.scheduler import job_count
 from opbuild.errors import Unsupported
 from opbuild.jit.building import images
 from opbuild.jit.building.plan import Plan
@@ -146,12 +145,8 @@ class Commands:
             base = [flag for flag in base if not flag.startswith("-std=")]
         headers = [f"-I{for_nvcc(folder)}" for folder in plan.inputs.include_paths]
         headers += mends.as_system_folders(map(for_nvcc, self._cuda_headers))
-        manner = ["-Wno-deprecated-gpu-targets"]
-        if len(plan.toolchain.archs) > 1 and kit.version >= (11, 2):
-            cuda_sources = sum(map(is_cuda, plan.sources))
-            manner.append(f"--threads={max(1, job_count() // max(1, cuda_sources))}")
         own = self._with_safe_folders(SAFE_FOR_NVCC, plan.nvcc_flags)
-        return [*kit.flags, *self._host_for_nvcc(), *base, *headers, *manner, *own]
+        return [*kit.flags, *self._host_for_nvcc(), *base, *headers, "-Wno-deprecated-gpu-targets", *own]
 
     def _link_flags(self) -> Words:
         # Link only the torch libraries that the op uses. Debian's and Ubuntu's gcc do so by default.

@@ -73,11 +73,16 @@ class Compilation:
                 raise SourcesChanged.during_build(plan.op, *changes)
         if not manifest:
             raise self._failure(outcome, log)
-        read = (path for each in outcome.dependencies.values() for path in each.listed)
         is_slow = time.monotonic() - started > _SLOW and not self._workspace.lighter_headers
-        if is_slow and any(path.endswith("/torch/all.h") for path in read):
+        if is_slow and self._would_gain_from_lighter_headers(outcome):
             _announce_once("OPBUILD_FAST_BUILD=1 would make such a build quicker, by reading fewer of torch's headers")
         return Entry(self._worker.folder, Origin.BUILT, manifest), log
+
+    def _would_gain_from_lighter_headers(self, outcome: Outcome) -> bool:
+        """Return whether one of the slowest sources, which are the CUDA sources if there are any, reads torch/all.h."""
+        slowest = [unit for unit in self._commands.units if unit.is_cuda] or self._commands.units
+        read = (outcome.dependencies[unit.output].listed for unit in slowest if unit.output in outcome.dependencies)
+        return any(path.endswith("/torch/all.h") for paths in read for path in paths)
 
     def _named_in_link(self) -> Dependencies:
         named = named_in(self._plan.inputs.link_flags)

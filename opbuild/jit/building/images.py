@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from pathlib import Path
@@ -9,11 +10,13 @@ from pathlib import Path
 from opbuild.base.targets import gpu
 from opbuild.cache.deps.inputs import NvrtcInputs
 from opbuild.cache.objects import progress
-from opbuild.cache.objects.scheduler import job_count
+from opbuild.cache.objects.budget import Job
+from opbuild.cache.objects.scheduler import Scheduler, job_count
 from opbuild.toolchain.chosen import Toolchain
 from opbuild.toolchain.cuda.nvrtc_library import NvrtcError, NvrtcLibrary
 
 SOURCE = "images.cpp"  # the generated source, in the build folder
+_ONE_IMAGE = Job(seconds=5, peak=256 << 20)
 _BYTES_IN_A_LINE = 2048
 _ESCAPES = [f"\\{byte:o}" for byte in range(256)]
 
@@ -31,7 +34,7 @@ def _as_source(images: dict[str, bytes]) -> str:
     return "\n".join([*lines, "  return nullptr;", "}", ""])
 
 
-def build(inputs: NvrtcInputs, toolchain: Toolchain) -> bool:
+def build(inputs: NvrtcInputs, toolchain: Toolchain, scheduler: Scheduler) -> bool:
     """Write the generated source, or print NVRTC's error and return False. This runs in the worker."""
     from concurrent.futures import ThreadPoolExecutor
 
@@ -42,9 +45,12 @@ def build(inputs: NvrtcInputs, toolchain: Toolchain) -> bool:
     Path("device").symlink_to(inputs.device_source.parent)
     source = os.fsencode(f'#include "device/{inputs.device_source.name}"\n')
 
+    queued = functools.partial(progress.note_compile, Path(), progress.QUEUED, progress.Compile(SOURCE, SOURCE, None))
+
     def images_of(arch: gpu.CudaArch) -> dict[str, bytes]:
         options = [*inputs.flags, "-I.", gpu.nvrtc_option(arch)]
-        cubin, ptx = library.compile(source, options)
+        with scheduler.slot(_ONE_IMAGE, while_queued=queued):
+            cubin, ptx = library.compile(source, options)
         sys.stdout.write(f"[nvrtc] {' '.join(options)}\n")
         progress.note_one_done()
         return {f"sm_{arch.number}": cubin} | ({f"compute_{arch.number}": ptx} if arch.ptx else {})

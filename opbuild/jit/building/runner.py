@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from opbuild.base.diagnostics import diagnose
 from opbuild.base.diagnostics.problems import Problem
-from opbuild.base.system import children, programs, scratch, tools
+from opbuild.base.system import children, scratch, tools
 from opbuild.cache.deps.recorder import Dependencies
 from opbuild.cache.objects import server, service
 from opbuild.cache.objects.command import Command, CommandResult
@@ -26,6 +26,7 @@ from opbuild.jit.building.plan import Plan
 
 _CXX, _NVCC = "bin/launch-c++", "bin/launch-nvcc"
 _SAFE_FOR_NINJA = r"[\w./+@%, =-]+"  # cpp_extension pastes a source's path into ninja's file, and escapes only spaces
+_AHEAD = 16  # commands that ninja starts beyond those that can run. The scheduler chooses the longest among them.
 _MADE_BY_ANY_BUILD = {"build.ninja", ".ninja_log", ".ninja_deps", images.SOURCE}
 
 _Result = TypeVar("_Result")
@@ -49,7 +50,6 @@ def _environment(folder: Path) -> dict[str, str]:
         "CXX": _CXX,
         "PYTORCH_NVCC": _NVCC,
         "CUDA_HOME": "cuda",  # a dummy value, which stops cpp_extension from searching for a toolkit
-        "MAX_JOBS": str(job_count(programs.cxx() or ())),
         "CUDA_VISIBLE_DEVICES": "",
         "CUDA_CACHE_DISABLE": "1",  # stops NVRTC from writing a cache into the home folder
         "OPENBLAS_NUM_THREADS": "1",  # numpy's threads would count against the limit on processes
@@ -122,7 +122,7 @@ class Worker:
             "ldflags": commands.link_flags,
         }
         sources = list(map(self._name_for_ninja, commands.units))
-        jobs = min(job_count(plan.toolchain.cxx), len(sources))
+        jobs = min(job_count(plan.toolchain.cxx) + _AHEAD, len(sources))
         return worker.NinjaJob(sources, commands.library, flags, jobs, plan.nvrtc_inputs)
 
     def run(self, plan: Plan, commands: Commands, workspace: Workspace, activity: Activity) -> Outcome:

@@ -109,7 +109,7 @@ class NinjaJob(NamedTuple):
     sources: list[str]
     library: str
     flags: dict[str, tuple[str, ...]]  # by the name of cpp_extension's argument
-    jobs: int
+    jobs: int  # how many commands ninja starts at once
     nvrtc: NvrtcInputs | None  # If set, NVRTC runs first and generates one of the sources.
 
 
@@ -129,9 +129,10 @@ def _write_as_bytes(path: str, text: str) -> None:
 def run_ninja(job: NinjaJob, server: Server) -> dict[str, CommandResult]:
     """Have cpp_extension write build.ninja and run ninja. Return each command's result, by the command's output."""
     gc.enable()
-    if job.nvrtc and not images.build(job.nvrtc, server.workspace.toolchain):
+    if job.nvrtc and not images.build(job.nvrtc, server.workspace.toolchain, server.scheduler):
         return {}
-    with _patched("_write_ninja_file", "_run_ninja_build", _maybe_write=_write_as_bytes) as extension:
+    patches = {"_maybe_write": _write_as_bytes, "_get_num_workers": lambda *_, **__: job.jobs}
+    with _patched("_write_ninja_file", "_run_ninja_build", **patches) as extension:
         _write_build_file(extension, job, server)
         with server.serving(job.jobs):
             try:

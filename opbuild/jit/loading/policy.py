@@ -9,7 +9,7 @@ from opbuild.base import settings
 from opbuild.base.diagnostics.problems import Kind, Problem
 from opbuild.cache.doubts import Difference, Doubt
 from opbuild.cache.store.layout import Origin
-from opbuild.cache.store.manifest import LIGHTER_HEADERS, Manifest
+from opbuild.cache.store.manifest import NEED_FAST_BUILD, Manifest
 from opbuild.cache.store.sources import Sources
 
 
@@ -41,8 +41,9 @@ _ACCEPTED_IN: dict[Doubt, tuple[Situation, ...]] = {
 
 
 def _toolchain_differences(manifest: Manifest, sources: Sources, situation: Situation) -> Iterator[Difference]:
-    if LIGHTER_HEADERS in (manifest.shortcuts or ()) and not situation.accepts(Doubt.LIGHTER_HEADERS):
-        text = "it was built with lighter headers, and OPBUILD_FAST_BUILD is not set"
+    shortcuts = NEED_FAST_BUILD.intersection(manifest.shortcuts or ())
+    if shortcuts and not situation.accepts(Doubt.LIGHTER_HEADERS):
+        text = f"it was built with {min(shortcuts)}, and OPBUILD_FAST_BUILD is not set"
         yield from () if settings.fast_build() else [Difference(Doubt.LIGHTER_HEADERS, text)]
     # Checking the toolchain takes most of a warm load's time, so skip the check if any toolchain is accepted.
     if sources.serves_any_toolchain or situation.accepts(Doubt.OTHER_TOOLCHAIN):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from setuptools.errors import CompileError, LinkError
 from opbuild.base import settings
 from opbuild.base.diagnostics import diagnose
 from opbuild.base.system import scratch
+from opbuild.cache.objects import core
+from opbuild.cache.objects.command import take_apart
 from opbuild.cache.objects.workspace import CheckoutUse
 from opbuild.errors import OpBuildError
 from opbuild.packages import project
@@ -23,6 +26,7 @@ from opbuild.packages.setup_py.steps import Step, Steps
 # The type of `patches._commands_going_to`. Its arguments are a compiler, a callback for compiles and one for links.
 Catcher = Callable[[Any, Callable[[list[Step]], None], Callable[[Step], None]], contextlib.AbstractContextManager[None]]
 _NOT_THE_PACKAGES = ("opbuild", "setuptools", "distutils", "Cython")
+_CLONED_BY_UV = re.compile(r"/git-v[0-9]+/checkouts/")
 
 
 class CompileFailed(OpBuildError, CompileError):  # type: ignore[misc, valid-type]
@@ -42,7 +46,7 @@ def _label(command: Any) -> str:
 
 
 def _checkout_use(build: PackageBuild, command: Any) -> CheckoutUse:
-    if project.is_temporary(build.root):
+    if project.is_temporary(build.root) or _CLONED_BY_UV.search(str(build.root)):
         return CheckoutUse.TEMPORARY
     is_installed_elsewhere = {"bdist_wheel", "install"}.intersection(getattr(command.distribution, "commands", ()))
     return CheckoutUse.KEPT if is_installed_elsewhere else CheckoutUse.IN_USE
@@ -96,7 +100,14 @@ class ExtensionBuilder:
 
     def build(self, extension: Any, build_one: Callable[[Any], None]) -> None:
         """Build one extension with setuptools' `build_one`."""
-        command, failure_type = self._command, OpBuildError if self._command.use_ninja else CompileFailed
+        command, no_compile = self._command, settings.no_compile()
+        failure_type = OpBuildError if command.use_ninja or no_compile else CompileFailed
+
+        def compile_steps(steps: list[Step]) -> None:
+            for words, cwd in steps if no_compile else ():
+                if "-c" in words[1:] and "-o" in words and not take_apart(words, cwd):  # the cache would never see it
+                    raise core.not_stored(_label(command), os.path.basename(words[words.index("-o") - 1]))
+            self._steps.run(steps)
 
         def link(step: Step) -> None:
             nonlocal failure_type
@@ -109,7 +120,7 @@ class ExtensionBuilder:
             is_first, self._has_started = not self._has_started, True
             if is_first and len(command.extensions) > 1 and not self._acts_between_extensions():
                 self._compile_all_ahead(build_one)
-            with self._catch(command.compiler, self._steps.run, link):
+            with self._catch(command.compiler, compile_steps, link):
                 build_one(extension)
         except (OpBuildError, OSError) as failure:
             if not isinstance(failure, OpBuildError):
@@ -127,9 +138,7 @@ def started(build: PackageBuild, command: Any, catch: Catcher) -> Iterator[Exten
     with contextlib.ExitStack() as stack:
         try:
             settings.refuse_misspelt_names()
-            if settings.no_compile():
-                fix = "run this command with `OPBUILD_NO_COMPILE=0`"
-                raise OpBuildError(f"{label} must be compiled, and OPBUILD_NO_COMPILE is set", fix=fix)
+            settings.no_compile()  # refuses a bad value here, where the user gets the message
             steps = Steps(build, label, _checkout_use(build, command), stack.enter_context(scratch.private_folder()))
         except OpBuildError as error:
             build.channel.fail(error)

@@ -1,6 +1,7 @@
 """The core with bare commands and no op, and whole builds that are killed, race or lack memory."""
 
 import itertools
+import json
 import math
 import shutil
 import signal
@@ -11,10 +12,12 @@ import psutil
 import pytest
 
 from opbuild.base.system import cgroups, kernel_files
-from opbuild.cache.objects import core, scheduler
+from opbuild.cache.objects import cuda_threads, scheduler
+from opbuild.cache.objects.budget import Job
 from opbuild.cache.objects.command import Command, take_apart
 from opbuild.cache.objects.workspace import Workspace
 from opbuild.cache.store import places
+from opbuild.toolchain import cpu
 from opbuild.toolchain.chosen import Toolchain
 from opbuild.toolchain.flags import options
 from opbuild.toolchain.flags.options import Trait
@@ -119,17 +122,66 @@ def test_a_damaged_object_is_replaced(make, cache, tmp_path, name):
     assert [(result.was_reused, data) for result, data in again] == [(False, whole), (True, whole)]
 
 
-def test_a_command_asks_for_the_memory_that_it_last_took(make, tmp_path, monkeypatch):
+def test_a_command_asks_for_the_time_and_the_memory_that_it_last_took_despite_edits(make, tmp_path, monkeypatch):
     asked, slot = [], scheduler.Scheduler.slot
-    monkeypatch.setattr(scheduler.Scheduler, "slot", lambda self, peak: asked.append(peak) or slot(self, peak))
+    monkeypatch.setattr(
+        scheduler.Scheduler, "slot", lambda self, job, *more: asked.append(job) or slot(self, job, *more)
+    )
     root = checkout(tmp_path / "a")
     (root / "include/torch").mkdir()
     (root / "include/torch/empty.h").touch()
+    notes = []
     for number in (1, 2):
         (root / "k.cpp").write_text(f"#include <torch/empty.h>\nint value = {number};")
-        make(root / "k.cpp", f"-I{root}/include")
-    assert asked[0] == 2 << 30
-    assert 1 << 20 < asked[1] != asked[0]
+        make(root / "k.cpp", f"-I{root}/include", f"-O{number}")
+        notes += [json.loads(path.read_text()) for path in tmp_path.glob("cache/*/costs/*")]
+    note, _ = notes
+    assert asked[0].peak == 2 << 30
+    assert asked[1][:2] == (note["seconds"], note["peak"]) != asked[0][:2]
+
+
+def test_an_object_serves_from_a_store_in_the_path_which_is_never_written(make, cache, tmp_path, monkeypatch):
+    root = checkout(tmp_path / "a")
+    _, whole = make(root / "k.cpp", f"-I{root}/include")
+    teammates = cache.rename(tmp_path / "teammate")
+    monkeypatch.setenv("OPBUILD_PATH", f"{tmp_path}/absent:{teammates}")
+    result, data = make(root / "k.cpp", f"-I{root}/include")
+    assert (result.was_reused, data, list(cache.rglob("unit.o"))) == (True, whole, [])
+
+    next(teammates.rglob("unit.o")).write_bytes(b"damaged")
+    before = support.tree(teammates)
+    result, data = make(root / "k.cpp", f"-I{root}/include")
+    assert (result.was_reused, data, support.tree(teammates)) == (False, whole, before)
+
+
+@pytest.mark.parametrize(("flag", "serves"), [("-O1", True), ("-march=native", False)])
+def test_an_object_serves_on_another_cpu_model_unless_a_flag_says_native(make, tmp_path, monkeypatch, flag, serves):
+    root, other = checkout(tmp_path / "a"), cpu.probe()._replace(model="another")
+    make(root / "k.cpp", f"-I{root}/include", flag)
+    monkeypatch.setattr(cpu, "probe", lambda: other)
+    assert make(root / "k.cpp", f"-I{root}/include", flag)[0].was_reused == serves
+
+
+@pytest.mark.parametrize("is_opbuilds", [False, True])
+def test_a_folder_of_installed_packages_may_move_but_its_headers_may_not_change(
+    make, tmp_path, monkeypatch, is_opbuilds
+):
+    (root := tmp_path / "project").mkdir()
+    (root / "k.cpp").write_text("#include <v.h>\nauto value = V;")
+    results = []
+    for number, value in enumerate((1, 1, 2)):
+        (site := tmp_path / f"site{number}").joinpath("helper/include").mkdir(parents=True)
+        (site / "helper/include/v.h").write_text(f"#define V {value}\n#define WHERE __FILE__")
+        if is_opbuilds:
+            monkeypatch.setattr("opbuild.cache.objects.workspace._OPBUILD", site / "helper")
+        else:
+            (site / "helper-1.dist-info").mkdir()
+            monkeypatch.syspath_prepend(site)
+        copy = shutil.copytree(root, tmp_path / f"copy{number}")
+        results.append(make(copy / "k.cpp", f"-I{site}/helper/include", checkout=copy))
+        assert str(site / "helper/include/v.h") in results[-1][0].dependencies.listed
+    assert [result.was_reused for result, _ in results] == [False, True, False]
+    assert results[0][1] != results[2][1]
 
 
 def sources(folder, count, link=()):
@@ -251,9 +303,11 @@ def test_a_limit_of_version_1_that_is_inherited_from_a_hidden_group_counts(machi
 
 @pytest.mark.parametrize("flags", ["-t4", "-t 4", "--threads=4", "--threads 4", "--threads 0"])
 def test_every_spelling_of_nvccs_threads_counts_for_memory_and_not_for_the_key(monkeypatch, flags):
-    monkeypatch.setattr(core, "job_count", lambda: 4)
-    command = Command(("nvcc", *flags.split(), "-O2"), "k.cu", "k.o", None)
-    assert (core._threads_of(command), options.without(Trait.THREADS, command.compiler)) == (4, ("nvcc", "-O2"))
+    monkeypatch.setattr(cuda_threads, "job_count", lambda: 4)
+    archs = tuple(f"-gencode=arch=compute_{number},code=sm_{number}" for number in (75, 80, 86, 89, 90))
+    command = Command(("nvcc", *flags.split(), *archs), "k.cu", "k.o", None)
+    assert cuda_threads.job_for(None, command, 1, 1) == Job(1, 1, most_cores=4, is_fixed=True)
+    assert options.without(Trait.THREADS, command.compiler) == ("nvcc", *archs)
 
 
 @pytest.mark.parametrize(
@@ -272,7 +326,7 @@ def test_as_many_jobs_run_as_the_cores_and_the_free_memory_allow(machine, peak, 
     admitting, together, running, seen = scheduler.Scheduler(4), threading.Barrier(most, timeout=60), [], []
 
     def job():
-        with admitting.slot(peak):
+        with admitting.slot(Job(1, peak)):
             running.append(1)
             together.wait()
             time.sleep(0.01)

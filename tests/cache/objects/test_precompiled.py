@@ -92,33 +92,26 @@ def images(cache):
 
 
 @both
-def test_the_first_edit_makes_one_which_other_ops_share(project, cache, compiler):
-    assert [project.uses_one(number, compiler=compiler) for number in range(3)] == [False, True, True]
+def test_one_that_is_asked_for_is_shared_by_other_ops(project, cache, compiler):
+    options = {"compiler": compiler, "precompiles": True}
+    assert project.uses_one(1, **options)
     flags = ["-DTORCH_EXTENSION_NAME=other", f"-I{project.sources}"]
-    assert project.uses_one(
-        4, f"// a comment\n{TORCH}#include <inner.h>\n", compiler=compiler, label="other", flags=flags
-    )
+    assert project.uses_one(2, f"// a comment\n{TORCH}#include <inner.h>\n", label="other", flags=flags, **options)
     assert len(images(cache)) == 1
-    assert not project.uses_one(5, compiler=compiler, label="other", flags=["-O2"])
 
 
-def test_a_lone_new_source_is_not_even_preprocessed(project, tmp_path):
+@pytest.mark.parametrize("is_fast_build", [False, True])
+def test_unasked_no_source_is_even_preprocessed_however_it_is_edited(project, cache, tmp_path, is_fast_build):
+    """With OPBUILD_FAST_BUILD too, as these sources include no header that a lighter set replaces."""
     compiler = support.wrapper(tmp_path, first=f'echo "$*" >>{tmp_path}/calls')
-    assert not project.uses_one(1, compiler=compiler)
-    assert "-dD" not in (tmp_path / "calls").read_text()
-    assert "ggc-min-heapsize" in (tmp_path / "calls").read_text()
-
-
-@pytest.mark.parametrize(("jobs", "alike", "is_made"), [(1, 4, True), (1, 3, False), (2, 4, False)])
-def test_a_build_makes_one_if_enough_of_its_sources_open_alike(project, cache, monkeypatch, jobs, alike, is_made):
-    monkeypatch.setenv("MAX_JOBS", str(jobs))
-    if jobs > len(os.sched_getaffinity(0)):
-        pytest.skip("needs two cores")
-    (project.sources / "own.h").write_text(f"#ifndef OWN_H\n#define OWN_H\n{TORCH}int own();\n#endif\n")
-    preambles = ['#include "own.h"\n', *[TORCH] * (alike - 1), f"#define CHECKED\n{TORCH}"]
-    results = project.build(*(f"{preamble}int f{n}() {{ return checked(); }}" for n, preamble in enumerate(preambles)))
-    assert [bool(result.dependencies.shortcuts) for result in results] == [is_made] * alike + [False]
-    assert len(images(cache)) == is_made
+    assert project.uses_one(0, compiler=compiler, precompiles=True)
+    (tmp_path / "calls").unlink()
+    for edit in range(2):
+        texts = [f"{TORCH}int f{number}() {{ return {edit}; }}" for number in range(3)]
+        project.build(*texts, compiler=compiler, lighter_headers=project.headers if is_fast_build else None)
+    on_sources = [call for call in (tmp_path / "calls").read_text().splitlines() if "/src/k" in call]
+    assert [" -c " in call and "opening" not in call for call in on_sources] == [True] * 12  # six are the test's own
+    assert sum("ggc-min-heapsize" in call for call in on_sources) == 6
 
 
 @both
@@ -174,7 +167,7 @@ def test_one_with_a_flipped_bit_is_made_again(project, cache, compiler):
     damaged = bytearray(image.read_bytes())
     damaged[max(0, damaged.find(b"Float\0"))] ^= 1
     image.write_bytes(damaged)
-    assert project.uses_one("+name()", compiler=compiler)
+    assert project.uses_one("+name()", compiler=compiler, precompiles=True)
     assert image.read_bytes() != damaged
 
 
@@ -265,7 +258,7 @@ def test_they_take_a_third_of_the_limit_and_one_in_use_does_not_give_way(project
 
 
 def test_one_goes_before_an_older_object_when_the_cache_is_trimmed(project, cache):
-    assert [project.uses_one(number) for number in range(2)] == [False, True]
+    assert [project.uses_one(number, precompiles=bool(number)) for number in range(2)] == [False, True]
     size_limit.enforce(places.writable(), limit=prune.size_on_disk(cache) - (1 << 20))
     assert (len(images(cache)), len(list(cache.rglob("unit.o")))) == (0, 2)
 
@@ -290,18 +283,16 @@ assert tiny.load().info.path.is_relative_to(cache / "opbuild-v1/ops") and not im
 
 
 @pytest.mark.slow
-def test_edits_of_an_op_on_torchs_headers_come_to_use_one(cache, monkeypatch):
+def test_an_op_on_torchs_headers_uses_one_only_with_use_pch(cache, monkeypatch):
     monkeypatch.setenv("CXX", support.need("clang++"))
 
     def number(name, value, **options):
         text = f"#include <ATen/core/Tensor.h>\n{support.c_module(name, f'at::Tensor().defined() + {value}')}"
         return cpp_extension.load_inline(name, text, no_implicit_headers=True, **options).number
 
-    assert [number("edited", 1), number("edited", 2), number("other", 3)] == [1, 2, 3]
+    assert [number("edited", 1), number("edited", 2, use_pch=True), number("other", 3)] == [1, 2, 3]
     entries = sorted(support.cli_json("cache", "list")["entries"], key=lambda entry: (entry["op"], entry["shortcuts"]))
-    assert [entry["shortcuts"] for entry in entries] == [[], ["precompiled header"], ["precompiled header"]]
+    assert [entry["shortcuts"] for entry in entries] == [[], ["precompiled header"], []]
     assert support.cli_json("cache", "list")["sizes"][str(cache)]["headers"] > 10**7
     support.cli("cache", "clear")
     assert not list(cache.glob("*/headers/*"))
-    assert number("at_once", 4, use_pch=True) == 4
-    assert len(images(cache)) == 1

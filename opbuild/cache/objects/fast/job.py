@@ -32,9 +32,11 @@ def write_files(folder: Path, texts: Mapping[str, str]) -> None:
         (folder / name).write_bytes(os.fsencode(text))
 
 
-def shared_words(command: Command) -> list[str]:
-    """Return the compiler and its flags without the op's name and -I folders, so that ops can share headers."""
-    return [word for word in command.compiler if not word.startswith((NAME_FLAG, "-I"))]
+def _shared_words(command: Command) -> list[str]:
+    """Return the command without the op's name, -I folders and threads, so that ops can share headers and notes."""
+    return [
+        word for word in command.compiler if not word.startswith((NAME_FLAG, "-I", "--threads=", "--split-compile="))
+    ]
 
 
 class HeaderJob:
@@ -54,12 +56,12 @@ class HeaderJob:
 
     @functools.cached_property
     def flags_key(self) -> str:
-        return digest.for_value([self._programs, shared_words(self.command)])
+        return digest.for_value([self._programs, _shared_words(self.command)])
 
     @functools.cached_property
     def real_flags(self) -> list[str]:
         """Return the commands that the compiler's driver would run, with any flags from a wrapper or a config file."""
-        question = [*shared_words(self.command), "-###", "-S", "-x", "c++", os.devnull, "-o", os.devnull]
+        question = [*_shared_words(self.command), "-###", "-S", "-x", "c++", os.devnull, "-o", os.devnull]
         answer = tools.ask(question, cwd=self.workspace.cwd).output
         folders = (os.path.realpath(self.workspace.cwd), str(self.workspace.cwd))
         return [line.replace(folders[0], "").replace(folders[1], "") for line in answer.splitlines() if line[:1] == " "]

@@ -53,11 +53,6 @@ def is_possible(job: HeaderJob) -> bool:
     return not (job.command.is_cuda or forces_a_header or any(name in programs for name in _WRAPPERS))
 
 
-def may_exist(job: HeaderJob) -> bool:
-    """Return whether the cache has any precompiled header for these flags. This runs no tool."""
-    return any(job.workspace.cache.headers.glob(f"{job.flags_key[: SHORT // 2]}*/{_SEAL}"))
-
-
 def _leaves_a_pragma_in_force(preamble: str) -> bool:
     """Return whether a pragma such as `pack` still applies after the preamble. Precompiling may lose the pragma."""
     depths = collections.Counter[str]()
@@ -119,7 +114,7 @@ class PrecompiledHeader:
         later = "\n".join(self._later_code)
         self._instantiates = job.is_clang and not _may_change_its_templates(self._preamble, later)
         self._key = digest.for_value([job.flags_key, job.real_flags, preamble_digest, lighter, self._instantiates])
-        self.folder = self._cache.headers / (job.flags_key[: SHORT // 2] + self._key[: SHORT // 2])
+        self.folder = self._cache.headers / self._key[:SHORT]
         self._search = (f"-I{self.folder / _LIGHTER}",) if lighter else ()
         self._by_name = (*self._search, "-include", str(self.folder / _HEADER))
 
