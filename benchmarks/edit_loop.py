@@ -1,8 +1,9 @@
-"""Times a cold build, a one-file edit and a warm load of a three-file op, against torch's own `load`.
+"""Times each build in a sequence of edits against torch's own `load`, in wall time, with nothing set.
 
-python benchmarks/edit_loop.py [--rounds N]
+python benchmarks/edit_loop.py [--only WORK...] [--edits N] [--rounds N]
 
-Each is timed in a fresh process that has imported torch, from the import of the `load` function to its return.
+Each build is timed in a fresh process that has imported torch, from the import of the `load` function to its return.
+opbuild and torch take turns. The limit is 1.1 times torch's time, or 0.25 s more than that time.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import argparse
 import collections
 import importlib
+import statistics
 import sys
 import tempfile
 import time
@@ -18,61 +20,77 @@ from pathlib import Path
 import common
 
 MODULES = {"opbuild": "opbuild.cpp_extension", "torch": "torch.utils.cpp_extension"}
-FILES = {
-    "binding.cpp": """#include <torch/extension.h>
-at::Tensor scaled(const at::Tensor& x);
-PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("scaled", scaled); }
-""",
-    "scaled.cpp": """#include <ATen/core/Tensor.h>
+ON_TORCH = """#include <torch/extension.h>
 int factor();
-at::Tensor scaled(const at::Tensor& x) { return x.mul(factor()); }
-""",
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  m.def("number", [] { return (torch::ones({}) * factor()).item<int>(); });
 }
-EDITS, WARM_LOADS = 3, 3
+"""
+AT_ONCE = """#include <Python.h>
+int factor();
+static PyObject* number(PyObject*, PyObject*) { return PyLong_FromLong(factor()); }
+static PyMethodDef methods[] = {{"number", number, METH_NOARGS}, {}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "edited", nullptr, -1, methods};
+PyMODINIT_FUNC PyInit_edited() { return PyModule_Create(&definition); }
+"""
+EDITED = "int factor() { return NUMBER; }\n"
+# Each work's sources, and its usual number of rounds.
+WORKS = {
+    "on-torch": ([ON_TORCH + EDITED], 1),
+    "at-once": ([AT_ONCE + EDITED], 5),
+    "at-once-beside-torch": ([ON_TORCH, EDITED], 1),
+}
 
 
-def _child(who: str, folder: str, factor: str) -> None:
-    start = time.perf_counter()
-    import torch
+def _child(who: str, number: str, *sources: str) -> None:
+    import torch  # noqa: F401
 
-    imported = time.perf_counter()
-    load = importlib.import_module(MODULES[who]).load
-    op = load("edited", [f"{folder}/{name}" for name in (*FILES, "factor.cpp")])
-    done = time.perf_counter()
-    if op.scaled(torch.ones(())) != int(factor):
+    started = time.perf_counter()
+    op = importlib.import_module(MODULES[who]).load("edited", list(sources))
+    common.report(time.perf_counter() - started)
+    if op.number() != int(number):
         sys.exit(f"{who} gave a stale op")
-    common.report({"import torch": imported - start, "load": done - imported})
 
 
-def _one_round(who: str, samples: common.Samples) -> None:
+def _one_round(texts: list[str], edits: int, samples: dict[str, common.Samples]) -> None:
+    steps = {"cold build": 0} | {f"edit {number}": number for number in range(1, edits + 1)} | {"warm load": edits}
     with tempfile.TemporaryDirectory() as folder:
         variables = {"OPBUILD_CACHE_DIR": f"{folder}/ours", "TORCH_EXTENSIONS_DIR": f"{folder}/theirs"}
         variables |= {"TORCH_NO_COMPILER_WRAPPER": "1", "CCACHE_DISABLE": "1"}
-        for name, text in FILES.items():
-            Path(folder, name).write_text(text)
-        factor = 1
-        for work in ["cold build", *["one file edited"] * EDITS, *["warm load"] * WARM_LOADS]:
-            if work != "warm load":
-                factor += 1
-                Path(folder, "factor.cpp").write_text(f"int factor() {{ return {factor}; }}\n")
-            [result] = common.results_of([__file__, "--child", who, folder, factor], **variables)
-            samples[work].append(result["load"])
-            samples["import torch"].append(result["import torch"])
+        sources = {Path(folder, f"source{place}.cpp"): text for place, text in enumerate(texts)}
+        for step, number in steps.items():
+            for path, text in sources.items():
+                if step == "cold build" or ("NUMBER" in text and step != "warm load"):
+                    path.write_text(text.replace("NUMBER", str(number)))
+            for who in list(MODULES)[:: -1 if number % 2 else 1]:
+                samples[step][who] += common.results_of([__file__, "--child", who, number, *sources], **variables)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
-    samples: dict[str, common.Samples] = {who: collections.defaultdict(list) for who in MODULES}
-    for _ in range(parser.parse_args().rounds):
-        for who in MODULES:
-            _one_round(who, samples[who])
-    rows = []
-    for work in ("cold build", "one file edited", "warm load"):
-        ours, theirs = (common.summary(each[work]) for each in samples.values())
-        rows.append([work, common.cell(ours, 1), common.cell(theirs, 1), f"{theirs['median'] / ours['median']:.2f}x"])
-    print(common.machine(), f"import torch takes {common.cell(common.summary(samples['torch']['import torch']), 1)} s")
-    common.print_table(["Work, in s", "opbuild", "torch", "Speed-up"], rows)
+    parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
+    parser.add_argument("--edits", type=int, default=2)
+    parser.add_argument("--rounds", type=int)
+    arguments, rows = parser.parse_args(), []
+    for work in arguments.only:
+        (texts, rounds), samples = WORKS[work], collections.defaultdict(lambda: {who: [] for who in MODULES})
+        for _ in range(arguments.rounds or rounds):
+            _one_round(texts, arguments.edits, samples)
+        for step, seconds in samples.items():
+            ours, theirs = map(statistics.median, seconds.values())
+            verdict = "yes" if ours <= max(1.1 * theirs, theirs + 0.25) else "NO"
+            rows.append(
+                [
+                    f"{work}: {step}",
+                    f"{ours:.2f}",
+                    f"{theirs:.2f}",
+                    f"{ours / theirs:.2f}",
+                    f"{ours - theirs:+.2f}",
+                    verdict,
+                ]
+            )
+    print(common.machine())
+    common.print_table(["Build, in s", "opbuild", "torch", "Ratio", "Difference", "Within the limit"], rows)
 
 
 if __name__ == "__main__":

@@ -11,9 +11,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
-import shlex
 import statistics
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +44,6 @@ class Work(NamedTuple):
     sources: dict[str, str]
     compiler: str = "c++"
     cold: str = ""  # three builds, each from an empty cache
-    edits: str = ""  # the third to the fifth build of a series of edits
     in_a_row: str = ""  # the first three
 
 
@@ -55,22 +52,13 @@ WORKS = {
         {"op.cpp": MODULE} | {f"{n}.cpp": FUNCTION.format(n) for n in range(7)}, cold="eight C++ sources, cold"
     ),
     "cuda": Work({"op.cu": KERNEL}, in_a_row="a CUDA source: cold, and two variants"),
-    "gcc": Work({"op.cpp": MODULE}, cold="one C++ source, cold", edits="its third build and later ones, gcc"),
-    "clang": Work({"op.cpp": MODULE}, "clang++", edits="its third build and later ones, clang"),
+    "gcc": Work({"op.cpp": MODULE}, cold="one C++ source, cold"),
+    "clang": Work({"op.cpp": MODULE}, "clang++", cold="the same with clang"),
 }
 
 
 def _cpu_seconds() -> float:
     return sum(os.times()[:4])
-
-
-def _compiler_alone(folder: str) -> float:
-    """Run the last build's compiles again, as its log has them."""
-    log = max(Path(folder).glob("ours/*/logs/*"), key=os.path.getmtime).read_text().splitlines()
-    [command] = (line for line in log if " -o unit0.o" in line)
-    before = _cpu_seconds()
-    subprocess.run(shlex.split(command), cwd=folder, check=True)
-    return _cpu_seconds() - before
 
 
 def _child(work: str, who: str, folder: str, number: str) -> None:
@@ -81,49 +69,29 @@ def _child(work: str, who: str, folder: str, number: str) -> None:
     before = _cpu_seconds()
     functions = importlib.import_module(f"{'torch.utils' if who == 'torch' else 'opbuild'}.cpp_extension")
     functions.load("op", [f"{folder}/{name}" for name in WORKS[work].sources], is_python_module=work != "cuda")
-    whole = _cpu_seconds() - before
-    common.report([whole, _compiler_alone(folder) if who != "torch" and number == "5" else None])
+    common.report(_cpu_seconds() - before)
 
 
-def _series(work: str, who: str, builds: int) -> list[list[float]]:
-    """Time so many builds in a row, from an empty cache. The fifth also gives the time of its compile alone."""
+def _series(work: str, who: str, builds: int) -> list[float]:
+    """Time so many builds in a row, from an empty cache."""
     with tempfile.TemporaryDirectory() as folder:
         variables = {"OPBUILD_CACHE_DIR": f"{folder}/ours", "TORCH_EXTENSIONS_DIR": f"{folder}/theirs"}
         variables |= {"OPBUILD_FAST_BUILD": str(who == "switch"), "CXX": WORKS[work].compiler}
         variables |= {"TORCH_CUDA_ARCH_LIST": "8.0", "TORCH_NO_COMPILER_WRAPPER": "1", "MAX_JOBS": "1"}
         command = [__file__, "--child", work, who, folder]
         seconds = [common.results_of([*command, number + 1], **variables)[0] for number in range(builds)]
-    print(work, who, *(f"{each:.1f}" for pair in seconds for each in pair if each), flush=True)
+    print(work, who, *(f"{each:.1f}" for each in seconds), flush=True)
     return seconds
 
 
-def _lengths(work: Work, who: str) -> list[int]:
-    """Return the number of builds in each series. Every build of torch's compiles all, so any three serve each row."""
-    if work.in_a_row or (who == "torch" and not work.cold):
-        return [3]
-    return [5 if work.edits and who != "torch" else 1, *([1, 1] if work.cold else [])]
+def _lengths(work: Work) -> list[int]:
+    """Return the number of builds in each series."""
+    return [3] if work.in_a_row else [1, 1, 1]
 
 
-def _rows(work: Work, series: dict[str, list[list[list[float]]]]) -> list[list[str]]:
-    theirs = statistics.median(seconds for each in series["torch"] for seconds, _ in each)
-
-    def row(name: str, samples: list[list[float]]) -> list[str]:
-        return [
-            name,
-            f"{theirs:.1f}",
-            *(f"{(ours := statistics.median(each)):.1f} ({theirs / ours:.2f}x)" for each in samples),
-        ]
-
-    firsts, rows = [series[who][0] for who in WHO[1:]], []
-    if work.cold:
-        rows.append(row(work.cold, [[each[0][0] for each in series[who]] for who in WHO[1:]]))
-    if work.in_a_row:
-        rows.append(row(work.in_a_row, [[seconds for seconds, _ in first] for first in firsts]))
-    if work.edits:
-        rows.append(row(work.edits, [[seconds for seconds, _ in first[2:]] for first in firsts]))
-        rows.append(row("- the compiler alone, in one of those", [[first[4][1]] for first in firsts]))
-        rows.append(row("- the second build, which precompiles", [[first[1][0]] for first in firsts]))
-    return rows
+def _row(work: Work, series: dict[str, list[list[float]]]) -> list[str]:
+    theirs, *ours = (statistics.median(seconds for each in series[who] for seconds in each) for who in WHO)
+    return [work.cold or work.in_a_row, f"{theirs:.1f}", *(f"{each:.1f} ({theirs / each:.2f}x)" for each in ours)]
 
 
 def main() -> None:
@@ -133,12 +101,12 @@ def main() -> None:
     arguments = parser.parse_args()
     with ThreadPoolExecutor(arguments.jobs) as pool:
         started = {
-            name: {who: [pool.submit(_series, name, who, n) for n in _lengths(WORKS[name], who)] for who in WHO}
+            name: {who: [pool.submit(_series, name, who, n) for n in _lengths(WORKS[name])] for who in WHO}
             for name in arguments.only
         }
     rows = []
     for name, futures in started.items():
-        rows += _rows(WORKS[name], {who: [each.result() for each in futures[who]] for who in WHO})
+        rows.append(_row(WORKS[name], {who: [each.result() for each in futures[who]] for who in WHO}))
     print(common.machine())
     common.print_table(["CPU seconds", "torch", "opbuild", "with OPBUILD_FAST_BUILD"], rows)
 

@@ -120,6 +120,7 @@ def flock(*_):
 fcntl.flock = flock
 """
     variables = {"CXX": gate, "OPBUILD_LOCK_TIMEOUT": 0}  # the lock of the object is real, and is not waited for
+    variables |= {"CCACHE_PREFIX": "distcc", "MAX_JOBS": 9999}  # so that all four compile at once on any machine
     builders = [start(fake + LOAD, FLOCK=how, **variables) for how in ("ENOSYS", "ENOLCK", "ESTALE", "nothing")]
     wait_for(lambda: gate.with_name("entered").exists() and len(gate.with_name("entered").read_text().split()) == 4)
     release(gate)
