@@ -34,8 +34,10 @@ def is_torchs(name: str) -> bool:
     """Return whether a symbol or the file name of a library is torch's. A user's libtorch_tools.so is not."""
     if ".so" not in name:
         return bool(re.match(SYMBOL, name))
-    is_of_this_torch = name.startswith(("libtorch", "libc10", "libshm")) and name in _shipped_or_needed()
-    return is_of_this_torch or bool(re.fullmatch(_LIBRARY_OF_ANY_TORCH, name))
+    if re.fullmatch(_LIBRARY_OF_ANY_TORCH, name):
+        return True
+    is_candidate = name.startswith(("libtorch", "libc10", "libshm"))
+    return is_candidate and ((torch_build.probe().folder / "lib" / name).exists() or name in _shipped_or_needed())
 
 
 def is_torchs_cuda(library: str) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import hashlib
 import re
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ _BLOCKS = (
 )
 _CODE_AND_DATA = ("SHT_PROGBITS", "SHT_RELA", "SHT_INIT_ARRAY", "SHT_FINI_ARRAY")
 _LANGUAGE_RUNTIME = r"(?:lib(?:c|m|dl|rt|pthread|gcc_s|stdc\+\+)|ld-linux[\w-]*)\.so\.[0-9]+"
+
+_UNDEFINED, _WEAK, _FIRST_VERSION = 0, 2, 2  # SHN_UNDEF, STB_WEAK, and the index after VER_NDX_GLOBAL
 
 
 class LibraryFacts(NamedTuple):
@@ -83,14 +86,19 @@ def libraries_needed_by(path: Path) -> tuple[str, ...]:
 
 def imports_of(path: Path) -> Imports:
     with _opened(path) as library:
+        # Unpack the tables here: elftools takes a tenth of a second for the symbols of a small op that uses pybind11.
+        order, names = "<" if library.little_endian else ">", library.get_section_by_name(".dynstr").data()
+        row = f"{order}IBxH16x" if library.elfclass == 64 else f"{order}I8xBxH"  # the name, the info and the section
         of_symbols = library.get_section_by_name(".gnu.version")
+        versions = [version for (version,) in struct.iter_unpack(f"{order}H", of_symbols.data() if of_symbols else b"")]
+        symbols = struct.iter_unpack(row, library.get_section_by_name(".dynsym").data())
         unversioned, weak = set(), set()
-        for number, symbol in enumerate(library.get_section_by_name(".dynsym").iter_symbols()):
-            if symbol.name and symbol["st_shndx"] == "SHN_UNDEF":
-                if not (of_symbols and isinstance(of_symbols.get_symbol(number)["ndx"], int)):
-                    unversioned.add(symbol.name)
-                if symbol["st_info"]["bind"] == "STB_WEAK":
-                    weak.add(symbol.name)
+        for number, (start, info, section) in enumerate(symbols):
+            if section == _UNDEFINED and (name := names[start : names.index(0, start)].decode(errors="replace")):
+                if not versions or versions[number] < _FIRST_VERSION:
+                    unversioned.add(name)
+                if info >> 4 == _WEAK:
+                    weak.add(name)
         return Imports(_needed(library), _versions(library), frozenset(unversioned), frozenset(weak))
 
 

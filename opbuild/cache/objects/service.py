@@ -34,8 +34,12 @@ def run(
     shown: Progress,
     activity: Activity | None = None,
     log: Callable[[int, str], None] = logger.log,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> _Outcome:
-    """Call the driver in the child and return its result. The child's working directory must be `workspace.folder`."""
+    """Call the driver in the child and return its result. The child's working directory must be `workspace.folder`.
+
+    `meanwhile` is called once in this process, while the child works.
+    """
     done, activity = 0, activity or Activity()
 
     def relay(_: bytes = b"") -> None:
@@ -59,7 +63,9 @@ def run(
         activity.watch(child.pid)
         child.watch(relay)
         try:
-            return child.call(_drive, workspace, driver)
+            result = child.begin(_drive, workspace, driver)
+            meanwhile()
+            return result()
         finally:
             child.watch(lambda _: None)
             relay()

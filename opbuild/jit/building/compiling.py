@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import time
 from pathlib import Path
@@ -65,7 +66,7 @@ class Compilation:
         if plan.spec.sources(plan.inputs).digest != plan.source_digest:
             raise SourcesChanged.during_build(plan.op)
         try:
-            outcome = self._worker.run(plan, self._commands, self._workspace, activity)
+            outcome = self._worker.run(plan, self._commands, self._workspace, activity, self._prepare_manifest)
             log = f"# {plan.op} for {plan.label} with {plan.tools}\n{outcome.transcript}"
             manifest = None if outcome.problem else self._manifest(outcome, is_shipped=is_shipped)
         finally:
@@ -77,6 +78,16 @@ class Compilation:
         if is_slow and self._would_gain_from_lighter_headers(outcome):
             _announce_once("OPBUILD_FAST_BUILD=1 would make such a build quicker, by reading fewer of torch's headers")
         return Entry(self._worker.folder, Origin.BUILT, manifest), log
+
+    @functools.cached_property
+    def _torchs_headers(self) -> str:
+        return torch.headers_digest() if (torch := self._plan.toolchain.torch) else ""
+
+    def _prepare_manifest(self) -> None:
+        """Do the slow parts of the manifest that need no library, while the compilers run."""
+        importlib.import_module("elftools.elf.elffile")
+        if not self._tracker.files.scanner.first_parts.isdisjoint(("torch", "aten", "c10")):
+            _ = self._torchs_headers
 
     def _would_gain_from_lighter_headers(self, outcome: Outcome) -> bool:
         """Return whether one of the slowest sources, which are the CUDA sources if there are any, reads torch/all.h."""
@@ -119,8 +130,7 @@ class Compilation:
         place = provenance.place_of(plan.inputs) if compiled.holds_paths or has_debug_paths or self._left.folder else ""
         history = provenance.Provenance(self._selection, files, place, plan.why_untrackable)
         history = history.timeless if is_shipped else history
-        torch = plan.toolchain.torch
-        headers = torch.headers_digest() if torch and any(map(tracker.files.is_versioned, compiled.listed)) else ""
+        headers = self._torchs_headers if any(map(tracker.files.is_versioned, compiled.listed)) else ""
         return Manifest(
             op=plan.op,
             key=plan.key,

@@ -125,13 +125,17 @@ class Worker:
         jobs = min(job_count(plan.toolchain.cxx) + _AHEAD, len(sources))
         return worker.NinjaJob(sources, commands.library, flags, jobs, plan.nvrtc_inputs)
 
-    def run(self, plan: Plan, commands: Commands, workspace: Workspace, activity: Activity) -> Outcome:
+    def run(
+        self, plan: Plan, commands: Commands, workspace: Workspace, activity: Activity, meanwhile: Callable[[], object]
+    ) -> Outcome:
         job, crash = self._lay_out(plan, commands), ""
         ours = {*os.listdir(self.folder), *_MADE_BY_ANY_BUILD, *(unit.depfile for unit in commands.units)}
         shown = Progress(plan.op, len(job.sources) + len(plan.toolchain.archs if job.nvrtc else ()))
         ninja = functools.partial(worker.run_ninja, job)
         try:
-            results = self._call(lambda child: service.run(child, workspace, ninja, shown, activity))
+            results = self._call(
+                lambda child: service.run(child, workspace, ninja, shown, activity, meanwhile=meanwhile)
+            )
         except children.ChildFailed as failure:
             results, crash = {}, f"the build process: {failure.problem}"
         transcript = _transcript(commands, results) + self._child.output + crash
