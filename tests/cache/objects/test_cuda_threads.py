@@ -115,6 +115,14 @@ def test_ptxas_gets_a_core_that_was_busy_when_nvcc_started(make, newest, tmp_pat
         assert cores == 2
 
 
+def test_the_users_threads_are_lowered_to_the_cores_and_leave_ptxas_its_own(make, newest, monkeypatch):
+    result, ours = make(newest, *WITH_PTX, "--threads", "4", "--ptxas-options=-v", "-lineinfo")
+    assert (threads_of_ptxas(ours), result.printed.count("Compiling entry function")) == ([b"2"], 16)
+    many = [f"-gencode=arch=compute_{number},code=compute_{number}" for number in (75, 80, 86, 90)]
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    assert [word for word in make(newest, *many, "-t4")[0].words if "-t" in word[:3]] == ["--threads=2"]
+
+
 def test_the_users_own_choice_and_a_reproducible_build_are_left_alone(make, newest, monkeypatch):
     assert threads_of_ptxas(make(newest, *WITH_PTX, "-Xptxas", "--split-compile=3")[1]) == [b"3"]
     monkeypatch.setenv("SOURCE_DATE_EPOCH", "1")
