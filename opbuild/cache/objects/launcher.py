@@ -1,8 +1,8 @@
 """Wraps a compile command, as ccache does: `python -S launcher.py FOLDER COMMAND...`.
 
 The launcher sends the command to the server in FOLDER, and then repeats the compiler's output and exit status. If the
-server declines the command, the launcher runs the command unchanged. A launcher starts for each source, so this module
-must import nothing slow.
+server declines the command, the launcher runs the command itself. A server may also mend the command, and refer the
+launcher to another server. A launcher starts for each source, so this module must import nothing slow.
 """
 
 import _socket
@@ -13,24 +13,26 @@ import sys
 SOCKET = "scratch/launcher.socket"
 
 
-def _ask_the_server(folder: str, words: list[str]) -> object:
-    """Return the status and the output of the command, or None if the server declines the command."""
+def _ask_the_server(folder: bytes, words: list[bytes], variables: dict[bytes, bytes]) -> object:
+    """Return the server's answer, which server.py describes."""
     cwd = os.getcwdb()
     connection = _socket.socket(_socket.AF_UNIX)
     os.chdir(folder)  # a socket's whole path may not be longer than 108 bytes
     connection.connect(SOCKET)
     os.chdir(cwd)
-    connection.sendall(marshal.dumps((cwd, list(map(os.fsencode, words)), dict(os.environb))))
+    connection.sendall(marshal.dumps((cwd, words, variables)))
     connection.shutdown(_socket.SHUT_WR)
     return marshal.loads(b"".join(iter(lambda: connection.recv(1 << 16), b"")))
 
 
-def main(folder: str, *words: str) -> int:
+def main(folder: bytes, words: list[bytes], variables: dict[bytes, bytes]) -> int:
     try:
-        answer = _ask_the_server(folder, list(words))
+        answer = _ask_the_server(folder, words, variables)
     except (OSError, EOFError) as error:
-        sys.stderr.write(f"opbuild: the build that serves {folder} gave no answer: {error}\n")
+        sys.stderr.write(f"opbuild: the build that serves {os.fsdecode(folder)} gave no answer: {error}\n")
         return 1
+    if isinstance(answer, list):
+        return main(*answer)
     if isinstance(answer, tuple):
         status, output = answer
         sys.stderr.buffer.write(output)
@@ -39,8 +41,9 @@ def main(folder: str, *words: str) -> int:
 
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # undo Python's SIG_IGN, which the command would inherit
         signal.signal(number, signal.SIG_DFL)
-    os.execv("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *words])  # the shell reports a missing program
+    named = {name: value for name, value in variables.items() if name}  # execve refuses an empty name
+    os.execve("/bin/sh", [b"sh", b"-c", b'exec "$@"', b"sh", *words], named)  # the shell reports a missing program
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main(os.fsencode(sys.argv[1]), list(map(os.fsencode, sys.argv[2:])), dict(os.environb)))

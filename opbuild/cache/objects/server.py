@@ -10,7 +10,7 @@ import shlex
 import socket
 import threading
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,10 +30,36 @@ from opbuild.toolchain.flags import flag_words
 LINKERS_LIST = "scratch/linked.txt"  # the linker's list of its input files, when an op is built for a load
 _LONGEST_FLAGS = 32 << 10  # bytes; ninja gives its shell the whole line as one argument, and Linux allows 128 KiB
 
+# A launcher gets a status with the output, or a `referral`, or None to make it run the command itself.
+Answer = tuple[int, bytes] | list[object] | None
+
 
 def launcher_command(folder: Path) -> list[str]:
     """Return the words to put before a command, to send the command to the server of this private folder."""
     return [children.python_program(), "-S", launcher.__file__, str(folder)]
+
+
+def referral(folder: Path, words: Words, variables: Mapping[str, str]) -> Answer:
+    """Return the answer that sends a launcher on to the server of this folder, with other words and variables."""
+    encoded = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+    return [os.fsencode(folder), list(map(os.fsencode, words)), encoded]
+
+
+def answer_launchers(listener: socket.socket, answer: Callable[[str, Words, Mapping[str, str]], Answer]) -> None:
+    """Call `answer` with each launcher's working directory, words and variables, until the listener is shut."""
+    with contextlib.suppress(OSError):
+        while True:
+            connection, _ = listener.accept()
+            # This thread must survive a launcher that is killed in the middle of a request.
+            with contextlib.suppress(OSError, EOFError), connection, connection.makefile("rb") as request:
+                cwd, words, variables = marshal.loads(request.read())
+                decoded = {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
+                try:
+                    reply = answer(os.fsdecode(cwd), tuple(map(os.fsdecode, words)), decoded)
+                except Exception:
+                    traceback.print_exc()  # this puts the traceback into the build's log
+                    reply = 1, os.fsencode(traceback.format_exc())
+                connection.sendall(marshal.dumps(reply))
 
 
 class Server:
@@ -42,6 +68,7 @@ class Server:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace, self.scheduler = workspace, Scheduler(job_count(workspace.toolchain.cxx))
         self.results: dict[str, CommandResult] = {}  # by output, in the order in which the commands ended
+        self.made: list[tuple[Command, bool]] = []  # each command that gave an object, and whether that was reused
         self.cancelled: set[str] = set()  # the outputs of the commands that were skipped after a failure
         self.errors: list[OpBuildError] = []
         self._cores = {os.path.realpath(workspace.cwd): Core(workspace, self.scheduler)}
@@ -83,13 +110,15 @@ class Server:
             message = "opbuild: %s: %s is not cached, which needs %s"
             logger.warning(message, workspace.label, written.input, refusal.needed)
             return None
+        self.made += [] if result.problem else [(command, result.was_reused)]
         progress.note_one_done(was_reused=result.was_reused)
         if written.depfile and result.dependencies and not is_private:  # nobody reads a private folder's depfiles
             written.depfile.write(workspace.cwd, command, result.dependencies.listed)
         return result
 
-    def _answer(self, cwd: str, words: Words, variables: Mapping[str, str]) -> tuple[int, bytes] | None:
+    def _answer(self, cwd: str, words: Words, variables: Mapping[str, str]) -> Answer:
         """Return the status and the output for a launcher. An error in opbuild is reported as a failed command."""
+        words = tuple(word for each in words for word in self._abbreviations.get(each, [each]))
         try:
             with self.scheduler.request():
                 if not (result := self._run(cwd, words, variables)):
@@ -104,21 +133,7 @@ class Server:
         except OSError as error:
             problem = diagnose.from_os_error(error, self.workspace.folder.parent)
             self.errors.append(problem.error(f"cannot build {self.workspace.label}"))
-        except Exception:
-            traceback.print_exc()  # this puts the traceback into the build's log
-            return 1, os.fsencode(traceback.format_exc())
         return 1, os.fsencode(f"{self.errors[-1]}\n")
-
-    def _answer_launchers(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):  # the listener has been shut
-            while True:
-                connection, _ = listener.accept()
-                # This thread must survive a launcher that is killed in the middle of a request.
-                with contextlib.suppress(OSError, EOFError), connection, connection.makefile("rb") as request:
-                    cwd, sent, variables = marshal.loads(request.read())
-                    words = (word for each in map(os.fsdecode, sent) for word in self._abbreviations.get(each, [each]))
-                    decoded = {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
-                    connection.sendall(marshal.dumps(self._answer(os.fsdecode(cwd), tuple(words), decoded)))
 
     @contextlib.contextmanager
     def serving(self, launchers: int) -> Iterator[None]:
@@ -128,7 +143,7 @@ class Server:
             listener.listen(socket.SOMAXCONN)
             try:
                 for _ in range(launchers):
-                    threading.Thread(target=self._answer_launchers, args=(listener,), daemon=True).start()
+                    threading.Thread(target=answer_launchers, args=(listener, self._answer), daemon=True).start()
                 yield
             finally:
                 listener.shutdown(socket.SHUT_RDWR)

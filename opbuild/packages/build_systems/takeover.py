@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 
 from opbuild.packages.build import PackageBuild
+from opbuild.packages.build_systems import detection
 
 
-@contextlib.contextmanager
-def around(build: PackageBuild, hook: str) -> Iterator[None]:
-    """Serve any CMake or Meson that the backend's `hook` starts within the block."""
-    yield
+def around(build: PackageBuild, hook: str) -> contextlib.AbstractContextManager[None]:
+    """Serve any CMake or Meson that the backend's `hook` starts within the block.
+
+    A metadata hook counts too: for a backend that has none, such as meson-python, pip builds the wheel in its place.
+    """
+    if not (project := detection.inspect(build.root)):
+        return contextlib.nullcontext()
+    from opbuild.packages.build_systems import serving  # imported late, as most builds do not need it
+
+    return serving.around(build, hook, project)

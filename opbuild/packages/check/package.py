@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import functools
 import importlib.machinery
@@ -10,14 +11,16 @@ import os
 import re
 import shlex
 import urllib.parse
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from opbuild.base.system import elf
+from opbuild.base.system import elf, scratch
 from opbuild.cache.store.layout import HOME
+from opbuild.packages.check import editables
 from opbuild.packages.check.scanning import LIBRARY, STAMP, TORCH, USES_TORCH, name_in
 from opbuild.packages.check.stamp import Stamp
 from opbuild.packages.project import canonical_name, files_in_checkout
@@ -56,10 +59,10 @@ def _is_damaged(library: Path) -> bool:
 
 
 class Package:
-    """One installed distribution. `folder` is its dist-info or egg-info."""
+    """One installed distribution. `folder` is its dist-info, its egg-info, or an egg's EGG-INFO."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.name = folder, name_in(folder.name)
+        self.folder, self.name = folder, name_in(folder.parent.name if folder.name == "EGG-INFO" else folder.name)
         self.unreadable = ""  # describes a damaged metadata file, once such a file has been read
         self.version = "".join(re.findall(r"-([0-9][^-]*)", folder.stem)[:1]) or "".join(self._field("Version")[:1])
 
@@ -127,9 +130,31 @@ class Package:
                 found[canonical_name(requirement.name)] = requirement
         return found
 
+    @property
+    def is_from_setup_py_install(self) -> bool:
+        """Return whether `python setup.py install` has left the package, with no list of its files and no origin."""
+        lists = (self.folder / name for name in ("RECORD", "installed-files.txt"))
+        return self.folder.suffix != ".dist-info" and not self.checkout and not any(map(os.path.exists, lists))
+
+    def _files_of_an_egg(self) -> list[str]:
+        """Return the files of the top-level packages and modules that the egg or the egg-info names."""
+        parent, tops = self.folder.parent, self._text("top_level.txt").split()
+        patterns = (pattern for top in tops if top.isidentifier() for pattern in (f"{top}/**/*", f"{top}.*"))
+        files = (path for pattern in patterns for path in parent.glob(pattern) if path.is_file())
+        return [str(path.relative_to(parent)) for path in files]
+
+    @functools.cached_property
+    def _libraries_in_place(self) -> dict[str, str]:
+        """Map each library outside the environment that the stamp or a loader names to its path in a wheel."""
+        loaders = (self.folder.parent / name for name in self.recorded if editables.LOADER.fullmatch(name))
+        named = {path: name for loader in loaders for path, name in editables.libraries_named_by(loader).items()}
+        return {**(self.stamp.libraries_in_place if self.stamp else {}), **named}
+
     @functools.cached_property
     def recorded(self) -> list[str]:
         """Return the path of each installed file, relative to site-packages."""
+        if self.is_from_setup_py_install:
+            return self._files_of_an_egg()
         if old_list := self._text("installed-files.txt"):
             return [os.path.normpath(f"{self.folder.name}/{line}") for line in old_list.splitlines()]
         rows = filter(None, csv.reader(self._text("RECORD").splitlines()))
@@ -150,8 +175,8 @@ class Package:
         """Return the package's shared libraries, except for prebuilt opbuild entries, which each load checks anyway."""
         found = [Path(os.path.normpath(self.folder.parent / name)) for name in self.recorded if LIBRARY.search(name)]
         found = [path for path in found if path.exists() or ".data/" not in str(path)]
-        if self.stamp and self.stamp.libraries_in_place:
-            return sorted({*found, *map(Path, self.stamp.libraries_in_place)})
+        if self._libraries_in_place:
+            return sorted({*found, *map(Path, self._libraries_in_place)})
         for path in files_in_checkout(self.checkout) if self.checkout else ():
             if LIBRARY.search(path.name) and not is_for_another_python(path) and self._can_import(path):
                 found.append(path)
@@ -167,10 +192,12 @@ class Package:
 
     def _name_for_import(self, library: Path) -> tuple[str, bool]:
         """Return (the outermost regular package around the library, True), or (the library's module name, False)."""
-        declared = self.stamp.libraries_in_place.get(str(library)) if self.stamp else None
+        declared = self._libraries_in_place.get(str(library))
         roots = (self.folder.parent, Path(self.checkout, "src"), Path(self.checkout))
         inside = (library.relative_to(root) for root in roots if library.is_relative_to(root))
         parts = Path(declared or next(inside, library.name)).parts
+        if len(parts) > 1 and any(map(editables.LOADER.fullmatch, self.recorded)):
+            return parts[0], True  # the loader joins the package's Python files, which lie elsewhere, to its libraries
         for depth in range(1, len(parts)):
             is_its_own = self.checkout or "/".join((*parts[:depth], "__init__.py")) in self.recorded
             if is_its_own and (library.parents[len(parts) - 1 - depth] / "__init__.py").exists():
@@ -181,7 +208,8 @@ class Package:
     def python_names(self) -> list[str]:
         """Return the Python packages and modules that a user imports to get this distribution's ops."""
         holders = {name for name, is_package in map(self._name_for_import, self.op_libraries) if is_package}
-        on_top = {match[1] for name in self.recorded if (match := re.fullmatch(r"(?!__)(\w+)(?:/__init__)?\.py", name))}
+        files = (name for name in self.recorded if not editables.LOADER.fullmatch(name))
+        on_top = {match[1] for name in files if (match := re.fullmatch(r"(?!__)(\w+)(?:/__init__)?\.py", name))}
         wanted = {name for name in on_top if canonical_name(name) == self.name} or (() if holders else on_top)
         return sorted({*holders, *wanted}.difference(_NOT_FOR_USERS))
 
@@ -197,6 +225,8 @@ class Package:
         again = ["opbuild", "pip", "install", "--force-reinstall", "--no-deps"]
         if self.checkout:
             return shlex.join([*again, "-e", self.checkout])
+        if self.is_from_setup_py_install:  # an index may have another project of this name
+            return shlex.join([*again, "ITS_SOURCE_FOLDER"])
         if vcs := self._origin.get("vcs_info"):
             inner = f"#subdirectory={self._origin['subdirectory']}" if "subdirectory" in self._origin else ""
             return shlex.join([*again, f"{vcs['vcs']}+{self._origin['url']}@{vcs['commit_id']}{inner}"])
@@ -205,10 +235,19 @@ class Package:
         return shlex.join([*again, f"{self.name}=={self.release}"])
 
 
+def _unzipped_if_an_egg(entry: Path) -> Path:
+    """Return a temporary copy of a zipped egg that holds libraries, as the loader opens only files; or else `entry`."""
+    if entry.suffix == ".egg" and entry.is_file():
+        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(entry) as egg:
+            if any(map(LIBRARY.search, egg.namelist())):
+                egg.extractall(entry := scratch.lasting_name() / entry.name)
+    return entry
+
+
 def in_folders(folders: Iterable[str | Path]) -> list[Package]:
     """Return the packages in these folders, in that order."""
-    parents = dict.fromkeys(Path(os.path.realpath(folder)) for folder in folders)
-    kinds = ("*.dist-info", "*.egg-info")
+    parents = map(_unzipped_if_an_egg, dict.fromkeys(Path(os.path.realpath(folder)) for folder in folders))
+    kinds = ("*.dist-info", "*.egg-info", "EGG-INFO")
     return [
         Package(path) for parent in parents for kind in kinds for path in sorted(parent.glob(kind)) if path.is_dir()
     ]

@@ -80,7 +80,7 @@ def checkout_has_ops(folder: Path) -> bool:
 def _has_ops(folder: Path) -> bool:
     with contextlib.suppress(OSError):
         names = [line.partition(",")[0] for line in os.fsdecode((folder / "RECORD").read_bytes()).splitlines()]
-        is_ours_or_editable = any(name.startswith("__editable__") or name.endswith(STAMP) for name in names)
+        is_ours_or_editable = any("_editable" in name.partition("/")[0] or name.endswith(STAMP) for name in names)
         return is_ours_or_editable or _any_uses_torch(folder.parent / name for name in _own_libraries(names))
     return True  # unreadable, so leave it to the full check
 
@@ -88,5 +88,6 @@ def _has_ops(folder: Path) -> bool:
 def installed_with_ops(names: Collection[str]) -> set[str]:
     """Return the installed packages, among the given ones, that may have ops."""
     folders = (Path(entry) for entry in sys.path if names and os.path.isdir(entry))
+    eggs = {name_in(os.path.basename(entry)) for entry in sys.path if entry.endswith(".egg")}.intersection(names)
     found = ((name_in(path.name), path) for folder in folders for path in folder.glob("*.*-info"))
-    return {name for name, path in found if name in names and name not in TORCH and _has_ops(path)}
+    return eggs | {name for name, path in found if name in names and name not in TORCH and _has_ops(path)}

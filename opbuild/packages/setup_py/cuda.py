@@ -14,7 +14,7 @@ from opbuild.base import settings
 from opbuild.base.system import programs, scratch, tools
 from opbuild.base.targets import gpu
 from opbuild.errors import NoToolkit, OpBuildError
-from opbuild.packages import fetching
+from opbuild.packages import fetching, requirements
 from opbuild.packages.build import PackageBuild
 from opbuild.toolchain import choosing, torch_build
 from opbuild.toolchain.chosen import Toolchain
@@ -34,7 +34,7 @@ def _torchs_toolkit() -> str:
     return f"cuda-toolkit[nvcc,crt,nvvm,cccl,cudart]=={version}"
 
 
-def _fetch_if_none_suits(build: PackageBuild, request: choosing.Request) -> Toolchain:
+def _fetch_if_none_suits(build: PackageBuild, request: choosing.Request, *, must_last: bool) -> Toolchain:
     try:
         return choosing.choose(request)
     except NoToolkit as refusal:
@@ -42,11 +42,12 @@ def _fetch_if_none_suits(build: PackageBuild, request: choosing.Request) -> Tool
         if is_named_by_user or (torch_build.probe().cuda or (0, 0))[0] < _FIRST_WHOLE_TOOLKIT_IN_WHEELS:
             raise
         build.channel.say(f"no nvcc suits ({refusal.found[0]}), so {_torchs_toolkit()} is fetched for the build")
-    sys.path.append(fetching.folder_with(build.channel, [_torchs_toolkit()]))
+    folder = fetching.folder_with(build.channel, [_torchs_toolkit()])
+    sys.path.append(requirements.lasting_copy(build, folder) if must_last else folder)
     return choosing.choose(request)
 
 
-def _toolchain_for(build: PackageBuild) -> Toolchain | OpBuildError:
+def _toolchain_for(build: PackageBuild, *, must_last: bool) -> Toolchain | OpBuildError:
     """Return the CUDA toolchain, or why there is none. Its `archs` apply to a command with no usable architecture."""
     try:
         choosing.require_cuda_torch(build.label)
@@ -56,7 +57,7 @@ def _toolchain_for(build: PackageBuild) -> Toolchain | OpBuildError:
         needed = named or listed[-1:]
         special = gpu.merged(arch for device in gpus.capabilities for arch in gpu.special_to(needed, device))
         wanted = CudaRequest(build.label, gpus if gpus.devices else gpu.Gpus(), listed=needed, required=special)
-        chosen = _fetch_if_none_suits(build, choosing.Request(build.label, cuda=wanted))
+        chosen = _fetch_if_none_suits(build, choosing.Request(build.label, cuda=wanted), must_last=must_last)
     except OpBuildError as error:
         return error
     assert chosen.cuda
@@ -78,11 +79,15 @@ def _expose(toolchain: Toolchain) -> None:
     settings.export(CUDA_HOME=str(named[1]) if (named := settings.cuda_home()) else kit.home)
 
 
-def choose(build: PackageBuild) -> Toolchain | None:
-    """Choose the CUDA toolchain once, and set its variables. Return None if none suits, as CUDA may be optional."""
+def choose(build: PackageBuild, *, must_last: bool = False) -> Toolchain | None:
+    """Choose the CUDA toolchain once, and set its variables. Return None if none suits, as CUDA may be optional.
+
+    With `must_last`, a fetched toolkit stays after the command, for an editable install that rebuilds by itself.
+    """
     if not build.cuda:
         variables = map(settings.text, ("CUDA_HOME", "CC", "CXX", "TORCH_CUDA_ARCH_LIST"))
-        build.cuda = build.channel.remembered(["toolkit", build.label, *variables], lambda: _toolchain_for(build))
+        key = ["toolkit", build.label, *variables]
+        build.cuda = build.channel.remembered(key, lambda: _toolchain_for(build, must_last=must_last))
         if isinstance(build.cuda, OpBuildError):
             build.channel.suspect(build.cuda)
         else:
