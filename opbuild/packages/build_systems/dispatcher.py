@@ -27,6 +27,7 @@ from opbuild.base.system import children, scratch, tools
 from opbuild.base.targets import gpu
 from opbuild.cache.deps.inputs import Words
 from opbuild.cache.objects import launcher, server, service
+from opbuild.cache.objects.command import CommandResult
 from opbuild.cache.objects.progress import Progress
 from opbuild.cache.objects.scheduler import job_count
 from opbuild.cache.objects.workspace import CheckoutUse, Workspace
@@ -38,7 +39,8 @@ from opbuild.packages.setup_py import steps
 from opbuild.packages.setup_py.mending import Mender
 from opbuild.toolchain import identity, mends, torch_build
 from opbuild.toolchain.chosen import Toolchain
-from opbuild.toolchain.flags import flag_paths, options
+from opbuild.toolchain.cuda.toolkit import Toolkit
+from opbuild.toolchain.flags import flag_paths, flag_words, options
 from opbuild.toolchain.flags.options import Trait
 
 _READY, _STOP = "scratch/ready", "scratch/stop"  # files in a server's folder
@@ -49,16 +51,15 @@ _POLL_INTERVAL = 0.005  # seconds
 class _Workspace(Workspace):
     """A workspace whose objects also serve other build folders, as those often have random names."""
 
-    @property
-    def movable_folders(self) -> Sequence[str]:
-        return (*super().movable_folders, str(build_folders.containing(self.cwd)))
+    def movable_folders(self, named: Sequence[str]) -> Sequence[str]:
+        return (*super().movable_folders(named), str(build_folders.containing(self.cwd)))
 
 
 class Work(NamedTuple):
     """What one server has done."""
 
     were_reused: list[bool]
-    failures: list[str]  # the output of each compile that has failed
+    failures: list[CommandResult]
     cpu_features: set[str]
 
 
@@ -67,7 +68,7 @@ def _serve_until_stopped(serving: server.Server) -> Work:
         Path(_READY).touch()
         while not os.path.exists(_STOP):
             time.sleep(_POLL_INTERVAL)
-    failures = [result.printed for result in serving.results.values() if result.problem]
+    failures = [result for result in serving.results.values() if result.problem]
     workspace = replace(serving.workspace, commands=[command for command, _ in serving.made])
     return Work([was_reused for _, was_reused in serving.made], failures, steps._cpu_features(workspace))
 
@@ -121,32 +122,32 @@ class Dispatcher:
         self.errors: list[OpBuildError] = []
         self.work: list[Work] = []
 
-    def _with_real_toolkit(self, words: Words) -> Words:
-        """Replace the tool folder's paths by the toolkit's own, as an object's key knows how those can move."""
-        if not (self._cuda and (kit := self._cuda.toolkit)):
-            return words
-        merged, is_used = os.path.realpath(self._tools / "include"), False
+    def _with_real_folders(self, words: Words, kit: Toolkit) -> Words:
+        """Name the toolkit's include folders by their own paths, as an object's key knows how those can move."""
+        merged = os.path.realpath(self._tools / "include")
 
         def real(path: flag_paths.NamedPath) -> str:
-            nonlocal is_used
             there = os.path.realpath(path) if os.path.isabs(path) else path
-            is_used |= there in (merged, *kit.include_dirs)
-            return kit.include_dirs[0] if there == merged else there if path.startswith(f"{self._tools}/") else path
+            is_the_toolkits = path.startswith(f"{self._tools}/") or there in kit.include_dirs
+            return kit.include_dirs[0] if there == merged else there if is_the_toolkits else path
 
-        words = tuple(kit.nvcc if word == str(self._tools / "bin/nvcc") else word for word in words)
-        if is_nvcc := self._toolchain.is_nvcc(words):  # CMake's spelling, which means something else to gcc
-            split = (word.split("=", 1) if word.startswith("-isystem=") else [word] for word in words)
-            words = tuple(part for parts in split for part in parts)
-        words = tuple(flag_paths.rewritten(words, real))
-        return words + mends.as_system_folders(self._cuda.cuda_header_folders() if is_used and not is_nvcc else ())
+        return tuple(flag_paths.rewritten(words, real))
 
     def _mended(self, words: Words, cwd: Path) -> Words:
-        commands = [(self._with_real_toolkit(words), cwd)]
-        if self._cuda and self._toolchain.is_nvcc(words):
+        if not (self._cuda and (kit := self._cuda.toolkit)):
+            return self._mender.mended([(words, cwd)])[0]
+        words, others = tuple(kit.nvcc if word == str(self._tools / "bin/nvcc") else word for word in words), []
+        words = tuple(map(str, flag_words.with_response_files(self._label, words, cwd)))
+        if self._cuda.is_nvcc(words):
+            # CMake writes -isystem=FOLDER for nvcc. The cache does not read it so, as gcc gives it another meaning.
+            split = (word.split("=", 1) if word.startswith("-isystem=") else [word] for word in words)
+            words = tuple(part for parts in split for part in parts)
             # The package's other commands are not known. This stands for them, so a source for sm_90a alone stays so.
             plain = [arch._replace(suffix="") for arch in self._build.request.cuda_archs or self._cuda.archs[:1]]
-            commands.append((("nvcc", "-ccbin", self._cuda.nvcc_host[-1], *gpu.gencode(plain)), cwd))
-        return self._mender.mended(commands)[0]
+            others = [(("nvcc", "-ccbin", self._cuda.nvcc_host[-1], *gpu.gencode(plain)), cwd)]
+        elif {*flag_paths.paths_in(self._with_real_folders(words, kit))}.intersection(kit.include_dirs):
+            words += mends.as_system_folders(self._cuda.cuda_header_folders())
+        return self._with_real_folders(self._mender.mended([(words, cwd), *others])[0], kit)
 
     def _leave_for_rebuilds(self, words: Words, mended: Words, cwd: Path) -> None:
         """Write the mended command where the launcher finds it later, when an editable install rebuilds by itself."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from opbuild.base import settings
 from opbuild.base.diagnostics import diagnose
+from opbuild.base.diagnostics.problems import Terms
 from opbuild.base.system.tools import ask
 from opbuild.cache.objects.scheduler import job_count
 from opbuild.cache.objects.workspace import CheckoutUse
@@ -23,7 +25,7 @@ from opbuild.packages.build_systems.detection import Project
 from opbuild.packages.build_systems.dispatcher import Dispatcher
 from opbuild.packages.channel import Built
 from opbuild.packages.check import editables
-from opbuild.packages.setup_py import cuda, steps
+from opbuild.packages.setup_py import cuda, mending
 from opbuild.toolchain import torch_build
 from opbuild.toolchain.chosen import Toolchain
 
@@ -33,6 +35,11 @@ else:
     import tomli as tomllib
 
 
+_TERMS = Terms(
+    enable_intrinsics="set `CXXFLAGS=-march=native` on a CPU that has them",
+    flags="the package's flags",
+    force_header="set `CXXFLAGS='-include {}' NVCC_APPEND_FLAGS='-include {}'`",
+)
 _FIRST_CMAKE_FOR_CUDA_20 = (3, 25, 2)  # torch's CMake files ask for C++20 in CUDA sources too
 
 
@@ -65,7 +72,10 @@ def _export_toolkit(build: PackageBuild, toolchain: Toolchain, tools: Path, *, i
     # CMake asks nvcc where its toolkit lies, but it searches these places for a library before it searches there.
     settings.extend("CMAKE_PREFIX_PATH", [tools], first=True)
     settings.extend("CMAKE_LIBRARY_PATH", [tools / "lib64/stubs"])
-    settings.extend("LIBRARY_PATH", [tools / "lib64/stubs"])
+    # CMake writes no -L for a folder in LIBRARY_PATH, so a later rebuild would miss the toolkit's own folders.
+    own = toolchain.toolkit.library_dirs if toolchain.toolkit else ()
+    others = (folder for folder in settings.search_folders("LIBRARY_PATH") if folder not in own)
+    settings.export(LIBRARY_PATH=os.pathsep.join([*others, str(tools / "lib64"), str(tools / "lib64/stubs")]))
     if named := build.request.cuda_archs:
         kinds = (f"{arch.number}{'' if arch.ptx else '-real'}" for arch in named)
         settings.export(CUDAARCHS=";".join(kinds), FORCE_CUDA=settings.text("FORCE_CUDA") or "1")
@@ -86,11 +96,15 @@ def _failure(build: PackageBuild, label: str, dispatcher: Dispatcher, printed: s
     """Return why CMake, Meson or a command of theirs has failed, or None if the failure is not theirs."""
     if dispatcher.errors:
         return dispatcher.errors[0]
-    of_compilers = [output.without_colour(text) for work in dispatcher.work for text in work.failures]
+    failures = [each for work in dispatcher.work for each in work.failures]
+    of_compilers = [output.without_colour(each.printed) for each in failures]
     of_tool = output.configure_errors(printed)
     if output.has_stopped_building(printed) or (of_compilers and not of_tool):
         text = of_compilers[0] if of_compilers else output.since_the_last_command(printed)
-        problem = diagnose.from_output(text, build.root)
+        problem = diagnose.from_output(
+            text, build.root, otherwise=diagnose.ending(failures[0].status) if failures else ""
+        )
+        problem = mending.explained(problem, failures[0].words, build.root) if failures else problem
         found, action = diagnose.findings(text, problem, lambda path: path.startswith(f"{build.root}/")), "build"
     elif not of_tool:
         return None
@@ -99,7 +113,7 @@ def _failure(build: PackageBuild, label: str, dispatcher: Dispatcher, printed: s
     else:
         problem, found, action = of_tool[0], of_tool, "configure"
     log = logs.keep(places.writable(), label, printed + "".join(text for text in of_compilers if text not in printed))
-    return problem.error(f"cannot {action} {label}", found=found, log=log, terms=steps._TERMS)
+    return problem.error(f"cannot {action} {label}", found=found, log=log, terms=_TERMS)
 
 
 def _report_work(build: PackageBuild, hook: str, dispatcher: Dispatcher, folders: BuildFolders) -> None:

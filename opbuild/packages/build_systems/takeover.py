@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from importlib.util import find_spec
 
 from opbuild.packages.build import PackageBuild
 from opbuild.packages.build_systems import detection
@@ -13,7 +14,7 @@ def around(build: PackageBuild, hook: str) -> contextlib.AbstractContextManager[
 
     A metadata hook counts too: for a backend that has none, such as meson-python, pip builds the wheel in its place.
     """
-    if not (project := detection.inspect(build.root)):
+    if "get_requires" in hook or not (project := detection.inspect(build.root)) or not find_spec("torch"):
         return contextlib.nullcontext()
     from opbuild.packages.build_systems import serving  # imported late, as most builds do not need it
 
