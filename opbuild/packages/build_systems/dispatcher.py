@@ -142,6 +142,8 @@ class Dispatcher:
             # CMake writes -isystem=FOLDER for nvcc. The cache does not read it so, as gcc gives it another meaning.
             split = (word.split("=", 1) if word.startswith("-isystem=") else [word] for word in words)
             words = tuple(part for parts in split for part in parts)
+            # Meson leaves quotes within an include folder that has a space. Only those around our folder are removed.
+            words = tuple(word.replace("'", "") if f"'{self._tools}/" in word else word for word in words)
             # The package's other commands are not known. This stands for them, so a source for sm_90a alone stays so.
             plain = [arch._replace(suffix="") for arch in self._build.request.cuda_archs or self._cuda.archs[:1]]
             others = [(("nvcc", "-ccbin", self._cuda.nvcc_host[-1], *gpu.gencode(plain)), cwd)]
