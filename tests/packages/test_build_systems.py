@@ -318,13 +318,13 @@ ONCE = {
 }
 
 
-def install_real(requirement, folder, *, ok=True, **how):
+def install_real(requirement, folder, *, ok=True, settings=(), **how):
     """Install from the index for sm_80, and return the environment with what opbuild has said."""
     name = requirement.partition("=")[0]
     env = projects.Environment(folder / "env")
     variables, _ = projects.logging_tools(folder / "tools", cuda.find_toolkit("pip").nvcc, **how)
     words = (requirement, "--no-deps", "--no-binary", name, "--cuda-arch", "8.0")
-    print(said := env.opbuild("pip", "install", *words, ok=ok, timeout=7200, **variables).stderr)
+    print(said := env.opbuild("pip", "install", *words, ok=ok, timeout=7200, **variables, **dict(settings)).stderr)
     return env, said
 
 
@@ -353,3 +353,13 @@ def test_natten_configures_and_one_kernel_compiles(tmp_path, cache):
     assert "opbuild: cannot" not in said
     real = [path for path in cache.glob("*/objects/*/*/*/unit.o") if path.stat().st_size > 100_000]
     assert list(map(cuda.images, real)) == [["sm_80"]]
+
+
+@pytest.mark.packages
+def test_deepmd_kit_configures_and_one_source_on_torchs_headers_compiles(tmp_path, cache):
+    settings = {"DP_ENABLE_TENSORFLOW": 0}
+    _, said = install_real(
+        "deepmd-kit==3.2.0", tmp_path, ok=None, settings=settings, compiles_only=["pt/print_summary"]
+    )
+    assert "opbuild: cannot" not in said
+    assert any(b"enable_mpi" in path.read_bytes() for path in cache.glob("*/objects/*/*/*/unit.o"))
