@@ -1,6 +1,6 @@
 """Times a CMake package's second install into a new environment against its first under plain pip, in wall time.
 
-python benchmarks/cmake_install.py [--package NAME VERSION]
+python benchmarks/cmake_install.py [--only NAME...]
 
 It needs CMake and an index, and with a CUDA build of torch also the `cuda` extra. Plain pip builds without isolation.
 It gets the toolkit that opbuild has put together, because torch's CMake files do not accept NVIDIA's wheels.
@@ -10,12 +10,16 @@ from __future__ import annotations
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import common
 import install
+
+# Each has its version, and the build requirements that plain pip must be given.
+PACKAGES = {"metatensor-torch": ("0.10.9", ["metatensor-core>=0.2.7,<0.3"]), "vesin-torch": ("0.7.0", [])}
 
 
 def what_pip_needs(cache: Path) -> dict[str, object]:
@@ -26,21 +30,32 @@ def what_pip_needs(cache: Path) -> dict[str, object]:
     return homes | {"CUDACXX": nvcc, "PATH": os.pathsep.join([str(nvcc.parent), common.environment()["PATH"]])}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--package", nargs=2, metavar=("NAME", "VERSION"), default=("vesin-torch", "0.7.0"))
-    package = install.Package(*parser.parse_args().package)
-    with tempfile.TemporaryDirectory() as folder:
-        sources, cache = [install.fetch(package, Path(folder, "package"))], Path(folder, "cache")
-        first = install.timed(["opbuild", "pip", "install"], sources, OPBUILD_CACHE_DIR=cache)
-        second = install.timed(["opbuild", "pip", "install"], sources, OPBUILD_CACHE_DIR=cache)
-        plain = install.timed(["pip", "install", "--no-build-isolation"], sources, **what_pip_needs(cache))
+def rows_for(name: str, folder: Path) -> list[list[str]]:
+    (version, needs), cache = PACKAGES[name], folder / "cache"
+    sources = [install.fetch(install.Package(name, version), folder / "package")]
+    first = install.timed(["opbuild", "pip", "install"], sources, OPBUILD_CACHE_DIR=cache)
+    second = install.timed(["opbuild", "pip", "install"], sources, OPBUILD_CACHE_DIR=cache)
+    if needs:
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", folder / "needs", *needs], check=True
+        )
+    variables = what_pip_needs(cache) | {"PYTHONPATH": folder / "needs"}
+    plain = install.timed(["pip", "install", "--no-build-isolation"], sources, **variables)
     if not first.libraries == second.libraries == plain.libraries != []:
         sys.exit(f"the installs have different libraries: {first.libraries}, {second.libraries}, {plain.libraries}")
-    rows = [
-        [name, f"{ours.seconds:.1f}", f"{plain.seconds:.1f}", f"{plain.seconds / ours.seconds:.1f}x"]
-        for name, ours in {package.name: first, "- again": second}.items()
+    return [
+        [label, f"{ours.seconds:.1f}", f"{plain.seconds:.1f}", f"{plain.seconds / ours.seconds:.1f}x"]
+        for label, ours in {name: first, "- again": second}.items()
     ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PACKAGES, default=list(PACKAGES))
+    rows = []
+    for name in parser.parse_args().only:
+        with tempfile.TemporaryDirectory() as folder:
+            rows += rows_for(name, Path(folder))
     print(common.machine())
     common.print_table(["Install, in s", "opbuild", "pip's first", "Speed-up"], rows)
 

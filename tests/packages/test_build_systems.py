@@ -157,7 +157,7 @@ def test_a_configure_error_gives_one_message(kind, install, tmp_path):
     meson = {"meson_build": "project('demo')\nerror('Absent is needed')"}
     _, said = install(project(tmp_path / "demo", kind, **(meson if kind == "meson-python" else lists)), ok=False)
     assert said.count("opbuild: cannot") == 1
-    assert re.search(r"opbuild: cannot configure demo\n  found .*(CMakeLists.txt:5|meson.build:2).*Absent", said)
+    assert re.search(r"opbuild: cannot configure demo\n  found .*(CMakeLists.txt:5|meson.build:2).*\n?.*Absent", said)
 
 
 @pytest.mark.slow
@@ -207,6 +207,21 @@ def test_a_broken_editable_install_is_refused_and_the_doctor_sees_it_without_a_s
     install(*words, "--no-check")
     (env.packages / "demo-1.dist-info/opbuild.json").unlink()
     assert packages_in(env)["demo"]["status"] == "BROKEN"
+
+
+@pytest.mark.slow
+def test_a_launcher_that_the_script_names_runs_behind_ours(install, tmp_path):
+    theirs = support.script(tmp_path / "theirs", f'echo "$@" >>{tmp_path}/seen; exec "$@"')
+    script = SETUP.replace('"cmake", source,', f'"cmake", source, "-DCMAKE_CXX_COMPILER_LAUNCHER={theirs}",')
+    assert "0 of 2 objects from the cache" in install(project(tmp_path / "demo", "by hand", setup_py=script))[1]
+    assert re.search(r"-std=c\+\+(17|20) .*other.cpp", (tmp_path / "seen").read_text())
+
+
+@pytest.mark.slow
+def test_a_project_that_replaces_the_launcher_is_told_what_it_loses(install, tmp_path):
+    lists = LISTS.replace("c++14", "c++20") + "set_target_properties(op PROPERTIES CXX_COMPILER_LAUNCHER env)"
+    _, said = install(project(tmp_path / "demo", "by hand", CMakeLists_txt=lists))
+    assert "sets a compiler launcher of its own, so its compiles get no mends and no cache" in said
 
 
 def configure_for_another_torch(folder, build_folder):
@@ -311,6 +326,7 @@ from metatensor.torch import Labels
 assert Labels(["a"], torch.tensor([[3], [5]])).position([5]) == 1
 """
 OPEN = "torch.ops.load_library(*__import__('glob').glob(sys.prefix + '/lib/*/site-packages/{}'))"
+CMAKES_CHECKS = ("CompilerId", "cmTC_", "a_dlink")  # these must really be compiled
 # Each has the code that uses the package, and the requirements that this code needs.
 ONCE = {
     "metatensor-torch==0.10.9": (METATENSOR, ["metatensor-core>=0.2.7,<0.3"]),
@@ -342,14 +358,14 @@ def test_a_real_package_installs_whole(requirement, tmp_path, cache):
     code, needs = ONCE[requirement]
     assert re.search(r"built \d+ librar.*; 0 of [1-9]\d* objects from the cache", said)
     if needs:
-        env.run("-m", "pip", "install", "--no-deps", *needs)
+        env.run("-m", "pip", "install", *needs)
     assert packages_in(env)[requirement.partition("=")[0]]["status"] == "loads"
     env.run("-c", f"import sys, torch\n{code}", cwd="/")
 
 
 @pytest.mark.packages
 def test_natten_configures_and_one_kernel_compiles(tmp_path, cache):
-    _, said = install_real("natten==0.21.7", tmp_path, ok=None, compiles_only=["reference/source_0.cu"])
+    _, said = install_real("natten==0.21.7", tmp_path, ok=None, compiles_only=[*CMAKES_CHECKS, "reference/source_0.cu"])
     assert "opbuild: cannot" not in said
     real = [path for path in cache.glob("*/objects/*/*/*/unit.o") if path.stat().st_size > 100_000]
     assert list(map(cuda.images, real)) == [["sm_80"]]
@@ -359,7 +375,7 @@ def test_natten_configures_and_one_kernel_compiles(tmp_path, cache):
 def test_deepmd_kit_configures_and_one_source_on_torchs_headers_compiles(tmp_path, cache):
     settings = {"DP_ENABLE_TENSORFLOW": 0}
     _, said = install_real(
-        "deepmd-kit==3.2.0", tmp_path, ok=None, settings=settings, compiles_only=["pt/print_summary"]
+        "deepmd-kit==3.2.0", tmp_path, ok=None, settings=settings, compiles_only=[*CMAKES_CHECKS, "pt/print_summary"]
     )
     assert "opbuild: cannot" not in said
     assert any(b"enable_mpi" in path.read_bytes() for path in cache.glob("*/objects/*/*/*/unit.o"))

@@ -22,6 +22,7 @@ from opbuild.packages.build_systems import tool_folder
 _CACHE = "CMakeCache.txt"
 _MESONS_MEMORY = ("meson-private/coredata.dat", "meson-private/cmd_line.txt")
 _REMEMBERED_PROGRAM_OR_FOLDER = re.compile(r"(?m)^(?!SKBUILD)(?:\w+:FILEPATH|\w+_DIR:PATH)=(/[^;\n]*)$")
+_LAUNCHER = re.compile(r"^(?:-D)?CMAKE_(?:C|CXX|CUDA)_COMPILER_LAUNCHER(?::\w+)?=(?=.)")
 _CONFIGURES_NOTHING = ("-E", "-P", "--install", "--version", "--help", "--preset")
 
 
@@ -102,6 +103,8 @@ class BuildFolders:
         elif programs & {"make", "gmake", "ninja"} or (programs & {"cmake", "cmake3"} and "--build" in words):
             self._refuse_if_for_other_tools(cwd / (_value_of("--build", words) or _value_of("-C", words)))
         elif programs & {"cmake", "cmake3"} and not any(word in _CONFIGURES_NOTHING for word in words):
+            for place, word in enumerate(words):  # a launcher that the script names, such as ccache, goes behind ours
+                arguments[place] = _LAUNCHER.sub(lambda start: f"{start[0]}{self._tools}/launch;", word)
             configured = (each for each in named if os.path.exists(each / _CACHE))
             folder = cwd / given if (given := _value_of("-B", words)) else next(configured, cwd)
             if folder not in self.used:
@@ -124,6 +127,10 @@ class BuildFolders:
             yield
         finally:
             self._is_watching = False
+
+    def has_new_objects(self) -> bool:
+        objects = (path for folder in self.used for path in folder.glob("**/CMakeFiles/*.dir/**/*.o"))
+        return any(path.stat().st_mtime >= self._started for path in objects)
 
     def finish(self, output: str) -> None:
         """Mark the folders that CMake has configured. Raise if a shell script, which is not seen, used an old one."""

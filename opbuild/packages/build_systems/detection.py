@@ -28,7 +28,7 @@ def inspect(root: Path) -> Project | None:
     if not re.search(r"cmake|meson|skbuild|scikit.build", scripts):
         return None
     files = [path for path in project.files_in_checkout(root) if path.name in _BUILD_FILES or path.suffix == ".cmake"]
-    lists = _text_of(*files)
+    lists = re.sub("#.*", "", _text_of(*files))
     if not (files and "torch" in scripts + lists):
         return None
     return Project(bool(re.search(r"(?:find_package|dependency)\s*\(\s*'?torch", lists)), "cuda" in lists)

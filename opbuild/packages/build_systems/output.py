@@ -83,9 +83,12 @@ def since_the_last_command(text: str) -> str:
 
 
 def configure_errors(text: str) -> list[Problem]:
-    """Return the first errors of CMake or Meson itself, each on one line."""
-    errors = dict.fromkeys(_CMAKES_ERROR.findall(text) or _MESONS_ERROR.findall(text))
-    return [Problem(Kind.UNEXPLAINED, shorten(" ".join(error.split()))) for error in errors][:_MOST_ERRORS]
+    """Return the first errors of CMake or Meson itself. Each of CMake's takes two lines: its place, and its text."""
+    lines = []
+    for error in [*dict.fromkeys(_CMAKES_ERROR.findall(text) or _MESONS_ERROR.findall(text))][:_MOST_ERRORS]:
+        place, _, message = error.partition("\n")
+        lines += [place, f"    {' '.join(message.split())}"] if message else [place]
+    return [Problem(Kind.UNEXPLAINED, shorten(line)) for line in lines]
 
 
 def has_stopped_building(text: str) -> bool:

@@ -108,7 +108,7 @@ def _failure(build: PackageBuild, label: str, dispatcher: Dispatcher, printed: s
         found, action = diagnose.findings(text, problem, lambda path: path.startswith(f"{build.root}/")), "build"
     elif not of_tool:
         return None
-    elif isinstance(build.cuda, OpBuildError) and re.search("(?i)cuda|nvcc", of_tool[0].text):
+    elif isinstance(build.cuda, OpBuildError) and re.search("(?i)cuda|nvcc", " ".join(map(str, of_tool))):
         return build.cuda
     else:
         problem, found, action = of_tool[0], of_tool, "configure"
@@ -164,4 +164,6 @@ def around(build: PackageBuild, hook: str, found: Project) -> Iterator[None]:
         has_stopped = output.has_stopped_building(printed.text) or output.has_stopped_configuring(printed.text)
         if (has_failed or has_stopped) and (failure := _failure(build, label, dispatcher, printed.text)):
             build.channel.fail(failure)
+        if not dispatcher.work and not dispatcher.errors and folders.has_new_objects():
+            build.channel.say(f"{label} sets a compiler launcher of its own, so its compiles get no mends and no cache")
         folders.finish(printed.text)

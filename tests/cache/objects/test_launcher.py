@@ -4,14 +4,17 @@ import contextlib
 import os
 import random
 import shutil
+import socket
 import subprocess
+import threading
 
 import pytest
 
 from opbuild.base.system import tools
 from opbuild.cache.deps import lists
+from opbuild.cache.objects import launcher
 from opbuild.cache.objects.command import take_apart
-from opbuild.cache.objects.server import Server, launcher_command
+from opbuild.cache.objects.server import Server, answer_launchers, launcher_command, referral
 from opbuild.cache.objects.workspace import Workspace
 from opbuild.cache.store import places
 from opbuild.toolchain.chosen import Toolchain
@@ -138,8 +141,8 @@ def test_a_caller_with_other_variables_gets_the_object_that_those_give(server, p
 
 
 def test_ninja_builds_again_after_an_edit_of_a_header_that_only_a_hit_has_listed(server, project):
-    launcher = subprocess.list2cmdline(launcher_command(server.workspace.folder))
-    rule = f"command = {launcher} g++ '-Iinclude $$x' -MD -MT $out -MF $out.d -o $out -c $in"
+    in_front = subprocess.list2cmdline(launcher_command(server.workspace.folder))
+    rule = f"command = {in_front} g++ '-Iinclude $$x' -MD -MT $out -MF $out.d -o $out -c $in"
     text = f"rule cxx\n  {rule}\n  depfile = $out.d\n  deps = gcc\nbuild out/k.o: cxx src/k.cpp\n"
     (project / "build.ninja").write_text(text)
 
@@ -157,6 +160,22 @@ def test_ninja_builds_again_after_an_edit_of_a_header_that_only_a_hit_has_listed
     assert was_reused() == [False]
 
 
+def test_a_referred_launcher_runs_the_new_words_with_the_new_variables(server, project, tmp_path):
+    def refer(cwd, words, variables):
+        return referral(server.workspace.folder, (*words, "-Iinclude $x"), {**variables, "ADDED": "yes"})
+
+    (tmp_path / "first/scratch").mkdir(parents=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"../first/{launcher.SOCKET}")
+        listener.listen()
+        threading.Thread(target=answer_launchers, args=(listener, refer), daemon=True).start()
+        in_front = launcher_command(tmp_path / "first")
+        support.run(*in_front, "g++", "-c", "src/k.cpp", cwd=project)
+        assert list(server.results) == ["k.o"]
+        assert support.run(*in_front, "sh", "-c", 'echo "$ADDED $0"', cwd=project).stdout == "yes -Iinclude $x\n"
+        listener.shutdown(socket.SHUT_RDWR)
+
+
 def test_an_equals_sign_within_an_options_name_names_no_depfile(project):
     words = ("nvcc", "-Xcompiler=-MMD", "-MD", "-c", "src/k.cpp", "-o", "k.o")
     assert take_apart(words, project).depfile.path == "k.d"
@@ -167,7 +186,7 @@ def test_cmake_takes_the_launcher_as_it_is(server, project):
     lists_file = "cmake_minimum_required(VERSION 3.20)\nproject(k CXX)\nadd_library(k src/k.cpp)\n"
     (project / "CMakeLists.txt").write_text(f"{lists_file}target_include_directories(k PRIVATE headers)\n")
     (project / "include $x").rename(project / "headers")
-    launcher = ";".join(launcher_command(server.workspace.folder))
+    in_front = ";".join(launcher_command(server.workspace.folder))
 
     def was_reused(*arguments):
         server.results.clear()
@@ -175,7 +194,7 @@ def test_cmake_takes_the_launcher_as_it_is(server, project):
         return [result.was_reused for result in server.results.values()]
 
     was_reused(
-        "-B", "made", "-GNinja", f"-DCMAKE_MAKE_PROGRAM={tools.ninja()}", f"-DCMAKE_CXX_COMPILER_LAUNCHER={launcher}"
+        "-B", "made", "-GNinja", f"-DCMAKE_MAKE_PROGRAM={tools.ninja()}", f"-DCMAKE_CXX_COMPILER_LAUNCHER={in_front}"
     )
     assert was_reused("--build", "made") == [False]
     assert was_reused("--build", "made", "--clean-first") == [True]
