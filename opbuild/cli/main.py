@@ -44,9 +44,18 @@ def _parser() -> argparse.ArgumentParser:
         "pip wheel --cuda-arch '8.0 9.0' --no-deps causal-conv1d",
         has_json=False,
     )
-    pip.add_argument("--cuda-arch", metavar="LIST", help="build for these GPUs only; native means the visible ones")
-    pip.add_argument("--no-check", action="store_true", help="build with the mends, and refuse nothing")
     pip.add_argument("words", nargs="*", metavar="install|wheel ARGS", help="pip's own arguments")
+    uv = _command(
+        commands,
+        "uv",
+        "run uv, so that packages build against the project's torch, and are built again when that changes",
+        "uv add chamferdist",
+        "uv sync --cuda-arch 9.0",
+        "uv run train.py",
+        "uv pip install -r requirements.txt",
+        has_json=False,
+    )
+    uv.add_argument("words", nargs="*", metavar="ARGS", help="uv's own arguments")
 
     prebuild = _command(
         commands,
@@ -73,9 +82,12 @@ def _parser() -> argparse.ArgumentParser:
     prebuild.add_argument("--compile-commands", metavar="FILE", help="write a compile_commands.json for clangd")
 
     summary = "show each decision, then really build, load and step"
-    examples = ("doctor", "doctor --installed", "doctor async_io my_package.ops:MyBuilder", "doctor --json")
+    examples = ("doctor", "doctor --installed --fix", "doctor async_io my_package.ops:MyBuilder", "doctor --json")
     doctor = _command(commands, "doctor", summary, *examples)
     doctor.add_argument("--installed", action="store_true", help="check every installed package that has torch ops")
+    doctor.add_argument("--fix", action="store_true", help="with --installed: build again what is broken or stale")
+    about = "with --installed: judge for these GPUs, and not for the visible ones"
+    doctor.add_argument("--cuda-arch", metavar="LIST", action="append", default=[], help=about)
     doctor.add_argument("ops", nargs="*", metavar="OP", help="try these, named as for prebuild, instead of ours")
     for reader in (prebuild, doctor):
         about = "the ops that a job has noted there, with OPBUILD_RECORD"
@@ -101,21 +113,26 @@ def _parser() -> argparse.ArgumentParser:
     run = _command(
         commands,
         "run",
-        "run a command in which opbuild builds the ops of DeepSpeed and of torch's cpp_extension",
+        "run a command in which opbuild builds the ops of DeepSpeed, of torch's cpp_extension, and of each pip and uv",
         "run -- deepspeed train.py",
         "run -- torchrun --nproc-per-node 8 train.py",
+        "run --cuda-arch 9.0 -- bash setup.sh",
         "run -- python setup.py build_ext --inplace",
         has_json=False,
     )
-    about = "take over torch's load, load_inline and BuildExtension, or leave them alone"
+    about = "take over torch's load, load_inline and BuildExtension, and pip and uv; or leave them alone"
     run.add_argument("--cpp-extension", action=argparse.BooleanOptionalAction, default=True, help=about)
+    for installer in (pip, uv, run):
+        about = "build packages for these GPUs only; native means the visible ones"
+        installer.add_argument("--cuda-arch", metavar="LIST", action="append", default=[], help=about)
+        installer.add_argument("--no-check", action="store_true", help="build with the mends, and refuse nothing")
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     return parser
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
-    if words[:1] == ["pip"] and words[1:] not in (["-h"], ["--help"]):  # argparse would reject pip's options
-        return argparse.Namespace(command="pip", words=words[1:])
+    if words[:1] in (["pip"], ["uv"]) and words[1:] not in (["-h"], ["--help"]):  # argparse would reject their options
+        return argparse.Namespace(command=words[0], words=words[1:], is_under_run=False)
     return _parser().parse_args(words)
 
 
@@ -135,9 +152,8 @@ def _run(arguments: argparse.Namespace) -> int:
     return 1
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-    if arguments.command != "run":  # `run` passes its streams to the user's command unchanged
+def _run_to_the_end(arguments: argparse.Namespace) -> int:
+    if arguments.command not in ("run", "uv"):  # these pass their streams to the user's command unchanged
         output.prepare_streams()
     try:
         status = _run(arguments)
@@ -152,3 +168,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         announce(f"{arguments.command} cannot write its output or go on: {error.strerror or error}")
         return 1
     return status
+
+
+def run(*words: str) -> int:
+    return _run_to_the_end(_parse(list(words)))
+
+
+def stand_in_for(installer: str, *words: str) -> int:
+    """Act as the pip or the uv that a command under `opbuild run` has started."""
+    return _run_to_the_end(argparse.Namespace(command=installer, words=list(words), is_under_run=True))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run(*(sys.argv[1:] if argv is None else argv))

@@ -1,4 +1,4 @@
-"""Implements `opbuild pip install` and `opbuild pip wheel`."""
+"""Implements `opbuild pip install` and `opbuild pip wheel`, and each pip that `opbuild run` starts."""
 
 from __future__ import annotations
 
@@ -10,30 +10,27 @@ import sys
 
 from opbuild.base import settings
 from opbuild.errors import OpBuildError
-from opbuild.packages import pip_seams
+from opbuild.packages import hooking, pip_seams
 from opbuild.packages.gate import Gate, refuse_a_tool_environment
-from opbuild.toolchain import torch_build
 
 
 def main(arguments: argparse.Namespace) -> int:
     settings.refuse_misspelt_names()
-    refuse_a_tool_environment()
+    if not arguments.is_under_run:
+        refuse_a_tool_environment()
     if not arguments.words:
         raise OpBuildError("pip needs a command", "install or wheel", fix="for example: opbuild pip install mmcv")
     if sys.path[0] in ("", os.getcwd()):  # `python -m` adds the working directory; hide it from pip
         del sys.path[0]
-    try:
-        torch_build.probe()
-    except OpBuildError as error:
-        fix = "install torch first, with pip itself: packages are built for the torch that is installed"
-        raise OpBuildError(error.summary, error.needed, error.found, fix) from None
-    variables = settings.environment()
+    variables = hooking.environment()
     gc.set_threshold(100_000)  # rarer garbage collection makes up for opbuild's start-up time
     with contextlib.ExitStack() as stack:
         gate = Gate(stack)
-        gate.finish(status := pip_seams.run(arguments.words, gate))
+        gate.finish(status := pip_seams.run(arguments.words, gate, is_under_run=arguments.is_under_run))
     gc.freeze()  # skip the slow garbage collection of pip's objects at exit
     if gate.checks_afterwards and not status:
         sys.stdout.flush()
-        os.execve(sys.executable, [sys.executable, "-m", "opbuild", "doctor", "--installed"], variables)
+        os.execve(
+            sys.executable, hooking.call_in(sys.executable, "cli.main", "run", "doctor", "--installed"), variables
+        )
     return status

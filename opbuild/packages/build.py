@@ -7,11 +7,13 @@ import contextlib
 import functools
 import os
 import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opbuild.base import settings
-from opbuild.packages import channel, project
+from opbuild.packages import channel, named_gpus, project
 
 if TYPE_CHECKING:
     from opbuild.errors import OpBuildError
@@ -24,6 +26,9 @@ class PackageBuild:
     def __init__(self) -> None:
         self.root, self.channel = Path.cwd(), channel.of_this_process()
         self.request = self.channel.request
+        self.find_origin: Callable[[], Mapping[str, Any]] = lambda: self._origin_under_pip  # see Stamp.origin
+        # Where the installer is uv, this gives a folder for sys.path that has the requirements.
+        self.fetch: Callable[[Sequence[str]], str] | None = None
         self.users_arch_list = settings.text("TORCH_CUDA_ARCH_LIST")  # before the script can change it
         self.is_prepared = False  # whether `prepared_build` has set this process up for the setup.py
         self.cuda: Toolchain | OpBuildError | None = None  # the CUDA toolchain, or why none suits; None until chosen
@@ -34,6 +39,17 @@ class PackageBuild:
         self.downloaded_wheels: list[Path] = []  # the prebuilt wheels that the setup.py has downloaded
         self.stack = contextlib.ExitStack()
         self.stack.callback(_restore_variables, settings.environment())
+
+    @property
+    def _origin_under_pip(self) -> dict[str, str]:
+        url = self.request.source_urls.get(str(self.root))
+        return {"url": project.without_secrets(url)} if url else {}
+
+    def settle_gpus(self) -> None:
+        """Read --cuda-arch, if the command could not, as it did not know which torch this build gets."""
+        if self.request.typed_archs:
+            archs = named_gpus.for_this_torch(self.request.typed_archs)
+            self.request = self.request._replace(cuda_archs=archs, typed_archs=())
 
     @functools.cached_property
     def label(self) -> str:
@@ -58,6 +74,8 @@ def of_this_process() -> PackageBuild:
     """Return this process's build, created on the first call. Only hooks call this; other code is passed the build."""
     build = PackageBuild()
     atexit.register(build.stack.close)
+    if "torch" in sys.modules:  # a setup.py has begun the build, under `opbuild run`
+        build.settle_gpus()
     return build
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from opbuild.base import settings
 from opbuild.base.system import children
 from opbuild.errors import OpBuildError
-from opbuild.packages import channel, pip_seams, project
+from opbuild.packages import hooking, pip_seams, project
 from opbuild.packages.build import of_this_process
 from opbuild.packages.channel import Channel
 
@@ -19,8 +19,7 @@ _HAS_THE_MODULE = {"pkg_resources": "setuptools<81", "wheel": "wheel"}
 
 def _fetch(ours: Channel, requirements: Sequence[str], *, only_missing: bool) -> str | OpBuildError:
     folder, variables = tempfile.mkdtemp(prefix=project.FETCHED, dir=ours.folder), settings.environment()
-    variables.pop(channel.VARIABLE, None)  # a build requirement is itself built by plain pip
-    with children.Python(variables) as child:
+    with children.Python(hooking.without_run(variables)) as child:  # a requirement is itself built by plain pip
         try:
             if not child.call(pip_seams.fetch, requirements, folder, ours.request, only_missing=only_missing):
                 return folder
@@ -33,6 +32,8 @@ def _fetch(ours: Channel, requirements: Sequence[str], *, only_missing: bool) ->
 
 def folder_with(ours: Channel, requirements: Sequence[str], *, only_missing: bool = False) -> str:
     """Return a folder for sys.path with these packages. `only_missing` leaves out packages that are installed."""
+    if fetch := of_this_process().fetch:
+        return ours.remembered(sorted(requirements), lambda: fetch(requirements))
     key = [sorted(requirements), only_missing and [entry for entry in sys.path if project.FETCHED in entry]]
     folder = ours.remembered(key, lambda: _fetch(ours, requirements, only_missing=only_missing))
     if isinstance(folder, OpBuildError):

@@ -3,46 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
-import re
-import shutil
 import sys
-import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opbuild.base import settings
 from opbuild.base.system import scratch
-from opbuild.base.targets import gpu
 from opbuild.errors import OpBuildError, announce
-from opbuild.packages import channel, hooking
-from opbuild.packages.channel import Channel, Destination, InstallRequest, Report
+from opbuild.packages import hooking, named_gpus, outcome
+from opbuild.packages.channel import Channel, Destination, InstallRequest
 from opbuild.packages.check import scanning
 from opbuild.toolchain import torch_build
 
 if TYPE_CHECKING:
     from opbuild.packages.check.verdict import Verdict
-
-_POLL_INTERVAL = 0.05  # seconds between polls for messages from the builds
-
-
-def _cuda_archs(lists: Sequence[str]) -> tuple[gpu.CudaArch, ...]:
-    """Parse the values of --cuda-arch. `native` stands for the visible GPUs."""
-    if not all(text.strip(" ,;") for text in lists):
-        raise OpBuildError("--cuda-arch is empty", fix="give it a list such as 9.0, or native; or leave it out")
-    listed, wants_native = re.subn(r"(?i)\bnative\b", "", " ".join(lists))
-    archs, torch = gpu.parse_list(listed, "--cuda-arch"), torch_build.probe()
-    if lists and not torch.cuda:
-        fix = "install a CUDA build of torch first, or leave the option out"
-        raise OpBuildError("--cuda-arch cannot be met", "a CUDA build of torch", f"torch {torch.version}", fix)
-    if wants_native:
-        from opbuild.toolchain.cuda import gpu as gpu_probe
-
-        if not (gpus := gpu_probe.probe()).devices:
-            raise OpBuildError("--cuda-arch native cannot be met", "a GPU", str(gpus), "name the GPUs, as 9.0 does")
-        archs += tuple(map(gpu.CudaArch, gpu.within_reach(gpus, torch.cuda or (0, 0)).capabilities))
-    return gpu.merged(archs)
 
 
 class Gate:
@@ -54,33 +31,49 @@ class Gate:
     def __init__(self, stack: contextlib.ExitStack) -> None:
         self.errors: list[OpBuildError] = []
         self.checks_afterwards = False
-        self._channel, self._report = Channel(stack.enter_context(scratch.private_folder())), Report()
-        self._variables, self._place, self._checks = settings.environment(), "", False
+        self._channel = Channel(stack.enter_context(scratch.private_folder()))
+        self._relay = self._channel.keep_relaying(stack)
+        self._variables, self._place, self._checks = hooking.without_run(settings.environment()), "", False
         self._verdicts: dict[str, Verdict] = {}  # by name, for the packages that pip is about to install
         self._built: Collection[str] = ()  # the names of the packages that this command has built
         self._refused_wheels: dict[str, OpBuildError] = {}  # why each prebuilt wheel was refused, by name
         self._warnings: list[str] = []
-        self._has_passed, self._relaying, self._is_over = False, threading.Lock(), threading.Event()
-        stack.callback(self._is_over.set)
-
-    def _relay(self) -> Report:
-        with self._relaying:
-            self._channel.relay_to(self._report)
-        return self._report
-
-    def _keep_relaying(self) -> None:
-        while not self._is_over.wait(_POLL_INTERVAL):
-            self._relay()
+        self._has_passed = False
+        self._new_torch = ""  # the version that this command has installed ahead of the other packages
 
     def start(
-        self, cuda_archs: Sequence[str], *, checks: bool, fetches_requirements: bool, has_constraints: bool
+        self, options: hooking.Options, *, checks: bool, fetches_requirements: bool, has_constraints: bool
     ) -> None:
-        """Pass the options on to the builds that pip will start, and begin to relay the builds' messages."""
-        cwd, archs = str(settings.as_path(".")), _cuda_archs(cuda_archs)
-        self._channel.request = InstallRequest(cwd, archs, fetches_requirements, has_constraints)
-        self._checks, self._place = checks, f"the environment {sys.prefix}"
-        settings.export(**hooking.environment() | {channel.VARIABLE: str(self._channel.folder)})
-        threading.Thread(target=self._keep_relaying, daemon=True).start()
+        """Pass the options on to the builds that pip will start."""
+        options = options.within_run()
+        self._typed_archs, self._checks = options.cuda_arch, checks and not options.no_check
+        named_gpus.parse(self._typed_archs)
+        self._channel.request = InstallRequest(str(settings.as_path(".")), (), fetches_requirements, has_constraints)
+        self._place, variables = f"the environment {sys.prefix}", hooking.for_an_installer(self._channel.folder)
+        os.environ.clear()
+        os.environ.update(variables)
+
+    def settle_torch(self) -> None:
+        """Read --cuda-arch, now that the installed torch is the one to build for."""
+        self._channel.request = self._channel.request._replace(cuda_archs=named_gpus.for_this_torch(self._typed_archs))
+
+    def note_new_torch(self, version: str) -> None:
+        self._new_torch = version
+        torch_build.probe.cache_clear()
+        importlib.invalidate_caches()
+
+    def go_on_without_torch(self, *, builds: bool, installs_torch: bool) -> None:
+        """Let pip go on by itself, as there is no torch to build for or to check against."""
+        self._has_passed = True
+        if builds and installs_torch:
+            self.check_afterwards("torch was not installed when pip built its packages")
+
+    def suspect_the_lack_of_torch(self) -> None:
+        fix = "if a build wants torch, install torch first, or name it in this command"
+        self._channel.suspect(OpBuildError("pip has built without torch", found="no torch is installed", fix=fix))
+
+    def note_sources(self, urls: Mapping[str, str]) -> None:
+        self._channel.request = self._channel.request._replace(source_urls=urls)
 
     def set_destination(
         self, prefix: Path, packages: Path, wheel_folder: str | None, index_options: bytes, *, keeps_old_folders: bool
@@ -115,10 +108,11 @@ class Gate:
         """
         self._channel.request = request = self._channel.request._replace(is_only_package=len(chosen) == 1)
         self._relay().verdicts.clear()
-        if request.destination and (suspects := scanning.installed_with_ops(kept)):
+        if request.destination and (self._new_torch or (suspects := scanning.installed_with_ops(kept))):
             from opbuild.packages.check import checker
 
-            broken = (each for each in checker.of_installed(request.cuda_archs, only=suspects) if each.faults)
+            verdicts = checker.of_installed(request.cuda_archs, only=None if self._new_torch else suspects)
+            broken = (each for each in verdicts if each.faults and each.package.name not in chosen)
             self._warnings = [
                 f"{each.package} is installed already, and it {each.faults[0].cause.value}; mend it with `{each.fix}`"
                 for each in broken
@@ -150,34 +144,28 @@ class Gate:
             announce(f"the ready wheel of {package} {fault.cause.value} ({fault.evidence}), so its source is used")
             self._refused_wheels[name] = self.refusal(name)
 
-    def _line_about(self, name: str, verdict: Verdict) -> str:
-        count, built = len(verdict.package.op_libraries), self._report.built.get(name)
-        was_built = built or (name in self._built and verdict.package.stamp)
-        origin = "built" if was_built else "used a prebuilt wheel with"
-        target = f"{gpu.label(verdict.gpu_code) or 'the CPU'} and torch {torch_build.probe().version}"
-        parts = [f"{origin} {count} {'library' if count == 1 else 'libraries'} for {target}, in {self._place}"]
-        parts += [f"{built.reused} of {built.compiled + built.reused} objects from the cache"] if built else []
-        return f"{verdict.package}: {'; '.join([*parts, *(verdict.doubts or ['checked'])])}"
-
     def finish(self, status: int) -> None:
         """Print the outcome. If the check was not passed, restore the libraries that editable builds overwrote."""
         report = self._relay()
-        for library, old in () if self._has_passed else report.replaced.items():
-            shutil.move(old, library)
+        if not self._has_passed:
+            report.restore_checkouts()
         errors = [*report.errors(has_failed=bool(status)), *self.errors]
         errors = errors or (list(self._refused_wheels.values()) if status and not self._has_passed else [])
-        package_lines = [] if status else [self._line_about(*each) for each in self._verdicts.items()]
+        package_lines = [
+            outcome.line_about(verdict, report.built.get(name), self._place, is_new_wheel=name in self._built)
+            for name, verdict in ({} if status else self._verdicts).items()
+        ]
         for text in (*self._warnings, *(() if status else report.warnings), *package_lines):
             announce(text)
-        if errors and not status:
-            announce("a setup.py has gone on after this failure, so its package lacks those ops:")
-        if status:
-            ending = f"pip has failed in {self._place}" if self._has_passed else f"nothing changed in {self._place}"
-        else:
+        if not status:
             ending = f"pip has run in {self._place}{'' if self._checks else ', with no check'}"
-        for error in errors:
-            last_row = f"\n  result  {ending}" if error is errors[-1] and self._place else ""
-            announce(str(error).removeprefix("opbuild: ") + last_row)
+        elif self._has_passed:
+            ending = f"pip has failed in {self._place}"
+        elif self._new_torch:
+            ending = f"torch {self._new_torch} is installed, and nothing else changed in {self._place}"
+        else:
+            ending = f"nothing changed in {self._place}"
+        outcome.show_errors(errors, ending if self._place else "", has_failed=bool(status))
         if self._place and not (errors or package_lines):
             announce(ending)
 
@@ -189,5 +177,5 @@ def refuse_a_tool_environment() -> None:
     active = settings.text("VIRTUAL_ENV") or settings.text("CONDA_PREFIX")
     if is_a_tool and os.path.realpath(active or "/") != os.path.realpath(sys.prefix):
         python = os.path.join(active, "bin", "python") if active else "ITS_PYTHON"
-        fix = f"install opbuild in {active or 'your environment'}, beside its torch, and run `{python} -m opbuild pip`"
+        fix = f"run `opbuild run -- {python} -m pip ...`, or `opbuild uv pip ...`"
         raise OpBuildError("opbuild would install into its own environment", found=f"{sys.prefix}, a tool's", fix=fix)

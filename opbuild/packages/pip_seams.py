@@ -1,4 +1,4 @@
-"""Runs pip in this process, patched to consult the gate before it installs. Only this module uses pip's private names.
+"""Runs pip in this process, patched to consult the gate before it installs. This relies on pip's private names.
 
 pip still parses the arguments, resolves, fetches, builds and installs. It is patched in four places: once it has its
 options (`run`), around its resolver (`make_resolver`), in its wheel cache, and once all wheels exist (`build`).
@@ -17,7 +17,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from opbuild.base import settings
 from opbuild.errors import OpBuildError, announce
+from opbuild.packages import hooking, pip_torch
 from opbuild.packages.channel import InstallRequest
 from opbuild.packages.project import canonical_name
 from opbuild.toolchain import torch_build
@@ -31,23 +33,19 @@ _OUR_OPTIONS: dict[str, Any] = {
 }
 _FOR_ANOTHER_MACHINE = ("platforms", "python_version", "implementation", "abis")
 _FOR_SETUP_PY = ("global_options", "install_options", "build_options")  # older pips ignore these under PEP 517
+_FEWEST_BUILDS_AT_ONCE = 6  # each build's own Python holds a torch in memory
 
 
 class _ResolveAgain(Exception):
-    """The signal that a prebuilt wheel was refused, so pip must resolve again and pick the source distribution."""
+    """The signal that pip must resolve again: a prebuilt wheel was refused, or it is now clear which torch there is."""
 
 
 def _refuse_another_python(python: str) -> NoReturn:
-    fix = "install opbuild beside that Python's torch, and run `THAT_PYTHON -m opbuild pip`"
+    fix = f"run `opbuild run -- {python} -m pip ...`"
     raise OpBuildError("--python is not supported", found=python, fix=fix)
 
 
-def _torch_would_change(found: Sequence[str]) -> OpBuildError:
-    fix = "change torch with pip itself, or give --no-deps"
-    return OpBuildError("the installed torch is never replaced", f"torch {torch_build.probe().version}", found, fix)
-
-
-def _run_pip(words: Sequence[str], patch: Callable[[Any], object]) -> int:
+def _run_pip(words: Sequence[str], patch: Callable[[Any], object], *, is_under_run: bool = False) -> int:
     """Run pip and return its exit status. `patch` receives pip's command object before the arguments are parsed."""
     from pip._internal.cli import base_command, cmdoptions, main_parser
 
@@ -58,26 +56,14 @@ def _run_pip(words: Sequence[str], patch: Callable[[Any], object]) -> int:
     pips_main, base_command.Command.main = base_command.Command.main, main
     ours = (functools.partial(optparse.Option, name, **fields) for name, fields in _OUR_OPTIONS.items())
     cmdoptions.general_group["options"] += ours
-    main_parser.identify_python_interpreter = _refuse_another_python
+    if not is_under_run:  # there, the other Python's pip is hooked too
+        main_parser.identify_python_interpreter = _refuse_another_python
     sys.argv = ["pip", *words]
     try:
         runpy.run_module("pip", run_name="__main__", alter_sys=True)
     except SystemExit as end:
         return int(end.code or 0)
     return 0
-
-
-def _constraint(text: str) -> Any:
-    from pip._internal.req.constructors import install_req_from_line
-
-    return install_req_from_line(text, constraint=True)
-
-
-def _installed_torch() -> str:
-    """Return the version in torch's metadata, which pip uses. Unlike `torch.__version__`, it may lack +cu126."""
-    import importlib.metadata
-
-    return next((each.version for each in importlib.metadata.distributions(name="torch")), "")
 
 
 def _only_once(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,13 +81,12 @@ class _GatedCommand:
     """The patches that make pip's `install` or `wheel` command object consult the gate."""
 
     def __init__(self, gate: Gate, command: Any) -> None:
-        if command.name not in ("install", "wheel"):
-            fix = "for example: opbuild pip install torch-scatter. For anything else, run pip itself"
-            raise OpBuildError("pip needs a command", "install or wheel", command.name, fix)
         self._gate, self._command, module = gate, command, sys.modules[type(command).__module__]
         self._pips_run, command.run = command.run, self._run
         self._sources: dict[str, list[Any]] = {}  # the sdists of each package whose prebuilt wheel was refused
         self._may_use_cached: dict[str, bool] = {}  # whether each wheel in pip's cache may be used, by URL
+        self._has_torch = True  # False once it is clear that no torch is installed or named; pip then runs as it is
+        self._has_changed_torch = self._installs_only_torch = False
         seams = {"make_resolver": command, "get_requirements": command, "_build_package_finder": command}
         self._missing = [name for name, owner in (seams | {"build": module}).items() if not hasattr(owner, name)]
         if self._missing:
@@ -114,6 +99,8 @@ class _GatedCommand:
     def _run(self, options: Any, arguments: list[str]) -> int:
         self._options, self._build_constraints = options, getattr(options, "build_constraints", None)
         self._is_for_this_machine = not any(getattr(options, name, None) for name in _FOR_ANOTHER_MACHINE)
+        names = ("build_isolation", "check_build_deps", "build_constraints")
+        self._pips_isolation = {name: getattr(options, name, None) for name in names}
         is_isolated = bool(options.build_isolation)
         if is_isolated:  # turn off pip's isolation: opbuild supplies the build requirements, with the installed torch
             if self._build_constraints:
@@ -126,21 +113,35 @@ class _GatedCommand:
             options.use_pep517 = True
         try:
             self._gate.start(
-                options.cuda_arch or (),
-                checks=self._is_for_this_machine and not options.no_check,
+                hooking.Options(options.cuda_arch or (), bool(options.no_check)),
+                checks=self._is_for_this_machine,
                 fetches_requirements=is_isolated,
                 has_constraints=bool(self._build_constraints or options.constraints),
             )
             if self._missing:
+                self._gate.settle_torch()
                 self._gate.check_afterwards(f"this pip has no `{self._missing[0]}` at which to stop it")
             while True:
                 try:
-                    return int(self._pips_run(options, arguments))
+                    return self._run_once(arguments)
                 except _ResolveAgain:
                     options.pre = False  # the finder already has --pre, and pip refuses to apply it twice
         except OpBuildError as error:  # keep the error for the gate to print; pip would show a traceback
             self._gate.errors.append(error)
             return 1
+
+    def _run_once(self, arguments: list[str]) -> int:
+        status = 1
+        try:
+            return (status := int(self._pips_run(self._options, arguments)))
+        except Exception as error:
+            if self._installs_only_torch:
+                print(f"ERROR: {error}", file=sys.stderr)
+            raise
+        finally:
+            if self._installs_only_torch:  # this is a fork, and the temporary folders belong to its parent
+                sys.stdout.flush()
+                os._exit(status)
 
     def _index_options(self) -> bytes:
         """Return pip's index options, pickled. Only the finder knows the options that requirements files set."""
@@ -162,7 +163,7 @@ class _GatedCommand:
         target, prefix, root, user, wheels = (getattr(self._options, name, None) for name in names)
         scheme = get_scheme("", user=bool(user), root=root, prefix=prefix, isolated=self._options.isolated_mode)
         top, packages = (Path(os.path.abspath(target or folder)) for folder in (scheme.data, scheme.platlib))
-        in_use = (torch_build.probe().folder.parent, get_scheme("").platlib)
+        in_use = (*([torch_build.probe().folder.parent] if pip_torch.installed() else []), get_scheme("").platlib)
         self._is_elsewhere = bool(wheels) or not (user or os.path.realpath(packages) in map(os.path.realpath, in_use))
         keeps_old_folders = bool(target and not self._options.upgrade)
         self._gate.set_destination(top, packages, wheels, self._index_options(), keeps_old_folders=keeps_old_folders)
@@ -191,29 +192,70 @@ class _GatedCommand:
         resolver.resolve = functools.partial(self._resolve, resolver.resolve)
         return resolver
 
-    def _resolve(self, resolve: Callable[..., Any], roots: list[Any], **named: Any) -> Any:
+    def _install_torch_first(self, resolve: Callable[[list[Any]], Any], roots: list[Any]) -> Any:
+        """Have a fork of this pip install the user's torch. Only that fork returns, with what it must install."""
+        if not (first := pip_torch.resolve_alone(resolve, roots, self._finder)):
+            return None
+        old, new = pip_torch.installed(), first.requirements["torch"].get_dist().version
+        announce(f"you ask for torch {new}{f', not {old}' if old else ''}, so that is installed first")
+        sys.stdout.flush()
+        if not (fork := os.fork()):
+            self._installs_only_torch, self._options.json_report_file = True, None
+            return first
+        if os.waitpid(fork, 0)[1]:
+            raise OpBuildError(f"pip cannot install torch {new}", fix="see its message above")
+        self._has_changed_torch = True
+        self._gate.note_new_torch(str(new))
+        raise _ResolveAgain
+
+    def _resolve(self, pips_resolve: Callable[..., Any], roots: list[Any], **named: Any) -> Any:
+        def resolve(requirements: list[Any]) -> Any:
+            return pips_resolve(requirements, **named)
+
         for root in roots:
             if self._forces_pep517 and any(getattr(root, name, None) for name in _FOR_SETUP_PY):
                 root.use_pep517 = None
+        is_dry_run = getattr(self._options, "dry_run", False)
+        wants_another = not self._has_changed_torch and pip_torch.is_another_named(roots, self._options)
+        may_change = self._is_for_this_machine and not (self._is_elsewhere or is_dry_run)
+        if wants_another and may_change and (only_torch := self._install_torch_first(resolve, roots)):
+            return only_torch
+        if not pip_torch.installed():
+            if self._has_torch:
+                self._has_torch = False
+                vars(self._options).update(self._pips_isolation)
+                raise _ResolveAgain
+            try:
+                chosen = resolve(roots)
+            except Exception as error:
+                if pip_torch.is_a_failed_build(error):
+                    self._gate.suspect_the_lack_of_torch()
+                raise
+            self._installs_torch = "torch" in chosen.requirements
+            return chosen
+        self._gate.settle_torch()
         pins = [f"{name}==={sources[0].version}" for name, sources in self._sources.items()]
-        if self._is_for_this_machine and (torch := _installed_torch()):
+        if self._is_for_this_machine and not (wants_another and is_dry_run):
             # Outside this environment, pin only the release: few indexes have a local version such as 2.13.0+cpu.
+            torch = pip_torch.installed()
             pins.append(f"torch=={torch.partition('+')[0]}" if self._is_elsewhere else f"torch==={torch}")
-        try:
-            chosen = resolve([*roots, *map(_constraint, pins)], **named)
-        except Exception as error:
-            conflicts = getattr(error.__cause__, "causes", ())
-            if wanting := [str(each.requirement) for each in conflicts if each.requirement.project_name == "torch"]:
-                raise _torch_would_change(wanting) from None
-            raise
+        with pip_torch.conflicts_explained():
+            chosen = resolve([*roots, *map(pip_torch.constraint, pins)])
+        if self._has_changed_torch:
+            chosen.requirements.pop("torch", None)  # --force-reinstall would install it a second time
         self._chosen = {canonical_name(name): each for name, each in chosen.requirements.items()}
         self._chosen = {name: each for name, each in self._chosen.items() if not (each.constraint or each.satisfied_by)}
-        new_torch = not getattr(self._options, "dry_run", False) and self._chosen.get("torch")
+        new_torch = not is_dry_run and self._chosen.get("torch")
         if new_torch and (new_torch.should_reinstall or not self._is_elsewhere):
-            raise _torch_would_change([f"pip would install {new_torch.link.filename}"])
+            raise pip_torch.would_change([f"pip would install {new_torch.link.filename}"])
         named_by_user = {canonical_name(root.name) for root in roots if root.name and not root.constraint}
-        if "torch" in named_by_user and getattr(self._options, "upgrade", False):
-            announce("torch is never upgraded here; do that with pip itself")
+        if (
+            "torch" in named_by_user
+            and getattr(self._options, "upgrade", False)
+            and not wants_another
+            and not self._has_changed_torch
+        ):
+            announce("the installed torch meets the requirements, and stays; to upgrade it, name it in the command")
         self._gate.note_resolution(self._chosen.keys(), kept=named_by_user - self._chosen.keys())
         return chosen
 
@@ -230,9 +272,37 @@ class _GatedCommand:
         self._sources[name] = [each for each in sources if each.version == type(each.version)(version)]
         return bool(self._sources[name])
 
+    def _build_together(self, requirements: list[Any], **named: Any) -> tuple[list[Any], list[Any]]:
+        """Have pip build each package in a thread of its own. Their compiles share one budget of cores and memory."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        from pip._internal.cli import spinners
+
+        self._gate.note_sources(
+            {each.unpacked_source_directory: each.link.url for each in requirements if each.link and each.source_dir}
+        )
+        if len(requirements) < 2 or settings.max_jobs() == 1:
+            return self._pips_build(requirements, **named)  # type: ignore[no-any-return]
+        spinners.InteractiveSpinner = spinners.NonInteractiveSpinner  # several would write over each other
+        pool = ThreadPoolExecutor(max(_FEWEST_BUILDS_AT_ONCE, len(os.sched_getaffinity(0)) // 2))
+        try:
+            results = list(pool.map(lambda each: self._pips_build([each], **named), requirements))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return [each for built, _ in results for each in built], [each for _, failed in results for each in failed]
+
     def _build(self, requirements: list[Any], **named: Any) -> Any:
+        if self._installs_only_torch or not self._has_torch:
+            built, failed = self._pips_build(requirements, **named)
+            if not self._has_torch and failed:
+                self._gate.suspect_the_lack_of_torch()
+            elif not self._has_torch:
+                self._gate.go_on_without_torch(builds=bool(requirements), installs_torch=self._installs_torch)
+            for each in self._unsaved:
+                type(self._preparer).save_linked_requirement(self._preparer, each)
+            return built, failed
         prebuilt = {name for name, each in self._chosen.items() if each.is_wheel}
-        built, failed = self._pips_build(requirements, **named)
+        built, failed = self._build_together(list(requirements), **named)
         if self._command.name == "install" and any(getattr(each, "use_pep517", True) for each in failed):
             return built, failed  # pip will report the failure and install nothing
         if failed and self._gate.has_a_faulty_build():
@@ -251,9 +321,17 @@ class _GatedCommand:
         return built, failed
 
 
-def run(words: Sequence[str], gate: Gate) -> int:
-    """Run pip with the user's arguments, and return its exit status."""
-    return _run_pip(words, functools.partial(_GatedCommand, gate))
+def run(words: Sequence[str], gate: Gate, *, is_under_run: bool) -> int:
+    """Run pip with the user's arguments, and return its exit status. Under `opbuild run`, any command may come."""
+
+    def patch(command: Any) -> None:
+        if command.name in ("install", "wheel"):
+            _GatedCommand(gate, command)
+        elif not is_under_run:
+            fix = "for example: opbuild pip install torch-scatter. For anything else, run pip itself"
+            raise OpBuildError("pip needs a command", "install or wheel", command.name, fix)
+
+    return _run_pip(words, patch, is_under_run=is_under_run)
 
 
 def fetch(requirements: Sequence[str], folder: str, request: InstallRequest, *, only_missing: bool) -> int:
@@ -274,7 +352,7 @@ def fetch(requirements: Sequence[str], folder: str, request: InstallRequest, *, 
 
         command.run = run_for_the_build
         if only_missing:
-            torch = [_constraint(f"torch==={version}") for version in filter(None, [_installed_torch()])]
+            torch = [pip_torch.constraint(f"torch==={version}") for version in filter(None, [pip_torch.installed()])]
             command.get_requirements = lambda *arguments: [*pips_requirements(*arguments), *torch]
             command.make_resolver = lambda **named: pips_resolver(**named | {"ignore_installed": False})
             # pip now sees the environment, so stop it from uninstalling another version there. The attribute is read

@@ -32,3 +32,8 @@ def files_in_checkout(folder: str | Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".") and name not in _NOT_SOURCES]
         yield from (Path(parent, name) for name in names)
+
+
+def without_secrets(text: str) -> str:
+    """Return the text without the user, the password and the query of any URL in it."""
+    return re.sub(r"(://)(?:[^/\s]*@)?([^?\s]*)(?:\?[^#\s]*)?", r"\1\2", text)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests import projects, support
+from tests import installers, projects, support
 
 
 @pytest.fixture
@@ -35,3 +35,8 @@ def sound(tmp_path_factory):
 def broken(tmp_path_factory):
     """The bytes of a module `op` that needs a symbol which torch lacks."""
     return projects.library(tmp_path_factory.mktemp("broken"), projects.module("op", 2, projects.FROM_ANOTHER_TORCH))
+
+
+@pytest.fixture
+def work(tmp_path, cache):
+    return installers.Workplace(tmp_path)

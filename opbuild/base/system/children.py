@@ -237,6 +237,25 @@ def run_measured(command: Sequence[str], cwd: Path, stdout_to: str = "") -> Meas
     return Measured(os.fsdecode(output), process.returncode, usage.ru_maxrss << 10)
 
 
+def run_in_foreground(command: Sequence[str], variables: Mapping[str, str], cwd: str | None = None) -> int:
+    """Run a user's command with this process's streams, and return its status as a shell would. Only for the CLI."""
+    import subprocess
+
+    with subprocess.Popen(command, env=variables, cwd=cwd, close_fds=False) as process:
+        # The command decides what a signal means, and this process reports afterwards.
+        handlers = {
+            number: signal.signal(number, lambda number, _: process.send_signal(number))
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+            if signal.getsignal(number) is not signal.SIG_IGN
+        }
+        try:
+            status = process.wait()
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+    return status if status >= 0 else 128 - status
+
+
 def in_a_fork(function: Callable[[], str]) -> tuple[str, int]:
     """Call `function` in a fork, and return its text and the exit status. Use this only in opbuild's own processes."""
     reader, writer = os.pipe()

@@ -93,8 +93,18 @@ def of_wheels(suspects: Sequence[Path], wheels: Sequence[Path], request: Install
     of_torch = _with_requirements(present["torch"], present)[0] if "torch" in present else []
     skipped = {(each.name, each.release) for each in of_torch}
     new = [each for each in wheels if (name_in(each.name), re.split("[-+]", each.name)[1]) not in skipped]
+    return _in_a_preview([name_in(wheel.name) for wheel in suspects], new, request)
+
+
+def of_new(names: Collection[str], request: InstallRequest) -> list[Verdict]:
+    """Check packages that are installed already as `of_wheels` would, by importing them."""
+    return _in_a_preview(sorted(names), [], request)
+
+
+def _in_a_preview(names: Sequence[str], wheels: Sequence[Path], request: InstallRequest) -> list[Verdict]:
+    assert request.destination
     with scratch.private_folder() as folder, contextlib.ExitStack() as stack:
-        preview, loader = Preview(new, request.destination, folder), _Loader(request.destination.variables, stack)
+        preview, loader = Preview(wheels, request.destination, folder), _Loader(request.destination.variables, stack)
         installed, gpus = first_of_each_name(preview.search_path), stamp.gpus_for(request.cuda_archs)
-        packages = [package for wheel in suspects if (package := installed[name_in(wheel.name)]).op_libraries]
+        packages = [installed[name] for name in names if installed[name].op_libraries]
         return [Judge(each, _evidence(each, installed, loader, preview), gpus).verdict() for each in packages]

@@ -67,6 +67,7 @@ class Preview:
         real_packages = real_prefix / destination.packages.relative_to(top)
         prefix = folder / "preview"
         self.packages = prefix / real_packages.relative_to(real_prefix)
+        self.packages.mkdir(parents=True)
         for wheel in wheels:
             _unpack(wheel, prefix, self.packages)
         names = {name_in(wheel.name) for wheel in wheels}

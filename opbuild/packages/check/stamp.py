@@ -9,7 +9,7 @@ import json
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opbuild.base import settings
 from opbuild.base.system import scratch
@@ -22,6 +22,7 @@ from opbuild.toolchain import cpu, torch_build
 from opbuild.toolchain.cuda import gpu as gpu_probe
 
 _FORMAT = 1
+UNSTAMPED = "does not say which torch it was built for"
 
 
 class Stamp(NamedTuple):
@@ -38,13 +39,15 @@ class Stamp(NamedTuple):
     failed_in_part: bool  # the setup script caught a failed build, and went on
     checkout: str  # the source folder, for an editable install
     libraries_in_place: Mapping[str, str]  # each library built in the checkout, and the path a wheel would give it
+    # Where the source came from: pip's `url`; or uv's `options`, with its `project` or else its `cwd` and `variables`.
+    origin: Mapping[str, Any] = {}
 
     @classmethod
     def parse(cls, text: str | bytes) -> Stamp | None:
         """Return the stamp, or None if it is damaged or has a later format. Unknown fields are ignored."""
         with contextlib.suppress(ValueError, KeyError, TypeError):
             if (fields := json.loads(text))["format"] == _FORMAT:
-                return cls(*(fields[name] for name in cls._fields))
+                return cls(**{name: fields[name] for name in cls._fields if name in fields})
         return None
 
     def __str__(self) -> str:
@@ -54,6 +57,38 @@ class Stamp(NamedTuple):
     def is_for_this_torch(self) -> bool:
         torch = torch_build.probe()
         return (self.torch, self.torch_commit, self.cuda) == (torch.version, torch.commit, gpu.dotted(torch.cuda or ()))
+
+    def why_outdated(self, named: Sequence[CudaArch]) -> str:
+        """Return why an installed package no longer suits this torch, or the named or visible GPUs; or ""."""
+        if not self.is_for_this_torch:
+            return f"was built for {self}"
+        if not (self.architectures or self.cuda_left_out) or not (gpus := gpus_for(named)).devices:
+            return ""
+        if self.cuda_left_out:  # a package may leave its CUDA sources out even though it sees a GPU
+            return "" if self.wanted_architectures == _wanted_architectures(named, "") else "left out its CUDA ops"
+        archs = gpu.parse_list(" ".join(self.architectures), "its stamp")
+        is_unfit = gpu.why_not_runnable(archs, torch_build.probe().cuda or (0, 0), gpus)
+        is_named_anew = named and self.wanted_architectures != _wanted_architectures(named, "")
+        return f"was built for GPUs {' '.join(self.architectures)}" if is_unfit or is_named_anew else ""
+
+    def why_not_reusable(self, named: Sequence[CudaArch]) -> str:
+        """Return why a wheel from an earlier build cannot replace a new build, or an empty string if it can."""
+        if not self.is_for_this_torch:
+            return f"was built for {self}"
+        if self.cuda_left_out or self.failed_in_part:
+            return "left out some ops"
+        listed = settings.text("TORCH_CUDA_ARCH_LIST")
+        if self.architectures and self.wanted_architectures != _wanted_architectures(named, listed):
+            return f"was built for GPUs {' '.join(self.architectures)}"
+        if lacking := sorted(set(self.cpu_features) - cpu.probe().features):
+            return f"was built for a CPU with {lacking[0]}"
+        has_same_headers = self.torch_headers == torch_build.probe().headers_digest()
+        return "" if has_same_headers else "was built on other headers of torch's"
+
+    def gpus_to_keep(self, named: Sequence[CudaArch]) -> str:
+        """Return the --cuda-arch that keeps this package's GPU code, if a new build would know of no GPU; or ""."""
+        knows_of_gpus = settings.text("TORCH_CUDA_ARCH_LIST") or gpus_for(named).devices
+        return "" if knows_of_gpus or not torch_build.probe().cuda else " ".join(self.architectures)
 
 
 def gpus_for(named: Sequence[CudaArch]) -> Gpus:
@@ -72,20 +107,7 @@ def why_not_reusable(wheel: Path, named: Sequence[CudaArch]) -> str:
         stamp = next(
             (Stamp.parse(archive.read(name)) for name in archive.namelist() if name.endswith(f"-info/{STAMP}")), None
         )
-    if not stamp:
-        return "does not say which torch it was built for"
-    if not stamp.is_for_this_torch:
-        return f"was built for {stamp}"
-    if stamp.cuda_left_out or stamp.failed_in_part:
-        return "left out some ops"
-    listed = settings.text("TORCH_CUDA_ARCH_LIST")
-    if stamp.architectures and stamp.wanted_architectures != _wanted_architectures(named, listed):
-        return f"was built for GPUs {' '.join(stamp.architectures)}"
-    if lacking := sorted(set(stamp.cpu_features) - cpu.probe().features):
-        return f"was built for a CPU with {lacking[0]}"
-    return (
-        "" if stamp.torch_headers == torch_build.probe().headers_digest() else "was built on other headers of torch's"
-    )
+    return stamp.why_not_reusable(named) if stamp else UNSTAMPED
 
 
 def _gpu_code(archive: zipfile.ZipFile, build: PackageBuild) -> tuple[CudaArch, ...]:
@@ -109,14 +131,15 @@ def add_to(wheel: Path, build: PackageBuild, *, is_editable: bool) -> None:
             torch_headers=torch.headers_digest(),
             cuda=gpu.dotted(torch.cuda or ()),
             architectures=list(map(str, archs)),
-            wanted_architectures=_wanted_architectures(build.request.cuda_archs, build.users_arch_list)
-            if archs
-            else [],
+            wanted_architectures=_wanted_architectures(
+                build.request.cuda_archs, build.users_arch_list if archs else ""
+            ),
             cpu_features=sorted(build.cpu_features),
             cuda_left_out=bool(torch.cuda and build.has_cuda_sources and not archs),
             failed_in_part=has_failed_in_part,
             checkout=str(build.root) if is_editable else "",
             libraries_in_place=build.libraries_in_place,
+            origin=build.find_origin(),
         )
         _add_file(archive, json.dumps({"format": _FORMAT, **stamp._asdict()}, indent=1).encode())
 

@@ -1,7 +1,7 @@
-"""Hooks DeepSpeed and torch's cpp_extension in any process that imports them, and the backends of `opbuild pip`.
+"""Hooks DeepSpeed, torch's cpp_extension, pip and uv in any process that imports them, and each build backend.
 
-`opbuild run` and `opbuild pip` put this folder first on PYTHONPATH. Every Python that the command starts runs this
-file, so it imports little and keeps to the syntax of Python 3.6.
+`opbuild run`, `opbuild pip` and `opbuild uv` put this folder first on PYTHONPATH. Every Python that the command starts
+runs this file, so it imports little and keeps to the syntax of Python 3.6.
 """
 
 import importlib
@@ -13,23 +13,27 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-HERE = os.path.dirname(os.path.abspath(__file__))
+HERE = os.path.dirname(os.path.realpath(__file__))
 # This entry on PYTHONPATH stands for --no-cpp-extension. Launchers forward PYTHONPATH, but drop unknown variables.
 LEAVES_TORCH_ALONE = os.path.join(HERE, "no-cpp-extension")
-# `python -c` puts the project's folder on sys.path, where it could shadow our imports, so this code removes it.
-_BACKEND = "import sys; sys.path[:] = filter(None, sys.path); from opbuild.packages import backend; backend.main()"
+RUN_OPTIONS, CHANNEL = "OPBUILD_RUN_OPTIONS", "OPBUILD_INSTALL_FOLDER"
+# A Python that is started as `python -c CALL module function arguments...` calls that function of opbuild's.
+# `python -c` puts the working directory on sys.path, where it could shadow our imports, so this code removes it.
+CALL = "import sys; sys.path[:] = filter(None, sys.path); sys.modules['opbuild_site'].call(*sys.argv[1:])"
 
 
-def _has_opbuild() -> bool:
-    try:
-        importlib.import_module("opbuild")
-    except ImportError:
-        return False
-    return True
+def _has_opbuild(prefers_the_lenders: bool = False) -> bool:
+    return bool(_lending.has_opbuild(prefers_the_lenders))
 
 
 def _ours(module: str) -> "Any":
     return importlib.import_module("opbuild." + module)
+
+
+def call(module: str, function: str, *arguments: str) -> None:
+    if not _has_opbuild(prefers_the_lenders=True):
+        sys.exit("opbuild: cannot be imported in " + sys.executable)
+    sys.exit(getattr(_ours(module), function)(*arguments))
 
 
 def is_in_a_setup_script() -> bool:
@@ -78,11 +82,46 @@ class _LastFinder:
         return None
 
 
+def _after_pip(module: "Any", execute: "Any") -> None:
+    """Put opbuild's gate in the place of pip's main function, unless opbuild itself has started this pip."""
+    execute(module)
+    if "opbuild.packages.pip_seams" in sys.modules:
+        return
+    pips_main = module.main
+
+    def main(args: "Any" = None) -> "Any":
+        words = sys.argv[1:] if args is None else args
+        if not {"install", "wheel"}.intersection(words):
+            return pips_main(args)
+        if not _has_opbuild(prefers_the_lenders=True):
+            sys.stderr.write("opbuild: pip runs by itself in " + sys.executable + ", where opbuild cannot run\n")
+            return pips_main(args)
+        if args is not None:  # a program uses pip as a library, and must not keep opbuild's patches
+            return os.spawnv(os.P_WAIT, sys.executable, [sys.executable, "-m", "pip", *args])
+        module.main = pips_main
+        return _ours("cli.main").stand_in_for("pip", *words)
+
+    module.main = main
+
+
+def _after_uv(module: "Any", execute: "Any") -> None:
+    """Make `python -m uv` start opbuild's stand-in for uv."""
+    execute(module)
+    if hasattr(module, "find_uv_bin") and sys.argv[:1] == ["-m"]:
+        os.environ["OPBUILD_RUN_UV"] = module.find_uv_bin()
+        module.find_uv_bin = lambda: os.path.join(os.path.dirname(HERE), "bin", "uv")
+
+
 def _start_a_backend() -> None:
-    """Hand over to opbuild's backend.py if this process is pip's script for a build backend's hook."""
+    """Hand over to opbuild's backend.py if an installer has started this process for a hook of a build backend."""
     words = [*getattr(sys, "orig_argv", ())[1:]]
-    if len(words) == 3 and words[0].endswith("_in_process.py") and "get_requires" not in words[1] and _has_opbuild():
-        os.execv(sys.executable, [sys.executable, "-c", _BACKEND, *words])
+    is_for_uv = len(words) == 2 and words[0] == "-c" and " as backend\n" in words[1] and "UV" in os.environ
+    is_for_pip = len(words) == 3 and words[0].endswith("_in_process.py")
+    is_for_pip = is_for_pip and not (os.environ.get(CHANNEL) and "get_requires" in words[1])  # opbuild asks that itself
+    is_opbuild_itself = os.path.exists("opbuild/build_backend.py")
+    if (is_for_uv or is_for_pip) and not is_opbuild_itself:
+        entry = ["for_uv", words[1]] if is_for_uv else ["for_pip", *words]
+        os.execv(sys.executable, [sys.executable, "-c", CALL, "packages.backend", *entry])
 
 
 def _run_the_shadowed_sitecustomize() -> None:
@@ -98,11 +137,15 @@ def _run_the_shadowed_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
+    sys.modules["opbuild_site"] = sys.modules[__name__]  # the shadowed sitecustomize takes this module's name
+    _lending = importlib.import_module("opbuild_lending")
     actions = {"deepspeed": _around_deepspeed}
     if LEAVES_TORCH_ALONE not in sys.path:
         actions.update({"torch": _after_torch, "torch.utils.cpp_extension": _after_cpp_extension})
         sys.meta_path.append(_LastFinder())
+    if os.environ.get(RUN_OPTIONS):
+        actions.update({"pip._internal.cli.main": _after_pip, "uv": _after_uv})
     sys.meta_path.insert(0, importlib.import_module("opbuild_import_hook").ImportHook(actions))
     _run_the_shadowed_sitecustomize()
-    if os.environ.get("OPBUILD_INSTALL_FOLDER"):
+    if os.environ.get(CHANNEL) or os.environ.get(RUN_OPTIONS):
         _start_a_backend()

@@ -1,0 +1,30 @@
+"""Implements `opbuild uv`, and each uv that `opbuild run` starts."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+
+from opbuild.base import settings
+from opbuild.cli.run import become
+from opbuild.errors import OpBuildError
+from opbuild.packages import hooking, named_gpus
+from opbuild.packages.uv.command import PIP_COMMANDS, PROJECT_COMMANDS, UvCommand
+from opbuild.packages.uv.session import Session
+
+
+def main(arguments: argparse.Namespace) -> int:
+    settings.refuse_misspelt_names()
+    if not (arguments.words or arguments.is_under_run):
+        raise OpBuildError("uv needs a command", fix="for example: opbuild uv sync")
+    command = UvCommand(hooking.real_uv(), arguments.words, settings.environment(), os.getcwd())
+    typed_archs = [each.value or "" for each in command.arguments if each.name == "--cuda-arch"]
+    named_gpus.parse(typed_archs)
+    options = hooking.Options(typed_archs, command.has("--no-check")).within_run()
+    if command.name in (*PROJECT_COMMANDS, *PIP_COMMANDS) and not command.has("--help"):
+        with contextlib.ExitStack() as stack:
+            status = Session(command, options, stack).run()
+        if status or command.name != "run":
+            return status
+    return become(command.words(), hooking.for_run(options))

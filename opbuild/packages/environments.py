@@ -1,0 +1,76 @@
+"""Looks into a Python environment other than this process's, and lets a temporary build venv see its packages."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+import json
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from opbuild.base import settings
+from opbuild.base.system import children
+
+if TYPE_CHECKING:
+    from opbuild.packages.build import PackageBuild
+
+_PRINTS_ITS_FOLDERS = "import json, site, sys; print(); print(json.dumps([site.getsitepackages(), sys.path]))"
+_SET_ASIDE = "set-aside-by-opbuild"
+
+
+def folders_of(python: Path) -> list[str]:
+    """Return the folders in which this Python finds installed packages, in its order."""
+    variables = {name: value for name, value in settings.environment().items() if name != "PYTHONPATH"}
+    answer = children.run([str(python), "-c", _PRINTS_ITS_FOLDERS], variables, cwd=Path("/"))
+    if answer.problem:  # a broken environment, which the installer makes anew or reports
+        return []
+    own, search_path = json.loads(answer.output.splitlines()[-1])
+    return [entry for entry in search_path if entry in own or (entry and any(Path(entry).glob("*.dist-info")))]
+
+
+class Installed(NamedTuple):
+    """Identifies an installed torch by its metadata."""
+
+    version: str
+    url: str  # empty if it came from an index
+
+    def __str__(self) -> str:
+        return self.version
+
+    @classmethod
+    def torch_in(cls, folders: Sequence[str]) -> Installed | None:
+        for each in importlib.metadata.distributions(name="torch", path=list(folders)):
+            return cls(each.version, json.loads(each.read_text("direct_url.json") or "{}").get("url", ""))
+        return None
+
+
+def has_a_torch_of_its_own() -> bool:
+    """Return whether the installer has put a torch into this build venv, as a build requirement."""
+    return any(Path(sysconfig.get_path("platlib"), name).exists() for name in ("torch", _SET_ASIDE))
+
+
+def attach(build: PackageBuild, folders: Sequence[str]) -> None:
+    """Show these packages to this Python and its children, after the build venv's own but in place of its torch.
+
+    Call this only in a venv that the installer has made for this one build.
+    """
+    packages = Path(sysconfig.get_path("platlib"))
+    for torch in list(importlib.metadata.distributions(name="torch", path=[str(packages)])):
+        if torch.version != str(ours := Installed.torch_in(folders)):
+            build.channel.say(f"{build.label} has fetched torch {torch.version} to build; it gets torch {ours} instead")
+        (packages / _SET_ASIDE).mkdir(exist_ok=True)
+        names = {"nvidia", *(file.parts[0] for file in torch.files or ())} - {".."}
+        for name in filter(lambda name: (packages / name).exists(), names):
+            (packages / name).rename(packages / _SET_ASIDE / f"{name}-{os.urandom(4).hex()}")
+    startup_file = packages / "~opbuild.pth"  # its name makes it the last
+    startup_file.write_text(f"import site; list(map(site.addsitedir, {list(folders)!a}))\n")
+    build.stack.callback(startup_file.unlink)
+    for folder in folders:
+        site.addsitedir(folder)
+    importlib.invalidate_caches()
+    sys.path_importer_cache.clear()

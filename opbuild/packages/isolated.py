@@ -1,0 +1,78 @@
+"""Gives the user's torch to a build that uv or poetry has isolated. A build that wants no torch stays as it is."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import re
+import sys
+import sysconfig
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from opbuild.base import settings
+from opbuild.base.system import children
+from opbuild.errors import OpBuildError
+from opbuild.packages import environments, hooking
+from opbuild.packages.build import PackageBuild
+from opbuild.packages.channel import Destination, OwnChannel
+from opbuild.packages.environments import Installed
+from opbuild.packages.integrations.installers import Parent
+from opbuild.packages.uv.command import UvCommand
+from opbuild.packages.uv.torch_source import TorchSource
+
+
+class _TorchOnDemand:
+    """A finder for the end of `sys.meta_path`, which attaches the user's packages when torch is first looked for."""
+
+    def __init__(self, build: PackageBuild, find_folders: Callable[[], Sequence[str]]) -> None:
+        self._build, self._find_folders, self._has_tried = build, find_folders, False
+
+    def provide(self) -> None:
+        build, self._has_tried = self._build, True
+        if folders := self._find_folders():
+            environments.attach(build, folders)
+        if importlib.machinery.PathFinder.find_spec("torch"):
+            build.settle_gpus()
+
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        if name != "torch" or self._has_tried:
+            return None
+        try:
+            self.provide()
+        except OpBuildError as error:  # the script may catch it
+            self._build.channel.fail(error)
+            raise
+        return importlib.machinery.PathFinder.find_spec(name)
+
+
+def _prepare(build: PackageBuild, parent: Parent, find_folders: Callable[[], Sequence[str]]) -> None:
+    if isinstance(build.channel, OwnChannel):
+        build.channel.shown_in = parent.standard_error
+    if not build.request.no_check:  # the wheel is tried in the build's own venv
+        variables = hooking.without_run(settings.environment())
+        place = Destination(Path(sys.prefix), Path(sysconfig.get_path("platlib")), sys.path, variables, False)
+        build.request = build.request._replace(destination=place)
+    finder, script = _TorchOnDemand(build, find_folders), Path("setup.py")
+    # A script may import numpy and its like before torch, without declaring them.
+    imports_torch = script.exists() and re.search(rb"(?m)^(?:import|from) torch\b", script.read_bytes())
+    if imports_torch or environments.has_a_torch_of_its_own() or importlib.machinery.PathFinder.find_spec("torch"):
+        finder.provide()
+    sys.meta_path.append(finder)
+
+
+def prepare_for_uv(build: PackageBuild, parent: Parent, venv: Path | None, *, makes_a_wheel: bool) -> None:
+    """Prepare a hook that uv has started. `venv` is None if the user has turned the isolation off."""
+    source = TorchSource(build, UvCommand(parent.program, parent.words[1:], parent.variables, parent.cwd), venv)
+    build.fetch, build.find_origin = source.fetch, lambda: source.origin
+    _prepare(build, parent, lambda: source.folders(makes_a_wheel=makes_a_wheel) if venv else [])
+
+
+def prepare_for_poetry(build: PackageBuild, parent: Parent) -> None:
+    def find_folders() -> list[str]:
+        variables, question = hooking.without_run(parent.variables), [*parent.poetry, "env", "info", "--executable"]
+        answer = children.run(question, variables, cwd=Path(parent.cwd))
+        python = Path((answer.output.splitlines() or [""])[-1])
+        folders = [] if answer.problem or python.parent.parent == Path(sys.prefix) else environments.folders_of(python)
+        return folders if Installed.torch_in(folders) else []
+
+    _prepare(build, parent, find_folders)

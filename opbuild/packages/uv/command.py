@@ -1,0 +1,166 @@
+"""Reads one command line of uv's, and asks that uv further questions with the same options."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from opbuild.base.system import children
+from opbuild.base.system.children import Answer
+from opbuild.packages import hooking
+
+# The options that say where uv works, where packages come from, which environment it uses, and what a project needs.
+PLACE = ("--directory", "--project", "--config-file", "--no-config", "--cache-dir", "--offline")
+INDEX = (
+    *("--index", "--default-index", "--index-url", "--extra-index-url", "--find-links", "--no-index", "--no-sources"),
+    *("--index-strategy", "--keyring-provider", "--exclude-newer", "--prerelease", "--torch-backend"),
+    *("--system-certs", "--native-tls", "--tls-ca-store", "--cert", "--allow-insecure-host"),
+)
+ENVIRONMENT = ("--python", "--system")
+SELECTION = (
+    *("--extra", "--all-extras", "--no-extra", "--dev", "--no-dev", "--only-dev", "--package", "--all-packages"),
+    *("--group", "--no-group", "--only-group", "--all-groups", "--no-default-groups", "--no-install-package"),
+)
+PROJECT_COMMANDS = ("sync", "add", "remove", "run", "lock", "upgrade", "version", "export", "tree", "build")
+PIP_COMMANDS = ("pip install", "pip sync", "pip compile")
+_ALIASES = {"--requirement": "--requirements", "--constraint": "--constraints", "--override": "--overrides"}
+_ALIASES |= {"--trusted-host": "--allow-insecure-host", "--force-reinstall": "--reinstall"}
+_OURS = {"--cuda-arch": ("--cuda-arch", True), "--no-check": ("--no-check", False)}
+
+
+class Argument(NamedTuple):
+    """One option with its value, or one positional argument, whose `name` is empty."""
+
+    name: str  # the option's long name
+    value: str | None
+
+    @property
+    def word(self) -> str:
+        return "=".join(part for part in (self.name or None, self.value) if part is not None)
+
+
+class UvCommand:
+    """One run of uv. For `uv run`, `arguments` end where the program that it runs begins."""
+
+    def __init__(self, program: str, words: Sequence[str], variables: Mapping[str, str], cwd: str) -> None:
+        self.program, self.variables, self.cwd = program, hooking.without_run(variables), cwd
+        self.name, self.arguments, self.program_words = "", list[Argument](), list[str]()
+        remaining = iter(words)
+        for argument in self.parse(remaining):
+            if argument.name or argument.value is None:
+                self.arguments.append(argument)
+            elif self.name in ("", "pip", "tool"):
+                self.name = f"{self.name} {argument.value}".strip()
+            elif self.name in ("run", "tool run"):
+                self.program_words = [argument.value, *remaining]
+            else:
+                self.arguments.append(argument)
+
+    @functools.cached_property
+    def _completions(self) -> str:
+        return children.run([self.program, "generate-shell-completion", "fish"], self.variables).output
+
+    @functools.cache  # noqa: B019
+    def _options_of(self, name: str) -> dict[str, tuple[str, bool]]:
+        """Map each spelling of an option to its long name, and to whether it takes a value. uv lists these itself."""
+        first, _, second = name.partition(" ")
+        condition = f"using_subcommand {first}" if first else "needs_command"
+        condition += f"; and __fish_seen_subcommand_from {second}" if second else '(?:; and not [^"]*)?'
+        line = rf"(?m)^complete -c uv -n \"__fish_uv_{condition}\"((?: -[sl] \S+)+)(?: -d '(?:[^'\\]|\\.)*')?( -r)?"
+        found = dict(_OURS)
+        for spellings, takes_a_value in re.findall(line, self._completions) if re.fullmatch(r"[\w -]*", name) else ():
+            names = [("-" if kind == "s" else "--") + text for kind, text in re.findall(r"-([sl]) (\S+)", spellings)]
+            long_name = next((each for each in names if each.startswith("--")), names[0])
+            found |= dict.fromkeys(names, (long_name, bool(takes_a_value)))
+        return found | {alias: found[name] for alias, name in _ALIASES.items() if name in found}
+
+    def parse(self, words: Iterator[str]) -> Iterator[Argument]:
+        """Yield the arguments among these words, by the options of the subcommand that has been found so far."""
+        for word in words:
+            options = self._options_of(self.name)
+            if word == "--":
+                yield from (Argument("", rest) for rest in words)
+            elif word.startswith("--"):
+                spelling, has_value, value = word.partition("=")
+                name, takes_a_value = options.get(spelling, (spelling, False))
+                yield Argument(name, value if has_value else next(words, None) if takes_a_value else None)
+            elif word.startswith("-") and word != "-":
+                for place, letter in enumerate(word[1:], 2):
+                    name, takes_a_value = options.get(f"-{letter}", (f"-{letter}", False))
+                    if takes_a_value:
+                        yield Argument(name, word[place:].removeprefix("=") or next(words, None))
+                        break
+                    yield Argument(name, None)
+            else:
+                yield Argument("", word)
+
+    def has(self, *names: str) -> bool:
+        return any(each.name in names for each in self.arguments)
+
+    def values(self, *names: str) -> list[str]:
+        return [each.value for each in self.arguments if each.name in names and each.value is not None]
+
+    def options(self, names: Collection[str]) -> list[str]:
+        """Return the words for those of the named options that the command has."""
+        return [each.word for each in self.arguments if each.name in names]
+
+    def words(self, more: Iterable[str] = (), without: Collection[str] = ()) -> list[str]:
+        """Return the whole command for uv, which lacks opbuild's options, with `more` options added."""
+        options = [each.word for each in self.arguments if each.name and each.name not in (*_OURS, *without)]
+        rest = self.program_words or self.values("")
+        return [self.program, *self.name.split(), *options, *more, *(["--", *rest] if rest else [])]
+
+    @property
+    def selection(self) -> list[str]:
+        """Return the options of `uv sync` that select what this command installs."""
+        if self.name in ("add", "remove"):
+            extras = (f"--extra={name}" for name in self.values("--optional") if self.name == "add")
+            groups = ("--group",) if self.name == "add" else ()
+            return [*self.options(("--package", "--no-install-package", *groups)), *extras]
+        return self.options(SELECTION)
+
+    def path(self, given: str) -> Path:
+        """Return the absolute form of a path in the command."""
+        folder = (self.values("--directory") or [self.variables.get("UV_WORKING_DIR", "")])[-1]
+        return Path(os.path.abspath(os.path.join(self.cwd, folder, given)))
+
+    def ask(self, *words: str, variables: Mapping[str, str] | None = None) -> Answer:
+        """Run another subcommand of this uv, in the same place, with its output captured."""
+        given = {word.partition("=")[0] for word in words}
+        command = [self.program, "--color=never", *self.options({*PLACE} - given), *words]
+        return children.run(command, variables or self.variables, cwd=Path(self.cwd), timeout=float("inf"))
+
+    @property
+    def is_for_a_script(self) -> bool:
+        """Return whether the command concerns a script that declares its own dependencies, and not the project."""
+        if self.name != "run":
+            return self.has("--script")
+        script = self.path(self.program_words[0] if self.program_words else "")
+        is_python = self.has("--script") or script.suffix == ".py"
+        return is_python and script.is_file() and b"# /// script" in script.read_bytes()
+
+    @functools.cached_property
+    def project(self) -> Path | None:
+        """Return the root of the workspace, or None if the command concerns no project."""
+        if self.name not in PROJECT_COMMANDS or self.has("--no-project") or self.is_for_a_script:
+            return None
+        answer = self.ask("workspace", "dir")
+        return None if answer.problem else Path(answer.output.splitlines()[-1])
+
+    def find_python(self) -> Path | None:
+        """Return the Python of the environment that the command installs into, if that environment exists."""
+        if self.project:
+            active = self.variables.get("VIRTUAL_ENV") if self.has("--active") else None
+            prefix = self.project / (active or self.variables.get("UV_PROJECT_ENVIRONMENT") or ".venv")
+            return python if (python := prefix / "bin/python").exists() else None
+        if self.name not in PIP_COMMANDS:
+            return None
+        variables = {name: value for name, value in self.variables.items() if name != "RUST_LOG"}
+        said = self.ask("pip", "list", "--verbose", *self.options(ENVIRONMENT), variables=variables).output
+        if not (found := re.search(r"Using Python ([0-9]+\.[0-9]+)\S* environment at: (.+)", said)):
+            return None
+        return self.path(found[2]) / f"bin/python{found[1]}"

@@ -1,0 +1,182 @@
+"""Runs one command of uv's. uv has no place at which to stop it, so what it has installed is checked afterwards.
+
+A build that fails or is refused still fails uv's command, which then leaves the environment as it was.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from opbuild.base.system import children, scratch
+from opbuild.errors import OpBuildError, announce
+from opbuild.packages import hooking, outcome
+from opbuild.packages.channel import Channel, InstallRequest
+from opbuild.packages.check import scanning
+from opbuild.packages.environments import Installed, folders_of
+from opbuild.packages.uv.command import ENVIRONMENT, INDEX, PIP_COMMANDS, PLACE, Argument, UvCommand
+
+_INSTALL = ("sync", "add", "remove", "run", "version", "upgrade", "pip install", "pip sync")
+_CHANGES_NOTHING = ("--dry-run", "--check", "--no-sync", "--isolated")
+_ELSEWHERE = ("--target", "--prefix", "--python-platform", "--python-version")
+_NAME_FILES = ("--requirements", "--constraints", "--overrides", "--excludes", "--build-constraints")
+_NAMES_THE_PROGRAM = ("--module", "--script", "--gui-script")
+_FOR_A_SECOND_SYNC = (*PLACE, *INDEX, *ENVIRONMENT, "--active", "--no-cache", "--quiet", "--config-setting")
+
+
+class _Environment:
+    """The packages of one environment at one moment. There is no Python if the environment does not exist."""
+
+    def __init__(self, python: Path | None) -> None:
+        self.python, folders = python, folders_of(python) if python else []
+        self.torch = Installed.torch_in(folders)
+        statuses = {path: path.stat() for folder in folders for path in Path(folder).glob("*.dist-info")}
+        self.packages = {(path, status.st_ino, status.st_ctime_ns) for path, status in statuses.items()}
+
+
+class Session:
+    """One command of uv's. Its temporary folder is removed when `stack` closes."""
+
+    def __init__(self, command: UvCommand, options: hooking.Options, stack: contextlib.ExitStack) -> None:
+        self._command, self._options = command, options
+        self._channel = Channel(stack.enter_context(scratch.private_folder()))
+        self._relay = self._channel.keep_relaying(stack)
+        self._variables = hooking.for_an_installer(self._channel.folder)
+        self._pin: list[str] = []  # the options that keep the installed torch
+
+    def _file_with(self, data: bytes) -> str:
+        (path := self._channel.folder / f"{os.urandom(4).hex()}.txt").write_bytes(data)
+        return str(path)
+
+    def _copy_pipes(self) -> None:
+        """Replace each pipe among the command's files by a copy, as the builds read those files too."""
+        command = self._command
+        for place, (name, value) in enumerate(command.arguments):
+            if value and (name in _NAME_FILES or (not name and command.name == "pip sync")):
+                if value in ("-", "/dev/stdin"):
+                    command.arguments[place] = Argument(name, self._file_with(sys.stdin.buffer.read()))
+                elif command.path(value).is_fifo():
+                    command.arguments[place] = Argument(name, self._file_with(command.path(value).read_bytes()))
+
+    def _keep_torch(self, torch: Installed) -> None:
+        """Stop `uv pip install` from replacing torch for a mere dependency."""
+        from opbuild.packages.uv import wanted
+
+        command = self._command
+        if wanted.by(command).is_another_torch_than(torch, command):
+            return
+        # Outside this environment, pin only the release: few indexes have a local version such as 2.13.0+cpu.
+        pin = f"torch=={torch.version.partition('+')[0]}" if command.has(*_ELSEWHERE) else f"torch==={torch.version}"
+        # uv ignores UV_CONSTRAINT once the option is given.
+        users = [] if command.has("--constraints") else command.variables.get("UV_CONSTRAINT", "").split()
+        self._pin = [f"--constraints={path}" for path in (*users, self._file_with(pin.encode()))]
+
+    def _why_torch_would_change(self, torch: Installed) -> list[OpBuildError]:
+        words = self._command.words(
+            [*self._pin, "--dry-run", "--color=never"], without=("--dry-run", "--color", "--quiet")
+        )
+        said = " ".join(children.run(words, self._variables, timeout=float("inf")).output.split())
+        if "No solution found" not in said or f"torch=={torch}" not in said.replace("===", "=="):
+            return []
+        fix = "to change torch, name the one that you want in this command; to keep it, give --no-deps"
+        found = said[said.find("Because") :]
+        return [OpBuildError("the installed torch is never replaced unasked", f"torch {torch}", found, fix)]
+
+    def _run(self, words: Sequence[str], cuda_arch: Sequence[str]) -> int:
+        self._channel.request = InstallRequest(typed_archs=cuda_arch, no_check=self._options.no_check)
+        return children.run_in_foreground(words, self._variables)
+
+    def _words(self, more: Sequence[str] = ()) -> list[str]:
+        """Return the user's command. For `uv run`, it only prepares the environment."""
+        if self._command.name != "run":
+            return self._command.words([*self._pin, *more])
+        words = self._command.words(more, without=_NAMES_THE_PROGRAM)
+        return [*words[: -len(self._command.program_words)], "/bin/true"]
+
+    def _words_to_reinstall(self, names: Sequence[str]) -> list[str]:
+        command, again = self._command, [f"--reinstall-package={name}" for name in names]
+        if command.name in ("sync", "run", *PIP_COMMANDS):
+            return self._words(again)
+        return [
+            command.program,
+            "sync",
+            "--frozen",
+            "--inexact",
+            *command.options(_FOR_A_SECOND_SYNC),
+            *command.selection,
+            *again,
+        ]
+
+    def _look(self, step: str, before: _Environment, now: _Environment) -> int:
+        """Run a function of `afterwards` in the environment's own Python, which has the environment's torch."""
+        new = sorted(scanning.name_in(path.name) for path, *_ in now.packages - before.packages)
+        facts = {"new": new, "has_new_torch": now.torch != before.torch, "is_project": bool(self._command.project)}
+        self._channel.request = InstallRequest(typed_archs=self._options.cuda_arch, no_check=self._options.no_check)
+        command = hooking.call_in(str(now.python), "packages.uv.afterwards", step, json.dumps(facts))
+        return children.run_in_foreground(command, self._variables, cwd="/")
+
+    def _stale(self, before: _Environment, now: _Environment) -> dict[str, list[str]]:
+        """Return the packages to build again, each with why and with the --cuda-arch that its build needs."""
+        (path := self._channel.folder / "stale.json").unlink(missing_ok=True)
+        self._look("find_stale", before, now)
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+    def _build_again(self, stale: Mapping[str, Sequence[str]]) -> int:
+        """Have uv build these packages again, which also mends its cache. Return uv's status."""
+        for archs in sorted({archs for _, archs in stale.values()}):
+            names = [name for name in stale if stale[name][1] == archs]
+            for name in names:
+                announce(f"{name} {stale[name][0]}, so it is built again")
+                self._relay().wheels.pop(name, None)
+            cuda_arch = [archs] if archs else self._options.cuda_arch
+            if status := self._run(self._words_to_reinstall(names), cuda_arch):
+                return status
+            # uv keeps the wheel of a source archive that has not changed, until its cache forgets the package.
+            if cached := [name for name in names if name not in self._relay().wheels]:
+                self._command.ask("cache", "clean", "--force", *cached)
+                if status := self._run(self._words_to_reinstall(cached), cuda_arch):
+                    return status
+        return 0
+
+    def _finish(self, status: int, result: str, errors: Sequence[OpBuildError] = ()) -> int:
+        report = self._relay()
+        if status:
+            report.restore_checkouts()
+        for text in () if status else report.warnings:
+            announce(text)
+        outcome.show_errors([*report.errors(has_failed=bool(status)), *errors], result, has_failed=bool(status))
+        return status
+
+    def run(self) -> int:
+        """Run the command, and return its exit status. For `uv run`, stop short of starting its program."""
+        command = self._command
+        if command.name == "run" and not (command.program_words and command.project):
+            return 0
+        self._copy_pipes()
+        before = _Environment(command.find_python())
+        if command.name == "pip install" and before.torch and not command.has("--python-platform"):
+            self._keep_torch(before.torch)
+        if status := self._run(self._words(), self._options.cuda_arch):
+            may_conflict = self._pin and status == 1 and not self._relay().errors(has_failed=True)
+            return self._finish(
+                status, "", self._why_torch_would_change(before.torch) if before.torch and may_conflict else ()
+            )
+        if command.name not in _INSTALL or command.has(*_CHANGES_NOTHING, *_ELSEWHERE):
+            return self._finish(0, "")
+        now = _Environment(before.python or command.find_python())
+        has_stamps = any((path / scanning.STAMP).exists() for path, *_ in now.packages)
+        if not now.torch or not (has_stamps or now.packages - before.packages):
+            return self._finish(0, "")
+        if stale := self._stale(before, now):
+            if status := self._build_again(stale):
+                result = f"{', '.join(stale)} may not load until this command succeeds"
+                if not self._relay().errors(has_failed=True):
+                    announce(result)
+                return self._finish(status, result)
+            now = _Environment(now.python)
+        self._finish(0, "")
+        return self._look("check", before, now) if now.packages - before.packages else 0

@@ -1,0 +1,132 @@
+"""Finds the torch that a user's own requirements name, for the time before uv has resolved them."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from opbuild.packages.environments import Installed
+from opbuild.packages.project import canonical_name
+from opbuild.packages.uv.command import INDEX, Argument, UvCommand
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_TORCH_AND_ITS_COMPANY = ("torch", "torchvision", "torchaudio", "numpy")  # these limit torch, or setup.py imports them
+_DEEPEST_INCLUDE = 20
+_IS_TORCH = re.compile(r"(?i)\s*torch(?![\w.-])")
+
+
+class Wanted(NamedTuple):
+    """Holds the user's requirements on torch and its usual company, with the options of uv's that find them."""
+
+    requirements: list[Requirement]
+    index_options: list[str]
+
+    @property
+    def torch(self) -> list[Requirement]:
+        return [each for each in self.requirements if canonical_name(each.name) == "torch"]
+
+    def is_another_torch_than(self, installed: Installed | None, command: UvCommand) -> bool:
+        """Return whether the user asks for a torch that is not the installed one."""
+        if not (self.torch and installed):
+            return bool(self.torch)
+        is_typed = command.name == "pip install" and any(_IS_TORCH.match(word) for word in command.values(""))
+        renewed = command.values("--upgrade-package", "--reinstall-package")
+        if (is_typed and command.has("--upgrade", "--reinstall")) or any(map(_IS_TORCH.match, renewed)):
+            return True  # a bare `torch` in a file does not ask for a new one
+        return any(
+            each.url.partition("#")[0] != installed.url
+            if each.url
+            else not each.specifier.contains(installed.version, True)
+            for each in self.torch
+        )
+
+
+def _requirement(text: str, command: UvCommand) -> Requirement | None:
+    if wheel := re.fullmatch(r"(?:[^@]*/)?(\w+)-[^/]+\.whl(?:#\S*)?", text):
+        text = f"{wheel[1]} @ {text if '://' in text else command.path(text).as_uri()}"
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement:  # a folder, a URL, or a mistake that uv reports
+        return None
+    applies = not requirement.marker or requirement.marker.evaluate({"extra": ""})
+    return requirement if applies and canonical_name(requirement.name) in _TORCH_AND_ITS_COMPANY else None
+
+
+def _from_source(name: str, settings: dict[str, Any], folder: Path) -> Iterator[Argument]:
+    """Yield what stands for a package's entry in [tool.uv.sources]."""
+    sources = {canonical_name(key): value for key, value in settings.get("sources", {}).items()}.get(name, [])
+    for source in [sources] if isinstance(sources, dict) else sources:
+        marker = Requirement(f"{name}; {source['marker']}").marker if "marker" in source else None
+        if not marker or marker.evaluate():
+            indexes = (each for each in settings.get("index", ()) if each.get("name") == source.get("index", ""))
+            for url in (each["url"] for each in indexes):
+                yield Argument("--index", url if "://" in url else str(folder / url))
+            if url := source.get("url") or ("path" in source and (folder / source["path"]).as_uri()):
+                yield Argument("", f"{name} @ {url}")
+            return
+
+
+def _in_pyproject(path: Path) -> Iterator[Argument]:
+    """Yield a project's dependencies. If they lack torch, yield the first extra or group that has it."""
+    declared = tomllib.loads(path.read_text("utf-8-sig"))
+    project = declared.get("project", {})
+    lists = [project.get("dependencies", []), *project.get("optional-dependencies", {}).values()]
+    for requirements in (*lists, *declared.get("dependency-groups", {}).values()):
+        texts = [each for each in requirements if isinstance(each, str)]
+        if any(map(_IS_TORCH.match, texts)):
+            yield from (Argument("", text) for text in texts)
+            yield from _from_source("torch", declared.get("tool", {}).get("uv", {}), path.parent)
+            return
+
+
+def _in_file(path: Path, command: UvCommand, depth: int = 0) -> Iterator[Argument]:
+    """Yield the requirements and the options in a requirements file, and in the files that it includes."""
+    if path.name == "pyproject.toml":
+        yield from _in_pyproject(path)
+        return
+    data = path.read_bytes()
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    for line in re.sub(r"\\\r?\n", " ", text).splitlines():
+        if not (line := re.sub(r"(?:^|\s)#.*", "", line).strip()).startswith("-"):
+            yield Argument("", line.partition(" --")[0].strip())
+            continue
+        for name, value in command.parse(iter(shlex.split(line))):
+            beside = path.parent / (value or "")
+            if name == "--requirements" and depth < _DEEPEST_INCLUDE and beside.is_file():
+                yield from _in_file(beside, command, depth + 1)
+            elif name:
+                is_relative_path = name in ("--find-links", "--constraints") and beside.exists()
+                yield Argument(name, str(beside) if is_relative_path else value)
+
+
+def _arguments(command: UvCommand) -> Iterable[Argument]:
+    if command.project:
+        members = (command.path((command.values("--project") or ["."])[-1]), command.project)
+        files = [member / "pyproject.toml" for member in members]
+    else:
+        positional = command.values("")
+        named = command.values("--requirements") + (positional if command.name != "pip install" else [])
+        files = list(map(command.path, named))
+    yield from (each for each in command.arguments if each.name or command.name == "pip install")
+    for path in filter(Path.is_file, dict.fromkeys(files)):
+        try:
+            yield from _in_file(path, command)
+        except (OSError, ValueError, LookupError, AttributeError, TypeError):  # uv reports a faulty file itself
+            continue
+
+
+def by(command: UvCommand) -> Wanted:
+    arguments = list(_arguments(command))
+    requirements = (_requirement(value, command) for name, value in arguments if value and not name)
+    options = [each.word for each in arguments if each.name in (*INDEX, "--constraints")]
+    return Wanted(list(filter(None, requirements)), list(dict.fromkeys(options)))

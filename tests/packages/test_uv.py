@@ -1,0 +1,216 @@
+"""`opbuild uv`, with the real uv and made-up torches."""
+
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from opbuild.packages.uv.command import UvCommand
+from tests import installers, projects, support
+from tests.installers import uv
+
+slow = pytest.mark.slow
+
+
+def forget_all(work):
+    shutil.rmtree(work.folder / ".venv")
+    shutil.rmtree(work.variables["UV_CACHE_DIR"])
+
+
+def test_add_builds_against_the_projects_torch_and_then_nothing_is_built(work):
+    work.write_project("torch==2.20.0")
+    said = work.uv("add", "demo")
+    assert re.search(r"opbuild: demo 1: built 1 library for the CPU and torch 2.20.0, in .*/.venv; checked\n$", said)
+    assert (work.numbers(), work.builds()) == ((20, 20), ["demo 20"])
+    work.run(uv(), "run", "python", "-c", "import demo")
+    assert "opbuild" not in work.uv("sync")
+    assert work.builds() == []
+
+
+@slow
+def test_the_files_come_out_as_uv_writes_them(work, tmp_path):
+    work.write_project("torch==2.20.0")
+    shutil.copytree(work.folder, plain := tmp_path / "plain")
+    work.uv("add", "demo")
+    work.run(uv(), "sync", cwd=plain, UV_CACHE_DIR=tmp_path / "other")
+    work.run(uv(), "add", "demo", "--no-build-isolation", cwd=plain, UV_CACHE_DIR=tmp_path / "other")
+    for name in ("pyproject.toml", "uv.lock"):
+        assert (work.folder / name).read_text() == (plain / name).read_text()
+
+
+@slow
+@pytest.mark.parametrize(
+    "words", [["sync", "--locked"], ["sync", "--no-cache"], ["run", "python", "-c", "import demo"]]
+)
+def test_a_fresh_clone_with_a_cold_cache_gets_the_locked_torch(work, words):
+    work.write_project("torch<2.21", "demo")
+    work.uv("lock")
+    assert not (work.folder / ".venv").exists()
+    work.write_project("torch", "demo")
+    work.uv("sync")
+    forget_all(work)
+    work.builds()
+    assert "demo 1: built 1 library" in work.uv(*words)
+    assert (work.numbers(), work.builds()) == ((20, 20), ["demo 20"])
+
+
+@slow
+@pytest.mark.parametrize("is_made_anew", [False, True])
+@pytest.mark.parametrize("kind", ["archive", "folder"])
+def test_after_a_change_of_torch_it_is_built_again_in_uvs_cache_too(work, tmp_path, kind, is_made_anew):
+    demo = "demo" if kind == "archive" else f"demo @ {installers.source(tmp_path / 'local').as_uri()}"
+    work.write_project("torch==2.20.0", demo)
+    work.uv("sync")
+    if is_made_anew:
+        shutil.rmtree(work.folder / ".venv")
+    assert "demo was built for torch 2.20.0, so it is built again" in work.uv("add", "torch==2.21.0")
+    assert (work.numbers(), work.builds()) == ((21, 21), ["demo 20", "demo 21"])
+    shutil.rmtree(work.folder / ".venv")
+    work.run(uv(), "sync")
+    assert (work.numbers(), work.builds()) == ((21, 21), [])
+
+
+@slow
+def test_a_wheel_that_plain_uv_has_cached_is_built_again(work):
+    work.publish("declares", to_build=["torch"])
+    work.write_project("torch==2.20.0", "declares")
+    work.run(uv(), "sync")
+    assert work.numbers("declares") == (20, 21)
+    shutil.rmtree(work.folder / ".venv")
+    said = work.uv("sync")
+    assert "declares does not say which torch it was built for" in said
+    assert "has fetched torch 2.21.0 to build; it gets torch 2.20.0 instead" in said
+    assert work.numbers("declares") == (20, 20)
+
+
+@slow
+@pytest.mark.parametrize(("extra", "minor"), [("old", 20), ("new", 21)])
+def test_an_extra_chooses_the_torch(work, extra, minor):
+    work.write_project("demo", more="[project.optional-dependencies]\nold = ['torch==2.20.0']\nnew = ['torch==2.21.0']")
+    with open(work.folder / "pyproject.toml", "a") as file:
+        file.write("conflicts = [[{extra = 'old'}, {extra = 'new'}]]")
+    work.uv("sync", "--extra", extra)
+    assert (work.numbers(), work.builds()) == ((minor, minor), [f"demo {minor}"])
+
+
+@slow
+def test_a_build_that_cannot_load_changes_nothing(work):
+    work.publish("broken", opening=projects.FROM_ANOTHER_TORCH)
+    work.write_project("torch==2.20.0", "demo")
+    work.uv("sync")
+    before = projects.files_in(work.folder)
+    said = work.uv("add", "broken", "torch==2.21.0", ok=False)
+    assert said.split("\nopbuild: ")[-1].startswith("broken 1 was built, but cannot run here")
+    assert projects.files_in(work.folder) == before
+    work.uv("add", "broken", "--no-check")
+    assert (work.packages / "broken").exists()
+
+
+@slow
+def test_a_ready_wheel_that_cannot_load_is_reported_with_a_mend_that_works(work, broken):
+    projects.package_wheel(work.index, {"op.so": broken})
+    work.write_project("torch==2.20.0", "demo")
+    said = work.uv("sync", ok=False)
+    assert "demo 1 was built for another torch" in said
+    work.uv("sync", *re.search("`(--no-binary.*)`", said)[1].split())
+    assert work.numbers() == (20, 20)
+
+
+@slow
+def test_a_package_that_wants_no_torch_stays_isolated(work, tmp_path):
+    wheel = projects.wheel(tmp_path / "plain", "plain", "1", {"plain.py": ""})
+    check = "import importlib.util; assert not importlib.util.find_spec('torchs_need')"
+    projects.sdist(projects.source_of(wheel, tmp_path / "source", before=check), work.index, "plain")
+    work.write_project("torch==2.20.0")
+    work.uv("sync")
+    assert "opbuild" not in work.uv("add", "plain")
+
+
+@slow
+def test_with_no_torch_in_the_project_it_says_so(work):
+    work.write_project()
+    assert "name torch among your own requirements" in work.uv("add", "demo", ok=False).split("\nopbuild: ")[-1]
+
+
+@slow
+@pytest.mark.parametrize("installed", [[], ["torch==2.21.0"]], ids=["no torch", "another torch"])
+@pytest.mark.parametrize("way", ["typed", "file", "pipe", "pip sync"])
+def test_uv_pip_builds_against_the_torch_that_the_user_names(work, installed, way):
+    work.make_venv(*installed)
+    (work.folder / "in").mkdir()
+    (work.folder / "in/torch.txt").write_text("\ufefftorch == 2.20.0 \\\r\n  # ours\r\n")
+    (work.folder / "in/all.txt").write_text("--no-index\n-f ../../index\n-r torch.txt\ndemo\n")
+    words = {
+        "typed": "install $FROM demo torch==2.20.0",
+        "file": "install --requirement in/all.txt",
+        "pipe": "install $FROM -r <(echo demo) -r - <<<torch==2.20.0",
+        "pip sync": "sync in/all.txt",
+    }
+    assert "this command asks for torch 2.20.0, so the builds get that" in work.script(f"uv pip {words[way]}")
+    assert (work.numbers(), work.builds()) == ((20, 20), ["demo 20"])
+
+
+@slow
+def test_a_mere_dependency_never_replaces_torch_under_uv_pip(work):
+    work.make_venv("torch==2.20.0")
+    projects.wheel(work.index, "needy", "1", {"needy.py": ""}, requires=["torch>=2.21"])
+    before = projects.files_in(work.folder)
+    message = work.uv("pip", "install", *work.from_index, "needy", ok=False).split("\nopbuild: ")[-1]
+    assert re.search(r"(?s)never replaced unasked.*needy.*torch>=2.21", message)
+    assert projects.files_in(work.folder) == before
+
+    work.publish("modest", requires=["torch"])
+    (work.index / f"torch-2.20.0-{installers.PLATFORM}.whl").unlink()  # as if it came from another index
+    work.uv("pip", "install", *work.from_index, "-U", "modest")
+    assert work.numbers("modest") == (20, 20)
+
+
+@slow
+def test_a_project_on_another_python_borrows_opbuild(work):
+    pythons = filter(None, os.environ.get("OTHER_PYTHONS", "").split(":"))
+    others = [each for each in pythons if "3.10" in support.run(each, "-V").stdout]
+    work.run(uv(), "venv", "--python", others[0] if others else support.lacking("OTHER_PYTHONS has no 3.10"))
+    assert work.uv("pip", "install", *work.from_index, "torch==2.20.0", "demo", PYTHONPATH=support.ROOT).endswith(
+        "checked\n"
+    )
+
+
+@slow
+def test_uv_run_keeps_the_programs_words_streams_and_status(work):
+    work.write_project()
+    code = "import sys; print(sys.argv[1:], input()); sys.exit(7)"
+    command = [sys.executable, "-m", "opbuild", "uv", "run", "-q", "python", "-c", code, "--no-check", "--", "-h"]
+    variables = support.environment(**work.variables)
+    done = subprocess.run(command, env=variables, cwd=work.folder, input="line", capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (7, "['--no-check', '--', '-h'] line\n", "")
+
+
+@slow
+def test_a_real_setup_py_builds_under_uv_and_its_objects_are_kept(env, work, tmp_path):
+    folder = projects.project(tmp_path / "a")
+    work.run(
+        sys.executable, "-m", "pip", "download", "-d", tmp_path / "tools", "setuptools", **dict.fromkeys(work.variables)
+    )
+    for each, count in ((env, 0), (projects.Environment(tmp_path / "second"), 1)):
+        words = ("pip", "install", "--no-index", "-f", tmp_path / "tools", "-p", each.python, "--no-cache", folder)
+        assert f"{count} of 1 objects from the cache" in work.uv(*words)
+        assert each.number() == 1
+
+
+def test_the_words_that_uv_gets_mean_what_the_typed_words_mean(tmp_path):
+    options = ["-q", "-vv", "-U", "-Pa", "-P b", "-UPc", "-f=/x", "--find-links /y", "--no-deps", "-n", "--reinstall"]
+    options += ["--python-version 3.12", "--exclude-newer=2020-01-01", "-C a=b", "-nC c=-d", "one", "two==2"]
+    choose = random.Random(0)
+    for _ in range(30):
+        typed = " ".join(["--no-config pip install", *choose.sample(options, 5), "last"]).split()
+        ours = [*typed[:3], "--cuda-arch", "9.0", *typed[3:], "--no-check"]
+        words = UvCommand(uv(), ours, {}, "/").words()
+        theirs, mine = (
+            support.run(uv(), "--show-settings", *each, ok=None, cwd=tmp_path) for each in (typed, words[1:])
+        )
+        assert theirs.returncode == mine.returncode
+        assert len({re.sub(r"tv_n?sec: \d+", "", each.stdout) for each in (mine, theirs)}) == 1, typed
