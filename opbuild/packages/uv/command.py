@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from opbuild.base.system import children
 from opbuild.base.system.children import Answer
+from opbuild.errors import OpBuildError
 from opbuild.packages import hooking
 
 # The options that say where uv works, where packages come from, which environment it uses, and what a project needs.
@@ -62,7 +63,10 @@ class UvCommand:
 
     @functools.cached_property
     def _completions(self) -> str:
-        return children.run([self.program, "generate-shell-completion", "fish"], self.variables).output
+        answer = children.run([self.program, "generate-shell-completion", "fish"], self.variables, cwd=Path(self.cwd))
+        if answer.problem:
+            raise OpBuildError(f"{self.program} does not list its options", found=str(answer.problem))
+        return answer.output
 
     @functools.cache  # noqa: B019
     def _options_of(self, name: str) -> dict[str, tuple[str, bool]]:

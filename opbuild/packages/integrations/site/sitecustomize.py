@@ -83,25 +83,25 @@ class _LastFinder:
 
 
 def _after_pip(module: "Any", execute: "Any") -> None:
-    """Put opbuild's gate in the place of pip's main function, unless opbuild itself has started this pip."""
+    """Put opbuild's gate in the place of pip's entry points, unless opbuild itself has started this pip."""
     execute(module)
     if "opbuild.packages.pip_seams" in sys.modules:
         return
-    pips_main = module.main
+    pips_own = {name: vars(module)[name] for name in ("main", "cli") if name in vars(module)}
 
-    def main(args: "Any" = None) -> "Any":
+    def enter(name: str, args: "Any" = None) -> "Any":
         words = sys.argv[1:] if args is None else args
         if not {"install", "wheel"}.intersection(words):
-            return pips_main(args)
-        if not _has_opbuild(prefers_the_lenders=True):
-            sys.stderr.write("opbuild: pip runs by itself in " + sys.executable + ", where opbuild cannot run\n")
-            return pips_main(args)
+            return pips_own[name](args)
         if args is not None:  # a program uses pip as a library, and must not keep opbuild's patches
             return os.spawnv(os.P_WAIT, sys.executable, [sys.executable, "-m", "pip", *args])
-        module.main = pips_main
+        if not _has_opbuild(prefers_the_lenders=True):
+            sys.stderr.write("opbuild: pip runs by itself in " + sys.executable + ", where opbuild cannot run\n")
+            return pips_own[name](args)
+        vars(module).update(pips_own)
         return _ours("cli.main").stand_in_for("pip", *words)
 
-    module.main = main
+    vars(module).update({name: importlib.import_module("functools").partial(enter, name) for name in pips_own})
 
 
 def _after_uv(module: "Any", execute: "Any") -> None:
