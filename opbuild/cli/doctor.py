@@ -6,13 +6,17 @@ import argparse
 import os
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from opbuild.base import settings
 from opbuild.base.targets import gpu
 from opbuild.cli import doctor_report, output
-from opbuild.errors import OpBuildError
-from opbuild.packages.check import checker, stamp
+from opbuild.errors import OpBuildError, announce
+from opbuild.base.targets.gpu import CudaArch
+from opbuild.packages import named_gpus
+from opbuild.packages.rebuilding import Rebuild
+from opbuild.packages.check import checker, machine_code, stamp
 from opbuild.packages.check.verdict import Verdict
 from opbuild.prebuild import wanted
 from opbuild.toolchain import torch_build
@@ -86,7 +90,7 @@ def _print_op(name: str, op: dict[str, Any]) -> None:
         print("  " + (f"a stored entry serves, but opbuild {text}" if ran else text))
 
 
-def _package_fields(verdict: Verdict) -> dict[str, Any]:
+def _package_fields(verdict: Verdict, named: Sequence[CudaArch]) -> dict[str, Any]:
     package, faults = verdict.package, verdict.faults
     return {
         "name": package.name,
@@ -98,7 +102,7 @@ def _package_fields(verdict: Verdict) -> dict[str, Any]:
         "cause": faults[0].cause.value if faults else None,
         "evidence": [fault.evidence for fault in faults],
         "doubts": verdict.doubts,
-        "fix": verdict.fix if faults or verdict.may_be_stale else None,
+        "fix": Rebuild(verdict, named).advice if faults or verdict.may_be_stale else None,
     }
 
 
@@ -109,8 +113,33 @@ def _print_installed(report: dict[str, Any]) -> None:
         print(f"\n{each['name']} {each['version']}: {each['status']}{cause or code}")
         rows = [*(("found", text) for text in each["evidence"]), *(("note", text) for text in each["doubts"])]
         output.print_rows([("built", each["built_for"] and f"for {each['built_for']}"), *rows, ("fix", each["fix"])])
+    if report["torch_problem"]:
+        print(f"\ntorch itself: BROKEN: {report['torch_problem']}")
     print("" if report["packages"] else "none\n")
     output.print_rows([("not seen", text) for text in report["not_seen"]], indent=0, width=10)
+
+
+def _fix(verdicts: Sequence[Verdict], named: Sequence[CudaArch]) -> bool:
+    """Build again each package that is broken or is stamped for another torch. Return whether all of that worked."""
+    has_worked = True
+    for verdict in verdicts:
+        package, rebuild = verdict.package, Rebuild(verdict, named)
+        if not (verdict.faults or (package.stamp and not package.stamp.is_for_this_torch)):
+            continue
+        if rebuild.is_possible:
+            announce(f"{package} is built again")
+            has_worked &= not rebuild.run()
+        else:
+            has_worked = False
+            announce(f"{package} is left as it is: nothing says where its source lies. Run its fix with your index options")
+    return has_worked
+
+
+def _why_torch_cannot_run(named: Sequence[CudaArch]) -> str:
+    torch = torch_build.probe()
+    library = torch.folder / "lib/libtorch_cuda.so"
+    code = machine_code.gpu_code_in(library) if named and library.exists() else ()
+    return gpu.why_not_runnable(code, torch.cuda or (0, 0), gpu.named(named)) if code else ""
 
 
 def _check_installed(arguments: argparse.Namespace) -> int:
@@ -119,13 +148,19 @@ def _check_installed(arguments: argparse.Namespace) -> int:
     torch = torch_build.probe()
     if os.path.abspath(sys.path[0]) == os.getcwd():  # `python -m` adds the working directory, which is not installed
         del sys.path[0]
-    verdicts = checker.of_installed()
-    has_unchecked_gpu_code = any(verdict.gpu_code for verdict in verdicts) and not stamp.gpus_for(()).devices
+    named = named_gpus.for_this_torch(arguments.cuda_arch)
+    verdicts, has_fixed_all = checker.of_installed(named), True
+    if arguments.fix:
+        has_fixed_all = _fix(verdicts, named)
+        verdicts = checker.of_installed(named)
+    has_unchecked_gpu_code = any(verdict.gpu_code for verdict in verdicts) and not stamp.gpus_for(named).devices
+    torch_problem = _why_torch_cannot_run(named)
     report = {
         "report_format": 1,
-        "ok": not any(verdict.faults for verdict in verdicts),
+        "ok": has_fixed_all and not torch_problem and not any(verdict.faults for verdict in verdicts),
         "torch": torch.version,
-        "packages": list(map(_package_fields, verdicts)),
+        "torch_problem": torch_problem or None,
+        "packages": [_package_fields(verdict, named) for verdict in verdicts],
         "not_seen": [*_NEVER_SEEN, *(["whether GPU code fits: no GPU is visible"] if has_unchecked_gpu_code else [])],
     }
     (output.print_json if arguments.json else _print_installed)(report)
@@ -135,6 +170,8 @@ def _check_installed(arguments: argparse.Namespace) -> int:
 def main(arguments: argparse.Namespace) -> int:
     if arguments.installed:
         return _check_installed(arguments)
+    if arguments.fix or arguments.cuda_arch:
+        raise OpBuildError("--fix and --cuda-arch concern installed packages", fix="add --installed")
     recorded = wanted.recorded_in(map(settings.as_path, arguments.recordings))
     report = _without_home(doctor_report.gather([*map(wanted.named, arguments.ops), *recorded]))
     if arguments.json:

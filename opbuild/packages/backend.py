@@ -87,9 +87,8 @@ def _reported(build: PackageBuild) -> Iterator[None]:
         build.channel.fail(error)
         sys.exit(f"opbuild: {error.summary}")
     except (Exception, SystemExit) as failure:
-        has_a_cause = build.channel.has_sent_a_failure or (
-            build.channel.has_sent_a_suspicion and False not in build.gpu_answers
-        )
+        has_a_suspect = build.channel.has_sent_a_suspicion and False not in build.gpu_answers
+        has_a_cause = build.channel.has_sent_a_failure or has_a_suspect
         if not has_a_cause and getattr(failure, "code", 1) not in (0, None):
             build.channel.suspect(_explain(build, failure))
         raise

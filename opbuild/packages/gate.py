@@ -110,11 +110,13 @@ class Gate:
         self._relay().verdicts.clear()
         if request.destination and (self._new_torch or (suspects := scanning.installed_with_ops(kept))):
             from opbuild.packages.check import checker
+            from opbuild.packages.rebuilding import Rebuild
 
             verdicts = checker.of_installed(request.cuda_archs, only=None if self._new_torch else suspects)
             broken = (each for each in verdicts if each.faults and each.package.name not in chosen)
             self._warnings = [
-                f"{each.package} is installed already, and it {each.faults[0].cause.value}; mend it with `{each.fix}`"
+                f"{each.package} is installed already, and it {each.faults[0].cause.value};"
+                f" mend it with `{Rebuild(each, request.cuda_archs).advice}`"
                 for each in broken
             ]
 

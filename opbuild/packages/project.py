@@ -36,4 +36,4 @@ def files_in_checkout(folder: str | Path) -> Iterator[Path]:
 
 def without_secrets(text: str) -> str:
     """Return the text without the user, the password and the query of any URL in it."""
-    return re.sub(r"(://)(?:[^/\s]*@)?([^?\s]*)(?:\?[^#\s]*)?", r"\1\2", text)
+    return re.sub(r"(://)(?:(?!git@)[^/\s]*@)?([^?\s]*)(?:\?[^#\s]*)?", r"\1\2", text)

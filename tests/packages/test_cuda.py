@@ -1,5 +1,6 @@
 """Packages with CUDA sources, on a machine that has no GPU or a stand-in driver."""
 
+import json
 import os
 import random
 import re
@@ -218,3 +219,41 @@ def test_an_options_file_is_split_as_nvcc_splits_it(tmp_path):
             )
             compared += 1
     assert compared > 100
+
+
+def test_the_doctor_fails_an_image_for_other_gpus_and_its_fix_keeps_the_old_ones(env, tmp_path):
+    def packages(*words, ok=True):
+        report = json.loads(env.opbuild("doctor", "--installed", "--json", *words, ok=ok, PIP_NO_INDEX=1).stdout)
+        return next(each for each in report["packages"] if each["name"] == "demo"), report["torch_problem"]
+
+    env.install(project(tmp_path / "a", files={"k.cu": KERNEL}, extensions=IF_A_GPU))
+    assert packages("--cuda-arch", "9.0", ok=False)[0]["evidence"] == ["its build left out its CUDA ops"]
+    assert packages("--cuda-arch", "9.0", "--fix")[0]["gpu_code"] == "sm_90"
+    assert "--cuda-arch '8.0 9.0'" in packages("--cuda-arch", "8.0", ok=False)[0]["fix"]
+    assert "does not run on sm_61" in packages("--cuda-arch", "6.1", ok=False)[1]
+
+    [stamp] = env.packages.glob("demo-*/opbuild.json")
+    stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {"torch": "2.7.1"}))
+    assert (packages("--fix")[0]["status"], images(env.packages)) == ("loads", ["sm_90"])
+
+
+def test_under_uv_a_package_is_built_again_for_other_gpus_and_keeps_them_where_none_is_visible(env, work, tmp_path):
+    support.run(sys.executable, "-m", "pip", "download", "-d", work.index, "setuptools")
+    projects.sdist(project(tmp_path / "a", files={"k.cu": KERNEL}, extensions=IF_A_GPU), work.index)
+    words = ("pip", "install", *work.from_index, "-p", env.python, "demo")
+    assert "demo saw no GPU" in work.uv(*words)
+    assert "demo left out its CUDA ops, so it is built again" in work.uv(*words, "--cuda-arch", "8.0")
+    assert "demo was built for GPUs 8.0, so it is built again" in work.uv(*words, "--cuda-arch=9.0")
+    assert "opbuild" not in work.uv(*words) + work.uv(*words, "--cuda-arch=9.0")
+
+    [stamp] = env.packages.glob("demo-*/opbuild.json")
+    stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {"torch": "2.7.1"}))
+    assert "built 1 library for sm_90" in work.uv(*words)
+
+
+def test_a_script_that_refuses_to_build_without_a_gpu_gets_advice_that_works(env, tmp_path):
+    before = "if not torch.cuda.is_available(): raise SystemExit('this needs a card')"
+    folder = project(tmp_path / "a", files={"k.cu": KERNEL}, extensions=IF_A_GPU, before=before)
+    message = env.install(folder, ok=False).split("\nopbuild: ")[-1]
+    assert "this needs a card" in message
+    assert "for sm_90" in env.install(folder, *re.search("`(--cuda-arch .*)`", message)[1].split())

@@ -217,3 +217,18 @@ def test_an_absent_requirement_excuses_a_missing_library_and_not_a_missing_symbo
     lacks_a_library = projects.native_wheel(tmp_path / "i", code, *flags, version="2", requires=["absent"])
     assert "that may be in absent, which it requires" in env.install("--no-deps", lacks_a_library)
     assert env.installed == ["demo-2"]
+
+
+def test_a_failure_in_setuptools_itself_gets_one_message_at_the_end(env, tmp_path):
+    folder = project(tmp_path / "a", extensions="[CppExtension('demo', [os.path.abspath('demo.cpp')])]")
+    (folder / "pyproject.toml").write_text("[project]\nname = 'demo'\nversion = '1'")
+    said = env.install(folder, ok=False)
+    assert said.count("\nopbuild: ") == 1
+    assert said.split("\nopbuild: ")[-1].startswith("cannot build demo\n")
+    assert "setup script specifies an absolute path" in said.split("\nopbuild: ")[-1]
+
+
+@support.on_x86
+def test_the_line_names_the_cpu_that_a_wheel_needs(env, tmp_path):
+    folder = project(tmp_path / "a", extensions="[CppExtension('demo', ['demo.cpp'], extra_compile_args=['-mavx2'])]")
+    assert "built 1 library for CPUs with avx2, avx, " in env.opbuild("pip", "wheel", "-w", tmp_path, folder).stderr

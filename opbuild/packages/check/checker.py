@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -76,13 +77,17 @@ def _evidence(package: Package, installed: Mapping[str, Package], loader: _Loade
 
 
 def of_installed(named_gpus: Sequence[CudaArch] = (), only: Collection[str] | None = None) -> list[Verdict]:
-    """Check the installed packages that have ops, without importing them. `only` limits the check to these names."""
+    """Check the installed packages that have ops, without importing them. `only` limits the check to these names.
+
+    A package that has no code for the `named_gpus` is broken, even if it is a published wheel.
+    """
     installed, gpus = first_of_each_name(sys.path), stamp.gpus_for(named_gpus)
     wanted = [installed[name] for name in sorted(installed) if only is None or name in only]
     with contextlib.ExitStack() as stack:
         loader = _Loader(settings.environment(), stack)
         suspects = (each for each in wanted if each.op_libraries or each.unreadable)
-        return [Judge(each, _evidence(each, installed, loader, None), gpus).verdict() for each in suspects]
+        judge = functools.partial(Judge, gpus=gpus, must_serve_gpus=bool(named_gpus))
+        return [judge(each, _evidence(each, installed, loader, None)).verdict() for each in suspects]
 
 
 def of_wheels(suspects: Sequence[Path], wheels: Sequence[Path], request: InstallRequest) -> list[Verdict]:

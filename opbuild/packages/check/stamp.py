@@ -7,7 +7,7 @@ import contextlib
 import hashlib
 import json
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +54,10 @@ class Stamp(NamedTuple):
         return f"torch {self.torch}" + (f" and GPUs {' '.join(self.architectures)}" if self.architectures else "")
 
     @property
+    def gpu_code(self) -> tuple[CudaArch, ...]:
+        return gpu.from_manifest(" ".join(self.architectures))
+
+    @property
     def is_for_this_torch(self) -> bool:
         torch = torch_build.probe()
         return (self.torch, self.torch_commit, self.cuda) == (torch.version, torch.commit, gpu.dotted(torch.cuda or ()))
@@ -66,8 +70,7 @@ class Stamp(NamedTuple):
             return ""
         if self.cuda_left_out:  # a package may leave its CUDA sources out even though it sees a GPU
             return "" if self.wanted_architectures == _wanted_architectures(named, "") else "left out its CUDA ops"
-        archs = gpu.parse_list(" ".join(self.architectures), "its stamp")
-        is_unfit = gpu.why_not_runnable(archs, torch_build.probe().cuda or (0, 0), gpus)
+        is_unfit = gpu.why_not_runnable(self.gpu_code, torch_build.probe().cuda or (0, 0), gpus)
         is_named_anew = named and self.wanted_architectures != _wanted_architectures(named, "")
         return f"was built for GPUs {' '.join(self.architectures)}" if is_unfit or is_named_anew else ""
 
@@ -88,7 +91,12 @@ class Stamp(NamedTuple):
     def gpus_to_keep(self, named: Sequence[CudaArch]) -> str:
         """Return the --cuda-arch that keeps this package's GPU code, if a new build would know of no GPU; or ""."""
         knows_of_gpus = settings.text("TORCH_CUDA_ARCH_LIST") or gpus_for(named).devices
-        return "" if knows_of_gpus or not torch_build.probe().cuda else " ".join(self.architectures)
+        return "" if knows_of_gpus or not torch_build.probe().cuda else as_option(self.gpu_code)
+
+
+def as_option(gpu_code: Iterable[CudaArch]) -> str:
+    """Return the value of --cuda-arch that builds at least this code."""
+    return " ".join(str(arch._replace(cubin=True)) for arch in gpu.merged(gpu_code))
 
 
 def gpus_for(named: Sequence[CudaArch]) -> Gpus:

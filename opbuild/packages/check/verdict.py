@@ -42,15 +42,6 @@ class Verdict(NamedTuple):
     doubts: tuple[str, ...]  # what could not be checked, and problems that may be harmless
     may_be_stale: bool  # rebuilding the package for this torch might remove a doubt
 
-    @property
-    def fix(self) -> str:
-        """Return the command that should repair the package."""
-        package, wanted = self.package, self.package.requirements.get("torch")
-        torch = torch_build.probe().version
-        if package.is_published and wanted and not wanted.specifier.contains(torch, prereleases=True):
-            return f"opbuild pip install {package.name}"  # pip will pick the release made for this torch
-        return package.reinstall_command
-
     def refusal(self, *, was_built: bool) -> OpBuildError:
         cause, found = self.faults[0].cause, [fault.evidence for fault in self.faults]
         if was_built:
@@ -63,8 +54,10 @@ class Verdict(NamedTuple):
 class Judge:
     """The rules that sort the evidence on one package into faults and doubts."""
 
-    def __init__(self, package: Package, evidence: Evidence, gpus: Gpus) -> None:
+    def __init__(self, package: Package, evidence: Evidence, gpus: Gpus, *, must_serve_gpus: bool = False) -> None:
+        """With `must_serve_gpus`, a lack of code for those GPUs is a fault in any package."""
         self._package, self._evidence, self._gpus = package, evidence, gpus
+        self._must_serve_gpus = must_serve_gpus
         self.doubts = [package.unreadable] if package.unreadable else []
         self.doubts += [f"but pip keeps the old {path}, unless it gets --upgrade" for path in evidence.kept[:1]]
         findings = (
@@ -148,7 +141,9 @@ class Judge:
         everything = gpu.merged(arch for archs in code.values() for arch in archs)
         # A user may want a prebuilt wheel just for its CPU ops, so this is a fault only in a local build.
         is_strict = self._package.stamp or (self._evidence.imports is None and not self._package.is_published)
-        if is_strict and reasons and all(reasons.values()):
+        if self._must_serve_gpus and self._package.stamp and self._package.stamp.cuda_left_out:
+            return everything, [Finding(Cause.GPU, "its build left out its CUDA ops")]
+        if (is_strict or self._must_serve_gpus) and reasons and all(reasons.values()):
             return everything, [Finding(Cause.GPU, f"its GPU code: {reason}") for reason in {*reasons.values()}]
         self.doubts += [f"the GPU code of {each.name}: {reason}" for each, reason in reasons.items() if reason]
         return everything, []

@@ -82,10 +82,10 @@ class UvCommand:
             found |= dict.fromkeys(names, (long_name, bool(takes_a_value)))
         return found | {alias: found[name] for alias, name in _ALIASES.items() if name in found}
 
-    def parse(self, words: Iterator[str]) -> Iterator[Argument]:
-        """Yield the arguments among these words, by the options of the subcommand that has been found so far."""
+    def parse(self, words: Iterator[str], subcommand: str = "") -> Iterator[Argument]:
+        """Yield the arguments among these words, by the options of `subcommand` or else of this command."""
         for word in words:
-            options = self._options_of(self.name)
+            options = self._options_of(subcommand or self.name)
             if word == "--":
                 yield from (Argument("", rest) for rest in words)
             elif word.startswith("--"):

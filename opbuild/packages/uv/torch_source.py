@@ -56,6 +56,8 @@ class TorchSource:
     def _locked(self, present: Installed | None) -> list[str] | None:
         """Return folders with the locked wheels, or None if the lock has no torch or the environment has its torch."""
         assert self._venv
+        if present and self._command.has("--only-install-package"):
+            return None
         prefix = self._venv / f"{project.FETCHED}locked"
         if not (prefix / "complete").exists():
             words = ["sync", "--frozen", "--no-build", "--no-install-workspace", *self._command.selection]

@@ -100,7 +100,7 @@ def _in_file(path: Path, command: UvCommand, depth: int = 0) -> Iterator[Argumen
         if not (line := re.sub(r"(?:^|\s)#.*", "", line).strip()).startswith("-"):
             yield Argument("", line.partition(" --")[0].strip())
             continue
-        for name, value in command.parse(iter(shlex.split(line))):
+        for name, value in command.parse(iter(shlex.split(line)), "pip install"):
             beside = path.parent / (value or "")
             if name == "--requirements" and depth < _DEEPEST_INCLUDE and beside.is_file():
                 yield from _in_file(beside, command, depth + 1)
