@@ -82,6 +82,12 @@ def uv():
     return str(beside) if beside.exists() else support.need("uv")
 
 
+def python_3_10():
+    pythons = filter(None, os.environ.get("OTHER_PYTHONS", "").split(":"))
+    found = (each for each in pythons if "3.10" in support.run(each, "-V").stdout)
+    return next(found, None) or support.lacking("OTHER_PYTHONS has no Python 3.10")
+
+
 class Workplace:
     """A user's folder, with an index that has two torches and the source of `demo`. No environment has opbuild."""
 

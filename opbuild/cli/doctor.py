@@ -11,13 +11,13 @@ from typing import Any
 
 from opbuild.base import settings
 from opbuild.base.targets import gpu
+from opbuild.base.targets.gpu import CudaArch
 from opbuild.cli import doctor_report, output
 from opbuild.errors import OpBuildError, announce
-from opbuild.base.targets.gpu import CudaArch
 from opbuild.packages import named_gpus
-from opbuild.packages.rebuilding import Rebuild
 from opbuild.packages.check import checker, machine_code, stamp
 from opbuild.packages.check.verdict import Verdict
+from opbuild.packages.rebuilding import Rebuild
 from opbuild.prebuild import wanted
 from opbuild.toolchain import torch_build
 
@@ -131,7 +131,9 @@ def _fix(verdicts: Sequence[Verdict], named: Sequence[CudaArch]) -> bool:
             has_worked &= not rebuild.run()
         else:
             has_worked = False
-            announce(f"{package} is left as it is: nothing says where its source lies. Run its fix with your index options")
+            announce(
+                f"{package} is left as it is: nothing says where its source lies. Run its fix with your index options"
+            )
     return has_worked
 
 

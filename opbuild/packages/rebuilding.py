@@ -41,7 +41,10 @@ def _url_in_pips_cache(package: Package) -> str:
     for wheel in (each for each in _wheels_in_pips_cache() if libraries and name_in(each.name) == package.name):
         try:
             with zipfile.ZipFile(wheel) as archive:
-                if all(archive.read(str(each.relative_to(package.folder.parent))) == each.read_bytes() for each in libraries):
+                if all(
+                    archive.read(str(each.relative_to(package.folder.parent))) == each.read_bytes()
+                    for each in libraries
+                ):
                     origin = json.loads(wheel.with_name("origin.json").read_bytes())
                     return str(origin["url"]) if "archive_info" in origin else ""
         except (OSError, KeyError, ValueError, zipfile.BadZipFile):
@@ -53,7 +56,9 @@ def _opbuild(*words: str, variables: Mapping[str, str] = {}, cwd: str | None = N
     """Run a command of opbuild's, with all its output on standard error."""
     command = ["/bin/sh", "-c", 'exec "$@" >&2', "sh", *hooking.call_in(sys.executable, "cli.main", "run", *words)]
     merged = hooking.environment() | dict(variables)
-    return children.run_in_foreground(command, {name: value for name, value in merged.items() if value or name not in variables}, cwd)
+    return children.run_in_foreground(
+        command, {name: value for name, value in merged.items() if value or name not in variables}, cwd
+    )
 
 
 class Rebuild:
@@ -85,7 +90,9 @@ class Rebuild:
         if not (self._package.folder / "uv_build.json").exists():
             return ""
         lock = Path(self._origin.get("project") or Path(sys.prefix).parent, "uv.lock")
-        is_locked = "cwd" not in self._origin and lock.exists() and f'name = "{self._package.name}"' in lock.read_text("utf-8")
+        is_locked = (
+            "cwd" not in self._origin and lock.exists() and f'name = "{self._package.name}"' in lock.read_text("utf-8")
+        )
         return str(lock.parent) if is_locked else ""
 
     @functools.cached_property
@@ -95,7 +102,9 @@ class Rebuild:
     @property
     def is_possible(self) -> bool:
         """Return whether it is known where the package's source lies."""
-        return bool(self._uv_project or self._own_source or os.path.isdir(self._origin.get("cwd", "")) or self._source_url)
+        return bool(
+            self._uv_project or self._own_source or os.path.isdir(self._origin.get("cwd", "")) or self._source_url
+        )
 
     @property
     def advice(self) -> str:
@@ -122,11 +131,22 @@ class Rebuild:
         if self._own_source:
             return _opbuild(*_AGAIN, *self._for_gpus, *self._own_source)
         if "cwd" in self._origin:
-            only_this = (f"--python={sys.executable}", "--no-deps", f"--no-binary={name}", f"{name}=={self._package.release}")
-            return _opbuild("uv", "pip", "install", *again, *only_this, variables=self._origin["variables"], cwd=self._origin["cwd"])
+            only_this = (
+                f"--python={sys.executable}",
+                "--no-deps",
+                f"--no-binary={name}",
+                f"{name}=={self._package.release}",
+            )
+            return _opbuild(
+                "uv", "pip", "install", *again, *only_this, variables=self._origin["variables"], cwd=self._origin["cwd"]
+            )
         # pip would record a URL that it installs as the user's own choice, so the wheel takes the way through a folder.
         with scratch.private_folder() as folder:
-            status = _opbuild("pip", "wheel", "--no-deps", f"--wheel-dir={folder}", *self._for_gpus, f"{name} @ {self._source_url}")
+            status = _opbuild(
+                "pip", "wheel", "--no-deps", f"--wheel-dir={folder}", *self._for_gpus, f"{name} @ {self._source_url}"
+            )
             only_there = ("--no-index", f"--find-links={folder}", f"--only-binary={name}")
             versions = (wheel.name.split("-")[1] for wheel in folder.glob("*.whl"))
-            return status or _opbuild(*_AGAIN, *self._for_gpus, *only_there, f"{name}==={next(versions)}", variables={"PIP_FIND_LINKS": ""})
+            return status or _opbuild(
+                *_AGAIN, *self._for_gpus, *only_there, f"{name}==={next(versions)}", variables={"PIP_FIND_LINKS": ""}
+            )

@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
-from tests import cuda, projects
+from tests import cuda, installers, projects, support
 
 WHEELS_HEADERS = r"-isystem\0[^\0]*/nvidia/[^\0]*"
 STANDARD = r"-std=c\+\+(?:17|20)"
@@ -166,3 +168,67 @@ def test_a_large_package_configures_and_its_cpp_source_and_one_kernel_compile(re
     assert "was built, but cannot run here" in said  # the other kernels are missing
     real = [path for path in cache.glob("*/objects/*/*/*/unit.o") if path.stat().st_size > 100_000]
     assert sorted(map(cuda.images, real)) == [[], ["sm_80"]]
+
+
+def install_with_uv(requirement, case, folder, *, ok=True, **how):
+    """Return the environment and what opbuild said. uv isolates the build, and no package gets a setting."""
+    name = requirement.partition("=")[0]
+    env = projects.Environment(folder / "env", without=[name.replace("-", "_")])
+    variables, _ = projects.logging_tools(folder / "tools", cuda.find_toolkit("pip").nvcc, more_flags="-O0 -g0", **how)
+    words = [requirement, "--no-deps", "--no-binary", name, *["--cuda-arch", case.for_gpu] * bool(case.for_gpu)]
+    words += ["--python", env.python, "--reinstall-package", name]
+    said = support.cli("uv", "pip", "install", *words, ok=ok, timeout=7200, **variables, **case.variables).stderr
+    print(said)
+    return env, said
+
+
+UNDER_UV_IN_PART = IN_PART | {"mmcv==2.2.0": ("/nms.cpp",), "gsplat==1.5.3": ("ext.cpp", "QuatScaleToCovarCUDA.cu")}
+
+
+@pytest.mark.packages
+@pytest.mark.parametrize("requirement", [each for each in IN_CI | ONCE if each not in UNDER_UV_IN_PART])
+def test_a_package_installs_whole_under_uv(requirement, tmp_path, cache):
+    case = (IN_CI | ONCE)[requirement]
+    assert_it_works(*install_with_uv(requirement, case, tmp_path), case)
+
+
+@pytest.mark.packages
+@pytest.mark.parametrize("requirement", UNDER_UV_IN_PART)
+def test_a_large_package_configures_under_uv_and_some_of_its_sources_compile(requirement, tmp_path, cache):
+    case, sources = Case("", "" if "mmcv" in requirement else "8.0"), UNDER_UV_IN_PART[requirement]
+    _, said = install_with_uv(requirement, case, tmp_path, ok=False, compiles_only=sources)
+    assert "cannot run here" in said  # the other sources are missing
+    real = [path for path in cache.glob("*/objects/*/*/*/unit.o") if path.stat().st_size > 100_000]
+    assert ["sm_80"] * bool(case.for_gpu) in list(map(cuda.images, real))
+
+
+@pytest.mark.slow
+def test_chamferdist_in_a_uv_project_from_add_to_a_fresh_clone_to_another_torch(tmp_path, cache):
+    """The project has another Python than opbuild. uv keeps its usual cache, which spares gigabytes of downloads."""
+    (first := tmp_path / "first").mkdir()
+    settings = "name = 'work'\nversion = '1'\nrequires-python = '==3.10.*'\ndependencies = ['torch==2.7.1', 'numpy']"
+    (first / "pyproject.toml").write_text(f"[project]\n{settings}\n")
+    quick, _ = projects.logging_tools(tmp_path / "tools", more_flags="-O0 -g0")
+    variables = quick | {"UV_PYTHON": installers.python_3_10(), "VIRTUAL_ENV": None, "CUDA_VISIBLE_DEVICES": ""}
+
+    def uv(*words, cwd, before=(sys.executable, "-m", "opbuild", "uv")):
+        return support.run(*before, *words, cwd=cwd, **variables).stderr
+
+    def assert_plain_uv_builds_nothing_and_it_computes(folder):
+        assert "Building" not in uv("run", "python", "-c", f"import torch\n{CHAMFER}", cwd=folder, before=[installers.uv()])
+
+    uv("cache", "clean", "--force", "chamferdist", cwd=first)
+    assert re.search(r"built 1 library for the CPU and torch 2.7.1.*; checked\n$", uv("add", "chamferdist==1.0.3", cwd=first))
+    assert_plain_uv_builds_nothing_and_it_computes(first)
+
+    shutil.copytree(first, clone := tmp_path / "clone", ignore=shutil.ignore_patterns(".venv"))
+    uv("cache", "clean", "--force", "chamferdist", cwd=first)
+    assert "2 of 2 objects from the cache; checked" in uv("sync", "--locked", cwd=clone)
+    assert_plain_uv_builds_nothing_and_it_computes(clone)
+
+    assert re.search(r"built 1 library for the CPU and torch 2.7.0.*; checked\n$", uv("add", "torch==2.7.0", cwd=clone))
+    shutil.rmtree(clone / ".venv")
+    assert_plain_uv_builds_nothing_and_it_computes(clone)
+    assert '"torch": "2.7.0' in next(clone.glob(".venv/lib/*/*/chamferdist-*/opbuild.json")).read_text()
+    for folder in (first, clone):
+        shutil.rmtree(folder / ".venv")

@@ -171,9 +171,7 @@ def test_a_mere_dependency_never_replaces_torch_under_uv_pip(work):
 
 @slow
 def test_a_project_on_another_python_borrows_opbuild(work):
-    pythons = filter(None, os.environ.get("OTHER_PYTHONS", "").split(":"))
-    others = [each for each in pythons if "3.10" in support.run(each, "-V").stdout]
-    work.run(uv(), "venv", "--python", others[0] if others else support.lacking("OTHER_PYTHONS has no 3.10"))
+    work.run(uv(), "venv", "--python", installers.python_3_10())
     assert work.uv("pip", "install", *work.from_index, "torch==2.20.0", "demo", PYTHONPATH=support.ROOT).endswith(
         "checked\n"
     )
