@@ -36,7 +36,7 @@ def main() -> None:
 
         def seconds_for(*command: str) -> float:
             started = time.perf_counter()
-            variables = common.environment(UV_PYTHON=sys.executable, VIRTUAL_ENV=None)
+            variables = common.environment(UV_PYTHON=sys.executable)
             subprocess.run(command, cwd=folder, env=variables, check=True, capture_output=True)
             return time.perf_counter() - started
 

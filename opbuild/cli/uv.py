@@ -10,7 +10,7 @@ from opbuild.base import settings
 from opbuild.cli.run import become
 from opbuild.errors import OpBuildError
 from opbuild.packages import hooking, named_gpus
-from opbuild.packages.uv.command import PIP_COMMANDS, PROJECT_COMMANDS, UvCommand
+from opbuild.packages.uv.command import UvCommand
 from opbuild.packages.uv.session import Session
 
 
@@ -19,10 +19,12 @@ def main(arguments: argparse.Namespace) -> int:
     if not (arguments.words or arguments.is_under_run):
         raise OpBuildError("uv needs a command", fix="for example: opbuild uv sync")
     command = UvCommand(hooking.real_uv(), arguments.words, settings.environment(), os.getcwd())
+    if not command.is_served:
+        return become([command.program, *arguments.words], hooking.for_run(hooking.Options()))
     typed_archs = [each.value or "" for each in command.arguments if each.name == "--cuda-arch"]
     named_gpus.parse(typed_archs)
     options = hooking.Options(typed_archs, command.has("--no-check")).within_run()
-    if command.name in (*PROJECT_COMMANDS, *PIP_COMMANDS) and not command.has("--help"):
+    if not command.has("--help"):
         with contextlib.ExitStack() as stack:
             status = Session(command, options, stack).run()
         if status or command.name != "run":

@@ -215,10 +215,14 @@ def test_chamferdist_in_a_uv_project_from_add_to_a_fresh_clone_to_another_torch(
         return support.run(*before, *words, cwd=cwd, **variables).stderr
 
     def assert_plain_uv_builds_nothing_and_it_computes(folder):
-        assert "Building" not in uv("run", "python", "-c", f"import torch\n{CHAMFER}", cwd=folder, before=[installers.uv()])
+        assert "Building" not in uv(
+            "run", "python", "-c", f"import torch\n{CHAMFER}", cwd=folder, before=[installers.uv()]
+        )
 
     uv("cache", "clean", "--force", "chamferdist", cwd=first)
-    assert re.search(r"built 1 library for the CPU and torch 2.7.1.*; checked\n$", uv("add", "chamferdist==1.0.3", cwd=first))
+    assert re.search(
+        r"built 1 library for the CPU and torch 2.7.1.*; checked\n$", uv("add", "chamferdist==1.0.3", cwd=first)
+    )
     assert_plain_uv_builds_nothing_and_it_computes(first)
 
     shutil.copytree(first, clone := tmp_path / "clone", ignore=shutil.ignore_patterns(".venv"))

@@ -1,6 +1,5 @@
 """`opbuild uv`, with the real uv and made-up torches."""
 
-import os
 import random
 import re
 import shutil
@@ -202,6 +201,7 @@ def test_a_real_setup_py_builds_under_uv_and_its_objects_are_kept(env, work, tmp
 def test_the_words_that_uv_gets_mean_what_the_typed_words_mean(tmp_path):
     options = ["-q", "-vv", "-U", "-Pa", "-P b", "-UPc", "-f=/x", "--find-links /y", "--no-deps", "-n", "--reinstall"]
     options += ["--python-version 3.12", "--exclude-newer=2020-01-01", "-C a=b", "-nC c=-d", "one", "two==2"]
+    options += ["--config-settings e=f", "--constraint /dev/null", "--force-reinstall", "--trusted-host h"]
     choose = random.Random(0)
     for _ in range(30):
         typed = " ".join(["--no-config pip install", *choose.sample(options, 5), "last"]).split()
@@ -212,3 +212,11 @@ def test_the_words_that_uv_gets_mean_what_the_typed_words_mean(tmp_path):
         )
         assert theirs.returncode == mine.returncode
         assert len({re.sub(r"tv_n?sec: \d+", "", each.stdout) for each in (mine, theirs)}) == 1, typed
+
+
+@pytest.mark.parametrize(
+    "words", [["--version"], ["cache", "dir", "-q"], ["pip", "list", "--format", "json"], ["pip"], ["no"]]
+)
+def test_any_other_command_is_uvs_own(words):
+    ours, theirs = support.cli("uv", *words, ok=None), support.run(uv(), *words, ok=None)
+    assert (ours.returncode, ours.stdout, ours.stderr) == (theirs.returncode, theirs.stdout, theirs.stderr)

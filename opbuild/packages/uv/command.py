@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from opbuild.base.system import children
 from opbuild.base.system.children import Answer
-from opbuild.errors import OpBuildError
 from opbuild.packages import hooking
 
 # The options that say where uv works, where packages come from, which environment it uses, and what a project needs.
@@ -28,9 +27,16 @@ SELECTION = (
 )
 PROJECT_COMMANDS = ("sync", "add", "remove", "run", "lock", "upgrade", "version", "export", "tree", "build")
 PIP_COMMANDS = ("pip install", "pip sync", "pip compile")
-_ALIASES = {"--requirement": "--requirements", "--constraint": "--constraints", "--override": "--overrides"}
-_ALIASES |= {"--trusted-host": "--allow-insecure-host", "--force-reinstall": "--reinstall"}
-_OURS = {"--cuda-arch": ("--cuda-arch", True), "--no-check": ("--no-check", False)}
+OURS = {"--cuda-arch": ("--cuda-arch", True), "--no-check": ("--no-check", False)}
+_LONG_NAMES = {
+    "-U": "--upgrade",
+    "-n": "--no-cache",
+    "-q": "--quiet",
+    "-h": "--help",
+    "-m": "--module",
+    "-s": "--script",
+}
+_LONG_NAMES |= {"--force-reinstall": "--reinstall"}
 
 
 class Argument(NamedTuple):
@@ -50,51 +56,47 @@ class UvCommand:
     def __init__(self, program: str, words: Sequence[str], variables: Mapping[str, str], cwd: str) -> None:
         self.program, self.variables, self.cwd = program, hooking.without_run(variables), cwd
         self.name, self.arguments, self.program_words = "", list[Argument](), list[str]()
+        self._meanings: dict[tuple[str, str], tuple[str, bool]] = {}
         remaining = iter(words)
         for argument in self.parse(remaining):
             if argument.name or argument.value is None:
                 self.arguments.append(argument)
-            elif self.name in ("", "pip", "tool"):
+            elif self.name in ("", "pip"):
                 self.name = f"{self.name} {argument.value}".strip()
-            elif self.name in ("run", "tool run"):
+                if not (self.is_served or self.name == "pip"):
+                    break
+            elif self.name == "run":
                 self.program_words = [argument.value, *remaining]
             else:
                 self.arguments.append(argument)
 
-    @functools.cached_property
-    def _completions(self) -> str:
-        answer = children.run([self.program, "generate-shell-completion", "fish"], self.variables, cwd=Path(self.cwd))
-        if answer.problem:
-            raise OpBuildError(f"{self.program} does not list its options", found=str(answer.problem))
-        return answer.output
+    @property
+    def is_served(self) -> bool:
+        """Return whether this subcommand builds for a project or an environment. The others' words are not read."""
+        return self.name in (*PROJECT_COMMANDS, *PIP_COMMANDS)
 
-    @functools.cache  # noqa: B019
-    def _options_of(self, name: str) -> dict[str, tuple[str, bool]]:
-        """Map each spelling of an option to its long name, and to whether it takes a value. uv lists these itself."""
-        first, _, second = name.partition(" ")
-        condition = f"using_subcommand {first}" if first else "needs_command"
-        condition += f"; and __fish_seen_subcommand_from {second}" if second else '(?:; and not [^"]*)?'
-        line = rf"(?m)^complete -c uv -n \"__fish_uv_{condition}\"((?: -[sl] \S+)+)(?: -d '(?:[^'\\]|\\.)*')?( -r)?"
-        found = dict(_OURS)
-        for spellings, takes_a_value in re.findall(line, self._completions) if re.fullmatch(r"[\w -]*", name) else ():
-            names = [("-" if kind == "s" else "--") + text for kind, text in re.findall(r"-([sl]) (\S+)", spellings)]
-            long_name = next((each for each in names if each.startswith("--")), names[0])
-            found |= dict.fromkeys(names, (long_name, bool(takes_a_value)))
-        return found | {alias: found[name] for alias, name in _ALIASES.items() if name in found}
+    def _meaning_of(self, spelling: str, subcommand: str) -> tuple[str, bool]:
+        """Return an option's long name, and whether it takes a value. uv names such an option when it gets no value."""
+        if (known := OURS.get(spelling) or self._meanings.get((subcommand, spelling))) is None:
+            question = [self.program, *subcommand.split(), spelling, "--help"]
+            said = children.run(question, self.variables | {"NO_COLOR": "1"}, cwd=Path(self.cwd))
+            named = re.search(r"a value is required for '(--[\w-]+)", said.output) if said.problem else None
+            known = (named[1], True) if named else (_LONG_NAMES.get(spelling, spelling), False)
+        return self._meanings.setdefault((subcommand, spelling), known)
 
     def parse(self, words: Iterator[str], subcommand: str = "") -> Iterator[Argument]:
         """Yield the arguments among these words, by the options of `subcommand` or else of this command."""
         for word in words:
-            options = self._options_of(subcommand or self.name)
+            within = subcommand or self.name
             if word == "--":
                 yield from (Argument("", rest) for rest in words)
             elif word.startswith("--"):
                 spelling, has_value, value = word.partition("=")
-                name, takes_a_value = options.get(spelling, (spelling, False))
+                name, takes_a_value = self._meaning_of(spelling, within)
                 yield Argument(name, value if has_value else next(words, None) if takes_a_value else None)
             elif word.startswith("-") and word != "-":
                 for place, letter in enumerate(word[1:], 2):
-                    name, takes_a_value = options.get(f"-{letter}", (f"-{letter}", False))
+                    name, takes_a_value = self._meaning_of(f"-{letter}", within)
                     if takes_a_value:
                         yield Argument(name, word[place:].removeprefix("=") or next(words, None))
                         break
@@ -114,7 +116,7 @@ class UvCommand:
 
     def words(self, more: Iterable[str] = (), without: Collection[str] = ()) -> list[str]:
         """Return the whole command for uv, which lacks opbuild's options, with `more` options added."""
-        options = [each.word for each in self.arguments if each.name and each.name not in (*_OURS, *without)]
+        options = [each.word for each in self.arguments if each.name and each.name not in (*OURS, *without)]
         rest = self.program_words or self.values("")
         return [self.program, *self.name.split(), *options, *more, *(["--", *rest] if rest else [])]
 
