@@ -64,6 +64,9 @@ def _explain(build: PackageBuild, failure: BaseException) -> OpBuildError:
     """Describe a failure of the script or of its backend, in which no compiler had a part."""
     text = failure.code if isinstance(failure, SystemExit) else f"{type(failure).__name__}: {failure}"
     lines = [line.strip() for line in str(text).splitlines() if line.strip()] if not isinstance(text, int) else []
+    suspicion = build.channel.last_suspicion  # there is no toolkit, or a module could not be fetched
+    if suspicion and re.search(r"(?i)cuda_home|nvcc|toolkit|NoneType|ModuleNotFound", str(text)):
+        return suspicion
     frames = traceback.extract_tb(failure.__traceback__)
     own = [each for each in frames if each.filename in ("<string>", "setup.py", str(build.root / "setup.py"))]
     found = [*map(shorten, lines[:6])] or [f"its build exits with status {text}"]
@@ -87,10 +90,8 @@ def _reported(build: PackageBuild) -> Iterator[None]:
         build.channel.fail(error)
         sys.exit(f"opbuild: {error.summary}")
     except (Exception, SystemExit) as failure:
-        has_a_suspect = build.channel.has_sent_a_suspicion and False not in build.gpu_answers
-        has_a_cause = build.channel.has_sent_a_failure or has_a_suspect
-        if not has_a_cause and getattr(failure, "code", 1) not in (0, None):
-            build.channel.suspect(_explain(build, failure))
+        if not build.channel.has_sent_a_failure and getattr(failure, "code", 1) not in (0, None):
+            build.channel.fail(_explain(build, failure))
         raise
 
 

@@ -100,7 +100,8 @@ class Channel:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._events, self._read = folder, folder / "events", 0
-        self.has_sent_a_failure = self.has_sent_a_suspicion = False
+        self.has_sent_a_failure = False
+        self.last_suspicion: OpBuildError | None = None
 
     @property
     def request(self) -> InstallRequest:
@@ -166,7 +167,7 @@ class Channel:
 
     def suspect(self, error: OpBuildError) -> None:
         """Have the error shown if the command fails, and no build names a cause."""
-        self.has_sent_a_suspicion = True
+        self.last_suspicion = error
         self._send("suspicions", error.summary, OpBuildError(*error.args))
 
     def remembered(self, key: object, find: Callable[[], _Value]) -> _Value:

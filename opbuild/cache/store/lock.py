@@ -91,7 +91,7 @@ def _acquire(base: Path, op: str, timeout: float) -> filelock.BaseFileLock | Non
             lock = filelock.FileLock(path, fallback_to_soft=False, preserve_lock_file=True)
             if _wait(lock, path.with_suffix(".holder"), op, timeout):
                 return lock
-    except (OSError, NotImplementedError) as error:
+    except (OSError, NotImplementedError, TypeError) as error:  # TypeError: a project's own filelock is too old
         logger.warning("opbuild: cannot lock %s (%s); other processes may build %s too", base, error, op)
     return None
 

@@ -7,7 +7,7 @@ import os
 import sys
 
 VARIABLE = "OPBUILD_LENDER"  # holds the lender's sys.prefix and then its sys.path, with a line for each
-# The modules that opbuild's builds and checks import, besides torch, setuptools and pip. All suit any Python 3.10+.
+# The modules that opbuild's builds and checks import, besides torch, setuptools and pip. None is tied to one Python.
 _FIRST = ("opbuild", "filelock")  # an environment's own may be too old
 _LAST = ("build", "cpuinfo", "elftools", "packaging", "psutil", "pyproject_hooks", "tomli")
 _OPBUILD = os.path.realpath(os.path.join(os.path.dirname(__file__), "../../.."))
@@ -16,6 +16,17 @@ _LENT = "opbuild-lent-"
 
 def is_borrowed() -> bool:
     return any(_LENT in entry for entry in sys.path)
+
+
+def _is_for_a_newer_python(package: str) -> bool:
+    import glob
+    import re
+
+    for path in glob.glob(glob.escape(package) + "-*.dist-info/METADATA"):
+        with open(path, "rb") as metadata:
+            oldest = re.search(rb"(?m)^Requires-Python: *>=3\.([0-9]+)", metadata.read())
+        return bool(oldest and int(oldest.group(1)) > sys.version_info[1])
+    return False
 
 
 def _borrow(folders: "list[str]") -> None:
@@ -32,7 +43,8 @@ def _borrow(folders: "list[str]") -> None:
         for name in names:
             paths = [_OPBUILD] if name == "opbuild" else [os.path.join(folder, name) for folder in folders]
             for path in [each for each in paths if os.path.isfile(os.path.join(each, "__init__.py"))][:1]:
-                os.symlink(path, os.path.join(lent, part, name))
+                if part == "last" or not _is_for_a_newer_python(path):  # torch brings a filelock too
+                    os.symlink(path, os.path.join(lent, part, name))
     sys.path.insert(1, os.path.join(lent, "first"))
     sys.path.append(os.path.join(lent, "last"))
     for name in [name for name in sys.modules if name.partition(".")[0] == "filelock"]:
