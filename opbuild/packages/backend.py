@@ -142,3 +142,14 @@ def for_uv(script: str) -> None:
             exec(compile(script, "<uv>", "exec"), names)
         if hook in _MAKE_A_WHEEL:
             _finish(build, hook, _first_path_in(calls[f"backend.{hook}"].args[0]), os.fsdecode(result.read_bytes()))
+
+
+def for_a_script(*words: str) -> None:
+    """Run `python setup.py WORDS` for `opbuild run`, so that a CMake which the script starts is served."""
+    sys.argv = list(words)
+    with _reported(build := of_this_process()):
+        if importlib.util.find_spec("torch"):
+            build.settle_gpus()
+        with takeover.around(build, "build_wheel"):
+            sys.path.insert(0, os.getcwd())
+            runpy.run_path(os.path.abspath(words[0]), run_name="__main__")

@@ -121,7 +121,7 @@ class Rebuild:
         return shlex.join(["opbuild", *_AGAIN, *self._for_gpus, f"{package.name}=={package.release}"])
 
     def run(self) -> int:
-        """Build and install the package, and return the exit status. The installer stops if the new build is refused."""
+        """Build and install the package, and return the exit status. A build that is refused changes nothing."""
         name, options = self._package.name, self._origin.get("options", ())
         again = (*self._for_gpus, f"--reinstall-package={name}", *options)
         if project := self._uv_project:

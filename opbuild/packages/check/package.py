@@ -9,7 +9,6 @@ import importlib.machinery
 import json
 import os
 import re
-import shlex
 import urllib.parse
 import zipfile
 from collections.abc import Iterable
@@ -85,7 +84,7 @@ class Package:
         return f"{self.name} {self.version}"
 
     @functools.cached_property
-    def _origin(self) -> dict[str, Any]:
+    def direct_url(self) -> dict[str, Any]:
         """Return direct_url.json, or {} for a package from an index."""
         try:
             return dict(json.loads(self._text("direct_url.json") or "{}"))
@@ -98,15 +97,15 @@ class Package:
         return Stamp.parse(self._text(STAMP))
 
     @property
-    def _local_origin(self) -> str:
-        url = urllib.parse.urlsplit(self._origin.get("url", ""))
-        return urllib.parse.unquote(url.path) if url.scheme == "file" and "vcs_info" not in self._origin else ""
+    def local_origin(self) -> str:
+        url = urllib.parse.urlsplit(self.direct_url.get("url", ""))
+        return urllib.parse.unquote(url.path) if url.scheme == "file" and "vcs_info" not in self.direct_url else ""
 
     @property
     def checkout(self) -> str:
         """Return the project's folder if the package is editable."""
-        if self._origin.get("dir_info", {}).get("editable"):
-            return self._local_origin
+        if self.direct_url.get("dir_info", {}).get("editable"):
+            return self.local_origin
         if self.stamp and self.stamp.checkout:
             return self.stamp.checkout
         is_developed = self.folder.suffix == ".egg-info" and (self.folder.parent / "setup.py").exists()
@@ -218,21 +217,6 @@ class Package:
         """Return the op libraries that are extension modules outside any regular package, by import name."""
         names = {library: self._name_for_import(library) for library in self.op_libraries if module_defined_by(library)}
         return {name: library for library, (name, is_package) in names.items() if not is_package}
-
-    @property
-    def reinstall_command(self) -> str:
-        """Return the command that reinstalls the package for the installed torch."""
-        again = ["opbuild", "pip", "install", "--force-reinstall", "--no-deps"]
-        if self.checkout:
-            return shlex.join([*again, "-e", self.checkout])
-        if self.is_from_setup_py_install:  # an index may have another project of this name
-            return shlex.join([*again, "ITS_SOURCE_FOLDER"])
-        if vcs := self._origin.get("vcs_info"):
-            inner = f"#subdirectory={self._origin['subdirectory']}" if "subdirectory" in self._origin else ""
-            return shlex.join([*again, f"{vcs['vcs']}+{self._origin['url']}@{vcs['commit_id']}{inner}"])
-        if not self._origin.get("url", ".whl").endswith(".whl"):
-            return shlex.join([*again, self._local_origin or self._origin["url"]])
-        return shlex.join([*again, f"{self.name}=={self.release}"])
 
 
 def _unzipped_if_an_egg(entry: Path) -> Path:

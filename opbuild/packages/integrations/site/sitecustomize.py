@@ -124,6 +124,15 @@ def _start_a_backend() -> None:
         os.execv(sys.executable, [sys.executable, "-c", CALL, "packages.backend", *entry])
 
 
+def _start_a_setup_script() -> None:
+    """Hand over to opbuild's backend.py if this process is a `python setup.py` that may run CMake."""
+    words = [*getattr(sys, "orig_argv", ())[1:]]
+    if words[:1] in (["setup.py"], ["./setup.py"]) and os.access("setup.py", os.R_OK):
+        with open("setup.py", "rb") as script:
+            if b"cmake" in script.read().lower():
+                os.execv(sys.executable, [sys.executable, "-c", CALL, "packages.backend", "for_a_script", *words])
+
+
 def _run_the_shadowed_sitecustomize() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) not in (HERE, LEAVES_TORCH_ALONE)]
     this = sys.modules.pop("sitecustomize")
@@ -149,3 +158,5 @@ if __name__ == "sitecustomize":
     _run_the_shadowed_sitecustomize()
     if os.environ.get(CHANNEL) or os.environ.get(RUN_OPTIONS):
         _start_a_backend()
+    if os.environ.get(RUN_OPTIONS) and not os.environ.get(CHANNEL):
+        _start_a_setup_script()
