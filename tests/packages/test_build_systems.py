@@ -373,7 +373,7 @@ def test_natten_configures_and_one_kernel_compiles(tmp_path, cache):
 
 @pytest.mark.packages
 def test_deepmd_kit_configures_and_one_source_on_torchs_headers_compiles(tmp_path, cache):
-    settings = {"DP_ENABLE_TENSORFLOW": 0}
+    settings = {"DP_ENABLE_TENSORFLOW": 0, "CMAKE_ARGS": "-DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON"}
     _, said = install_real(
         "deepmd-kit==3.2.0", tmp_path, ok=None, settings=settings, compiles_only=[*CMAKES_CHECKS, "pt/print_summary"]
     )

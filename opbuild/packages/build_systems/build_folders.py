@@ -23,7 +23,7 @@ _CACHE = "CMakeCache.txt"
 _MESONS_MEMORY = ("meson-private/coredata.dat", "meson-private/cmd_line.txt")
 _REMEMBERED_PROGRAM_OR_FOLDER = re.compile(r"(?m)^(?!SKBUILD)(?:\w+:FILEPATH|\w+_DIR:PATH)=(/[^;\n]*)$")
 _LAUNCHER = re.compile(r"^(?:-D)?CMAKE_(?:C|CXX|CUDA)_COMPILER_LAUNCHER(?::\w+)?=(?=.)")
-_CONFIGURES_NOTHING = ("-E", "-P", "--install", "--version", "--help", "--preset")
+_NAMES_NO_BUILD_FOLDER = re.compile(r"-[EPN]|--?(?:install|version|help.*|find-package|preset.*)")
 
 
 def containing(folder: Path) -> Path:
@@ -90,6 +90,8 @@ class BuildFolders:
     def _before(self, arguments: list[Any], cwd: Path) -> None:
         """Act on a command that is about to start. A change of `arguments` changes the command."""
         words = list(map(os.fsdecode, arguments))
+        if not words or any(map(_NAMES_NO_BUILD_FOLDER.fullmatch, words[1:])):
+            return
         names = [os.path.basename(word) for word in words[:3]]
         programs = {names[0], names[1 + (names[1] == "-m")]} if len(names) > 2 and "python" in names[0] else {names[0]}
         named = [cwd / word for word in words[1:] if not word.startswith("-")]
@@ -102,7 +104,7 @@ class BuildFolders:
                     self._reset(folder)
         elif programs & {"make", "gmake", "ninja"} or (programs & {"cmake", "cmake3"} and "--build" in words):
             self._refuse_if_for_other_tools(cwd / (_value_of("--build", words) or _value_of("-C", words)))
-        elif programs & {"cmake", "cmake3"} and not any(word in _CONFIGURES_NOTHING for word in words):
+        elif programs & {"cmake", "cmake3"}:
             for place, word in enumerate(words):  # a launcher that the script names, such as ccache, goes behind ours
                 arguments[place] = _LAUNCHER.sub(lambda start: f"{start[0]}{self._tools}/launch;", word)
             configured = (each for each in named if os.path.exists(each / _CACHE))

@@ -69,7 +69,6 @@ def _export_toolkit(build: PackageBuild, toolchain: Toolchain, tools: Path, *, i
     host = [word for word in toolchain.nvcc_host if not word.startswith("-")][-1]  # skips any ccache
     settings.export(**homes, CUDACXX=str(tools / "bin/nvcc"), CUDAHOSTCXX=host, NVCC_CCBIN=host)
     settings.extend("PATH", [tools / "bin"], first=True)
-    # CMake asks nvcc where its toolkit lies, but it searches these places for a library before it searches there.
     settings.extend("CMAKE_PREFIX_PATH", [tools], first=True)
     settings.extend("CMAKE_LIBRARY_PATH", [tools / "lib64/stubs"])
     # CMake writes no -L for a folder in LIBRARY_PATH, so a later rebuild would miss the toolkit's own folders.
@@ -94,6 +93,8 @@ def _export_launcher(tools: Path) -> None:
 
 def _failure(build: PackageBuild, label: str, dispatcher: Dispatcher, printed: str) -> OpBuildError | None:
     """Return why CMake, Meson or a command of theirs has failed, or None if the failure is not theirs."""
+    if build.channel.has_sent_a_failure:
+        return None
     if dispatcher.errors:
         return dispatcher.errors[0]
     failures = [each for work in dispatcher.work for each in work.failures]
@@ -161,9 +162,9 @@ def around(build: PackageBuild, hook: str, found: Project) -> Iterator[None]:
     finally:
         size_limit.enforce(cache, limit)
         _report_work(build, hook, dispatcher, folders)
+        folders.finish(printed.text)
         has_stopped = output.has_stopped_building(printed.text) or output.has_stopped_configuring(printed.text)
         if (has_failed or has_stopped) and (failure := _failure(build, label, dispatcher, printed.text)):
             build.channel.fail(failure)
         if not dispatcher.work and not dispatcher.errors and folders.has_new_objects():
             build.channel.say(f"{label} sets a compiler launcher of its own, so its compiles get no mends and no cache")
-        folders.finish(printed.text)

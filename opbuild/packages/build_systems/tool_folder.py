@@ -33,9 +33,11 @@ case " $* " in *" -c "*|*" -dc "*|*" -dlink "*|*/nvcc" "*-shared" "*) ;; *) exec
 [ -d {mends} ] && mended={mends}/$(printf '%s\\0' "$@" | sha256sum | cut -c-64) && [ -f $mended ] && . ./$mended
 exec "$@"
 """
-# CMake puts no launcher before a device link, nor before a compile of its old module FindCUDA.
+# CMake puts no launcher before a device link, nor before a compile of its old module FindCUDA. It asks nvcc where
+# the toolkit lies, and takes the first answer. That must be this folder, which also has the headers of torch's wheels.
 _NVCC = """#!/bin/sh
 case " $* " in *" -dlink "*|*_generated_*) exec {launch} {nvcc} "$@";; esac
+case " $* " in *" __cmake_determine_cuda "*) printf '#$ TOP=%s\\n' {top} >&2;; esac
 exec {nvcc} "$@"
 """
 _TOOLKITS_PROGRAMS = ("ptxas", "nvlink", "fatbinary", "bin2c", "cuobjdump", "nvdisasm", "nvprune")
@@ -73,7 +75,8 @@ def _scripts(folder: Path, toolchain: Toolchain | None) -> dict[str, str]:
     launch, compilers = str(folder / "launch"), _compilers()
     scripts = {"launch": _LAUNCH.format(dispatcher=DISPATCHER, mends=mends_folder(folder))}
     if toolchain and (kit := toolchain.toolkit):
-        scripts["bin/nvcc"] = _NVCC.format(launch=shlex.quote(launch), nvcc=shlex.quote(kit.nvcc))
+        paths = {"launch": launch, "nvcc": kit.nvcc, "top": str(folder)}
+        scripts["bin/nvcc"] = _NVCC.format_map({name: shlex.quote(path) for name, path in paths.items()})
         compilers["cuda"] = (kit.nvcc,)
     # Meson has no setting for a launcher, so each of its compilers is a script.
     scripts |= {f"meson/{language}": tools.script_for([launch, *command]) for language, command in compilers.items()}
