@@ -102,7 +102,7 @@ class Workplace:
         self.variables = {
             **{name: None for name in os.environ if name.startswith(("UV_", "PIP_", "VIRTUAL_ENV", "CONDA_PREFIX"))},
             "PATH": f"{Path(uv()).parent}:{os.environ['PATH']}",
-            "UV_CACHE_DIR": folder / "uv's cache",
+            "UV_CACHE_DIR": folder / "uv cache",
             "UV_PYTHON_DOWNLOADS": "never",
             "PIP_CACHE_DIR": folder / "pips",
             "PIP_CONFIG_FILE": os.devnull,

@@ -57,7 +57,7 @@ def _finish(build: PackageBuild, hook: str, folder: str, name: str) -> None:
         _stamp_and_check(build, Path(folder, name), is_editable=hook == "build_editable")
     except OSError as error:
         raise diagnose.from_os_error(error, build.channel.folder).error("cannot check the new wheel") from None
-    build.channel.made_wheel(scanning.name_in(name))
+    build.channel.made_wheel(scanning.name_in(name), is_provisional=build.is_provisional)
 
 
 def _explain(build: PackageBuild, failure: BaseException) -> OpBuildError:
@@ -137,6 +137,8 @@ def for_uv(script: str) -> None:
         is_isolated = result.parent == Path(sys.prefix)  # uv keeps its files in a venv only if it has made that venv
         venv = result.parent if is_isolated else None
         isolated.prepare_for_uv(build, installers.parent(), venv, makes_a_wheel=hook in _MAKE_A_WHEEL)
+        if venv and hook == "build_editable" and any(name in script for name in requirements.MAY_REBUILD_ON_IMPORT):
+            isolated.run_in_a_lasting_venv(build, script)
         with takeover.around(build, hook):
             sys.path.insert(0, "")  # as `python -c` would
             exec(compile(script, "<uv>", "exec"), names)

@@ -69,7 +69,7 @@ class Report:
         self._prints_notes = prints_notes
         self.built: dict[str, Built] = {}
         self.verdicts: dict[str, Any] = {}  # by the packages' names
-        self.wheels: dict[str, None] = {}  # the name of each package whose wheel was made
+        self.wheels: dict[str, bool] = {}  # whether each new wheel is provisional, by the package's name
         self.replaced: dict[str, str] = {}  # each checkout library that a build overwrote, and its backup
         self.warnings: dict[str, None] = {}  # printed when the command ends
         self.failures: dict[str, OpBuildError] = {}  # by their summaries
@@ -150,8 +150,8 @@ class Channel:
     def built(self, what: Built) -> None:
         self._send("built", what.package, what)
 
-    def made_wheel(self, name: str) -> None:
-        self._send("wheels", name)
+    def made_wheel(self, name: str, *, is_provisional: bool) -> None:
+        self._send("wheels", name, is_provisional)
 
     def checked(self, name: str, verdict: object) -> None:
         self._send("verdicts", name, verdict)

@@ -6,6 +6,7 @@ import importlib
 import importlib.metadata
 import json
 import os
+import shutil
 import site
 import sys
 import sysconfig
@@ -15,11 +16,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from opbuild.base import settings
 from opbuild.base.system import children
+from opbuild.packages import project
 
 if TYPE_CHECKING:
     from opbuild.packages.build import PackageBuild
 
 _PRINTS_ITS_FOLDERS = "import json, site, sys; print(); print(json.dumps([site.getsitepackages(), sys.path]))"
+# A shell runs the second line, and Python takes the same text for a string.
+_RUNS_THE_PYTHON_BESIDE_IT = b"""#!/bin/sh\n'''exec' "$(dirname -- "$0")/python" "$0" "$@"\n' '''\n"""
 _SET_ASIDE = "set-aside-by-opbuild"
 
 
@@ -74,3 +78,17 @@ def attach(build: PackageBuild, folders: Sequence[str]) -> None:
         site.addsitedir(folder)
     importlib.invalidate_caches()
     sys.path_importer_cache.clear()
+
+
+def copy_this_venv(copy: Path) -> Path:
+    """Copy the build venv, with the packages that are attached to it, and return the copy's Python."""
+    shutil.rmtree(copy, ignore_errors=True)
+    shutil.copytree(sys.prefix, copy, symlinks=True, ignore=shutil.ignore_patterns(_SET_ASIDE, f"{project.FETCHED}*"))
+    for program in (copy / "bin").iterdir():
+        if (
+            not program.is_symlink()
+            and (text := program.read_bytes()).startswith(b"#!")
+            and os.fsencode(sys.prefix) in text
+        ):
+            program.write_bytes(_RUNS_THE_PYTHON_BESIDE_IT + text)
+    return copy / "bin/python"

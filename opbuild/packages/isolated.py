@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.machinery
+import importlib.util
 import re
 import sys
 import sysconfig
@@ -12,7 +13,7 @@ from pathlib import Path
 from opbuild.base import settings
 from opbuild.base.system import children
 from opbuild.errors import OpBuildError
-from opbuild.packages import environments, hooking
+from opbuild.packages import environments, hooking, project, requirements
 from opbuild.packages.build import PackageBuild
 from opbuild.packages.channel import Destination, OwnChannel
 from opbuild.packages.environments import Installed
@@ -65,6 +66,26 @@ def prepare_for_uv(build: PackageBuild, parent: Parent, venv: Path | None, *, ma
     source = TorchSource(build, UvCommand(parent.program, parent.words[1:], parent.variables, parent.cwd), venv)
     build.fetch, build.find_origin = source.fetch, lambda: source.origin
     _prepare(build, parent, lambda: source.folders(makes_a_wheel=makes_a_wheel) if venv else [])
+
+
+def run_in_a_lasting_venv(build: PackageBuild, script: str) -> None:
+    """Run uv's script for an editable install that may rebuild on import, and exit. uv will delete its own venv.
+
+    Return instead if torch lies in a temporary folder too. The package is then built again once torch is installed.
+    """
+    if not (torch := importlib.util.find_spec("torch")):
+        return
+    if project.is_gone_after_the_command(Path(torch.origin or "")):
+        build.is_provisional = True
+        return
+    python = environments.copy_this_venv(
+        requirements.lasting_place(build, "uv").with_name(f"venv-{sys.implementation.cache_tag}")
+    )
+    settings.extend("PATH", [python.parent], first=True)
+    command = hooking.call_in(str(python), "packages.backend", "for_uv", script)
+    status = children.run_in_foreground(command, settings.environment())
+    build.channel.has_sent_a_failure = bool(status)  # the other process has sent it
+    sys.exit(status)
 
 
 def prepare_for_poetry(build: PackageBuild, parent: Parent) -> None:

@@ -25,7 +25,7 @@ else:
 
 _DEFAULT_BUILD_SYSTEM = {"requires": ["setuptools>=40.8.0"], "build-backend": "setuptools.build_meta:__legacy__"}
 _MAKES_WHEELS_ITSELF = "setuptools>=70.1"
-_MAY_REBUILD_ON_IMPORT = ("mesonpy", "scikit_build_core")  # the backends whose editable installs need their tools later
+MAY_REBUILD_ON_IMPORT = ("mesonpy", "scikit_build_core")  # the backends whose editable installs need their tools later
 _OUR_IMPORTS = ("build", "packaging", "pyproject_hooks", "tomli")
 
 
@@ -35,7 +35,7 @@ def _is_met(requirement: str) -> bool:
     return not any(check_dependency(requirement))
 
 
-def _lasting_place(build: PackageBuild, key: object) -> Path:
+def lasting_place(build: PackageBuild, key: object) -> Path:
     """Return a path for tools in the checkout's `build` folder, where they last as long as the build files do."""
     (parent := build.root / "build/opbuild-tools").mkdir(parents=True, exist_ok=True)
     (parent / ".gitignore").write_text("*\n")
@@ -44,7 +44,7 @@ def _lasting_place(build: PackageBuild, key: object) -> Path:
 
 def lasting_copy(build: PackageBuild, fetched: str) -> str:
     """Return a copy of a folder of fetched packages that outlives the command. Its programs need no PYTHONPATH."""
-    if not (folder := _lasting_place(build, sorted(os.listdir(fetched)))).is_dir():
+    if not (folder := lasting_place(build, sorted(os.listdir(fetched)))).is_dir():
         copy = shutil.copytree(fetched, Path(tempfile.mkdtemp(dir=folder.parent), "copy"), symlinks=True)
         for program in copy.glob("bin/*"):
             if (text := program.read_bytes()).startswith(b"#!"):
@@ -63,7 +63,7 @@ def _put_on_path(build: PackageBuild, names: Iterable[str], *, must_last: bool) 
     if programs := {
         file.name: str(file.locate()) for file in files if file.parts[0] == ".." and file.parent.name == "bin"
     }:
-        folder = _lasting_place(build, programs) if must_last else Path(tempfile.mkdtemp(dir=build.channel.folder))
+        folder = lasting_place(build, programs) if must_last else Path(tempfile.mkdtemp(dir=build.channel.folder))
         folder.mkdir(exist_ok=True)
         for name in programs.keys() - os.listdir(folder):
             os.symlink(programs[name], folder / name)
@@ -129,7 +129,7 @@ def provide_all(build: PackageBuild, hook: str, config_settings: object) -> None
     path = Path("pyproject.toml")
     declared = tomllib.loads(path.read_text("utf-8")).get("build-system", {}) if path.exists() else {}
     system = _DEFAULT_BUILD_SYSTEM | declared
-    must_last = hook.endswith("editable") and str(system["build-backend"]).startswith(_MAY_REBUILD_ON_IMPORT)
+    must_last = hook.endswith("editable") and str(system["build-backend"]).startswith(MAY_REBUILD_ON_IMPORT)
     _provide(build, system["requires"], must_last=must_last)
     if (kind := hook.partition("build_")[2]) and _may_require_more(system):
         more = build.channel.remembered([os.getcwd(), kind], lambda: _asked_of_backend(system, kind, config_settings))

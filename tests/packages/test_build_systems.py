@@ -97,7 +97,20 @@ def backends(shared):
     """A folder with the wheels of both backends, and of what they need."""
 
     def download(folder):
-        support.run(sys.executable, "-m", "pip", "download", "--quiet", "-d", folder, *BACKENDS, "patchelf", "cmake<4")
+        support.run(
+            sys.executable,
+            "-m",
+            "pip",
+            "download",
+            "--quiet",
+            "-d",
+            folder,
+            *BACKENDS,
+            "patchelf",
+            "cmake<4",
+            "ninja",
+            "setuptools",
+        )
 
     support.need("cmake")
     return support.made_once(shared / "backends", download)

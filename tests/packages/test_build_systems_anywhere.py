@@ -2,6 +2,7 @@
 
 import re
 import sys
+import textwrap
 
 import pytest
 
@@ -28,8 +29,30 @@ def test_uv_builds_against_the_environments_torch_and_objects_are_reused(kind, w
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_editable_install_under_uv_works_once_uvs_build_venv_has_gone(kind, with_uv, env, tmp_path):
-    assert "; checked" in with_uv(env, "-e", project(tmp_path / "demo", kind), *REBUILDS.get(kind, ()))
+    folder, env.variables["SKBUILD_EDITABLE_VERBOSE"] = project(tmp_path / "my demo", kind), 0
+    assert "; checked" in with_uv(env, "-e", folder, *REBUILDS.get(kind, ()))
     assert env.number() == 1
+    if kind != "by hand":
+        (folder / "op.cpp").write_text(projects.module("op", 2))
+        with open(folder / ("meson.build" if kind == "meson-python" else "CMakeLists.txt"), "a") as file:
+            file.write("# This edit makes the tool configure again.\n")
+        assert env.number() == 2
+
+
+def test_an_editable_install_that_was_built_before_its_torch_is_built_again(work, backends, tmp_path):  # noqa: F811
+    lists = textwrap.dedent("""
+        project('demo', 'cpp')
+        py = import('python').find_installation(pure: false)
+        torch = run_command(py, '-c', 'import torch; print(torch.__path__[0])', check: true).stdout().strip()
+        py.install_sources('demo/__init__.py', subdir: 'demo')
+        c10 = meson.get_compiler('cpp').find_library('c10', dirs: torch / 'lib')
+        py.extension_module('op', 'op.cpp', dependencies: c10, install: true, subdir: 'demo')
+    """)
+    work.make_venv()
+    folder = project(tmp_path / "demo", "meson-python", meson_build=lists)
+    said = work.uv("pip", "install", *work.from_index, "-f", backends, "torch==2.20.0", "-e", folder)
+    assert "demo was built before torch was installed" in said
+    assert (said.endswith("; checked\n"), work.numbers()) == (True, (20, 1))
 
 
 def test_a_setup_py_that_the_user_runs_is_served(tmp_path, cache):

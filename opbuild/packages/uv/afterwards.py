@@ -42,7 +42,9 @@ def find_stale(facts_as_json: str) -> None:
         if not (package.folder / "uv_build.json").exists() or (name in built and not package.stamp):
             continue
         is_from_the_cache = name in facts["new"] and name not in built
-        if reason := _why_stale(
+        if built.get(name):
+            stale[name] = ["was built before torch was installed, and rebuilds on import", ""]
+        elif reason := _why_stale(
             package, named, is_from_the_cache=is_from_the_cache, has_new_torch=facts["has_new_torch"]
         ):
             stale[name] = [reason, package.stamp.gpus_to_keep(named) if package.stamp else ""]
