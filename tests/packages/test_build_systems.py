@@ -1,15 +1,18 @@
 """Made-up projects that CMake or Meson builds, and real ones that are fetched now and never edited."""
 
 import json
+import os
 import re
 import shutil
+import signal
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from opbuild.packages.build_systems import detection
+from opbuild.cache.store import places
+from opbuild.packages.build_systems import detection, tool_folder
 from tests import cuda, projects, support
 
 LISTS = """
@@ -268,6 +271,30 @@ def test_a_build_folder_for_another_torch_that_a_shell_has_used_is_refused_once(
     assert install(folder)[0].number() == 1
 
 
+@pytest.mark.slow
+def test_ctrl_c_ends_the_compilers_and_what_was_compiled_is_kept(env, tmp_path, cache):
+    folder, pid = project(tmp_path / "demo", "by hand"), tmp_path / "pid"
+    hold = f'case "$*" in *"other.cpp -o"*.o) [ -e {tmp_path}/go ] || {{ echo $$ >{pid}; exec sleep 99; }};; esac'
+    variables = {"CXX": support.wrapper(tmp_path, first=hold), "CMAKE_BUILD_PARALLEL_LEVEL": 1}
+    process = env.start(folder, **variables)
+    support.wait_for(lambda: pid.exists() and pid.read_text())
+    os.killpg(process.pid, signal.SIGINT)
+    assert "opbuild: cannot" not in process.communicate(timeout=60)[1]
+    support.wait_for(lambda: not os.path.exists(f"/proc/{pid.read_text().strip()}/cwd"))
+    (tmp_path / "go").touch()
+    assert "1 of 2 objects from the cache" in env.install(folder, **variables)
+
+
+def test_only_an_old_tool_folder_whose_torch_is_gone_is_removed(cache, tmp_path):
+    parent = places.writable().home / "tools"
+    for name, torch in {"old": tmp_path / "gone", "recent": tmp_path / "gone", "old but in use": tmp_path}.items():
+        (parent / name).mkdir(parents=True)
+        (parent / name / "for-torch").symlink_to(torch)
+        os.utime(parent / name, (0, 0) if "old" in name else None)
+    new = tool_folder.provide(places.writable(), None)
+    assert {path.name for path in parent.iterdir()} == {new.name, "recent", "old but in use"}
+
+
 def test_a_project_whose_scripts_use_neither_tool_or_no_torch_is_left_alone(tmp_path):
     assert detection.inspect(project(tmp_path / "with", "by hand")) == (True, False)
     assert not detection.inspect(projects.project(tmp_path / "setuptools", files={"CMakeLists.txt": LISTS}))
@@ -316,6 +343,19 @@ def test_an_editable_install_for_other_gpus_keeps_nothing_of_the_old_ones(kind, 
     env.run("-c", "import demo", cwd="/")
     assert all(b"edited" in library.read_bytes() for library in folder.rglob("op.*.so"))
     assert images_in(folder) == {"sm_90"}
+
+
+@pytest.mark.nvcc
+def test_with_no_nvcc_a_fetched_toolkit_serves_torchs_cmake_files(env, tmp_path):
+    cuda.major()
+    hide = cuda.HIDE_EVERY_NVCC.replace(
+        'os.path.basename(path) != "nvcc"', '("nvcc" not in str(path) or "opbuild-" in str(path))'
+    )
+    (env.packages / "hide.py").write_text(hide)
+    (env.packages / "hide.pth").write_text("import hide")
+    folder = project(tmp_path / "demo", "by hand", with_cuda=True)
+    assert "is fetched for the build" in env.opbuild("pip", "install", "--cuda-arch", "9.0", folder).stderr
+    assert (images_in(env.packages), env.number()) == ({"sm_90"}, 1)
 
 
 @pytest.mark.nvcc

@@ -64,6 +64,13 @@ def _fetch_cmake_if_too_old(build: PackageBuild, label: str, *, is_editable: boo
             build.channel.say(f"{label}: {error.summary}, so `pip install '{requirement}'` if it fails to configure")
 
 
+def _checkout_use(build: PackageBuild, *, is_editable: bool) -> CheckoutUse:
+    is_a_script_in_place = sys.argv[0].endswith("setup.py") and {"bdist_wheel", "install"}.isdisjoint(sys.argv)
+    if is_editable or is_a_script_in_place:
+        return CheckoutUse.IN_USE
+    return CheckoutUse.TEMPORARY if project.is_temporary(build.root) else CheckoutUse.KEPT
+
+
 def _export_toolkit(build: PackageBuild, toolchain: Toolchain, tools: Path, *, is_editable: bool) -> None:
     homes = dict.fromkeys(("CUDA_HOME", "CUDA_PATH", "CUDAToolkit_ROOT"), str(tools))
     host = [word for word in toolchain.nvcc_host if not word.startswith("-")][-1]  # skips any ccache
@@ -142,12 +149,11 @@ def around(build: PackageBuild, hook: str, found: Project) -> Iterator[None]:
             cuda.require(build)  # raises, as the project might otherwise leave out its CUDA ops
     if toolchain and build.has_cuda_sources and found.finds_torch_by_cmake and torch_build.probe().cxx_standard >= 20:
         _fetch_cmake_if_too_old(build, label, is_editable=is_editable)
-    kept = CheckoutUse.TEMPORARY if project.is_temporary(build.root) else CheckoutUse.KEPT
     try:
         tools = tool_folder.provide(cache, toolchain)
     except OSError as error:
         raise diagnose.from_os_error(error, cache.root).error(f"cannot build {label}") from None
-    dispatcher = Dispatcher(build, label, tools, toolchain, CheckoutUse.IN_USE if is_editable else kept)
+    dispatcher = Dispatcher(build, label, tools, toolchain, _checkout_use(build, is_editable=is_editable))
     folders, printed, has_failed = BuildFolders(build, label, tools), output.Output(), False
     if toolchain:
         _export_toolkit(build, toolchain, tools, is_editable=is_editable)

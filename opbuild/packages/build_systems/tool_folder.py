@@ -10,6 +10,7 @@ import contextlib
 import os
 import shlex
 import shutil
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -40,6 +41,7 @@ case " $* " in *" -dlink "*|*_generated_*) exec {launch} {nvcc} "$@";; esac
 case " $* " in *" __cmake_determine_cuda "*) printf '#$ TOP=%s\\n' {top} >&2;; esac
 exec {nvcc} "$@"
 """
+_LIFE_OF_AN_ORPHAN = 30 * 24 * 3600  # seconds since the last build that used it
 _TOOLKITS_PROGRAMS = ("ptxas", "nvlink", "fatbinary", "bin2c", "cuobjdump", "nvdisasm", "nvprune")
 
 
@@ -97,11 +99,12 @@ def _fill(folder: Path, links: Mapping[str, str], scripts: Mapping[str, str], to
 
 
 def _remove_orphans(parent: Path) -> None:
-    """Remove this user's folders whose torch or toolkit is gone."""
+    """Remove this user's old folders whose torch or toolkit is gone. A recent folder may serve another container."""
     for folder in layout.children(parent):
         with contextlib.suppress(OSError):
-            links = (folder / name for name in ("for-torch", "for-nvcc"))
-            if folder.stat().st_uid == os.geteuid() and any(link.is_symlink() and not link.exists() for link in links):
+            status, links = folder.stat(), (folder / name for name in ("for-torch", "for-nvcc"))
+            is_old = status.st_uid == os.geteuid() and time.time() - status.st_mtime > _LIFE_OF_AN_ORPHAN
+            if is_old and any(link.is_symlink() and not link.exists() for link in links):
                 shutil.rmtree(folder)
 
 
@@ -124,4 +127,6 @@ def provide(cache: Store, toolchain: Toolchain | None) -> Path:
             except OSError:
                 if not folder.is_dir():  # otherwise another build has made it first
                     raise
+    with contextlib.suppress(OSError):  # it may be another user's
+        os.utime(folder)
     return folder
