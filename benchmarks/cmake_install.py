@@ -36,9 +36,7 @@ def rows_for(name: str, folder: Path) -> list[list[str]]:
     first = install.timed(["opbuild", "pip", "install"], sources, OPBUILD_CACHE_DIR=cache)
     second = install.timed(["opbuild", "pip", "install"], sources, OPBUILD_CACHE_DIR=cache)
     if needs:
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", folder / "needs", *needs], check=True
-        )
+        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "-t", folder / "needs", *needs], check=True)
     variables = what_pip_needs(cache) | {"PYTHONPATH": folder / "needs"}
     plain = install.timed(["pip", "install", "--no-build-isolation"], sources, **variables)
     if not first.libraries == second.libraries == plain.libraries != []:
