@@ -15,6 +15,7 @@ PLATFORM = f"py3-none-linux_{os.uname().machine}"
 _TORCH = """
 import ctypes, os
 from .version import __version__
+class cuda: is_initialized = bool
 ctypes.CDLL(os.path.join(os.path.dirname(__file__), "lib/libc10.so"), os.RTLD_GLOBAL)
 """
 # It writes each wheel that it builds into the file that BUILDS names.

@@ -92,7 +92,7 @@ def test_the_manual_names_each_setting_and_each_option_of_the_commands(capsys):
         (support.ROOT / "docs" / page).read_text() for page in ("building.md", "cache.md", "installing.md")
     )
     options = set()
-    for command in ("pip", "prebuild", "doctor", "run", "cache list", "cache prune", "cache clear"):
+    for command in ("pip", "uv", "prebuild", "doctor", "run", "cache list", "cache prune", "cache clear"):
         try:
             main.main([*command.split(), "--help"])
         except SystemExit:

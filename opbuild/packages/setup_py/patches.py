@@ -48,7 +48,7 @@ def prepared_build() -> PackageBuild:
         return build
     build.is_prepared = True
     _check_downloads(build)
-    settings.export(TORCH_NO_COMPILER_WRAPPER="1")  # torch would add ccache, which prevents precompiled headers
+    settings.export(TORCH_NO_COMPILER_WRAPPER="1")  # torch would add ccache, which hides what a compile reads
     if not programs.locate("ninja"):
         settings.extend("PATH", [Path(tools.ninja()).parent])
     if build.request.cuda_archs:
