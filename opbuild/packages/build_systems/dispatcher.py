@@ -70,7 +70,7 @@ def _serve_until_stopped(serving: server.Server) -> Work:
             time.sleep(_POLL_INTERVAL)
     failures = [result for result in serving.results.values() if result.problem]
     workspace = replace(serving.workspace, commands=[command for command, _ in serving.made])
-    return Work([was_reused for _, was_reused in serving.made], failures, steps._cpu_features(workspace))
+    return Work([was_reused for _, was_reused in serving.made], failures, steps.cpu_features_of(workspace))
 
 
 class _ServerProcess:

@@ -66,7 +66,7 @@ class _Compiled(NamedTuple):
     own_files: stamps.Stamps  # files that the compile read; the setup script may rewrite them before the object is used
 
 
-def _cpu_features(workspace: Workspace) -> set[str]:
+def cpu_features_of(workspace: Workspace) -> set[str]:
     """Ask the compiler which features of the CPU the flags of the workspace's commands let it use."""
     questions = set()
     for command in workspace.commands:
@@ -122,7 +122,7 @@ class Steps:
 
     def _run_together(self, cwd: Path, commands: Collection[Command]) -> dict[Command, CommandResult]:
         workspace, limit = replace(self._workspace(cwd), commands=list(commands)), settings.cache_max_size()
-        self._build.cpu_features |= _cpu_features(workspace)
+        self._build.cpu_features |= cpu_features_of(workspace)
         shown = Progress(self._label, len(commands), self._build.channel.say)
         header_room.free_space(self._cache, limit)
         try:
