@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +14,9 @@ from opbuild.base import settings
 from opbuild.base.targets import gpu
 from opbuild.base.targets.gpu import CudaArch
 from opbuild.cli import doctor_report, output
+from opbuild.cli.run import become
 from opbuild.errors import OpBuildError, announce
-from opbuild.packages import named_gpus
+from opbuild.packages import hooking, named_gpus
 from opbuild.packages.check import checker, machine_code, stamp
 from opbuild.packages.check.verdict import Verdict
 from opbuild.packages.rebuilding import Rebuild
@@ -119,22 +121,20 @@ def _print_installed(report: dict[str, Any]) -> None:
     output.print_rows([("not seen", text) for text in report["not_seen"]], indent=0, width=10)
 
 
-def _fix(verdicts: Sequence[Verdict], named: Sequence[CudaArch]) -> bool:
-    """Build again each package that is broken or is stamped for another torch. Return whether all of that worked."""
-    has_worked = True
-    for verdict in verdicts:
-        package, rebuild = verdict.package, Rebuild(verdict, named)
-        if not (verdict.faults or (package.stamp and not package.stamp.is_for_this_torch)):
-            continue
-        if rebuild.is_possible:
-            announce(f"{package} is built again")
-            has_worked &= not rebuild.run()
+def _needs_a_build(verdict: Verdict) -> bool:
+    return bool(verdict.faults or (verdict.package.stamp and not verdict.package.stamp.is_for_this_torch))
+
+
+def _fix(verdicts: Sequence[Verdict], named: Sequence[CudaArch]) -> None:
+    """Build again each package that is broken or is stamped for another torch."""
+    for verdict in filter(_needs_a_build, verdicts):
+        if (rebuild := Rebuild(verdict, named)).is_possible:
+            announce(f"{verdict.package} is built again")
+            if (status := rebuild.run()) in (128 + signal.SIGINT, 128 + signal.SIGTERM):  # the user has stopped it
+                sys.exit(status)
         else:
-            has_worked = False
-            announce(
-                f"{package} is left as it is: nothing says where its source lies. Run its fix with your index options"
-            )
-    return has_worked
+            why = "nothing says where its source lies. Run its fix with your index options"
+            announce(f"{verdict.package} is left as it is: {why}")
 
 
 def _why_torch_cannot_run(named: Sequence[CudaArch]) -> str:
@@ -147,14 +147,20 @@ def _why_torch_cannot_run(named: Sequence[CudaArch]) -> str:
 def _check_installed(arguments: argparse.Namespace) -> int:
     if arguments.ops or arguments.recordings:
         raise OpBuildError("--installed checks packages, and takes no op or recording", fix="run the two apart")
+    if hooking.is_in_a_tools_environment() and (python := hooking.users_python()):
+        announce(f"opbuild is installed as a tool, so the packages of {python} are checked")
+        words = [f"--{name}" for name in ("installed", "fix", "json") if getattr(arguments, name)]
+        words += [f"--cuda-arch={each}" for each in arguments.cuda_arch]
+        return become(hooking.call_in(python, "cli.main", "run", "doctor", *words), hooking.environment())
     torch = torch_build.probe()
     if os.path.abspath(sys.path[0]) == os.getcwd():  # `python -m` adds the working directory, which is not installed
         del sys.path[0]
     named = named_gpus.for_this_torch(arguments.cuda_arch)
-    verdicts, has_fixed_all = checker.of_installed(named), True
+    verdicts = checker.of_installed(named)
     if arguments.fix:
-        has_fixed_all = _fix(verdicts, named)
+        _fix(verdicts, named)
         verdicts = checker.of_installed(named)
+    has_fixed_all = not (arguments.fix and any(map(_needs_a_build, verdicts)))
     has_unchecked_gpu_code = any(verdict.gpu_code for verdict in verdicts) and not stamp.gpus_for(named).devices
     torch_problem = _why_torch_cannot_run(named)
     report = {

@@ -29,4 +29,5 @@ def main(arguments: argparse.Namespace) -> int:
             status = Session(command, options, stack).run()
         if status or command.name != "run":
             return status
-    return become(command.words(), hooking.for_run(options))
+    done = ("--reinstall", "--reinstall-package") if command.name == "run" and command.project else ()
+    return become(command.words(without=done), hooking.for_run(options))

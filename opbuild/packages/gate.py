@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from opbuild.base import settings
 from opbuild.base.system import scratch
 from opbuild.errors import OpBuildError, announce
-from opbuild.packages import hooking, named_gpus, outcome
+from opbuild.packages import hooking, named_gpus, outcome, pip_torch
 from opbuild.packages.channel import Channel, Destination, InstallRequest
 from opbuild.packages.check import scanning
 from opbuild.toolchain import torch_build
@@ -59,6 +59,7 @@ class Gate:
 
     def note_new_torch(self, version: str) -> None:
         self._new_torch = version
+        self._relay().failures.clear()  # those builds had the old torch
         torch_build.probe.cache_clear()
         importlib.invalidate_caches()
 
@@ -91,13 +92,18 @@ class Gate:
         self._has_passed = True
         announce(f"{reason}, so {'the doctor checks afterwards' if self._checks else 'nothing is checked'}")
 
+    def check_nothing(self, reason: str) -> None:
+        self._checks, self._channel.request = False, self._channel.request._replace(destination=None)
+        announce(f"{reason}, so nothing is checked")
+
     def may_reuse(self, name: str, wheel: Path) -> bool:
         """Return whether a wheel from pip's cache can be used instead of building the package again."""
         if not scanning.may_have_ops(wheel):
             return True
         from opbuild.packages.check import stamp
 
-        if reason := stamp.why_not_reusable(wheel, self._channel.request.cuda_archs):
+        archs = self._channel.request.cuda_archs
+        if reason := stamp.why_not_reusable(wheel, archs) if pip_torch.installed() else "may be for another torch":
             self._channel.say(f"pip's cached wheel of {name} {reason}, so it is built again")
         return not reason
 
@@ -173,11 +179,6 @@ class Gate:
 
 
 def refuse_a_tool_environment() -> None:
-    """Raise if opbuild runs from an environment of `uv tool`, uvx or pipx that the user has not activated."""
-    marks = (os.path.join(sys.prefix, name) for name in ("uv-receipt.toml", "pipx_metadata.json"))
-    is_a_tool = any(map(os.path.exists, marks)) or Path(sys.prefix).parent.name.startswith("archive-v")  # from uvx
-    active = settings.text("VIRTUAL_ENV") or settings.text("CONDA_PREFIX")
-    if is_a_tool and os.path.realpath(active or "/") != os.path.realpath(sys.prefix):
-        python = os.path.join(active, "bin", "python") if active else "ITS_PYTHON"
-        fix = f"run `opbuild run -- {python} -m pip ...`, or `opbuild uv pip ...`"
+    if hooking.is_in_a_tools_environment():
+        fix = f"run `opbuild run -- {hooking.users_python() or 'ITS_PYTHON'} -m pip ...`, or `opbuild uv pip ...`"
         raise OpBuildError("opbuild would install into its own environment", found=f"{sys.prefix}, a tool's", fix=fix)

@@ -86,6 +86,19 @@ def real_uv() -> str:
     raise OpBuildError("cannot run uv", "the program uv", "none on PATH", "install it, as with `pip install uv`")
 
 
+def users_python() -> str:
+    """Return the Python of the activated environment, or else that of ./.venv, or ""."""
+    active = settings.text("VIRTUAL_ENV") or settings.text("CONDA_PREFIX") or (os.path.isdir(".venv") and ".venv")
+    return os.path.abspath(os.path.join(active, "bin", "python")) if active else ""
+
+
+def is_in_a_tools_environment() -> bool:
+    """Return whether opbuild runs from an environment of `uv tool`, uvx or pipx that the user has not activated."""
+    marks = (os.path.join(sys.prefix, name) for name in ("uv-receipt.toml", "pipx_metadata.json"))
+    is_a_tool = any(map(os.path.exists, marks)) or Path(sys.prefix).parent.name.startswith("archive-v")  # from uvx
+    return is_a_tool and Path(users_python() or "/").parent.parent.resolve() != Path(sys.prefix).resolve()
+
+
 def call_in(python: str, module: str, function: str, *arguments: str) -> list[str]:
     """Return a command that calls a function of opbuild's in any Python, given the variables of `environment`."""
     return [python, "-c", sitecustomize.CALL, module, function, *arguments]

@@ -63,7 +63,9 @@ def _prepare(build: PackageBuild, parent: Parent, find_folders: Callable[[], Seq
 
 def prepare_for_uv(build: PackageBuild, parent: Parent, venv: Path | None, *, makes_a_wheel: bool) -> None:
     """Prepare a hook that uv has started. `venv` is None if the user has turned the isolation off."""
-    source = TorchSource(build, UvCommand(parent.program, parent.words[1:], parent.variables, parent.cwd), venv)
+    command = UvCommand(parent.program, parent.words[1:], parent.variables, parent.cwd)
+    command.note_that_uv_has_moved()
+    source = TorchSource(build, command, venv)
     build.fetch, build.find_origin = source.fetch, lambda: source.origin
     _prepare(build, parent, lambda: source.folders(makes_a_wheel=makes_a_wheel) if venv else [])
 

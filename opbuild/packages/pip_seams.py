@@ -99,6 +99,7 @@ class _GatedCommand:
     def _run(self, options: Any, arguments: list[str]) -> int:
         self._options, self._build_constraints = options, getattr(options, "build_constraints", None)
         self._is_for_this_machine = not any(getattr(options, name, None) for name in _FOR_ANOTHER_MACHINE)
+        self._is_dry_run = getattr(options, "dry_run", False)
         names = ("build_isolation", "check_build_deps", "build_constraints")
         self._pips_isolation = {name: getattr(options, name, None) for name in names}
         is_isolated = bool(options.build_isolation)
@@ -194,7 +195,7 @@ class _GatedCommand:
 
     def _install_torch_first(self, resolve: Callable[[list[Any]], Any], roots: list[Any]) -> Any:
         """Have a fork of this pip install the user's torch. Only that fork returns, with what it must install."""
-        if not (first := pip_torch.resolve_alone(resolve, roots, self._finder)):
+        if not (first := pip_torch.resolve_alone(resolve, roots, self._finder, self._preparer)):
             return None
         old, new = pip_torch.installed(), first.requirements["torch"].get_dist().version
         announce(f"you ask for torch {new}{f', not {old}' if old else ''}, so that is installed first")
@@ -209,55 +210,62 @@ class _GatedCommand:
         raise _ResolveAgain
 
     def _resolve(self, pips_resolve: Callable[..., Any], roots: list[Any], **named: Any) -> Any:
-        def resolve(requirements: list[Any]) -> Any:
-            return pips_resolve(requirements, **named)
-
+        resolve = functools.partial(pips_resolve, **named)
         for root in roots:
             if self._forces_pep517 and any(getattr(root, name, None) for name in _FOR_SETUP_PY):
                 root.use_pep517 = None
-        is_dry_run = getattr(self._options, "dry_run", False)
         wants_another = not self._has_changed_torch and pip_torch.is_another_named(roots, self._options)
-        may_change = self._is_for_this_machine and not (self._is_elsewhere or is_dry_run)
+        may_change = self._is_for_this_machine and not (self._is_elsewhere or self._is_dry_run)
         if wants_another and may_change and (only_torch := self._install_torch_first(resolve, roots)):
             return only_torch
         if not pip_torch.installed():
-            if self._has_torch:
-                self._has_torch = False
-                vars(self._options).update(self._pips_isolation)
-                raise _ResolveAgain
-            try:
-                chosen = resolve(roots)
-            except Exception as error:
-                if pip_torch.is_a_failed_build(error):
-                    self._gate.suspect_the_lack_of_torch()
-                raise
-            self._installs_torch = "torch" in chosen.requirements
-            return chosen
+            return self._resolve_without_torch(resolve, roots)
         self._gate.settle_torch()
         pins = [f"{name}==={sources[0].version}" for name, sources in self._sources.items()]
-        if self._is_for_this_machine and not (wants_another and is_dry_run):
-            # Outside this environment, pin only the release: few indexes have a local version such as 2.13.0+cpu.
-            torch = pip_torch.installed()
-            pins.append(f"torch=={torch.partition('+')[0]}" if self._is_elsewhere else f"torch==={torch}")
-        with pip_torch.conflicts_explained():
+        if self._is_for_this_machine and (may_change or not wants_another):
+            pins.append(pip_torch.pin(is_elsewhere=self._is_elsewhere))
+        with pip_torch.conflicts_explained(roots):
             chosen = resolve([*roots, *map(pip_torch.constraint, pins)])
         if self._has_changed_torch:
             chosen.requirements.pop("torch", None)  # --force-reinstall would install it a second time
         self._chosen = {canonical_name(name): each for name, each in chosen.requirements.items()}
         self._chosen = {name: each for name, each in self._chosen.items() if not (each.constraint or each.satisfied_by)}
-        new_torch = not is_dry_run and self._chosen.get("torch")
-        if new_torch and (new_torch.should_reinstall or not self._is_elsewhere):
-            raise pip_torch.would_change([f"pip would install {new_torch.link.filename}"])
+        if not self._is_dry_run and (new_torch := self._chosen.get("torch")):
+            self._vet(new_torch)
         named_by_user = {canonical_name(root.name) for root in roots if root.name and not root.constraint}
-        if (
-            "torch" in named_by_user
-            and getattr(self._options, "upgrade", False)
-            and not wants_another
-            and not self._has_changed_torch
-        ):
+        is_settled = wants_another or self._has_changed_torch
+        if "torch" in named_by_user and getattr(self._options, "upgrade", False) and not is_settled:
             announce("the installed torch meets the requirements, and stays; to upgrade it, name it in the command")
         self._gate.note_resolution(self._chosen.keys(), kept=named_by_user - self._chosen.keys())
         return chosen
+
+    def _resolve_without_torch(self, resolve: Callable[[list[Any]], Any], roots: list[Any]) -> Any:
+        """Let pip resolve as it would alone, with its own build isolation."""
+        if self._has_torch:
+            self._has_torch = False
+            vars(self._options).update(self._pips_isolation)
+            raise _ResolveAgain
+        try:
+            chosen = resolve(roots)
+        except Exception as error:
+            if pip_torch.is_a_failed_build(error):
+                self._gate.suspect_the_lack_of_torch()
+            raise
+        self._installs_torch = "torch" in chosen.requirements
+        return chosen
+
+    def _vet(self, new_torch: Any) -> None:
+        """Raise unless this torch goes to another folder. If it is another release, nothing can be built for it."""
+        if new_torch.should_reinstall or not self._is_elsewhere:
+            raise pip_torch.would_change([f"pip would install {new_torch.link.filename}"])
+        version, installed = str(new_torch.get_dist().version), pip_torch.installed()
+        if not self._is_for_this_machine or version.partition("+")[0] == installed.partition("+")[0]:
+            return
+        for name, each in self._chosen.items():
+            if not each.is_wheel or each.link.url in self._may_use_cached:
+                fix = f"run this command in an environment that has torch {version}"
+                raise OpBuildError(f"cannot build {name} here", f"torch {version}", f"torch {installed}", fix)
+        self._gate.check_nothing(f"torch {version} is not this environment's")
 
     def _fall_back_to_source(self, name: str, version: str) -> bool:
         """Make pip's next attempt use the source instead of the refused wheel. Return False if no source is allowed."""

@@ -26,6 +26,11 @@ def installed() -> str:
     return next((each.version for each in importlib.metadata.distributions(name="torch")), "")
 
 
+def pin(*, is_elsewhere: bool) -> str:
+    """Return the constraint that keeps torch. For another folder it lacks a suffix such as +cpu, as indexes do."""
+    return f"torch=={installed().partition('+')[0]}" if is_elsewhere else f"torch==={installed()}"
+
+
 def _installed_from() -> str:
     direct = importlib.metadata.distribution("torch").read_text("direct_url.json")
     return str(json.loads(direct or "{}").get("url", ""))
@@ -50,7 +55,8 @@ def is_another_named(roots: Sequence[Any], options: Any) -> bool:
 
 
 def is_a_failed_build(error: Exception) -> bool:
-    return type(error).__name__ in ("MetadataGenerationFailed", "InstallationSubprocessError", "InstallWheelBuildError")
+    names = ("MetadataGenerationFailed", "InstallationSubprocessError", "InstallWheelBuildError", "BackendUnavailable")
+    return type(error).__name__ in names
 
 
 def _needs_no_build(root: Any, finder: Any) -> bool:
@@ -60,7 +66,7 @@ def _needs_no_build(root: Any, finder: Any) -> bool:
     return bool(best and best.link.is_wheel)
 
 
-def resolve_alone(resolve: Callable[[list[Any]], Any], roots: Sequence[Any], finder: Any) -> Any:
+def resolve_alone(resolve: Callable[[list[Any]], Any], roots: Sequence[Any], finder: Any, preparer: Any) -> Any:
     """Resolve the user's torch with its dependencies, or return None if pip would keep the installed torch.
 
     The other ready wheels have a say, as torchvision does. Sources have none: their setup.py may need this torch.
@@ -71,6 +77,7 @@ def resolve_alone(resolve: Callable[[list[Any]], Any], roots: Sequence[Any], fin
     except Exception as error:
         if not is_a_failed_build(error):
             raise
+        preparer.build_tracker.cleanup()  # or pip would hold that the failed build still runs
         chosen = {}
     pins = [constraint(f"{name}==={each.get_dist().version}") for name, each in chosen.items() if each.is_wheel]
     if chosen and "torch" not in chosen:
@@ -88,7 +95,7 @@ def would_change(found: Sequence[str]) -> OpBuildError:
 
 
 @contextlib.contextmanager
-def conflicts_explained() -> Iterator[None]:
+def conflicts_explained(roots: Sequence[Any]) -> Iterator[None]:
     """Turn a conflict with our pin on torch into an error that says which package wants another torch."""
     try:
         yield
@@ -99,6 +106,6 @@ def conflicts_explained() -> Iterator[None]:
         if not conflicts:
             raise
         wanting = (f"{each.parent.name} {each.parent.version}" if each.parent else "this command" for each in conflicts)
-        raise would_change(
-            [f"{who} wants {each.requirement}" for who, each in zip(wanting, conflicts, strict=True)]
-        ) from None
+        found = [f"{who} wants {each.requirement}" for who, each in zip(wanting, conflicts, strict=True)]
+        found += [f"a constraint wants {root.req}" for root in _on_torch(roots) if root.constraint]
+        raise would_change(found) from None

@@ -85,15 +85,24 @@ class Rebuild:
         return [direct["url"] + inner if inner else package.local_origin or direct["url"]]
 
     @property
+    def _is_built_by_uv(self) -> bool:
+        return (self._package.folder / "uv_build.json").exists()
+
+    @property
     def _uv_project(self) -> str:
         """Return the folder of the uv project whose lock has put the package here, or ""."""
-        if not (self._package.folder / "uv_build.json").exists():
+        if not self._is_built_by_uv:
             return ""
         lock = Path(self._origin.get("project") or Path(sys.prefix).parent, "uv.lock")
         is_locked = (
             "cwd" not in self._origin and lock.exists() and f'name = "{self._package.name}"' in lock.read_text("utf-8")
         )
         return str(lock.parent) if is_locked else ""
+
+    @property
+    def _uv_pip_folder(self) -> str:
+        """Return the folder in which `uv pip install` has built the package, whose settings named the index; or ""."""
+        return folder if self._is_built_by_uv and os.path.isdir(folder := self._origin.get("cwd", "")) else ""
 
     @functools.cached_property
     def _source_url(self) -> str:
@@ -102,15 +111,13 @@ class Rebuild:
     @property
     def is_possible(self) -> bool:
         """Return whether it is known where the package's source lies."""
-        return bool(
-            self._uv_project or self._own_source or os.path.isdir(self._origin.get("cwd", "")) or self._source_url
-        )
+        return bool(self._uv_project or self._own_source or self._uv_pip_folder or self._source_url)
 
     @property
     def advice(self) -> str:
         """Return the command that should mend the package."""
         package, torch = self._package, self._package.requirements.get("torch")
-        if self._own_source and not self._uv_project:
+        if self._own_source and not self._is_built_by_uv:
             return shlex.join(["opbuild", *_AGAIN, *self._for_gpus, *self._own_source])
         if self.is_possible:
             return "opbuild doctor --installed --fix"
@@ -123,30 +130,26 @@ class Rebuild:
     def run(self) -> int:
         """Build and install the package, and return the exit status. A build that is refused changes nothing."""
         name, options = self._package.name, self._origin.get("options", ())
-        again = (*self._for_gpus, f"--reinstall-package={name}", *options)
+        again = (*self._for_gpus, f"--reinstall-package={name}")
         if project := self._uv_project:
             only_this = ("--frozen", "--inexact", f"--only-install-package={name}", f"--project={project}")
-            others = (word for word in again if not word.startswith("--no-install-package"))
-            return _opbuild("uv", "sync", *only_this, *others, variables={"UV_PROJECT_ENVIRONMENT": sys.prefix})
+            others = (word for word in options if not word.startswith("--no-install-package"))
+            return _opbuild("uv", "sync", *only_this, *again, *others, variables={"UV_PROJECT_ENVIRONMENT": sys.prefix})
+        uv_pip = ("uv", "pip", "install", f"--python={sys.executable}", "--no-deps", *again)
+        if folder := self._uv_pip_folder:
+            source = self._own_source or [f"--no-binary={name}", f"{name}=={self._package.release}"]
+            return _opbuild(*uv_pip, *options, *source, variables=self._origin["variables"], cwd=folder)
+        if self._own_source and self._is_built_by_uv:  # uv's environments have no pip
+            return _opbuild(*uv_pip, *self._own_source)
         if self._own_source:
             return _opbuild(*_AGAIN, *self._for_gpus, *self._own_source)
-        if "cwd" in self._origin:
-            only_this = (
-                f"--python={sys.executable}",
-                "--no-deps",
-                f"--no-binary={name}",
-                f"{name}=={self._package.release}",
-            )
-            return _opbuild(
-                "uv", "pip", "install", *again, *only_this, variables=self._origin["variables"], cwd=self._origin["cwd"]
-            )
         # pip would record a URL that it installs as the user's own choice, so the wheel takes the way through a folder.
-        with scratch.private_folder() as folder:
+        with scratch.private_folder() as wheels:
             status = _opbuild(
-                "pip", "wheel", "--no-deps", f"--wheel-dir={folder}", *self._for_gpus, f"{name} @ {self._source_url}"
+                "pip", "wheel", "--no-deps", f"--wheel-dir={wheels}", *self._for_gpus, f"{name} @ {self._source_url}"
             )
-            only_there = ("--no-index", f"--find-links={folder}", f"--only-binary={name}")
-            versions = (wheel.name.split("-")[1] for wheel in folder.glob("*.whl"))
+            only_there = ("--no-index", f"--find-links={wheels}", f"--only-binary={name}")
+            versions = (wheel.name.split("-")[1] for wheel in wheels.glob("*.whl"))
             return status or _opbuild(
                 *_AGAIN, *self._for_gpus, *only_there, f"{name}==={next(versions)}", variables={"PIP_FIND_LINKS": ""}
             )

@@ -51,7 +51,8 @@ def test_a_refused_wheel_is_built_from_the_source_of_that_version_only(working, 
         assert said.endswith("; checked\n")
         assert not (working.packages / "demo-2.dist-info/direct_url.json").exists()
     else:
-        assert (working.files, "demo 2 was built" in said.split("\nopbuild: ")[-1]) == (before, True)
+        ending = "cannot build demo\n  found   ZeroDivisionError" if source == "failing" else "demo 2 was built"
+        assert (working.files, ending in said.split("\nopbuild: ")[-1]) == (before, True)
 
 
 def test_a_build_that_is_refused_never_reaches_pips_cache(each_env, tmp_path, index, broken):
@@ -154,7 +155,8 @@ def test_a_package_that_is_installed_already_and_broken_gets_its_mend(env, index
 def test_from_a_tools_environment_it_refuses_with_the_fix(env, tmp_path, index, mark):
     (env.folder / "venv" / mark).touch()
     said = env.install(projects.wheel(index, "demo", "1", {"demo.py": ""}), ok=False, VIRTUAL_ENV=tmp_path / "active")
-    assert (f"`{tmp_path}/active/bin/python -m opbuild pip`" in said.splitlines()[-1], env.installed) == (True, [])
+    assert f"`opbuild run -- {tmp_path}/active/bin/python -m pip ...`" in said.splitlines()[-1]
+    assert env.installed == []
 
 
 def test_a_pip_that_lacks_a_seam_is_checked_afterwards(env, index):

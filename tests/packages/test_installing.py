@@ -201,9 +201,12 @@ def test_pips_own_failure_keeps_its_status(env):
     assert env.opbuild("pip", "install", "--no-such-option", ok=False).returncode == 2
 
 
-def test_with_no_torch_it_says_to_install_that_first(tmp_path):
-    said = Environment(tmp_path / "env", without=["torch"]).install("anything", ok=False)
-    assert "install torch first" in said
+def test_with_no_torch_a_build_that_wants_it_says_to_install_that_first(tmp_path, index):
+    env, plain = Environment(tmp_path / "env", without=["torch"]), projects.wheel(index, "demo", "1", {"demo.py": ""})
+    said = env.install(projects.source_of(plain, tmp_path / "a", before="import torch"), ok=False)
+    assert "install torch first" in said.split("\nopbuild: ")[-1]
+    env.install(projects.wheel(index, "demo", "1", {"demo.py": ""}))
+    assert env.installed == ["demo-1"]
 
 
 def test_an_absent_requirement_excuses_a_missing_library_and_not_a_missing_symbol(env, tmp_path):
@@ -222,6 +225,7 @@ def test_an_absent_requirement_excuses_a_missing_library_and_not_a_missing_symbo
 def test_a_failure_in_setuptools_itself_gets_one_message_at_the_end(env, tmp_path):
     folder = project(tmp_path / "a", extensions="[CppExtension('demo', [os.path.abspath('demo.cpp')])]")
     (folder / "pyproject.toml").write_text("[project]\nname = 'demo'\nversion = '1'")
+    (folder / "plain.py").touch()  # setuptools objects while it collects the Python files
     said = env.install(folder, ok=False)
     assert said.count("\nopbuild: ") == 1
     assert said.split("\nopbuild: ")[-1].startswith("cannot build demo\n")

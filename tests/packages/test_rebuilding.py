@@ -59,6 +59,24 @@ def test_a_stamped_package_is_built_again_from_where_it_came(home, way):
     assert bool(list(home.packages.glob("demo-*/direct_url.json"))) == (was_direct and way != "wheel file")
 
 
+@pytest.mark.parametrize("words", ["$FROM ../sources/demo", "demo"], ids=["folder", "index in a settings file"])
+def test_what_uv_has_built_is_fixed_without_pip_and_with_uvs_settings(work, tmp_path, words):
+    work.make_venv("torch==2.20.0")
+    (tmp_path / "own.toml").write_text(f"no-index = true\nfind-links = ['{work.index}']")
+    work.script(f"uv pip install {words}", UV_CONFIG_FILE=tmp_path / "own.toml")
+    work.with_the_stranger = {"UV_OFFLINE": 1}
+    upgrade_and_fix(work)
+    assert work.numbers() == (21, 21)
+
+
+def test_the_doctor_of_a_tool_checks_the_users_environment(work, tmp_path):
+    work.make_venv("torch==2.20.0")
+    work.uv("pip", "install", *work.from_index, "demo")
+    (tool := projects.Environment(tmp_path / "tool", without=["torch"])).folder.joinpath("venv/uv-receipt.toml").touch()
+    report = json.loads(work.run(tool.python, "-m", "opbuild", "doctor", "--installed", "--json").stdout)
+    assert (report["torch"], [each["name"] for each in report["packages"]]) == ("2.20.0", ["demo"])
+
+
 @pytest.mark.parametrize("is_cached", [True, False])
 def test_a_package_that_plain_pip_has_built_is_fixed_only_if_its_source_is_known(home, is_cached):
     shutil.rmtree(home.index.parent / "sources/demo")

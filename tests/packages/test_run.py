@@ -69,6 +69,29 @@ def test_the_dependency_that_wants_another_torch_is_named(work, pip):
     assert "needy 1 wants torch>=2.21" in work.script(f"{PIP} install $FROM outer", ok=False)
 
 
+def test_a_constraint_that_wants_another_torch_is_named(work, pip):
+    projects.wheel(work.index, "modest", "1", {"modest.py": ""}, requires=["torch"])
+    work.make_venv("torch==2.20.0", pip=pip)
+    said = work.script(f"{PIP} install $FROM -c <(echo torch==2.21.0) modest", ok=False)
+    assert "a constraint wants torch==2.21.0" in said.split("\nopbuild: ")[-1]
+
+
+def test_another_torch_may_go_to_another_folder_but_nothing_is_built_for_it(work, pip):
+    work.make_venv("torch==2.20.0", pip=pip)
+    said = work.script(f"{PIP} install $FROM --target t torch==2.21.0 demo", ok=False)
+    assert ("cannot build demo here" in said, (work.folder / "t").exists()) == (True, False)
+    assert "nothing is checked" in work.script(f"{PIP} install $FROM --target t torch==2.21.0")
+    assert (work.folder / "t/torch-2.21.0.dist-info").exists()
+    assert (work.packages / "torch-2.20.0.dist-info").exists()
+
+
+def test_a_cached_build_does_not_stop_the_first_torch(work, pip):
+    projects.wheel(work.index, "outer", "1", {"outer.py": ""}, requires=["demo"])
+    work.make_venv("torch==2.20.0", pip=pip)
+    work.script(f"{PIP} install $FROM demo; {PIP} uninstall -y torch demo; {PIP} install $FROM torch==2.21.0 outer")
+    assert work.numbers() == (21, 21)
+
+
 def test_the_packages_of_one_command_build_at_the_same_time(work, pip, tmp_path):
     waits = "import time; open({!r}, 'w'); [time.sleep(0.05) for _ in range(600) if not os.path.exists({!r})]"
     for name, other in (("left", "right"), ("right", "left")):

@@ -169,6 +169,68 @@ def test_a_mere_dependency_never_replaces_torch_under_uv_pip(work):
 
 
 @slow
+def test_a_relative_directory_is_entered_once(work):
+    work.write_project("torch==2.20.0", "demo")
+    work.uv("--directory", work.folder.name, "sync", cwd=work.folder.parent)
+    assert work.numbers() == (20, 20)
+
+
+@slow
+def test_a_stale_package_that_the_command_does_not_install_is_not_said_to_be_built(work):
+    work.make_venv("torch==2.20.0")
+    work.uv("pip", "install", *work.from_index, "demo")
+    said = work.uv("pip", "install", *work.from_index, "torch==2.21.0")
+    assert "demo was built for torch 2.20.0, and this command does not install it" in said
+    assert ("built again" in said, work.builds()) == (False, ["demo 20"])
+
+
+@slow
+@pytest.mark.parametrize("option", ["--target", "--prefix"])
+def test_another_folder_gets_no_cached_wheel_for_another_torch(work, option):
+    work.make_venv("torch==2.20.0")
+    work.uv("pip", "install", *work.from_index, "--target=first", "demo")
+    work.run(uv(), "pip", "install", *work.from_index, "torch==2.21.0")
+    assert work.uv("pip", "install", *work.from_index, option, "second", "demo").endswith("; checked\n")
+    assert work.builds() == ["demo 20", "demo 21"]
+
+
+@slow
+def test_uv_run_reinstalls_once(work, tmp_path):
+    work.write_project("torch==2.20.0", f"demo @ {installers.source(tmp_path / 'local').as_uri()}")
+    work.uv("run", "--reinstall-package=demo", "true")
+    assert work.builds() == ["demo 20"]
+
+
+@slow
+def test_uv_run_with_refuses_a_cached_build_for_another_torch(work):
+    work.write_project("torch==2.20.0")
+    work.script("uv run --with-requirements <(echo demo) python -c 'import demo'; uv add torch==2.21.0")
+    words = ("--with=demo", "python", "-c", "import demo; assert demo.number == 21")
+    assert "uv's cached demo 1 was built for torch 2.20.0" in work.uv("run", *words, ok=False)
+    work.uv("run", "--no-cache", *words)
+
+
+@slow
+@pytest.mark.parametrize("folder", [".", "member"])
+def test_a_members_torch_comes_from_the_index_that_the_workspace_names(work, tmp_path, folder):
+    (own := tmp_path / "own/torch").mkdir(parents=True)
+    shutil.move(wheel := next(work.index.glob("torch-2.20*")), own)
+    (own / "index.html").write_text(f'<a href="{wheel.name}">torch</a>')
+    (work.folder / "member").mkdir()
+    work.write_project("torch", "demo")
+    member = (work.folder / "pyproject.toml").read_text().partition("[tool.uv]")[0].replace("'work'", "'member'")
+    (work.folder / "member/pyproject.toml").write_text(member)
+    (tmp_path / "empty").mkdir()
+    (work.folder / "pyproject.toml").write_text(
+        "[tool.uv]\nfind-links = ['../index']\nworkspace.members = ['member']\nsources.torch.index = 'own'\n"
+        f"index = [{{name = 'own', url = '{own.parent}', explicit = true}}, {{url = '../empty', default = true}}]"
+    )
+    next(work.index.glob("torch-2.21*")).unlink()
+    work.uv("sync", "--all-packages", cwd=work.folder / folder)
+    assert work.numbers() == (20, 20)
+
+
+@slow
 def test_a_project_on_another_python_borrows_opbuild(work):
     work.run(uv(), "venv", "--python", installers.python_3_10())
     assert work.uv("pip", "install", *work.from_index, "torch==2.20.0", "demo", PYTHONPATH=support.ROOT).endswith(

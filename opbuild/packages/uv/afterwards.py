@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import sys
 import sysconfig
@@ -15,6 +16,7 @@ from opbuild.packages import channel, hooking, named_gpus, outcome
 from opbuild.packages.channel import Destination, Report
 from opbuild.packages.check import scanning, stamp
 from opbuild.packages.check.package import Package, first_of_each_name
+from opbuild.toolchain import torch_build
 
 
 def _report() -> Report:
@@ -38,7 +40,7 @@ def find_stale(facts_as_json: str) -> None:
     except OpBuildError:  # `check` reports it
         return
     stale = {}
-    for name, package in first_of_each_name(sys.path).items():
+    for name, package in first_of_each_name(facts["other_folders"] or sys.path).items():
         if not (package.folder / "uv_build.json").exists() or (name in built and not package.stamp):
             continue
         is_from_the_cache = name in facts["new"] and name not in built
@@ -54,12 +56,14 @@ def find_stale(facts_as_json: str) -> None:
 def _check(facts_as_json: str) -> int:
     facts, request, report = json.loads(facts_as_json), channel.of_this_process().request, _report()
     named = named_gpus.for_this_torch(request.typed_archs)
-    suspects = scanning.installed_with_ops(first_of_each_name(sys.path) if facts["has_new_torch"] else facts["new"])
+    folders = facts["other_folders"] or sys.path
+    suspects = scanning.installed_with_ops(first_of_each_name(folders) if facts["has_new_torch"] else facts["new"])
     if request.no_check or not suspects:
         return 0
     from opbuild.packages.check import checker
 
-    variables, place = hooking.without_run(settings.environment()), f"the environment {sys.prefix}"
+    variables = hooking.without_run(settings.environment())
+    place = ", from ".join([*facts["other_folders"][:1], f"the environment {sys.prefix}"])
     here = Destination(Path(sys.prefix), Path(sysconfig.get_path("platlib")), sys.path, variables, False)
     verdicts = checker.of_new(suspects, request._replace(cuda_archs=named, destination=here))
     errors = []
@@ -83,3 +87,16 @@ def check(facts_as_json: str) -> int:
     except OpBuildError as error:
         outcome.show_errors([error], has_failed=True)
         return 1
+
+
+def check_the_overlay() -> int:
+    """Return 1 if `uv run --with` has added a package that was built for another torch. uv keeps those in its cache."""
+    added = first_of_each_name([entry for entry in sys.path if "/archive-v" in entry]).values()
+    has_torch, fix = importlib.util.find_spec("torch"), "add it to the project, or give --no-cache"
+    errors = [
+        OpBuildError(f"uv's cached {each} was built for {each.stamp}", f"torch {torch_build.probe().version}", fix=fix)
+        for each in added
+        if has_torch and each.stamp and (each.folder / "uv_build.json").exists() and not each.stamp.is_for_this_torch
+    ]
+    outcome.show_errors(errors, "the program has not run", has_failed=True)
+    return int(bool(errors))

@@ -129,6 +129,19 @@ class UvCommand:
             return [*self.options(("--package", "--no-install-package", *groups)), *extras]
         return self.options(SELECTION)
 
+    def note_that_uv_has_moved(self) -> None:
+        """Drop --directory, as `cwd` is that of the running uv, which has changed to that folder already."""
+        self.arguments = [each for each in self.arguments if each.name != "--directory"]
+        self.variables.pop("UV_WORKING_DIR", None)
+
+    @property
+    def other_folders(self) -> list[str]:
+        """Return the folders that get the packages under --target or --prefix."""
+        prefixes = (self.path(each).glob("lib*/python*/site-packages") for each in self.values("--prefix"))
+        return list(
+            map(str, [*map(self.path, self.values("--target")), *(each for found in prefixes for each in found)])
+        )
+
     def path(self, given: str) -> Path:
         """Return the absolute form of a path in the command."""
         folder = (self.values("--directory") or [self.variables.get("UV_WORKING_DIR", "")])[-1]

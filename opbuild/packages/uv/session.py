@@ -22,20 +22,36 @@ from opbuild.packages.uv.command import ENVIRONMENT, INDEX, PIP_COMMANDS, PLACE,
 
 _INSTALL = ("sync", "add", "remove", "run", "version", "upgrade", "pip install", "pip sync")
 _CHANGES_NOTHING = ("--dry-run", "--check", "--no-sync", "--isolated")
-_ELSEWHERE = ("--target", "--prefix", "--python-platform", "--python-version")
-_NAME_FILES = ("--requirements", "--constraints", "--overrides", "--excludes", "--build-constraints")
+_FOR_ANOTHER_MACHINE = ("--python-platform", "--python-version")
+_ELSEWHERE = ("--target", "--prefix", *_FOR_ANOTHER_MACHINE)
+_NAME_FILES = (
+    "--requirements",
+    "--constraints",
+    "--overrides",
+    "--excludes",
+    "--build-constraints",
+    "--with-requirements",
+)
+_ADD_AN_OVERLAY = ("--with", "--with-editable", "--with-requirements")
 _NAMES_THE_PROGRAM = ("--module", "--script", "--gui-script")
 _FOR_A_SECOND_SYNC = (*PLACE, *INDEX, *ENVIRONMENT, "--active", "--no-cache", "--quiet", "--config-setting")
 
 
 class _Environment:
-    """The packages of one environment at one moment. There is no Python if the environment does not exist."""
+    """The packages of one environment at one moment. There is no Python if the environment does not exist.
 
-    def __init__(self, python: Path | None) -> None:
-        self.python, folders = python, folders_of(python) if python else []
-        self.torch = Installed.torch_in(folders)
+    Under --target or --prefix, the packages are those in `other_folders`, and torch may be the environment's.
+    """
+
+    def __init__(self, python: Path | None, command: UvCommand) -> None:
+        self.python, self.other_folders, own = python, command.other_folders, folders_of(python) if python else []
+        self.torch = Installed.torch_in([*self.other_folders, *own]) if python else None
+        folders = self.other_folders if command.has("--target", "--prefix") else own
         statuses = {path: path.stat() for folder in folders for path in Path(folder).glob("*.dist-info")}
         self.packages = {(path, status.st_ino, status.st_ctime_ns) for path, status in statuses.items()}
+
+    def new_since(self, earlier: _Environment) -> list[str]:
+        return sorted(scanning.name_in(path.name) for path, *_ in self.packages - earlier.packages)
 
 
 class Session:
@@ -50,7 +66,10 @@ class Session:
 
     def _file_with(self, data: bytes) -> str:
         (path := self._channel.folder / f"{os.urandom(4).hex()}.txt").write_bytes(data)
-        return str(path)
+        if self._command.name != "run":
+            return str(path)
+        os.set_inheritable(descriptor := os.open(path, os.O_RDONLY), True)  # this process becomes the last `uv run`
+        return f"/proc/{os.getpid()}/fd/{descriptor}"
 
     def _copy_pipes(self) -> None:
         """Replace each pipe among the command's files by a copy, as the builds read those files too."""
@@ -90,12 +109,12 @@ class Session:
         self._channel.request = InstallRequest(typed_archs=cuda_arch, no_check=self._options.no_check)
         return children.run_in_foreground(words, self._variables)
 
-    def _words(self, more: Sequence[str] = ()) -> list[str]:
-        """Return the user's command. For `uv run`, it only prepares the environment."""
+    def _words(self, more: Sequence[str] = (), program: Sequence[str] = ("/bin/true",)) -> list[str]:
+        """Return the user's command. For `uv run`, it prepares the environment and runs `program` instead."""
         if self._command.name != "run":
             return self._command.words([*self._pin, *more])
         words = self._command.words(more, without=_NAMES_THE_PROGRAM)
-        return [*words[: -len(self._command.program_words)], "/bin/true"]
+        return [*words[: -len(self._command.program_words)], *program]
 
     def _words_to_reinstall(self, names: Sequence[str]) -> list[str]:
         command, again = self._command, [f"--reinstall-package={name}" for name in names]
@@ -113,11 +132,12 @@ class Session:
 
     def _look(self, step: str, before: _Environment, now: _Environment) -> int:
         """Run a function of `afterwards` in the environment's own Python, which has the environment's torch."""
-        new = sorted(scanning.name_in(path.name) for path, *_ in now.packages - before.packages)
-        facts = {"new": new, "has_new_torch": now.torch != before.torch, "is_project": bool(self._command.project)}
+        facts = {"new": now.new_since(before), "has_new_torch": now.torch != before.torch}
+        facts |= {"is_project": bool(self._command.project), "other_folders": now.other_folders}
         self._channel.request = InstallRequest(typed_archs=self._options.cuda_arch, no_check=self._options.no_check)
         command = hooking.call_in(str(now.python), "packages.uv.afterwards", step, json.dumps(facts))
-        return children.run_in_foreground(command, self._variables, cwd="/")
+        search_path = os.pathsep.join([self._variables["PYTHONPATH"], *now.other_folders])
+        return children.run_in_foreground(command, self._variables | {"PYTHONPATH": search_path}, cwd="/")
 
     def _stale(self, before: _Environment, now: _Environment) -> dict[str, list[str]]:
         """Return the packages to build again, each with why and with the --cuda-arch that its build needs."""
@@ -125,18 +145,23 @@ class Session:
         self._look("find_stale", before, now)
         return json.loads(path.read_bytes()) if path.exists() else {}
 
-    def _build_again(self, stale: Mapping[str, Sequence[str]]) -> int:
+    def _build_again(self, stale: Mapping[str, Sequence[str]], now: _Environment) -> int:
         """Have uv build these packages again, which also mends its cache. Return uv's status."""
         for archs in sorted({archs for _, archs in stale.values()}):
             names = [name for name in stale if stale[name][1] == archs]
             for name in names:
-                announce(f"{name} {stale[name][0]}, so it is built again")
                 self._relay().wheels.pop(name, None)
             cuda_arch = [archs] if archs else self._options.cuda_arch
-            if status := self._run(self._words_to_reinstall(names), cuda_arch):
+            status = self._run(self._words_to_reinstall(names), cuda_arch)
+            # uv reinstalls only what the command asks for.
+            reached = names if status else _Environment(now.python, self._command).new_since(now)
+            for name in names:
+                is_left = "and this command does not install it; mend it with `opbuild doctor --installed --fix`"
+                announce(f"{name} {stale[name][0]}, {'so it is built again' if name in reached else is_left}")
+            if status:
                 return status
             # uv keeps the wheel of a source archive that has not changed, until its cache forgets the package.
-            if cached := [name for name in names if name not in self._relay().wheels]:
+            if cached := [name for name in names if name in reached and name not in self._relay().wheels]:
                 self._command.ask("cache", "clean", "--force", *cached)
                 if status := self._run(self._words_to_reinstall(cached), cuda_arch):
                     return status
@@ -157,7 +182,14 @@ class Session:
         if command.name == "run" and not (command.program_words and command.project):
             return 0
         self._copy_pipes()
-        before = _Environment(command.find_python())
+        if (status := self._install()) or self._options.no_check or not command.has(*_ADD_AN_OVERLAY):
+            return status
+        check = hooking.call_in("python", "packages.uv.afterwards", "check_the_overlay")
+        return self._run(self._words(program=check), self._options.cuda_arch)
+
+    def _install(self) -> int:
+        command = self._command
+        before = _Environment(command.find_python(), command)
         if command.name == "pip install" and before.torch and not command.has("--python-platform"):
             self._keep_torch(before.torch)
         if status := self._run(self._words(), self._options.cuda_arch):
@@ -165,18 +197,18 @@ class Session:
             return self._finish(
                 status, "", self._why_torch_would_change(before.torch) if before.torch and may_conflict else ()
             )
-        if command.name not in _INSTALL or command.has(*_CHANGES_NOTHING, *_ELSEWHERE):
+        if command.name not in _INSTALL or command.has(*_CHANGES_NOTHING, *_FOR_ANOTHER_MACHINE):
             return self._finish(0, "")
-        now = _Environment(before.python or command.find_python())
+        now = _Environment(before.python or command.find_python(), command)
         has_stamps = any((path / scanning.STAMP).exists() for path, *_ in now.packages)
         if not now.torch or not (has_stamps or now.packages - before.packages):
             return self._finish(0, "")
         if stale := self._stale(before, now):
-            if status := self._build_again(stale):
+            if status := self._build_again(stale, now):
                 result = f"{', '.join(stale)} may not load until this command succeeds"
                 if not self._relay().errors(has_failed=True):
                     announce(result)
                 return self._finish(status, result)
-            now = _Environment(now.python)
+            now = _Environment(now.python, command)
         self._finish(0, "")
         return self._look("check", before, now) if now.packages - before.packages else 0

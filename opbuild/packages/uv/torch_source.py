@@ -21,7 +21,10 @@ from opbuild.packages.uv.command import INDEX, UvCommand
 
 # These variables would make uv refuse the private install, or do work that a build does not need.
 _NOT_FOR_PRIVATE_INSTALLS = ("UV_LOCKED", "UV_NO_CACHE", "UV_COMPILE_BYTECODE", "UV_LINK_MODE", "UV_REQUIRE_HASHES")
-_INDEX_VARIABLES = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
+_INDEX_VARIABLES = (
+    *("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS", "UV_INDEX_STRATEGY"),
+    *("UV_CONFIG_FILE", "UV_NO_CONFIG", "UV_PROJECT"),
+)
 _BASE_PYTHON = f"--python={getattr(sys, '_base_executable', sys.executable)}"
 
 
@@ -111,7 +114,7 @@ class TorchSource:
             return {"project": str(command.project), "options": command.selection}
         options = [word for word in wanted.by(command).index_options if not word.startswith("--constraints")]
         variables = {name: project.without_secrets(command.variables.get(name, "")) for name in _INDEX_VARIABLES}
-        options += command.options(("--config-file", "--no-config"))
+        options += command.options(("--config-file", "--no-config", "--project"))
         return {
             "cwd": str(command.path(".")),
             "options": list(map(project.without_secrets, options)),

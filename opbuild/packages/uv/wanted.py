@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
 
 from opbuild.packages.environments import Installed
@@ -62,37 +64,46 @@ def _requirement(text: str, command: UvCommand) -> Requirement | None:
     return requirement if applies and canonical_name(requirement.name) in _TORCH_AND_ITS_COMPANY else None
 
 
-def _from_source(name: str, settings: dict[str, Any], folder: Path) -> Iterator[Argument]:
-    """Yield what stands for a package's entry in [tool.uv.sources]."""
-    sources = {canonical_name(key): value for key, value in settings.get("sources", {}).items()}.get(name, [])
-    for source in [sources] if isinstance(sources, dict) else sources:
-        marker = Requirement(f"{name}; {source['marker']}").marker if "marker" in source else None
-        if not marker or marker.evaluate():
-            indexes = (each for each in settings.get("index", ()) if each.get("name") == source.get("index", ""))
-            for url in (each["url"] for each in indexes):
-                yield Argument("--index", url if "://" in url else str(folder / url))
+def _declared_in(folder: Path) -> dict[str, Any]:
+    return tomllib.loads((folder / "pyproject.toml").read_text("utf-8-sig"))
+
+
+def _source_of_torch(folders: Sequence[Path]) -> Iterator[Argument]:
+    """Yield what stands for torch's entry in [tool.uv.sources]. A member's folder comes before its workspace's."""
+    settings = {folder: _declared_in(folder).get("tool", {}).get("uv", {}) for folder in folders}
+    indexes = [(folder, index) for folder in settings for index in settings[folder].get("index", ())]
+    for folder in settings:
+        sources = {canonical_name(name): each for name, each in settings[folder].get("sources", {}).items()}.get(
+            "torch", []
+        )
+        for source in [sources] if isinstance(sources, dict) else sources:
+            if "marker" in source and not Marker(source["marker"]).evaluate():
+                continue
+            for base, index in [each for each in indexes if each[1].get("name") == source.get("index", "")][:1]:
+                url = index["url"] if "://" in index["url"] else (base / index["url"]).resolve().as_uri()
+                yield Argument("--index", f"{index['name']}={url}")  # the name selects the index's credentials
             if url := source.get("url") or ("path" in source and (folder / source["path"]).as_uri()):
-                yield Argument("", f"{name} @ {url}")
+                yield Argument("", f"torch @ {url}")
             return
 
 
-def _in_pyproject(path: Path) -> Iterator[Argument]:
+def _in_pyproject(folder: Path, workspace: Path | None) -> Iterator[Argument]:
     """Yield a project's dependencies. If they lack torch, yield the first extra or group that has it."""
-    declared = tomllib.loads(path.read_text("utf-8-sig"))
+    declared = _declared_in(folder)
     project = declared.get("project", {})
     lists = [project.get("dependencies", []), *project.get("optional-dependencies", {}).values()]
     for requirements in (*lists, *declared.get("dependency-groups", {}).values()):
         texts = [each for each in requirements if isinstance(each, str)]
         if any(map(_IS_TORCH.match, texts)):
             yield from (Argument("", text) for text in texts)
-            yield from _from_source("torch", declared.get("tool", {}).get("uv", {}), path.parent)
+            yield from _source_of_torch([folder, workspace or folder])
             return
 
 
 def _in_file(path: Path, command: UvCommand, depth: int = 0) -> Iterator[Argument]:
     """Yield the requirements and the options in a requirements file, and in the files that it includes."""
     if path.name == "pyproject.toml":
-        yield from _in_pyproject(path)
+        yield from _in_pyproject(path.parent, command.project)
         return
     data = path.read_bytes()
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -109,24 +120,31 @@ def _in_file(path: Path, command: UvCommand, depth: int = 0) -> Iterator[Argumen
                 yield Argument(name, str(beside) if is_relative_path else value)
 
 
-def _arguments(command: UvCommand) -> Iterable[Argument]:
+def _in_files(paths: Iterable[Path], command: UvCommand) -> list[Argument]:
+    arguments: list[Argument] = []
+    for path in filter(Path.is_file, dict.fromkeys(paths)):
+        with contextlib.suppress(OSError, ValueError, LookupError, AttributeError, TypeError):  # uv reports the fault
+            arguments += _in_file(path, command)
+    return arguments
+
+
+def _members(command: UvCommand, workspace: Path) -> Iterator[Path]:
+    """Yield the folders of the workspace's projects, the nearest first."""
+    yield from (command.path((command.values("--project") or ["."])[-1]), workspace)
+    yield from map(Path, command.ask("workspace", "list", "--paths").output.splitlines())
+
+
+def _arguments(command: UvCommand) -> list[Argument]:
+    typed = [each for each in command.arguments if each.name or command.name == "pip install"]
     if command.project:
-        members = (command.path((command.values("--project") or ["."])[-1]), command.project)
-        files = [member / "pyproject.toml" for member in members]
-    else:
-        positional = command.values("")
-        named = command.values("--requirements") + (positional if command.name != "pip install" else [])
-        files = list(map(command.path, named))
-    yield from (each for each in command.arguments if each.name or command.name == "pip install")
-    for path in filter(Path.is_file, dict.fromkeys(files)):
-        try:
-            yield from _in_file(path, command)
-        except (OSError, ValueError, LookupError, AttributeError, TypeError):  # uv reports a faulty file itself
-            continue
+        declared = (_in_files([folder / "pyproject.toml"], command) for folder in _members(command, command.project))
+        return typed + next(filter(None, declared), [])
+    named = command.values("--requirements") + (command.values("") if command.name != "pip install" else [])
+    return typed + _in_files(map(command.path, named), command)
 
 
 def by(command: UvCommand) -> Wanted:
-    arguments = list(_arguments(command))
+    arguments = _arguments(command)
     requirements = (_requirement(value, command) for name, value in arguments if value and not name)
     options = [each.word for each in arguments if each.name in (*INDEX, "--constraints")]
     return Wanted(list(filter(None, requirements)), list(dict.fromkeys(options)))
