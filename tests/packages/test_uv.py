@@ -169,6 +169,15 @@ def test_a_mere_dependency_never_replaces_torch_under_uv_pip(work):
 
 
 @slow
+@pytest.mark.parametrize("option", ["--reinstall", "--upgrade"])
+def test_a_torch_from_a_wheel_file_does_not_give_way_to_the_indexs_of_the_same_version(work, tmp_path, option):
+    work.make_venv(shutil.copy(next(work.index.glob("torch-2.21*")), tmp_path))
+    projects.wheel(work.index, "modest", "1", {"modest.py": ""}, requires=["torch"])
+    work.uv("pip", "install", *work.from_index, option, "modest")
+    assert (work.packages / "torch-2.21.0.dist-info/direct_url.json").exists()
+
+
+@slow
 def test_a_relative_directory_is_entered_once(work):
     work.write_project("torch==2.20.0", "demo")
     work.uv("--directory", work.folder.name, "sync", cwd=work.folder.parent)

@@ -90,6 +90,8 @@ class Session:
             return
         # Outside this environment, pin only the release: few indexes have a local version such as 2.13.0+cpu.
         pin = f"torch=={torch.version.partition('+')[0]}" if command.has(*_ELSEWHERE) else f"torch==={torch.version}"
+        if torch.url.endswith(".whl") and command.has("--reinstall", "--upgrade") and not command.has(*_ELSEWHERE):
+            pin = f"torch @ {torch.url}"  # an index may have another build under the same version
         # uv ignores UV_CONSTRAINT once the option is given.
         users = [] if command.has("--constraints") else command.variables.get("UV_CONSTRAINT", "").split()
         self._pin = [f"--constraints={path}" for path in (*users, self._file_with(pin.encode()))]
@@ -111,9 +113,10 @@ class Session:
 
     def _words(self, more: Sequence[str] = (), program: Sequence[str] = ("/bin/true",)) -> list[str]:
         """Return the user's command. For `uv run`, it prepares the environment and runs `program` instead."""
+        done = ("--reinstall",) if more else ()  # a second run reinstalls only the packages in `more`
         if self._command.name != "run":
-            return self._command.words([*self._pin, *more])
-        words = self._command.words(more, without=_NAMES_THE_PROGRAM)
+            return self._command.words([*self._pin, *more], without=done)
+        words = self._command.words(more, without=(*_NAMES_THE_PROGRAM, *done))
         return [*words[: -len(self._command.program_words)], *program]
 
     def _words_to_reinstall(self, names: Sequence[str]) -> list[str]:
