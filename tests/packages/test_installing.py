@@ -223,7 +223,7 @@ def test_an_absent_requirement_excuses_a_missing_library_and_not_a_missing_symbo
 
 
 def test_a_failure_in_setuptools_itself_gets_one_message_at_the_end(env, tmp_path):
-    folder = project(tmp_path / "a", extensions="[CppExtension('demo', [os.path.abspath('demo.cpp')])]")
+    folder = project(tmp_path / "demo", extensions="[CppExtension('demo', [os.path.abspath('demo.cpp')])]")
     (folder / "pyproject.toml").write_text(
         "[project]\nname = 'demo'\nversion = '1'\n[tool.setuptools]\npackages = ['plain']"
     )
