@@ -32,6 +32,7 @@ def _stamp_and_check(build: PackageBuild, wheel: Path, *, is_editable: bool) -> 
     has_ops_in_place = is_editable and bool(build.libraries_in_place or scanning.checkout_has_ops(build.root))
     if not (has_ops_in_place or "torch" in sys.modules or scanning.may_have_ops(wheel)):
         return
+    sys.path += [entry for entry in build.attached if entry not in sys.path]  # setuptools resets it after a setup.py
     if not importlib.util.find_spec("torch"):  # it has ops, but for a torch that the user has yet to install
         return
     sys.path[:] = [entry for entry in sys.path if not build.root.is_relative_to(os.path.abspath(entry))]

@@ -33,6 +33,7 @@ class PackageBuild:
         self.is_prepared = False  # whether `prepared_build` has set this process up for the setup.py
         self.cuda: Toolchain | OpBuildError | None = None  # the CUDA toolchain, or why none suits; None until chosen
         self.has_asked_for_cuda = False
+        self.attached: list[str] = []  # the user's folders of packages that an isolated build has got on sys.path
         self.is_provisional = False  # an editable install refers to a torch in a temporary folder
         self.gpu_answers: set[bool] = set()  # True if the setup.py has asked for a GPU and seen one, False if not
         self.cpu_features: set[str] = set()  # the CPU features that the flags of any compile enabled

@@ -74,8 +74,10 @@ def attach(build: PackageBuild, folders: Sequence[str]) -> None:
     startup_file = packages / "~opbuild.pth"  # its name makes it the last
     startup_file.write_text(f"import site; list(map(site.addsitedir, {list(folders)!a}))\n")
     build.stack.callback(startup_file.unlink)
+    before = list(sys.path)
     for folder in folders:
         site.addsitedir(folder)
+    build.attached += [entry for entry in sys.path if entry not in before]
     importlib.invalidate_caches()
     sys.path_importer_cache.clear()
 

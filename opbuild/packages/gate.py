@@ -132,7 +132,13 @@ class Gate:
     def check_wheels(self, wheels: Mapping[str, Path], prebuilt: Collection[str]) -> dict[str, str]:
         """Check the wheels that pip is about to install. Return the version of each refused package, by name."""
         request, self._built = self._channel.request, wheels.keys() - prebuilt
-        self._verdicts = dict(self._relay().verdicts) if request.is_only_package else {}
+        # Each build has checked its own wheel. A clean result stands if the other wheels only add files.
+        disturbing = scanning.not_only_adding(wheels) if len(wheels) > 1 and self._relay().verdicts else set()
+        self._verdicts = {
+            name: verdict
+            for name, verdict in self._relay().verdicts.items()
+            if request.is_only_package or not (verdict.faults or verdict.doubts or disturbing - {name})
+        }
         unchecked = [wheel for name, wheel in wheels.items() if name not in self._verdicts]
         if request.destination and (suspects := list(filter(scanning.may_have_ops, unchecked))):
             from opbuild.packages.check import checker

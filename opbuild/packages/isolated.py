@@ -55,7 +55,7 @@ def _prepare(build: PackageBuild, parent: Parent, find_folders: Callable[[], Seq
         build.request = build.request._replace(destination=place)
     finder, script = _TorchOnDemand(build, find_folders), Path("setup.py")
     # A script may import numpy and its like before torch, without declaring them.
-    imports_torch = script.exists() and re.search(rb"(?m)^(?:import|from) torch\b", script.read_bytes())
+    imports_torch = script.exists() and re.search(rb"(?m)^[ \t]*(?:import|from) torch\b", script.read_bytes())
     if imports_torch or environments.has_a_torch_of_its_own() or importlib.machinery.PathFinder.find_spec("torch"):
         finder.provide()
     sys.meta_path.append(finder)

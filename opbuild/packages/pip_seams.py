@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from opbuild.base import settings
+from opbuild.base.system import children
 from opbuild.errors import OpBuildError, announce
 from opbuild.packages import hooking, pip_torch
 from opbuild.packages.channel import InstallRequest
@@ -199,11 +200,10 @@ class _GatedCommand:
             return None
         old, new = pip_torch.installed(), first.requirements["torch"].get_dist().version
         announce(f"you ask for torch {new}{f', not {old}' if old else ''}, so that is installed first")
-        sys.stdout.flush()
-        if not (fork := os.fork()):
+        if (status := children.fork_and_wait()) is None:
             self._installs_only_torch, self._options.json_report_file = True, None
             return first
-        if os.waitpid(fork, 0)[1]:
+        if status:
             raise OpBuildError(f"pip cannot install torch {new}", fix="see its message above")
         self._has_changed_torch = True
         self._gate.note_new_torch(str(new))

@@ -158,3 +158,14 @@ def test_the_pip_section_of_a_conda_file_is_served(work, tmp_path):
     said = work.script(f"{support.need('micromamba')} create --yes -p {tmp_path}/conda -f env.yml 1>&2")
     assert "demo 1: built 1 library for the CPU and torch 2.20.0" in said
     assert os.path.exists(tmp_path / "conda/bin/python")
+
+
+@pytest.mark.parametrize(("installed", "imports"), [([], 1), (["other==1"], 2)], ids=["adding", "replacing"])
+def test_a_built_wheel_is_checked_again_only_if_another_package_is_replaced(work, pip, tmp_path, installed, imports):
+    counts = f'#include <stdio.h>\nint counted = fputs("x", fopen("{tmp_path}/imports", "a")) + fflush(0);\n'
+    work.publish("counted", opening=projects.USES_TORCH + counts)
+    for version in ("1", "2"):
+        projects.wheel(work.index, "other", version, {"other.py": ""})
+    work.make_venv("torch==2.20.0", *installed, pip=pip)
+    assert "; checked" in work.script(f"{PIP} install $FROM counted other==2")
+    assert (tmp_path / "imports").read_text() == "x" * imports

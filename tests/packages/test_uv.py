@@ -291,3 +291,17 @@ def test_the_words_that_uv_gets_mean_what_the_typed_words_mean(tmp_path):
 def test_any_other_command_is_uvs_own(words):
     ours, theirs = support.cli("uv", *words, ok=None), support.run(uv(), *words, ok=None)
     assert (ours.returncode, ours.stdout, ours.stderr) == (theirs.returncode, theirs.stdout, theirs.stderr)
+
+
+@slow
+def test_a_script_that_imports_torch_by_a_detour_is_checked_with_that_torch(env, work, tmp_path):
+    support.run(sys.executable, "-m", "pip", "download", "-d", work.index, "setuptools")
+    (folder := tmp_path / "a/demo").mkdir(parents=True)
+    (folder / "__init__.py").touch()  # it does not import its library, so the check opens that beside torch
+    (folder.parent / "op.cpp").write_text(projects.module("op"))
+    (folder.parent / "setup.py").write_text(
+        "import importlib, setuptools\ntools = importlib.import_module('torch.utils.cpp_extension')\n"
+        "setuptools.setup(name='demo', version='1', packages=['demo'], cmdclass={'build_ext': tools.BuildExtension},\n"
+        "    ext_modules=[tools.CppExtension('demo.op', ['op.cpp'])])"
+    )
+    assert work.uv("pip", "install", *work.from_index, "-p", env.python, folder.parent).endswith("; checked\n")

@@ -240,13 +240,14 @@ def run_measured(command: Sequence[str], cwd: Path, stdout_to: str = "") -> Meas
 def run_in_foreground(command: Sequence[str], variables: Mapping[str, str], cwd: str | None = None) -> int:
     """Run a user's command with this process's streams, and return its status as a shell would. Only for the CLI."""
     import subprocess
+    import threading
 
     with subprocess.Popen(command, env=variables, cwd=cwd, close_fds=False) as process:
         # The command decides what a signal means, and this process reports afterwards.
         handlers = {
             number: signal.signal(number, lambda number, _: process.send_signal(number))
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-            if signal.getsignal(number) is not signal.SIG_IGN
+            if signal.getsignal(number) is not signal.SIG_IGN and threading.current_thread() is threading.main_thread()
         }
         try:
             status = process.wait()
@@ -254,6 +255,12 @@ def run_in_foreground(command: Sequence[str], variables: Mapping[str, str], cwd:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
     return status if status >= 0 else 128 - status
+
+
+def fork_and_wait() -> int | None:
+    """Return None in a new fork of this process. In this process, wait for the fork and return its exit status."""
+    sys.stdout.flush()
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) if (pid := os.fork()) else None
 
 
 def in_a_fork(function: Callable[[], str]) -> tuple[str, int]:

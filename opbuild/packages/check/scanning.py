@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import re
 import sys
 import zipfile
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
@@ -91,3 +92,14 @@ def installed_with_ops(names: Collection[str]) -> set[str]:
     eggs = {name_in(os.path.basename(entry)) for entry in sys.path if entry.endswith(".egg")}.intersection(names)
     found = ((name_in(path.name), path) for folder in folders for path in folder.glob("*.*-info"))
     return eggs | {name for name, path in found if name in names and name not in TORCH and _has_ops(path)}
+
+
+def not_only_adding(wheels: Mapping[str, Path]) -> set[str]:
+    """Return the packages that replace an installed package, or share a top-level name with a file or another wheel."""
+    present = {name for entry in sys.path if os.path.isdir(entry) for name in os.listdir(entry)}
+    installed, tops = {name_in(name) for name in present if name.endswith("-info")}, {}
+    for name, wheel in wheels.items():
+        with zipfile.ZipFile(wheel) as archive:
+            tops[name] = {path.partition("/")[0] for path in archive.namelist()}
+    counts = collections.Counter([*present, *(top for each in tops.values() for top in each)])
+    return {name for name in wheels if name in installed or any(counts[top] > 1 for top in tops[name])}

@@ -93,11 +93,11 @@ def _after_pip(module: "Any", execute: "Any") -> None:
         words = sys.argv[1:] if args is None else args
         if not {"install", "wheel"}.intersection(words):
             return pips_own[name](args)
-        if args is not None:  # a program uses pip as a library, and must not keep opbuild's patches
-            return os.spawnv(os.P_WAIT, sys.executable, [sys.executable, "-m", "pip", *args])
         if not _has_opbuild(prefers_the_lenders=True):
             sys.stderr.write("opbuild: pip runs by itself in " + sys.executable + ", where opbuild cannot run\n")
             return pips_own[name](args)
+        if args is not None:  # a program uses pip as a library, and must not keep opbuild's patches
+            return _ours("base.system.children").run_in_foreground([sys.executable, "-m", "pip", *args], os.environ)
         vars(module).update(pips_own)
         return _ours("cli.main").stand_in_for("pip", *words)
 
