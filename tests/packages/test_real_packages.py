@@ -197,7 +197,7 @@ def test_a_package_installs_whole_under_uv(requirement, tmp_path, cache):
 def test_a_large_package_configures_under_uv_and_some_of_its_sources_compile(requirement, tmp_path, cache):
     case, sources = Case("", "" if "mmcv" in requirement else "8.0"), UNDER_UV_IN_PART[requirement]
     _, said = install_with_uv(requirement, case, tmp_path, ok=None, compiles_only=sources)
-    assert re.search("cannot run here|the package may work without", said)  # the other sources are missing
+    assert re.search("cannot run here|built 1 library(?!.*; checked)", said)  # the other sources are missing
     real = [path for path in cache.glob("*/objects/*/*/*/unit.o") if path.stat().st_size > 100_000]
     assert ["sm_80"] * bool(case.for_gpu) in list(map(cuda.images, real))
 
