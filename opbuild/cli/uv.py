@@ -8,9 +8,9 @@ import os
 
 from opbuild.base import settings
 from opbuild.cli.run import become
-from opbuild.errors import OpBuildError
+from opbuild.errors import OpBuildError, announce
 from opbuild.packages import hooking, named_gpus
-from opbuild.packages.uv.command import UvCommand
+from opbuild.packages.uv.command import OLDEST, UvCommand
 from opbuild.packages.uv.session import Session
 
 
@@ -21,6 +21,12 @@ def main(arguments: argparse.Namespace) -> int:
     command = UvCommand(hooking.real_uv(), arguments.words, settings.environment(), os.getcwd())
     if not command.is_served:
         return become([command.program, *arguments.words], hooking.for_run(hooking.Options()))
+    if old := command.why_too_old:
+        needed = f"uv {'.'.join(map(str, OLDEST))} or later"
+        if not arguments.is_under_run:
+            raise OpBuildError("this uv is too old", needed, f"{old} ({command.program})", "upgrade it")
+        announce(f"{old} runs by itself, as opbuild needs {needed}")
+        return become([command.program, *arguments.words], command.variables)
     typed_archs = [each.value or "" for each in command.arguments if each.name == "--cuda-arch"]
     named_gpus.parse(typed_archs)
     options = hooking.Options(typed_archs, command.has("--no-check")).within_run()

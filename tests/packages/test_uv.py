@@ -305,3 +305,27 @@ def test_a_script_that_imports_torch_by_a_detour_is_checked_with_that_torch(env,
         "    ext_modules=[tools.CppExtension('demo.op', ['op.cpp'])])"
     )
     assert work.uv("pip", "install", *work.from_index, "-p", env.python, folder.parent).endswith("; checked\n")
+
+
+def path_with_uv(version, work, folder):
+    support.run(sys.executable, "-m", "pip", "install", "--quiet", "--target", folder, f"uv=={version}")
+    return f"{folder}/bin:{work.variables['PATH']}"
+
+
+@slow
+def test_the_oldest_uv_builds_and_builds_again(work, tmp_path):
+    work.variables["PATH"] = path_with_uv("0.10.0", work, tmp_path / "old")
+    work.write_project("torch==2.20.0")
+    assert work.uv("add", "demo").endswith("; checked\n")
+    work.uv("add", "torch==2.21.0")
+    assert work.numbers() == (21, 21)
+    work.uv("pip", "install", *work.from_index, "torch==2.20.0", "demo")
+    assert work.numbers() == (20, 20)
+
+
+@slow
+def test_an_older_uv_is_refused_or_left_to_itself(work, tmp_path):
+    work.variables["PATH"] = path_with_uv("0.8.0", work, tmp_path / "old")
+    work.write_project("torch==2.20.0")
+    assert "needed  uv 0.10 or later" in work.uv("sync", ok=False)
+    assert "uv 0.8.0 runs by itself" in work.script("uv sync")

@@ -26,6 +26,7 @@ SELECTION = (
     *("--group", "--no-group", "--only-group", "--all-groups", "--no-default-groups", "--no-install-package"),
 )
 PROJECT_COMMANDS = ("sync", "add", "remove", "run", "lock", "upgrade", "version", "export", "tree", "build")
+OLDEST = (0, 10)
 PIP_COMMANDS = ("pip install", "pip sync", "pip compile")
 OURS = {"--cuda-arch": ("--cuda-arch", True), "--no-check": ("--no-check", False)}
 _LONG_NAMES = {
@@ -74,6 +75,13 @@ class UvCommand:
     def is_served(self) -> bool:
         """Return whether this subcommand builds for a project or an environment. The others' words are not read."""
         return self.name in (*PROJECT_COMMANDS, *PIP_COMMANDS)
+
+    @property
+    def why_too_old(self) -> str:
+        """Return this uv's version if it lacks the commands and the records that opbuild relies on, or else ""."""
+        said = children.run([self.program, "--version"], self.variables, cwd=Path(self.cwd)).output
+        found = re.search(r"uv ([0-9]+)\.([0-9]+)\S*", said)
+        return found[0] if found and (int(found[1]), int(found[2])) < OLDEST else ""
 
     def _meaning_of(self, spelling: str, subcommand: str) -> tuple[str, bool]:
         """Return an option's long name, and whether it takes a value. uv names such an option when it gets no value."""
