@@ -23,6 +23,7 @@ _CODE_AND_DATA = ("SHT_PROGBITS", "SHT_RELA", "SHT_INIT_ARRAY", "SHT_FINI_ARRAY"
 _LANGUAGE_RUNTIME = r"(?:lib(?:c|m|dl|rt|pthread|gcc_s|stdc\+\+)|ld-linux[\w-]*)\.so\.[0-9]+"
 
 _UNDEFINED, _WEAK, _FIRST_VERSION = 0, 2, 2  # SHN_UNDEF, STB_WEAK, and the index after VER_NDX_GLOBAL
+_FUNCTIONS = (2, 10)  # the types STT_FUNC and STT_GNU_IFUNC
 
 
 class LibraryFacts(NamedTuple):
@@ -84,17 +85,21 @@ def libraries_needed_by(path: Path) -> tuple[str, ...]:
         return _needed(library)
 
 
+def _symbols(library: Any) -> Iterator[tuple[str, int, int]]:
+    """Yield each dynamic symbol's name, info and section. elftools takes a tenth of a second for a small op's."""
+    order, names = "<" if library.little_endian else ">", library.get_section_by_name(".dynstr").data()
+    row = f"{order}IBxH16x" if library.elfclass == 64 else f"{order}I8xBxH"
+    for start, info, section in struct.iter_unpack(row, library.get_section_by_name(".dynsym").data()):
+        yield names[start : names.index(0, start)].decode(errors="replace"), info, section
+
+
 def imports_of(path: Path) -> Imports:
     with _opened(path) as library:
-        # Unpack the tables here: elftools takes a tenth of a second for the symbols of a small op that uses pybind11.
-        order, names = "<" if library.little_endian else ">", library.get_section_by_name(".dynstr").data()
-        row = f"{order}IBxH16x" if library.elfclass == 64 else f"{order}I8xBxH"  # the name, the info and the section
-        of_symbols = library.get_section_by_name(".gnu.version")
-        versions = [version for (version,) in struct.iter_unpack(f"{order}H", of_symbols.data() if of_symbols else b"")]
-        symbols = struct.iter_unpack(row, library.get_section_by_name(".dynsym").data())
+        of_symbols, row = library.get_section_by_name(".gnu.version"), "<H" if library.little_endian else ">H"
+        versions = [version for (version,) in struct.iter_unpack(row, of_symbols.data() if of_symbols else b"")]
         unversioned, weak = set(), set()
-        for number, (start, info, section) in enumerate(symbols):
-            if section == _UNDEFINED and (name := names[start : names.index(0, start)].decode(errors="replace")):
+        for number, (name, info, section) in enumerate(_symbols(library)):
+            if section == _UNDEFINED and name:
                 if not versions or versions[number] < _FIRST_VERSION:
                     unversioned.add(name)
                 if info >> 4 == _WEAK:
@@ -121,9 +126,8 @@ def _stands_alone(imports: Imports) -> bool:
     return is_only_runtime and all(name.startswith(("Py", "_Py")) for name in imports.unversioned - imports.weak)
 
 
-def _is_c_function(symbol: Any) -> bool:
-    is_defined_function = symbol["st_shndx"] != "SHN_UNDEF" and symbol["st_info"]["type"] in ("STT_FUNC", "STT_LOOS")
-    return is_defined_function and not symbol.name.startswith("_")
+def _is_c_function(name: str, info: int, section: int) -> bool:
+    return section != _UNDEFINED and info & 0xF in _FUNCTIONS and not name.startswith("_")
 
 
 def facts_of(path: Path) -> LibraryFacts:
@@ -135,7 +139,7 @@ def facts_of(path: Path) -> LibraryFacts:
             stands_alone=_stands_alone(imports_of(path)),
             registers=bool(re.search(_REGISTERS, exported_names)),
             blocks=tuple(sorted(blocks)),
-            has_c_functions=any(map(_is_c_function, library.get_section_by_name(".dynsym").iter_symbols())),
+            has_c_functions=any(_is_c_function(*symbol) for symbol in _symbols(library)),
         )
 
 

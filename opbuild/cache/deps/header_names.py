@@ -5,10 +5,21 @@ from __future__ import annotations
 import functools
 import os
 import sysconfig
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 FRONTEND = "torch/csrc/api/include/"  # torch's second include folder, relative to torch/include
+
+
+def _start_of_names(roots: Mapping[str, str], folder: str) -> str | None:
+    """Return what an #include has before the name of a file in this folder, or None if no root holds the folder."""
+    real = f"{os.path.realpath(folder)}/"
+    return next((start + real.removeprefix(root) for root, start in roots.items() if real.startswith(root)), None)
+
+
+def _name(start_in: Callable[[str], str | None], path: str) -> str:
+    folder, file = os.path.split(path)
+    return "" if (start := start_in(folder)) is None else start + file
 
 
 class HeaderNames:
@@ -23,15 +34,11 @@ class HeaderNames:
         self.torchs_first_parts = {part.name for part in parts}
         folders = [os.path.dirname(path) for path in listed if path.endswith("/patchlevel.h")]
         self._of_python = {f"{os.path.realpath(each)}/": "" for each in (*folders, sysconfig.get_path("include"))}
-        self._real_folder = functools.cache(os.path.realpath)
-
-    def _name(self, roots: Mapping[str, str], path: str) -> str:
-        folder, file = os.path.split(path)
-        real = f"{self._real_folder(folder)}/{file}"
-        return next((start + real.removeprefix(root) for root, start in roots.items() if real.startswith(root)), "")
+        self._in_torch = functools.cache(functools.partial(_start_of_names, self._of_torch))
+        self._in_python = functools.cache(functools.partial(_start_of_names, self._of_python))
 
     def torchs(self, path: str) -> str:
-        return self._name(self._of_torch, path).removeprefix(FRONTEND)
+        return _name(self._in_torch, path).removeprefix(FRONTEND)
 
     def pythons(self, path: str) -> str:
-        return self._name(self._of_python, path)
+        return _name(self._in_python, path)
