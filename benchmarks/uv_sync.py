@@ -2,7 +2,7 @@
 
 python benchmarks/uv_sync.py
 
-It needs uv and an index. uv fetches the torch that this Python has, if its cache lacks that.
+It needs uv on PATH, and an index. uv fetches the torch that this Python has, if its cache lacks that.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ import time
 from pathlib import Path
 
 import common
-from uv import find_uv_bin
 
 PROJECT = """[project]
 name = "work"
@@ -29,7 +28,7 @@ ROUNDS = 21
 
 def main() -> None:
     torch, python = importlib.metadata.version("torch").partition("+")[0], "{}.{}".format(*sys.version_info)
-    programs = {"opbuild uv": [sys.executable, "-m", "opbuild", "uv"], "uv": [find_uv_bin()]}
+    programs = {"opbuild uv": [sys.executable, "-m", "opbuild", "uv"], "uv": ["uv"]}
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "pyproject.toml").write_text(PROJECT.format(python=python, torch=torch))

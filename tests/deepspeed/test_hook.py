@@ -181,6 +181,7 @@ def test_run_reaches_a_spawned_worker(tmp_path):
 @pytest.mark.parametrize(
     "stage", [2, pytest.param(3, marks=fails_in_0_17("it can read parameters before they are gathered"))]
 )
+@pytest.mark.long
 def test_zero_follows_torch_and_resumes_exactly_with_no_edit(tmp_path, shared, stage):
     assert support.torchrun(HERE / "zero.py", tmp_path, stage, before=RUN).stdout.count("finished") == 2
     assert "deepspeed_shm_comm" in {library.stem for library in support.libraries(shared / "cache")}

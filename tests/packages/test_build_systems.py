@@ -192,6 +192,7 @@ def test_a_failure_is_shown_even_if_the_script_goes_on(install, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", BACKENDS)
+@pytest.mark.long
 def test_an_editable_install_rebuilds_on_import_with_its_mends_and_its_tools(kind, install, tmp_path):
     folder = project(tmp_path / "a project", kind)
     env, said = install("-e", folder, *REBUILDS.get(kind, ()))
@@ -206,6 +207,7 @@ def test_an_editable_install_rebuilds_on_import_with_its_mends_and_its_tools(kin
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["by hand", "scikit-build-core"])
+@pytest.mark.long
 def test_an_editable_install_that_does_not_rebuild_is_checked(kind, install, tmp_path):
     env, said = install("-e", project(tmp_path / "a project", kind))
     assert re.search("built 1 library .*; checked", said)
@@ -322,6 +324,7 @@ def test_the_doctor_checks_what_setup_py_install_has_left(form, env, sound, brok
 
 @pytest.mark.nvcc
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long
 def test_cuda_sources_are_built_for_the_named_gpu_and_are_reused_elsewhere(kind, install, tmp_path):
     cuda.major()
     for into, reused in {"env": 0, "other": 3}.items():
@@ -334,6 +337,7 @@ def test_cuda_sources_are_built_for_the_named_gpu_and_are_reused_elsewhere(kind,
 
 @pytest.mark.nvcc
 @pytest.mark.parametrize("kind", BACKENDS)
+@pytest.mark.long
 def test_an_editable_install_for_other_gpus_keeps_nothing_of_the_old_ones(kind, install, tmp_path):
     cuda.major()
     folder = project(tmp_path / "demo", kind, with_cuda=True)

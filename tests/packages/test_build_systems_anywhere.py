@@ -19,6 +19,7 @@ def with_uv(work, backends):  # noqa: F811
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long
 def test_uv_builds_against_the_environments_torch_and_objects_are_reused(kind, with_uv, tmp_path):
     for name, reused in (("first", 0), ("second", 2)):
         env = projects.Environment(tmp_path / name / "env")
@@ -28,6 +29,7 @@ def test_uv_builds_against_the_environments_torch_and_objects_are_reused(kind, w
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long
 def test_an_editable_install_under_uv_works_once_uvs_build_venv_has_gone(kind, with_uv, env, tmp_path):
     folder, env.variables["SKBUILD_EDITABLE_VERBOSE"] = project(tmp_path / "my demo", kind), 0
     assert "; checked" in with_uv(env, "-e", folder, *REBUILDS.get(kind, ()))

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("seed", [*range(20), 84])
+@pytest.mark.long
 def test_a_random_command_does_what_it_does_with_plain_pip(tmp_path, cache, pip, sound, broken, seed):
     assert not pip_commands.compare(seed, tmp_path, pip, sound, broken).difference
 
