@@ -73,6 +73,8 @@ def test_the_log_shows_nvccs_commands_even_with_paths_that_its_own_shell_would_s
     [planned] = support.cli_json(*dry_run, **options)["ops"]
     assert python(LOAD_OWN, **options).stdout == "4\n"
     ran = [words for words in really_run(tmp_path) if not any("tmpxft" in word for word in words)]  # nvcc's own calls
+    # The pipe that lends cores to ptxas is gone after the build, so the log leaves it out, and its commands still run.
+    ran = [[word for word in words if not re.fullmatch(r"-Xptxas=--options-file=.*/ptxas-.*", word)] for words in ran]
     assert ran == logged(cache, tmp_path) == sorted(planned["commands"])
     assert f"-I{tmp_path}/it's $here" in json.loads((tmp_path / "db.json").read_text())[1]["arguments"]
     (tmp_path / "it's $here/n.h").write_text("#define N 5")
