@@ -36,10 +36,12 @@ def _stamp_and_check(build: PackageBuild, wheel: Path, *, is_editable: bool) -> 
     if not importlib.util.find_spec("torch"):  # it has ops, but for a torch that the user has yet to install
         return
     sys.path[:] = [entry for entry in sys.path if not build.root.is_relative_to(os.path.abspath(entry))]
-    from opbuild.packages.check import checker, stamp
+    from opbuild.packages.check import additions, checker, stamp
 
     if not any(filecmp.cmp(wheel, each, shallow=False) for each in build.downloaded_wheels):
         stamp.add_to(wheel, build, is_editable=has_ops_in_place)
+    if build.wants_a_guard and not is_editable:  # a checkout's libraries may be built again without a new wheel
+        additions.add_guard(wheel)
     for verdict in checker.of_wheels([wheel], [wheel], build.request) if build.request.destination else ():
         if build.request.index_options:  # pip's gate takes the verdict over
             build.channel.checked(verdict.package.name, verdict)

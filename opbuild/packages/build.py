@@ -35,6 +35,7 @@ class PackageBuild:
         self.has_asked_for_cuda = False
         self.attached: list[str] = []  # the user's folders of packages that an isolated build has got on sys.path
         self.is_provisional = False  # an editable install refers to a torch in a temporary folder
+        self.wants_a_guard = False  # the installer will cache the wheel, and reuse it with any torch
         self.gpu_answers: set[bool] = set()  # True if the setup.py has asked for a GPU and seen one, False if not
         self.cpu_features: set[str] = set()  # the CPU features that the flags of any compile enabled
         self.libraries_in_place: dict[str, str] = {}  # see Stamp.libraries_in_place

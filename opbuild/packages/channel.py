@@ -12,6 +12,7 @@ import os
 import pickle
 import shutil
 import sys
+import sysconfig
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -37,6 +38,11 @@ class Destination(NamedTuple):
     search_path: Sequence[str]
     variables: Mapping[str, str]
     keeps_old_folders: bool  # as --target does without --upgrade
+
+    @classmethod
+    def of_this_python(cls) -> Destination:
+        variables = hooking.without_run(settings.environment())
+        return cls(Path(sys.prefix), Path(sysconfig.get_path("platlib")), sys.path, variables, keeps_old_folders=False)
 
 
 class InstallRequest(NamedTuple):

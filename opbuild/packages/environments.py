@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from opbuild.base import settings
 from opbuild.base.system import children
+from opbuild.errors import OpBuildError
 from opbuild.packages import project
 
 if TYPE_CHECKING:
@@ -40,11 +41,23 @@ def folders_of(python: Path) -> list[str]:
 class Installed(NamedTuple):
     """Identifies an installed torch by its metadata."""
 
-    version: str
+    version: str  # unlike `torch.__version__`, it may lack a suffix such as +cu126
     url: str  # empty if it came from an index
 
     def __str__(self) -> str:
         return self.version
+
+    @property
+    def release(self) -> str:
+        return self.version.partition("+")[0]
+
+    def pin(self, *, is_elsewhere: bool) -> str:
+        """Return the constraint that keeps this torch. For another folder it lacks a suffix, as most indexes do."""
+        return f"torch=={self.release}" if is_elsewhere else f"torch==={self.version}"
+
+    def would_be_replaced(self, found: str | Sequence[str]) -> OpBuildError:
+        fix = "to change torch, name the one that you want in this command; to keep it, give --no-deps"
+        return OpBuildError("the installed torch is never replaced unasked", f"torch {self}", found, fix)
 
     @classmethod
     def torch_in(cls, folders: Sequence[str]) -> Installed | None:

@@ -6,7 +6,6 @@ import importlib.machinery
 import importlib.util
 import re
 import sys
-import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -46,13 +45,12 @@ class _TorchOnDemand:
         return importlib.machinery.PathFinder.find_spec(name)
 
 
-def _prepare(build: PackageBuild, parent: Parent, find_folders: Callable[[], Sequence[str]]) -> None:
+def _prepare(build: PackageBuild, parent: Parent, subcommand: str, find_folders: Callable[[], Sequence[str]]) -> None:
     if isinstance(build.channel, OwnChannel):
         build.channel.shown_in = parent.standard_error
     if not build.request.no_check:  # the wheel is tried in the build's own venv
-        variables = hooking.without_run(settings.environment())
-        place = Destination(Path(sys.prefix), Path(sysconfig.get_path("platlib")), sys.path, variables, False)
-        build.request = build.request._replace(destination=place)
+        build.request = build.request._replace(destination=Destination.of_this_python())
+        build.wants_a_guard = subcommand != "build"  # that command's wheel is the user's to publish
     finder, script = _TorchOnDemand(build, find_folders), Path("setup.py")
     # A script may import numpy and its like before torch, without declaring them.
     imports_torch = script.exists() and re.search(rb"(?m)^[ \t]*(?:import|from) torch\b", script.read_bytes())
@@ -67,7 +65,7 @@ def prepare_for_uv(build: PackageBuild, parent: Parent, venv: Path | None, *, ma
     command.note_that_uv_has_moved()
     source = TorchSource(build, command, venv)
     build.fetch, build.find_origin = source.fetch, lambda: source.origin
-    _prepare(build, parent, lambda: source.folders(makes_a_wheel=makes_a_wheel) if venv else [])
+    _prepare(build, parent, command.name, lambda: source.folders(makes_a_wheel=makes_a_wheel) if venv else [])
 
 
 def run_in_a_lasting_venv(build: PackageBuild, script: str) -> None:
@@ -98,4 +96,4 @@ def prepare_for_poetry(build: PackageBuild, parent: Parent) -> None:
         folders = [] if answer.problem or python.parent.parent == Path(sys.prefix) else environments.folders_of(python)
         return folders if Installed.torch_in(folders) else []
 
-    _prepare(build, parent, find_folders)
+    _prepare(build, parent, "build" if "build" in parent.words else "", find_folders)

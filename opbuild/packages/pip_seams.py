@@ -26,6 +26,7 @@ from opbuild.packages.project import canonical_name
 from opbuild.toolchain import torch_build
 
 if TYPE_CHECKING:
+    from opbuild.packages.environments import Installed
     from opbuild.packages.gate import Gate
 
 _OUR_OPTIONS: dict[str, Any] = {
@@ -218,20 +219,20 @@ class _GatedCommand:
         may_change = self._is_for_this_machine and not (self._is_elsewhere or self._is_dry_run)
         if wants_another and may_change and (only_torch := self._install_torch_first(resolve, roots)):
             return only_torch
-        if not pip_torch.installed():
+        if not (torch := pip_torch.installed()):
             return self._resolve_without_torch(resolve, roots)
         self._gate.settle_torch()
         pins = [f"{name}==={sources[0].version}" for name, sources in self._sources.items()]
         if self._is_for_this_machine and (may_change or not wants_another):
-            pins.append(pip_torch.pin(is_elsewhere=self._is_elsewhere))
-        with pip_torch.conflicts_explained(roots):
+            pins.append(torch.pin(is_elsewhere=self._is_elsewhere))
+        with pip_torch.conflicts_explained(roots, torch):
             chosen = resolve([*roots, *map(pip_torch.constraint, pins)])
         if self._has_changed_torch:
             chosen.requirements.pop("torch", None)  # --force-reinstall would install it a second time
         self._chosen = {canonical_name(name): each for name, each in chosen.requirements.items()}
         self._chosen = {name: each for name, each in self._chosen.items() if not (each.constraint or each.satisfied_by)}
         if not self._is_dry_run and (new_torch := self._chosen.get("torch")):
-            self._vet(new_torch)
+            self._vet(new_torch, torch)
         named_by_user = {canonical_name(root.name) for root in roots if root.name and not root.constraint}
         is_settled = wants_another or self._has_changed_torch
         if "torch" in named_by_user and getattr(self._options, "upgrade", False) and not is_settled:
@@ -254,12 +255,12 @@ class _GatedCommand:
         self._installs_torch = "torch" in chosen.requirements
         return chosen
 
-    def _vet(self, new_torch: Any) -> None:
+    def _vet(self, new_torch: Any, installed: Installed) -> None:
         """Raise unless this torch goes to another folder. If it is another release, nothing can be built for it."""
         if new_torch.should_reinstall or not self._is_elsewhere:
-            raise pip_torch.would_change([f"pip would install {new_torch.link.filename}"])
-        version, installed = str(new_torch.get_dist().version), pip_torch.installed()
-        if not self._is_for_this_machine or version.partition("+")[0] == installed.partition("+")[0]:
+            raise installed.would_be_replaced([f"pip would install {new_torch.link.filename}"])
+        version = str(new_torch.get_dist().version)
+        if not self._is_for_this_machine or version.partition("+")[0] == installed.release:
             return
         for name, each in self._chosen.items():
             if not each.is_wheel or each.link.url in self._may_use_cached:
@@ -360,7 +361,8 @@ def fetch(requirements: Sequence[str], folder: str, request: InstallRequest, *, 
 
         command.run = run_for_the_build
         if only_missing:
-            torch = [pip_torch.constraint(f"torch==={version}") for version in filter(None, [pip_torch.installed()])]
+            installed = pip_torch.installed()
+            torch = [pip_torch.constraint(installed.pin(is_elsewhere=False))] if installed else []
             command.get_requirements = lambda *arguments: [*pips_requirements(*arguments), *torch]
             command.make_resolver = lambda **named: pips_resolver(**named | {"ignore_installed": False})
             # pip now sees the environment, so stop it from uninstalling another version there. The attribute is read

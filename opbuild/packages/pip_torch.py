@@ -6,12 +6,11 @@ The requirements that these functions take are pip's own objects, as `pip_seams`
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
-import json
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from opbuild.errors import OpBuildError
+from opbuild.packages.environments import Installed
 from opbuild.packages.project import canonical_name
 
 
@@ -21,19 +20,8 @@ def constraint(text: str) -> Any:
     return install_req_from_line(text, constraint=True)
 
 
-def installed() -> str:
-    """Return the version in torch's metadata, which pip uses, or "". Unlike `torch.__version__`, it may lack +cu126."""
-    return next((each.version for each in importlib.metadata.distributions(name="torch")), "")
-
-
-def pin(*, is_elsewhere: bool) -> str:
-    """Return the constraint that keeps torch. For another folder it lacks a suffix such as +cpu, as indexes do."""
-    return f"torch=={installed().partition('+')[0]}" if is_elsewhere else f"torch==={installed()}"
-
-
-def _installed_from() -> str:
-    direct = importlib.metadata.distribution("torch").read_text("direct_url.json")
-    return str(json.loads(direct or "{}").get("url", ""))
+def installed() -> Installed | None:
+    return Installed.torch_in(sys.path)
 
 
 def _on_torch(roots: Sequence[Any]) -> list[Any]:
@@ -42,14 +30,14 @@ def _on_torch(roots: Sequence[Any]) -> list[Any]:
 
 def is_another_named(roots: Sequence[Any], options: Any) -> bool:
     """Return whether the user's own requirements ask for a torch that is not the installed one."""
-    named, version = [root for root in _on_torch(roots) if not root.constraint], installed()
-    if not (named and version):
+    named, torch = [root for root in _on_torch(roots) if not root.constraint], installed()
+    if not (named and torch):
         return bool(named)
     renews = getattr(options, "upgrade", False) or getattr(options, "force_reinstall", False)
     if renews and any(not root.comes_from for root in named):  # a bare `torch` in a file does not ask for a new one
         return True
     return any(
-        root.link.url_without_fragment != _installed_from() if root.link else not root.specifier.contains(version, True)
+        root.link.url_without_fragment != torch.url if root.link else not root.specifier.contains(torch.version, True)
         for root in _on_torch(roots)
     )
 
@@ -88,14 +76,8 @@ def resolve_alone(resolve: Callable[[list[Any]], Any], roots: Sequence[Any], fin
     return first if "torch" in first.requirements else None
 
 
-def would_change(found: Sequence[str]) -> OpBuildError:
-    fix = "to change torch, name the one that you want in this command; to keep it, give --no-deps"
-    summary = "the installed torch is never replaced unasked"
-    return OpBuildError(summary, f"torch {installed()}", found, fix)
-
-
 @contextlib.contextmanager
-def conflicts_explained(roots: Sequence[Any]) -> Iterator[None]:
+def conflicts_explained(roots: Sequence[Any], torch: Installed) -> Iterator[None]:
     """Turn a conflict with our pin on torch into an error that says which package wants another torch."""
     try:
         yield
@@ -108,4 +90,4 @@ def conflicts_explained(roots: Sequence[Any]) -> Iterator[None]:
         wanting = (f"{each.parent.name} {each.parent.version}" if each.parent else "this command" for each in conflicts)
         found = [f"{who} wants {each.requirement}" for who, each in zip(wanting, conflicts, strict=True)]
         found += [f"a constraint wants {root.req}" for root in _on_torch(roots) if root.constraint]
-        raise would_change(found) from None
+        raise torch.would_be_replaced(found) from None

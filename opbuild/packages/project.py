@@ -1,11 +1,13 @@
-"""Normalises package names, lists a checkout's files, and recognises the temporary folders of an install."""
+"""Normalises package names, reads a checkout, and recognises the temporary folders of an install."""
 
 from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 # The temporary folders into which pip, uv and build unpack a source distribution.
 _UNPACKED = re.compile(r"/(?:pip-(?:install|wheel|download|req-build)-\w+|build-via-sdist-\w+|sdists-v[0-9]+)(?:/|$)")
@@ -16,6 +18,20 @@ _NOT_SOURCES = ("build", "dist", "node_modules", "site-packages", "__pycache__")
 def canonical_name(name: str) -> str:
     """Return a package's name in its standard form. Importing `packaging` for this would slow down every command."""
     return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    return tomllib.loads(text)
+
+
+def declared_in(folder: Path) -> dict[str, Any]:
+    """Return the contents of the folder's pyproject.toml, or {} if there is none."""
+    path = folder / "pyproject.toml"
+    return parse_toml(path.read_text("utf-8-sig")) if path.exists() else {}
 
 
 def is_temporary(path: Path) -> bool:

@@ -85,13 +85,9 @@ class Rebuild:
         return [direct["url"] + inner if inner else package.local_origin or direct["url"]]
 
     @property
-    def _is_built_by_uv(self) -> bool:
-        return (self._package.folder / "uv_build.json").exists()
-
-    @property
     def _uv_project(self) -> str:
         """Return the folder of the uv project whose lock has put the package here, or ""."""
-        if not self._is_built_by_uv:
+        if not self._package.is_built_by_uv:
             return ""
         lock = Path(self._origin.get("project") or Path(sys.prefix).parent, "uv.lock")
         is_locked = (
@@ -102,7 +98,7 @@ class Rebuild:
     @property
     def _uv_pip_folder(self) -> str:
         """Return the folder in which `uv pip install` has built the package, whose settings named the index; or ""."""
-        return folder if self._is_built_by_uv and os.path.isdir(folder := self._origin.get("cwd", "")) else ""
+        return folder if self._package.is_built_by_uv and os.path.isdir(folder := self._origin.get("cwd", "")) else ""
 
     @functools.cached_property
     def _source_url(self) -> str:
@@ -117,7 +113,7 @@ class Rebuild:
     def advice(self) -> str:
         """Return the command that should mend the package."""
         package, torch = self._package, self._package.requirements.get("torch")
-        if self._own_source and not self._is_built_by_uv:
+        if self._own_source and not self._package.is_built_by_uv:
             return shlex.join(["opbuild", *_AGAIN, *self._for_gpus, *self._own_source])
         if self.is_possible:
             return "opbuild doctor --installed --fix"
@@ -139,7 +135,7 @@ class Rebuild:
         if folder := self._uv_pip_folder:
             source = self._own_source or [f"--no-binary={name}", f"{name}=={self._package.release}"]
             return _opbuild(*uv_pip, *options, *source, variables=self._origin["variables"], cwd=folder)
-        if self._own_source and self._is_built_by_uv:  # uv's environments have no pip
+        if self._own_source and self._package.is_built_by_uv:  # uv's environments have no pip
             return _opbuild(*uv_pip, *self._own_source)
         if self._own_source:
             return _opbuild(*_AGAIN, *self._for_gpus, *self._own_source)

@@ -18,11 +18,6 @@ from opbuild.packages import project
 from opbuild.packages.build import PackageBuild
 from opbuild.toolchain import torch_build
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 _DEFAULT_BUILD_SYSTEM = {"requires": ["setuptools>=40.8.0"], "build-backend": "setuptools.build_meta:__legacy__"}
 _MAKES_WHEELS_ITSELF = "setuptools>=70.1"
 MAY_REBUILD_ON_IMPORT = ("mesonpy", "scikit_build_core")  # the backends whose editable installs need their tools later
@@ -126,9 +121,7 @@ def _asked_of_backend(system: Mapping[str, Any], kind: str, config_settings: obj
 
 def provide_all(build: PackageBuild, hook: str, config_settings: object) -> None:
     """Provide what pip would install into an isolated build. pip has already validated pyproject.toml."""
-    path = Path("pyproject.toml")
-    declared = tomllib.loads(path.read_text("utf-8")).get("build-system", {}) if path.exists() else {}
-    system = _DEFAULT_BUILD_SYSTEM | declared
+    system = _DEFAULT_BUILD_SYSTEM | project.declared_in(build.root).get("build-system", {})
     must_last = hook.endswith("editable") and str(system["build-backend"]).startswith(MAY_REBUILD_ON_IMPORT)
     _provide(build, system["requires"], must_last=must_last)
     if (kind := hook.partition("build_")[2]) and _may_require_more(system):

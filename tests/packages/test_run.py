@@ -149,6 +149,9 @@ def test_poetry_builds_against_the_projects_torch(work, tmp_path):
     )
     assert work.numbers() == (20, 20)
 
+    work.run(installers.uv(), "pip", "install", *work.from_index, "torch==2.21.0")
+    assert "demo was built for another torch" in work.run(work.python, "-c", "import demo", ok=False).stderr
+
 
 @pytest.mark.long
 def test_the_pip_section_of_a_conda_file_is_served(work, tmp_path):

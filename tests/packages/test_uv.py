@@ -1,5 +1,6 @@
 """`opbuild uv`, with the real uv and made-up torches."""
 
+import os
 import random
 import re
 import shutil
@@ -188,8 +189,9 @@ def test_a_relative_directory_is_entered_once(work):
 def test_a_stale_package_that_the_command_does_not_install_is_not_said_to_be_built(work):
     work.make_venv("torch==2.20.0")
     work.uv("pip", "install", *work.from_index, "demo")
-    said = work.uv("pip", "install", *work.from_index, "torch==2.21.0")
+    said = work.uv("pip", "install", *work.from_index, "torch==2.21.0", ok=False)
     assert "demo was built for torch 2.20.0, and this command does not install it" in said
+    assert "fix     run `opbuild doctor --installed --fix`" in said
     assert ("built again" in said, work.builds()) == (False, ["demo 20"])
 
 
@@ -211,12 +213,42 @@ def test_uv_run_reinstalls_once(work, tmp_path):
 
 
 @slow
-def test_uv_run_with_refuses_a_cached_build_for_another_torch(work):
-    work.write_project("torch==2.20.0")
-    work.script("uv run --with-requirements <(echo demo) python -c 'import demo'; uv add torch==2.21.0")
-    words = ("--with=demo", "python", "-c", "import demo; assert demo.number == 21")
-    assert "uv's cached demo 1 was built for torch 2.20.0" in work.uv("run", *words, ok=False)
-    work.uv("run", "--no-cache", *words)
+@pytest.mark.parametrize("has_a_cached_wheel", [False, True])
+def test_a_script_gets_a_build_for_the_torch_that_it_declares(work, has_a_cached_wheel):
+    if has_a_cached_wheel:
+        work.write_project("torch==2.21.0", "demo")
+        work.uv("sync")
+    block = "# /// script\n# dependencies = ['torch==2.20.0', 'demo']\n# ///\n"
+    (work.folder / "job.py").write_text(f"{block}import demo, sys\nprint(demo.number, *sys.argv[1:])", newline="\r\n")
+    for builds in (["demo 20"], []):
+        work.builds()
+        assert work.opbuild("uv", "run", *work.from_index, "job.py", "--script").stdout == "20 --script\n"
+        assert work.builds() == builds
+
+
+@slow
+def test_adding_to_a_script_leaves_the_project_beside_it_alone(work):
+    work.write_project("torch==2.20.0", "demo")
+    work.uv("lock")
+    (work.folder / "job.py").write_text("# /// script\n# dependencies = ['torch==2.20.0', 'demo']\n# ///\n")
+    work.uv("sync", *work.from_index, "--script=job.py")
+    work.uv("add", *work.from_index, "--script=job.py", "torchs-need")
+    assert not (work.folder / ".venv").exists()
+
+
+@slow
+@pytest.mark.parametrize("names_torch", [True, False])
+def test_a_folder_for_another_machine_gets_no_build_for_another_torch(work, names_torch):
+    work.publish("modest", requires=["torch"])
+    work.make_venv("torch==2.20.0")
+    work.uv("pip", "install", *work.from_index, "modest")
+    platform = f"--python-platform={os.uname().machine}-unknown-linux-gnu"
+    words = ("pip", "install", *work.from_index, "--target=there", platform, "modest")
+    if names_torch:
+        work.uv(*words, "torch==2.21.0")
+        assert work.builds() == ["modest 20", "modest 21"]
+    else:
+        assert "modest was built for torch 2.20.0\n  needed  torch 2.21.0" in work.uv(*words, ok=False)
 
 
 @slow

@@ -29,12 +29,6 @@ from opbuild.packages.setup_py import cuda, mending
 from opbuild.toolchain import torch_build
 from opbuild.toolchain.chosen import Toolchain
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-
 _TERMS = Terms(
     enable_intrinsics="set `CXXFLAGS=-march=native` on a CPU that has them",
     flags="the package's flags",
@@ -45,8 +39,7 @@ _FIRST_CMAKE_FOR_CUDA_20 = (3, 25, 2)  # torch's CMake files ask for C++20 in CU
 
 def _name_of(build: PackageBuild) -> str:
     """Return the package's name if pyproject.toml or setup.py spells it out, or else the build's label."""
-    toml, script = (build.root / name for name in ("pyproject.toml", "setup.py"))
-    declared = tomllib.loads(toml.read_text("utf-8")).get("project", {}).get("name") if toml.exists() else None
+    declared, script = project.declared_in(build.root).get("project", {}).get("name"), build.root / "setup.py"
     text = script.read_text(errors="replace") if script.exists() else ""
     in_script = re.search(r"\bsetup\(\s*name\s*=\s*['\"]([\w.-]+)['\"]\s*,", text)
     return project.canonical_name(declared or (in_script[1] if in_script else build.label))

@@ -15,6 +15,7 @@ from opbuild.toolchain import torch_build
 from opbuild.toolchain.torch_libraries import is_torchs
 
 _OF_CUDA = re.compile(r"lib(?:cu(?:dart|blas|fft|rand|solver|sparse|pti)|nvrtc|nvJitLink|nvjpeg)\w*\.so")
+_FROM_A_GUARD = re.compile(r"was built for another torch\n +needed +(.*)")  # see guard.py
 
 
 class Cause(enum.Enum):
@@ -87,6 +88,8 @@ def _about_library(name: str) -> Finding:
 
 
 def explain(library: Path, complaint: str) -> Finding:
+    if guarded := _FROM_A_GUARD.search(complaint):
+        return Finding(Cause.TORCH, f"opens only beside {guarded[1]}")
     text = complaint.removeprefix(f"{library}: ").removeprefix(f"{library.resolve()}: ")
     problem = diagnose.from_output(f"error: {text}", library.parent)
     if problem.kind is Kind.SYMBOL:

@@ -38,7 +38,7 @@ def _complaint_about(library: Path, untried: list[Path], mode: int = os.RTLD_LOC
         try:
             ctypes.CDLL(str(library), mode)
             return ""
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # a wheel's guard raises RuntimeError
             complaint = str(error)
         suppliers = (path for path in _suppliers(complaint, untried) if path in untried)
         if all(_complaint_about(supplier, untried, os.RTLD_GLOBAL) for supplier in suppliers):

@@ -112,6 +112,10 @@ class Package:
         return str(self.folder.parent) if is_developed else ""
 
     @property
+    def is_built_by_uv(self) -> bool:
+        return (self.folder / "uv_build.json").exists()
+
+    @property
     def is_published(self) -> bool:
         """Return whether the wheel has a manylinux or musllinux tag, which shows that pip did not build it here."""
         return bool(re.search(r"(?m)^Tag: .*-(?:many|musl)linux", self._text("WHEEL")))

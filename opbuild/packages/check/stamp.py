@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import hashlib
 import json
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +14,7 @@ from opbuild.base.system import scratch
 from opbuild.base.targets import gpu
 from opbuild.base.targets.gpu import CudaArch, Gpus
 from opbuild.packages.build import PackageBuild
-from opbuild.packages.check import machine_code
+from opbuild.packages.check import additions, machine_code
 from opbuild.packages.check.scanning import LIBRARY, STAMP
 from opbuild.toolchain import cpu, torch_build
 from opbuild.toolchain.cuda import gpu as gpu_probe
@@ -149,22 +147,5 @@ def add_to(wheel: Path, build: PackageBuild, *, is_editable: bool) -> None:
             libraries_in_place=build.libraries_in_place,
             origin=build.find_origin(),
         )
-        _add_file(archive, json.dumps({"format": _FORMAT, **stamp._asdict()}, indent=1).encode())
-
-
-def _add_file(archive: zipfile.ZipFile, data: bytes) -> None:
-    """Add the stamp, and its line in RECORD. Only the archive's end is rewritten, as compressing a library is slow."""
-    [record] = (
-        each for each in archive.infolist() if each.filename.partition("/")[2] == "RECORD" and "-info/" in each.filename
-    )
-    tail = {each: archive.read(each) for each in archive.infolist() if each.header_offset >= record.header_offset}
-    archive.filelist = [each for each in archive.filelist if each not in tail]
-    archive.NameToInfo = {each.filename: each for each in archive.filelist}
-    archive.start_dir = record.header_offset
-
-    member = zipfile.ZipInfo(record.filename.removesuffix("RECORD") + STAMP, record.date_time)
-    member.external_attr = record.external_attr
-    checksum = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
-    tail[record] = f"{member.filename},sha256={checksum},{len(data)}\n".encode() + tail[record]
-    for each, contents in {member: data, **tail}.items():
-        archive.writestr(each, contents)
+        path = additions.record_of(archive).filename.removesuffix("RECORD") + STAMP
+        additions.add_files(archive, {path: json.dumps({"format": _FORMAT, **stamp._asdict()}, indent=1).encode()})

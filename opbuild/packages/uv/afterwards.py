@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import sys
-import sysconfig
 from collections.abc import Sequence
-from pathlib import Path
 
-from opbuild.base import settings
 from opbuild.base.targets.gpu import CudaArch
 from opbuild.errors import OpBuildError, announce
-from opbuild.packages import channel, hooking, named_gpus, outcome
+from opbuild.packages import channel, named_gpus, outcome
 from opbuild.packages.channel import Destination, Report
 from opbuild.packages.check import scanning, stamp
 from opbuild.packages.check.package import Package, first_of_each_name
-from opbuild.toolchain import torch_build
 
 
 def _report() -> Report:
@@ -41,7 +36,7 @@ def find_stale(facts_as_json: str) -> None:
         return
     stale = {}
     for name, package in first_of_each_name(facts["other_folders"] or sys.path).items():
-        if not (package.folder / "uv_build.json").exists() or (name in built and not package.stamp):
+        if not package.is_built_by_uv or (name in built and not package.stamp):
             continue
         is_from_the_cache = name in facts["new"] and name not in built
         if built.get(name):
@@ -53,27 +48,32 @@ def find_stale(facts_as_json: str) -> None:
     (ours.folder / "stale.json").write_text(json.dumps(stale))
 
 
+def _mend(package: Package, *, is_project: bool) -> str:
+    """Return the advice for a broken package that this command has not built."""
+    if package.is_built_by_uv:
+        return "run `opbuild doctor --installed --fix`"
+    option = f"--no-binary{'-package' if is_project else ''} {package.name} --reinstall-package {package.name}"
+    return f"use a release for this torch, or build its source: run this command with `{option}`"
+
+
 def _check(facts_as_json: str) -> int:
     facts, request, report = json.loads(facts_as_json), channel.of_this_process().request, _report()
     named = named_gpus.for_this_torch(request.typed_archs)
-    folders = facts["other_folders"] or sys.path
-    suspects = scanning.installed_with_ops(first_of_each_name(folders) if facts["has_new_torch"] else facts["new"])
+    installed = first_of_each_name(facts["other_folders"] or sys.path)
+    suspects = scanning.installed_with_ops(installed if facts["has_new_torch"] else facts["new"])
     if request.no_check or not suspects:
         return 0
     from opbuild.packages.check import checker
 
-    variables = hooking.without_run(settings.environment())
     place = ", from ".join([*facts["other_folders"][:1], f"the environment {sys.prefix}"])
-    here = Destination(Path(sys.prefix), Path(sysconfig.get_path("platlib")), sys.path, variables, False)
-    verdicts = checker.of_new(suspects, request._replace(cuda_archs=named, destination=here))
+    verdicts = checker.of_new(suspects, request._replace(cuda_archs=named, destination=Destination.of_this_python()))
     errors = []
     for verdict in verdicts:
-        name, is_ready_wheel = verdict.package.name, not (verdict.package.folder / "uv_build.json").exists()
+        name = verdict.package.name
         if verdict.faults:
             error = verdict.refusal(was_built=name in report.wheels)
-            option = f"--no-binary{'-package' if facts['is_project'] else ''} {name} --reinstall-package {name}"
-            fix = f"use a release for this torch, or build its source: run this command with `{option}`"
-            errors.append(OpBuildError(error.summary, error.needed, error.found, fix if is_ready_wheel else error.fix))
+            fix = error.fix if name in report.wheels else _mend(installed[name], is_project=facts["is_project"])
+            errors.append(OpBuildError(error.summary, error.needed, error.found, fix))
         elif name in facts["new"] or verdict.may_be_stale:
             announce(outcome.line_about(verdict, report.built.get(name), place, is_new_wheel=name in report.wheels))
     outcome.show_errors(errors, f"it is installed in {place}, as uv cannot be stopped before that", has_failed=True)
@@ -87,16 +87,3 @@ def check(facts_as_json: str) -> int:
     except OpBuildError as error:
         outcome.show_errors([error], has_failed=True)
         return 1
-
-
-def check_the_overlay() -> int:
-    """Return 1 if `uv run --with` has added a package that was built for another torch. uv keeps those in its cache."""
-    added = first_of_each_name([entry for entry in sys.path if "/archive-v" in entry]).values()
-    has_torch, fix = importlib.util.find_spec("torch"), "add it to the project, or give --no-cache"
-    errors = [
-        OpBuildError(f"uv's cached {each} was built for {each.stamp}", f"torch {torch_build.probe().version}", fix=fix)
-        for each in added
-        if has_torch and each.stamp and (each.folder / "uv_build.json").exists() and not each.stamp.is_for_this_torch
-    ]
-    outcome.show_errors(errors, "the program has not run", has_failed=True)
-    return int(bool(errors))

@@ -161,22 +161,28 @@ class UvCommand:
         command = [self.program, "--color=never", *self.options({*PLACE} - given), *words]
         return children.run(command, variables or self.variables, cwd=Path(self.cwd), timeout=float("inf"))
 
-    @property
-    def is_for_a_script(self) -> bool:
-        """Return whether the command concerns a script that declares its own dependencies, and not the project."""
+    @functools.cached_property
+    def script(self) -> Path | None:
+        """Return the script that the command concerns, if that script declares its own dependencies."""
         if self.name != "run":
-            return self.has("--script")
+            return next(map(self.path, self.values("--script")), None)
         script = self.path(self.program_words[0] if self.program_words else "")
-        is_python = self.has("--script") or script.suffix == ".py"
-        return is_python and script.is_file() and b"# /// script" in script.read_bytes()
+        is_python = self.has("--script", "--gui-script") or script.suffix == ".py"
+        return script if is_python and script.is_file() and b"# /// script" in script.read_bytes() else None
 
     @functools.cached_property
     def project(self) -> Path | None:
         """Return the root of the workspace, or None if the command concerns no project."""
-        if self.name not in PROJECT_COMMANDS or self.has("--no-project") or self.is_for_a_script:
+        if self.name not in PROJECT_COMMANDS or self.has("--no-project") or self.script:
             return None
         answer = self.ask("workspace", "dir")
         return None if answer.problem else Path(answer.output.splitlines()[-1])
+
+    def _python_of_the_script(self) -> Path | None:
+        """Return the Python of the script's own environment. Until that exists, uv names a Python outside its cache."""
+        answers = self.ask("python", "find", f"--script={self.script}"), self.ask("cache", "dir")
+        python, cache = (self.path((answer.output.splitlines() or [""])[-1]) for answer in answers)
+        return python if python.is_relative_to(cache) else None
 
     def find_python(self) -> Path | None:
         """Return the Python of the environment that the command installs into, if that environment exists."""
@@ -184,6 +190,8 @@ class UvCommand:
             active = self.variables.get("VIRTUAL_ENV") if self.has("--active") else None
             prefix = self.project / (active or self.variables.get("UV_PROJECT_ENVIRONMENT") or ".venv")
             return python if (python := prefix / "bin/python").exists() else None
+        if self.script:
+            return self._python_of_the_script()
         if self.name not in PIP_COMMANDS:
             return None
         variables = {name: value for name, value in self.variables.items() if name != "RUST_LOG"}

@@ -18,7 +18,7 @@ from opbuild.packages import hooking, outcome
 from opbuild.packages.channel import Channel, InstallRequest
 from opbuild.packages.check import scanning
 from opbuild.packages.environments import Installed, folders_of
-from opbuild.packages.uv.command import ENVIRONMENT, INDEX, PIP_COMMANDS, PLACE, Argument, UvCommand
+from opbuild.packages.uv.command import ENVIRONMENT, INDEX, PIP_COMMANDS, PLACE, SELECTION, Argument, UvCommand
 
 _INSTALL = ("sync", "add", "remove", "run", "version", "upgrade", "pip install", "pip sync")
 _CHANGES_NOTHING = ("--dry-run", "--check", "--no-sync", "--isolated")
@@ -32,8 +32,11 @@ _NAME_FILES = (
     "--build-constraints",
     "--with-requirements",
 )
-_ADD_AN_OVERLAY = ("--with", "--with-editable", "--with-requirements")
 _NAMES_THE_PROGRAM = ("--module", "--script", "--gui-script")
+_ONLY_FOR_RUN = (
+    *_NAMES_THE_PROGRAM,
+    *("--with", "--with-editable", "--with-requirements", "--env-file", "--no-env-file", "--no-project", "--exact"),
+)
 _FOR_A_SECOND_SYNC = (*PLACE, *INDEX, *ENVIRONMENT, "--active", "--no-cache", "--quiet", "--config-setting")
 
 
@@ -52,6 +55,13 @@ class _Environment:
 
     def new_since(self, earlier: _Environment) -> list[str]:
         return sorted(scanning.name_in(path.name) for path, *_ in self.packages - earlier.packages)
+
+
+def _sync_of_the_script(run: UvCommand) -> UvCommand:
+    """Return the command that prepares the environment in which this `uv run` starts its script."""
+    options = run.options({each.name for each in run.arguments} - {*_ONLY_FOR_RUN, *SELECTION})
+    keeps_others = [] if run.has("--exact") else ["--inexact"]
+    return UvCommand(run.program, ["sync", f"--script={run.script}", *keeps_others, *options], run.variables, run.cwd)
 
 
 class Session:
@@ -88,8 +98,7 @@ class Session:
         command = self._command
         if wanted.by(command).is_another_torch_than(torch, command):
             return
-        # Outside this environment, pin only the release: few indexes have a local version such as 2.13.0+cpu.
-        pin = f"torch=={torch.version.partition('+')[0]}" if command.has(*_ELSEWHERE) else f"torch==={torch.version}"
+        pin = torch.pin(is_elsewhere=command.has(*_ELSEWHERE))
         if torch.url.endswith(".whl") and command.has("--reinstall", "--upgrade") and not command.has(*_ELSEWHERE):
             pin = f"torch @ {torch.url}"  # an index may have another build under the same version
         # uv ignores UV_CONSTRAINT once the option is given.
@@ -103,21 +112,19 @@ class Session:
         said = " ".join(children.run(words, self._variables, timeout=float("inf")).output.split())
         if "No solution found" not in said or f"torch=={torch}" not in said.replace("===", "=="):
             return []
-        fix = "to change torch, name the one that you want in this command; to keep it, give --no-deps"
-        found = said[said.find("Because") :]
-        return [OpBuildError("the installed torch is never replaced unasked", f"torch {torch}", found, fix)]
+        return [torch.would_be_replaced(said[said.find("Because") :])]
 
     def _run(self, words: Sequence[str], cuda_arch: Sequence[str]) -> int:
         self._channel.request = InstallRequest(typed_archs=cuda_arch, no_check=self._options.no_check)
         return children.run_in_foreground(words, self._variables)
 
-    def _words(self, more: Sequence[str] = (), program: Sequence[str] = ("/bin/true",)) -> list[str]:
-        """Return the user's command. For `uv run`, it prepares the environment and runs `program` instead."""
+    def _words(self, more: Sequence[str] = ()) -> list[str]:
+        """Return the user's command. For `uv run`, it only prepares the environment."""
         done = ("--reinstall",) if more else ()  # a second run reinstalls only the packages in `more`
         if self._command.name != "run":
             return self._command.words([*self._pin, *more], without=done)
         words = self._command.words(more, without=(*_NAMES_THE_PROGRAM, *done))
-        return [*words[: -len(self._command.program_words)], *program]
+        return [*words[: -len(self._command.program_words)], "/bin/true"]
 
     def _words_to_reinstall(self, names: Sequence[str]) -> list[str]:
         command, again = self._command, [f"--reinstall-package={name}" for name in names]
@@ -179,19 +186,22 @@ class Session:
         outcome.show_errors([*report.errors(has_failed=bool(status)), *errors], result, has_failed=bool(status))
         return status
 
+    def _refuse(self, stale: Mapping[str, Sequence[str]], now: _Environment) -> int:
+        """Finish the command, with an error for each package that a second build has left stale."""
+        if not stale or self._options.no_check:
+            return self._finish(0, "")
+        fix = "name that torch in this command, or install it in the environment first"
+        errors = [OpBuildError(f"{name} {why}", f"torch {now.torch}", fix=fix) for name, (why, _) in stale.items()]
+        return self._finish(1, "it is installed, as uv cannot be stopped before that", errors)
+
     def run(self) -> int:
         """Run the command, and return its exit status. For `uv run`, stop short of starting its program."""
         command = self._command
-        if command.name == "run" and not (command.program_words and command.project):
+        if command.name == "run" and command.script and not command.has(*_CHANGES_NOTHING, "--no-cache"):
+            command = self._command = _sync_of_the_script(command)
+        elif command.name == "run" and not (command.program_words and command.project):
             return 0
         self._copy_pipes()
-        if (status := self._install()) or self._options.no_check or not command.has(*_ADD_AN_OVERLAY):
-            return status
-        check = hooking.call_in("python", "packages.uv.afterwards", "check_the_overlay")
-        return self._run(self._words(program=check), self._options.cuda_arch)
-
-    def _install(self) -> int:
-        command = self._command
         before = _Environment(command.find_python(), command)
         if command.name == "pip install" and before.torch and not command.has("--python-platform"):
             self._keep_torch(before.torch)
@@ -200,11 +210,16 @@ class Session:
             return self._finish(
                 status, "", self._why_torch_would_change(before.torch) if before.torch and may_conflict else ()
             )
-        if command.name not in _INSTALL or command.has(*_CHANGES_NOTHING, *_FOR_ANOTHER_MACHINE):
-            return self._finish(0, "")
+        installs = command.name == "sync" if command.script else command.name in _INSTALL
+        return self._look_afterwards(before) if installs and not command.has(*_CHANGES_NOTHING) else self._finish(0, "")
+
+    def _look_afterwards(self, before: _Environment) -> int:
+        """Build each stale package again, check what is new, and return the exit status."""
+        command = self._command
         now = _Environment(before.python or command.find_python(), command)
         has_stamps = any((path / scanning.STAMP).exists() for path, *_ in now.packages)
-        if not now.torch or not (has_stamps or now.packages - before.packages):
+        is_foreign = command.has(*_FOR_ANOTHER_MACHINE)  # its libraries cannot be tried here, so only stamps tell
+        if not now.torch or not (has_stamps or (now.packages - before.packages and not is_foreign)):
             return self._finish(0, "")
         if stale := self._stale(before, now):
             if status := self._build_again(stale, now):
@@ -213,5 +228,7 @@ class Session:
                     announce(result)
                 return self._finish(status, result)
             now = _Environment(now.python, command)
+        if is_foreign:
+            return self._refuse(stale and self._stale(before, now), now)
         self._finish(0, "")
         return self._look("check", before, now) if now.packages - before.packages else 0

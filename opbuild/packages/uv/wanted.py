@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import shlex
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,13 +13,8 @@ from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
 
 from opbuild.packages.environments import Installed
-from opbuild.packages.project import canonical_name
+from opbuild.packages.project import canonical_name, declared_in, parse_toml
 from opbuild.packages.uv.command import INDEX, Argument, UvCommand
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 _TORCH_AND_ITS_COMPANY = ("torch", "torchvision", "torchaudio", "numpy")  # these limit torch, or setup.py imports them
 _DEEPEST_INCLUDE = 20
@@ -64,13 +58,9 @@ def _requirement(text: str, command: UvCommand) -> Requirement | None:
     return requirement if applies and canonical_name(requirement.name) in _TORCH_AND_ITS_COMPANY else None
 
 
-def _declared_in(folder: Path) -> dict[str, Any]:
-    return tomllib.loads((folder / "pyproject.toml").read_text("utf-8-sig"))
-
-
-def _source_of_torch(folders: Sequence[Path]) -> Iterator[Argument]:
+def _source_of_torch(declared: Mapping[Path, Mapping[str, Any]]) -> Iterator[Argument]:
     """Yield what stands for torch's entry in [tool.uv.sources]. A member's folder comes before its workspace's."""
-    settings = {folder: _declared_in(folder).get("tool", {}).get("uv", {}) for folder in folders}
+    settings = {folder: each.get("tool", {}).get("uv", {}) for folder, each in declared.items()}
     indexes = [(folder, index) for folder in settings for index in settings[folder].get("index", ())]
     for folder in settings:
         sources = {canonical_name(name): each for name, each in settings[folder].get("sources", {}).items()}.get(
@@ -89,21 +79,32 @@ def _source_of_torch(folders: Sequence[Path]) -> Iterator[Argument]:
 
 def _in_pyproject(folder: Path, workspace: Path | None) -> Iterator[Argument]:
     """Yield a project's dependencies. If they lack torch, yield the first extra or group that has it."""
-    declared = _declared_in(folder)
+    declared = declared_in(folder)
     project = declared.get("project", {})
     lists = [project.get("dependencies", []), *project.get("optional-dependencies", {}).values()]
     for requirements in (*lists, *declared.get("dependency-groups", {}).values()):
         texts = [each for each in requirements if isinstance(each, str)]
         if any(map(_IS_TORCH.match, texts)):
             yield from (Argument("", text) for text in texts)
-            yield from _source_of_torch([folder, workspace or folder])
+            yield from _source_of_torch({each: declared_in(each) for each in (folder, workspace or folder)})
             return
+
+
+def _in_script(path: Path) -> Iterator[Argument]:
+    """Yield the dependencies that a script declares in its comment block (PEP 723)."""
+    block = re.findall(r"(?m)^# /// script\n((?:#.*\n)*?)# ///$", path.read_text("utf-8-sig"))[0]
+    declared = parse_toml(re.sub(r"(?m)^# ?", "", block))
+    yield from (Argument("", text) for text in declared.get("dependencies", ()))
+    yield from _source_of_torch({path.parent: declared})
 
 
 def _in_file(path: Path, command: UvCommand, depth: int = 0) -> Iterator[Argument]:
     """Yield the requirements and the options in a requirements file, and in the files that it includes."""
     if path.name == "pyproject.toml":
         yield from _in_pyproject(path.parent, command.project)
+        return
+    if path == command.script:
+        yield from _in_script(path)
         return
     data = path.read_bytes()
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -139,8 +140,10 @@ def _arguments(command: UvCommand) -> list[Argument]:
     if command.project:
         declared = (_in_files([folder / "pyproject.toml"], command) for folder in _members(command, command.project))
         return typed + next(filter(None, declared), [])
-    named = command.values("--requirements") + (command.values("") if command.name != "pip install" else [])
-    return typed + _in_files(map(command.path, named), command)
+    typed += [Argument("", text) for text in command.values("--with")]
+    named = command.values("--requirements", "--with-requirements")
+    named += command.values("") if command.name != "pip install" else []
+    return typed + _in_files([*filter(None, [command.script]), *map(command.path, named)], command)
 
 
 def by(command: UvCommand) -> Wanted:
