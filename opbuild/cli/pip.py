@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import gc
 import os
 import sys
 
 from opbuild.base import settings
+from opbuild.base.system import garbage
 from opbuild.errors import OpBuildError
 from opbuild.packages import hooking, pip_seams
 from opbuild.packages.gate import Gate, refuse_a_tool_environment
@@ -23,11 +23,10 @@ def main(arguments: argparse.Namespace) -> int:
     if sys.path[0] in ("", os.getcwd()):  # `python -m` adds the working directory; hide it from pip
         del sys.path[0]
     variables = hooking.environment()
-    gc.set_threshold(100_000)  # rarer garbage collection makes up for opbuild's start-up time
+    garbage.collect_rarely()  # this makes up for opbuild's start-up time
     with contextlib.ExitStack() as stack:
         gate = Gate(stack)
         gate.finish(status := pip_seams.run(arguments.words, gate, is_under_run=arguments.is_under_run))
-    gc.freeze()  # skip the slow garbage collection of pip's objects at exit
     if gate.checks_afterwards and not status:
         sys.stdout.flush()
         os.execve(

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from opbuild.base.diagnostics import diagnose
+from opbuild.base.system import garbage
 from opbuild.errors import OpBuildError, shorten
 from opbuild.packages import requirements
 from opbuild.packages.build import PackageBuild, of_this_process
@@ -106,6 +107,7 @@ def for_pip(script: str, hook: str, control_folder: str) -> None:
     if parent and not parent.poetry:  # another installer's build is only hooked when it imports torch
         runpy.run_path(script, run_name="__main__")
         return
+    garbage.collect_rarely()
     arguments = json.loads(Path(control_folder, "input.json").read_bytes())["kwargs"]
     with _reported(build := of_this_process()):
         if parent:
@@ -132,6 +134,7 @@ def for_uv(script: str) -> None:
     from opbuild.packages import isolated
     from opbuild.packages.integrations import installers
 
+    garbage.collect_rarely()
     calls = {ast.unparse(node.func): node for node in ast.walk(ast.parse(script)) if isinstance(node, ast.Call)}
     result = Path(_first_path_in(calls["open"].args[0]))
     hook, names = result.stem, dict[str, Any](__name__="__main__")

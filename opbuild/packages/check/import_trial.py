@@ -5,6 +5,7 @@ It must not import opbuild.
 """
 
 import ctypes
+import gc
 import importlib.machinery
 import json
 import os
@@ -76,6 +77,7 @@ def _try_import(names: list[str], outcome: dict[str, Any]) -> None:
 
 def main(result: str, prefix: str, shown_prefix: str, packages: str, preview: str, *names: str) -> None:
     del sys.argv[1:]  # some packages parse sys.argv when they are imported
+    gc.set_threshold(100_000)  # a quarter of torch's import is garbage collection
     outcome: dict[str, Any] = {"complaints": {}, "failed_before_torch": False}
     _start_python(prefix, shown_prefix, packages, preview)
     _watch_the_loader(outcome)

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opbuild.base.diagnostics import diagnose
-from opbuild.base.system import children, elf
+from opbuild.base.system import children, elf, garbage
 
 _MISSING_LIBRARY = re.compile(r"^(\S+): cannot open shared object file")
 _MISSING_SYMBOL = re.compile(r"undefined symbol: ([^\s,]+)")
@@ -47,6 +47,7 @@ def _complaint_about(library: Path, untried: list[Path], mode: int = os.RTLD_LOC
 
 def complaints(libraries: Sequence[Path], neighbours: Sequence[Path]) -> dict[Path, str]:
     """Return the loader's error for each library, or "" if it opens. The `neighbours` may be preloaded to help."""
+    garbage.collect_rarely()
     importlib.import_module("torch")
     warnings.simplefilter("ignore", DeprecationWarning)  # Python warns about a fork in a process with threads
     found = {}
