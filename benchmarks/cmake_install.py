@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,12 +20,22 @@ import common
 import install
 
 # Each has its version, and the build requirements that plain pip must be given.
-PACKAGES = {"metatensor-torch": ("0.10.9", ["metatensor-core>=0.2.7,<0.3"]), "vesin-torch": ("0.7.0", [])}
+PACKAGES = {
+    "metatensor-torch": ("0.10.9", ["cmake", "metatensor-core>=0.2.7,<0.3"]),
+    "vesin-torch": ("0.7.0", ["cmake"]),
+}
 
 
-def what_pip_needs(cache: Path) -> dict[str, object]:
-    """Return the variables that name the toolkit in the cache, if the install has used one."""
-    if not (nvcc := next(cache.glob("*/tools/*/bin/nvcc"), None)):
+def what_pip_needs(source: Path, cache: Path) -> dict[str, object]:
+    """Return the variables that name opbuild's toolkit for this environment, if the package uses a toolkit."""
+    # Each timed install's toolkit links into an environment that has been removed, so build once from this one.
+    earlier = set(cache.glob("*/tools/*/bin/nvcc"))
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copytree(source, f"{folder}/pip-install-0/{source.name}")
+        command = [sys.executable, "-m", "opbuild", "pip", "wheel", "--no-deps", "--no-check", "-w", folder, copy]
+        variables = common.environment(OPBUILD_CACHE_DIR=cache, TORCH_CUDA_ARCH_LIST="8.0")
+        subprocess.run(command, env=variables, check=True, capture_output=True)
+    if not (nvcc := min(set(cache.glob("*/tools/*/bin/nvcc")) - earlier, default=None)):
         return {}
     homes = dict.fromkeys(("CUDA_HOME", "CUDA_PATH", "CMAKE_PREFIX_PATH"), nvcc.parents[1])
     return homes | {"CUDACXX": nvcc, "PATH": os.pathsep.join([str(nvcc.parent), common.environment()["PATH"]])}
@@ -35,9 +46,9 @@ def rows_for(name: str, folder: Path) -> list[list[str]]:
     sources = [install.fetch(install.Package(name, version), folder / "package")]
     first = install.timed(["opbuild", "pip", "install"], sources, OPBUILD_CACHE_DIR=cache)
     second = install.timed(["opbuild", "pip", "install"], sources, OPBUILD_CACHE_DIR=cache)
-    if needs:
-        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "-t", folder / "needs", *needs], check=True)
-    variables = what_pip_needs(cache) | {"PYTHONPATH": folder / "needs"}
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "-t", folder / "needs", *needs], check=True)
+    variables = what_pip_needs(sources[0], cache) | {"PYTHONPATH": folder / "needs"}
+    variables["PATH"] = f"{folder}/needs/bin:{variables.get('PATH', common.environment()['PATH'])}"
     plain = install.timed(["pip", "install", "--no-build-isolation"], sources, **variables)
     if not first.libraries == second.libraries == plain.libraries != []:
         sys.exit(f"the installs have different libraries: {first.libraries}, {second.libraries}, {plain.libraries}")
