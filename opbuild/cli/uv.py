@@ -35,5 +35,6 @@ def main(arguments: argparse.Namespace) -> int:
             status = Session(command, options, stack).run()
         if status or command.name != "run":
             return status
-    done = ("--reinstall", "--reinstall-package") if command.name == "run" and command.project else ()
+    is_prepared = command.name == "run" and (command.project or (command.script and command.keeps_its_cache))
+    done = ("--reinstall", "--reinstall-package") if is_prepared else ()
     return become(command.words(without=done), hooking.for_run(options))

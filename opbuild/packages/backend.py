@@ -79,6 +79,9 @@ def _explain(build: PackageBuild, failure: BaseException) -> OpBuildError:
     fix = "correct that in the package, or use another release; the installer's output above has the rest"
     if isinstance(failure, ModuleNotFoundError) and failure.name == "torch":
         fix = "name torch among your own requirements, or install it first"
+    elif guarded := re.search(r"opbuild: (\S+) was built for another torch", str(text)):  # see guard.py
+        found = found[:3]
+        fix = f"run `uv cache clean {guarded[1]}` and `opbuild doctor --installed --fix`, and then this command again"
     elif build.gpu_answers == {False} and (is_raised_by_script or re.search(r"CUDA|NVIDIA|GPU", str(text))):
         fix = "its setup.py has looked for a GPU and seen none; name yours, as in `--cuda-arch 9.0`, and it sees one"
     return OpBuildError(f"cannot build {build.label}", found=found, fix=fix)

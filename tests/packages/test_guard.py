@@ -1,11 +1,15 @@
 """The guard in a wheel that opbuild has built for uv, with the real uv and made-up torches."""
 
+import importlib.util
 import shutil
+import sys
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
 from opbuild.packages import hooking
+from opbuild.packages.check import guard
 from tests import installers
 from tests.installers import uv
 
@@ -83,6 +87,24 @@ def test_beside_its_own_torch_the_guard_adds_no_audit_hook(work):
     work.uv("sync")
     code = "import sys; del sys.addaudithook; import demo; print('__opbuild_guard_demo' in str(sys.meta_path))"
     assert work.run(work.python, "-c", code).stdout == "True\n"
+
+
+@slow
+def test_the_refusal_is_shown_if_torch_turns_it_into_an_os_error_that_the_package_ignores(work):
+    move_to_another_torch(work)
+    assert REFUSAL in work.run(work.python, "-c", f"try: {OPEN_IT}\nexcept Exception: pass").stderr
+
+
+@slow
+def test_without_a_torch_each_guard_looks_for_it_once(monkeypatch):
+    searches = []
+    monkeypatch.setattr(sys, "meta_path", [SimpleNamespace(find_spec=lambda name, *_: searches.append(name))])
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    for number in range(5):
+        guard.install(f"p{number}", ("2.20.0", "20"), [f"p{number}/op.so"])
+    spec = importlib.util.find_spec("torch")
+    monkeypatch.undo()
+    assert (spec, len(searches)) == (None, 6)
 
 
 @slow

@@ -226,6 +226,84 @@ def test_a_script_gets_a_build_for_the_torch_that_it_declares(work, has_a_cached
         assert work.builds() == builds
 
 
+def write_script(work, *dependencies, code="print('ran')"):
+    (work.folder / "job.py").write_text(f"# /// script\n# dependencies = {list(dependencies)}\n# ///\n{code}\n")
+
+
+@slow
+@pytest.mark.parametrize("option", ["--active", "--isolated", "--no-sync"])
+def test_no_option_leaves_a_script_with_a_cached_wheel_for_another_torch(work, option):
+    work.write_project("torch==2.21.0", "demo")
+    work.uv("sync")
+    write_script(work, "torch==2.20.0", "demo", code="import demo; assert demo.number == 20")
+    work.uv("run", *work.from_index, option, "job.py", VIRTUAL_ENV=work.folder / ".venv")
+
+
+@slow
+def test_a_script_runs_with_options_that_uv_sync_lacks(work):
+    write_script(work, "torchs-need")
+    options = ("--show-resolution", "--max-recursion-depth=5", "--inexact", "--no-project", "--no-check")
+    assert work.opbuild("uv", "run", *work.from_index, *options, "job.py").stdout == "ran\n"
+
+
+@slow
+def test_the_oldest_uv_runs_a_script_that_has_no_lock_under_locked(work, tmp_path):
+    work.variables["PATH"] = path_with_uv("0.10.0", work, tmp_path / "old")
+    write_script(work, "torchs-need")
+    for options, variables in ((["--locked"], {}), ([], {"UV_FROZEN": 1})):
+        assert work.opbuild("uv", "run", *work.from_index, *options, "job.py", **variables).stdout == "ran\n"
+
+
+@slow
+def test_a_script_that_only_mentions_the_block_runs_in_its_project(work):
+    work.write_project("torch==2.20.0", "demo")
+    (work.folder / "job.py").write_text("import demo; print('# /// script')\n# /// script\n# ///\n")
+    assert work.uv("run", "job.py").endswith("; checked\n")
+
+
+@slow
+@pytest.mark.parametrize(("options", "variables"), [(["--reinstall"], {}), ([], {"UV_NO_CACHE": 1})])
+def test_a_scripts_package_is_built_once(work, tmp_path, options, variables):
+    write_script(work, "torch==2.20.0", f"mine @ {installers.source(tmp_path / 'mine', 'mine').as_uri()}")
+    work.uv("run", *work.from_index, *options, "job.py", **variables)
+    assert work.builds() == ["mine 20"]
+
+
+@slow
+@pytest.mark.parametrize("uv_version", ["", "0.10.0"])
+def test_a_scripts_lock_chooses_the_torch_of_its_builds(work, tmp_path, uv_version):
+    if uv_version:
+        work.variables["PATH"] = path_with_uv(uv_version, work, tmp_path / "old")
+    for torch in ("torch<2.21", "torch"):
+        write_script(work, torch, "demo")
+        work.uv("lock", *work.from_index, "--script=job.py")
+    work.uv("run", *work.from_index, "job.py")
+    assert work.builds() == ["demo 20"]
+
+
+@slow
+def test_the_fix_for_a_stale_build_requirement_works(work):
+    work.publish("above", to_build=["demo"], during="import demo")
+    work.write_project("torch==2.20.0", "demo")
+    work.uv("sync")
+    work.write_project("torch==2.21.0", "demo", "above")
+    assert "\n  fix     run `uv cache clean demo`" in work.uv("sync", ok=False)
+    work.run(uv(), "cache", "clean", "demo")
+    work.uv("sync")
+    assert (work.numbers(), work.numbers("above")) == ((21, 21), (21, 21))
+
+
+@slow
+def test_a_stale_package_is_built_after_the_stale_package_that_its_build_imports(work):
+    projects.wheel(work.index, "between", "1", {"between.py": "import demo"}, requires=["demo"])
+    work.publish("above", requires=["between"], during="import between")
+    work.write_project("torch==2.20.0", "between")
+    work.uv("sync")
+    work.uv("add", "above")
+    work.uv("add", "torch==2.21.0")
+    assert (work.numbers(), work.numbers("above")) == ((21, 21), (21, 21))
+
+
 @slow
 def test_adding_to_a_script_leaves_the_project_beside_it_alone(work):
     work.write_project("torch==2.20.0", "demo")

@@ -43,20 +43,23 @@ class _Guard:
             return
         watched, self._watched = self._watched, set()  # the search for torch comes here too
         if not (installed := _installed_torch()):
-            self._watched = watched
+            self._watched = watched - {name}  # or each guard's search would start all the other guards' again
         elif installed != self._built_for:
             self._refuse_libraries(installed)
 
     def _refuse_libraries(self, installed: "tuple[str, str]") -> None:
         old, new = (f"torch {version} ({commit[:10]})" for version, commit in (self._built_for, installed))
         message = f"opbuild: {self._package} was built for another torch\n  needed  {old}\n  found   {new}\n"
+        message += f"  fix     {FIX}"
         real_paths = set(map(os.path.realpath, self._libraries))
 
         def audit(event: str, arguments: "tuple[str, ...]") -> None:
             path = arguments[1] if event == "import" else arguments[0] if event == "ctypes.dlopen" else None
             if path and os.path.realpath(os.fsdecode(path)) in real_paths:
+                if event == "ctypes.dlopen" and sys.stderr:  # torch.ops.load_library turns any error into an OSError
+                    print(message, file=sys.stderr)
                 # Not an ImportError or an OSError, after which many packages would go on without their ops.
-                raise RuntimeError(f"{message}  fix     {FIX}")
+                raise RuntimeError(message)
 
         sys.addaudithook(audit)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from opbuild.base.targets.gpu import CudaArch
 from opbuild.errors import OpBuildError, announce
@@ -27,15 +27,23 @@ def _why_stale(package: Package, named: Sequence[CudaArch], *, is_from_the_cache
     return stamp.UNSTAMPED if is_doubtful and package.op_libraries else ""
 
 
+def _dependencies(name: str, installed: Mapping[str, Package]) -> set[str]:
+    """Return the installed packages that this package requires, directly or through others."""
+    found = [name]
+    for each in found:
+        found += [needed for needed in installed[each].requirements if needed in installed and needed not in found]
+    return set(found[1:])
+
+
 def find_stale(facts_as_json: str) -> None:
-    """Write to stale.json the packages to build again, each with why and with the GPUs that it must keep."""
+    """Write to stale.json the packages to build again, each with the fields of `session._Stale`."""
     facts, ours, built = json.loads(facts_as_json), channel.of_this_process(), _report().wheels
     try:
         named = named_gpus.for_this_torch(ours.request.typed_archs)
     except OpBuildError:  # `check` reports it
         return
-    stale = {}
-    for name, package in first_of_each_name(facts["other_folders"] or sys.path).items():
+    stale, installed = {}, first_of_each_name(facts["other_folders"] or sys.path)
+    for name, package in installed.items():
         if not package.is_built_by_uv or (name in built and not package.stamp):
             continue
         is_from_the_cache = name in facts["new"] and name not in built
@@ -45,7 +53,8 @@ def find_stale(facts_as_json: str) -> None:
             package, named, is_from_the_cache=is_from_the_cache, has_new_torch=facts["has_new_torch"]
         ):
             stale[name] = [reason, package.stamp.gpus_to_keep(named) if package.stamp else ""]
-    (ours.folder / "stale.json").write_text(json.dumps(stale))
+    described = {name: [*stale[name], len(_dependencies(name, installed) & stale.keys())] for name in stale}
+    (ours.folder / "stale.json").write_text(json.dumps(described))
 
 
 def _mend(package: Package, *, is_project: bool) -> str:

@@ -29,6 +29,7 @@ PROJECT_COMMANDS = ("sync", "add", "remove", "run", "lock", "upgrade", "version"
 OLDEST = (0, 10)
 PIP_COMMANDS = ("pip install", "pip sync", "pip compile")
 OURS = {"--cuda-arch": ("--cuda-arch", True), "--no-check": ("--no-check", False)}
+_OPENS_THE_BLOCK = b"# /// script"  # in which a script declares its dependencies (PEP 723)
 _LONG_NAMES = {
     "-U": "--upgrade",
     "-n": "--no-cache",
@@ -91,6 +92,10 @@ class UvCommand:
             named = re.search(r"a value is required for '(--[\w-]+)", said.output) if said.problem else None
             known = (named[1], True) if named else (_LONG_NAMES.get(spelling, spelling), False)
         return self._meanings.setdefault((subcommand, spelling), known)
+
+    def accepts(self, subcommand: str, word: str) -> bool:
+        """Return whether another subcommand of this uv has the option in `word`."""
+        return not children.run([self.program, subcommand, word, "--help"], self.variables, cwd=Path(self.cwd)).problem
 
     def parse(self, words: Iterator[str], subcommand: str = "") -> Iterator[Argument]:
         """Yield the arguments among these words, by the options of `subcommand` or else of this command."""
@@ -167,8 +172,23 @@ class UvCommand:
         if self.name != "run":
             return next(map(self.path, self.values("--script")), None)
         script = self.path(self.program_words[0] if self.program_words else "")
-        is_python = self.has("--script", "--gui-script") or script.suffix == ".py"
-        return script if is_python and script.is_file() and b"# /// script" in script.read_bytes() else None
+        is_python = self.has("--script", "--gui-script") or script.suffix.lower() in (".py", ".pyw")
+        lines = (
+            script.read_bytes().splitlines() if is_python and script.is_file() and os.access(script, os.R_OK) else []
+        )
+        mentions = [line for line in lines if _OPENS_THE_BLOCK in line]
+        return script if mentions[:1] == [_OPENS_THE_BLOCK] else None  # uv looks only at the first mention
+
+    @property
+    def lock(self) -> Path | None:
+        """Return the lock file of the script or the project, if that file exists."""
+        path = Path(f"{self.script}.lock") if self.script else self.project and self.project / "uv.lock"
+        return path if path and path.exists() else None
+
+    @property
+    def keeps_its_cache(self) -> bool:
+        is_set = self.variables.get("UV_NO_CACHE", "").lower() in ("1", "true", "t", "yes", "y", "on")
+        return not (is_set or self.has("--no-cache"))
 
     @functools.cached_property
     def project(self) -> Path | None:
@@ -186,8 +206,10 @@ class UvCommand:
 
     def find_python(self) -> Path | None:
         """Return the Python of the environment that the command installs into, if that environment exists."""
+        active = self.variables.get("VIRTUAL_ENV") if self.has("--active") else None
+        if self.script and active:
+            return python if (python := self.path(active) / "bin/python").exists() else None
         if self.project:
-            active = self.variables.get("VIRTUAL_ENV") if self.has("--active") else None
             prefix = self.project / (active or self.variables.get("UV_PROJECT_ENVIRONMENT") or ".venv")
             return python if (python := prefix / "bin/python").exists() else None
         if self.script:

@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from opbuild.base.system import children, scratch
 from opbuild.errors import OpBuildError, announce
@@ -33,11 +34,16 @@ _NAME_FILES = (
     "--with-requirements",
 )
 _NAMES_THE_PROGRAM = ("--module", "--script", "--gui-script")
-_ONLY_FOR_RUN = (
-    *_NAMES_THE_PROGRAM,
-    *("--with", "--with-editable", "--with-requirements", "--env-file", "--no-env-file", "--no-project", "--exact"),
-)
+_NEED_A_LOCK = {"--locked": "UV_LOCKED", "--frozen": "UV_FROZEN"}
 _FOR_A_SECOND_SYNC = (*PLACE, *INDEX, *ENVIRONMENT, "--active", "--no-cache", "--quiet", "--config-setting")
+
+
+class _Stale(NamedTuple):
+    """Describes an installed package that must be built again."""
+
+    why: str
+    archs: str  # the --cuda-arch that keeps its GPU code
+    stale_dependencies: int  # these are built first, as its setup.py may import them
 
 
 class _Environment:
@@ -59,8 +65,10 @@ class _Environment:
 
 def _sync_of_the_script(run: UvCommand) -> UvCommand:
     """Return the command that prepares the environment in which this `uv run` starts its script."""
-    options = run.options({each.name for each in run.arguments} - {*_ONLY_FOR_RUN, *SELECTION})
-    keeps_others = [] if run.has("--exact") else ["--inexact"]
+    ignored = {*_NAMES_THE_PROGRAM, *SELECTION, "--isolated", *(() if run.lock else _NEED_A_LOCK)}
+    options = run.options({each.name for each in run.arguments} - ignored)
+    options = [word for word in options if run.accepts("sync", word)]
+    keeps_others = [] if run.has("--exact", "--inexact", "--no-exact") else ["--inexact"]
     return UvCommand(run.program, ["sync", f"--script={run.script}", *keeps_others, *options], run.variables, run.cwd)
 
 
@@ -149,16 +157,19 @@ class Session:
         search_path = os.pathsep.join([self._variables["PYTHONPATH"], *now.other_folders])
         return children.run_in_foreground(command, self._variables | {"PYTHONPATH": search_path}, cwd="/")
 
-    def _stale(self, before: _Environment, now: _Environment) -> dict[str, list[str]]:
-        """Return the packages to build again, each with why and with the --cuda-arch that its build needs."""
+    def _stale(self, before: _Environment, now: _Environment) -> dict[str, _Stale]:
+        """Return the packages to build again."""
         (path := self._channel.folder / "stale.json").unlink(missing_ok=True)
         self._look("find_stale", before, now)
-        return json.loads(path.read_bytes()) if path.exists() else {}
+        found = json.loads(path.read_bytes()) if path.exists() else {}
+        return {name: _Stale(*fields) for name, fields in found.items()}
 
-    def _build_again(self, stale: Mapping[str, Sequence[str]], now: _Environment) -> int:
+    def _build_again(self, stale: Mapping[str, _Stale], now: _Environment) -> int:
         """Have uv build these packages again, which also mends its cache. Return uv's status."""
-        for archs in sorted({archs for _, archs in stale.values()}):
-            names = [name for name in stale if stale[name][1] == archs]
+        batches: dict[tuple[int, str], list[str]] = {}
+        for name, each in stale.items():
+            batches.setdefault((each.stale_dependencies, each.archs), []).append(name)
+        for (_, archs), names in sorted(batches.items()):
             for name in names:
                 self._relay().wheels.pop(name, None)
             cuda_arch = [archs] if archs else self._options.cuda_arch
@@ -167,7 +178,7 @@ class Session:
             reached = names if status else _Environment(now.python, self._command).new_since(now)
             for name in names:
                 is_left = "and this command does not install it; mend it with `opbuild doctor --installed --fix`"
-                announce(f"{name} {stale[name][0]}, {'so it is built again' if name in reached else is_left}")
+                announce(f"{name} {stale[name].why}, {'so it is built again' if name in reached else is_left}")
             if status:
                 return status
             # uv keeps the wheel of a source archive that has not changed, until its cache forgets the package.
@@ -186,18 +197,20 @@ class Session:
         outcome.show_errors([*report.errors(has_failed=bool(status)), *errors], result, has_failed=bool(status))
         return status
 
-    def _refuse(self, stale: Mapping[str, Sequence[str]], now: _Environment) -> int:
+    def _refuse(self, stale: Mapping[str, _Stale], now: _Environment) -> int:
         """Finish the command, with an error for each package that a second build has left stale."""
         if not stale or self._options.no_check:
             return self._finish(0, "")
         fix = "name that torch in this command, or install it in the environment first"
-        errors = [OpBuildError(f"{name} {why}", f"torch {now.torch}", fix=fix) for name, (why, _) in stale.items()]
+        errors = [OpBuildError(f"{name} {stale[name].why}", f"torch {now.torch}", fix=fix) for name in stale]
         return self._finish(1, "it is installed, as uv cannot be stopped before that", errors)
 
     def run(self) -> int:
         """Run the command, and return its exit status. For `uv run`, stop short of starting its program."""
         command = self._command
-        if command.name == "run" and command.script and not command.has(*_CHANGES_NOTHING, "--no-cache"):
+        if command.name == "run" and command.script and command.keeps_its_cache:
+            if not command.lock:  # `uv sync` refuses these variables then, but an older `uv run` does not
+                self._variables |= dict.fromkeys(_NEED_A_LOCK.values(), "0")
             command = self._command = _sync_of_the_script(command)
         elif command.name == "run" and not (command.program_words and command.project):
             return 0

@@ -63,9 +63,12 @@ class TorchSource:
             return None
         prefix = self._venv / f"{project.FETCHED}locked"
         if not (prefix / "complete").exists():
-            words = ["sync", "--frozen", "--no-build", "--no-install-workspace", *self._command.selection]
-            words += self._command.options({*INDEX} - {"--no-sources"})
-            place = {"UV_PROJECT_ENVIRONMENT": str(prefix)}
+            words = ["sync", "--frozen", "--no-build", *self._command.options({*INDEX} - {"--no-sources"})]
+            if script := self._command.script:
+                words += [f"--script={script}", "--active"]
+            else:
+                words += ["--no-install-workspace", *self._command.selection]
+            place = {"VIRTUAL_ENV" if script else "UV_PROJECT_ENVIRONMENT": str(prefix)}
             while True:  # leave out each package that has no wheel, as uv names them
                 plan = self._command.ask(
                     *words, *self._cache, _BASE_PYTHON, "--dry-run", variables=self._variables | place
@@ -98,8 +101,7 @@ class TorchSource:
         present = Installed.torch_in(own)
         if present and not makes_a_wheel:  # only metadata is wanted, and uv may not have chosen a torch yet
             return own
-        lock = self._command.project and self._command.project / "uv.lock"
-        is_locked = lock and lock.exists() and 'name = "torch"' in lock.read_text("utf-8")
+        is_locked = (lock := self._command.lock) and 'name = "torch"' in lock.read_text("utf-8")
         if not (private := self._locked(present) if is_locked else self._named(present)):
             return own if present else []
         if makes_a_wheel:
