@@ -18,6 +18,7 @@ from opbuild.cli.run import become
 from opbuild.errors import OpBuildError, announce
 from opbuild.packages import hooking, named_gpus
 from opbuild.packages.check import checker, machine_code, stamp
+from opbuild.packages.check.package import first_of_each_name, turns_to_rebuild
 from opbuild.packages.check.verdict import Verdict
 from opbuild.packages.rebuilding import Rebuild
 from opbuild.prebuild import wanted
@@ -127,7 +128,9 @@ def _needs_a_build(verdict: Verdict) -> bool:
 
 def _fix(verdicts: Sequence[Verdict], named: Sequence[CudaArch]) -> None:
     """Build again each package that is broken or is stamped for another torch."""
-    for verdict in filter(_needs_a_build, verdicts):
+    stale = {each.package.name: each for each in verdicts if _needs_a_build(each)}
+    turns = turns_to_rebuild(stale, first_of_each_name(sys.path))
+    for verdict in (stale[name] for name in sorted(stale, key=turns.__getitem__)):
         if (rebuild := Rebuild(verdict, named)).is_possible:
             announce(f"{verdict.package} is built again")
             if (status := rebuild.run()) in (128 + signal.SIGINT, 128 + signal.SIGTERM):  # the user has stopped it

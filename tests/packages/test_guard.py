@@ -72,6 +72,17 @@ def test_the_doctor_calls_a_guarded_package_broken_and_mends_it(work):
 
 
 @slow
+def test_the_doctor_mends_a_dependency_before_the_package_whose_build_imports_it(work):
+    work.publish("above", requires=["demo"], during="import demo")
+    work.write_project("torch==2.20.0", "demo")
+    work.uv("sync")
+    work.uv("add", "above")
+    work.run(uv(), "add", "torch==2.21.0")
+    work.opbuild("run", "--", *hooking.call_in(work.python, "cli.main", "run", "doctor", "--installed", "--fix"))
+    assert work.numbers("above") == (21, 21)
+
+
+@slow
 def test_a_stale_package_hinders_nothing_but_its_own_libraries(work):
     move_to_another_torch(work)
     shutil.copytree(work.packages / "demo", work.folder / "demo")  # as in a checkout that was built in place

@@ -16,19 +16,10 @@ from opbuild.base.targets.gpu import CudaArch
 from opbuild.errors import OpBuildError
 from opbuild.packages.channel import InstallRequest
 from opbuild.packages.check import loader_trial, stamp
-from opbuild.packages.check.package import Package, first_of_each_name
+from opbuild.packages.check.package import Package, first_of_each_name, with_requirements
 from opbuild.packages.check.preview import Import, Preview
-from opbuild.packages.check.scanning import TORCH, name_in
+from opbuild.packages.check.scanning import name_in
 from opbuild.packages.check.verdict import Evidence, Judge, Verdict
-
-
-def _with_requirements(package: Package, installed: Mapping[str, Package]) -> tuple[list[Package], list[str]]:
-    """Return the package with its transitive dependencies except torch, and the names of any missing dependencies."""
-    found, absent = [package], list[str]()
-    for each in found:  # the loop appends to `found`
-        for name in sorted(each.requirements.keys() - {*TORCH, *absent, *(other.name for other in found)}):
-            (found.append(installed[name]) if name in installed else absent.append(name))
-    return found, absent
 
 
 class _Loader:
@@ -68,7 +59,7 @@ def _evidence(package: Package, installed: Mapping[str, Package], loader: _Loade
         path: each.complaints.get(path, "") for each in imports.values() for path in (*each.opened, *each.complaints)
     }
     complaints = {path: seen[real] for path in package.op_libraries if (real := os.path.realpath(path)) in seen}
-    around, absent = _with_requirements(package, installed)
+    around, absent = with_requirements(package, installed)
     # A package may preload libraries for its ops. Allow those that a trial import opened, or all if none was tried.
     neighbours = [path for each in around for path in each.libraries if not preview or os.path.realpath(path) in seen]
     complaints |= loader.complaints([path for path in package.op_libraries if path not in complaints], neighbours)
@@ -95,7 +86,7 @@ def of_wheels(suspects: Sequence[Path], wheels: Sequence[Path], request: Install
     assert request.destination
     present = first_of_each_name(request.destination.search_path)
     # With --target, pip also copies torch and its dependencies. They fill gigabytes, so use the installed copies.
-    of_torch = _with_requirements(present["torch"], present)[0] if "torch" in present else []
+    of_torch = with_requirements(present["torch"], present)[0] if "torch" in present else []
     skipped = {(each.name, each.release) for each in of_torch}
     new = [each for each in wheels if (name_in(each.name), re.split("[-+]", each.name)[1]) not in skipped]
     return _in_a_preview([name_in(wheel.name) for wheel in suspects], new, request)

@@ -11,7 +11,7 @@ import os
 import re
 import urllib.parse
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -221,6 +221,21 @@ class Package:
         """Return the op libraries that are extension modules outside any regular package, by import name."""
         names = {library: self._name_for_import(library) for library in self.op_libraries if module_defined_by(library)}
         return {name: library for library, (name, is_package) in names.items() if not is_package}
+
+
+def with_requirements(package: Package, installed: Mapping[str, Package]) -> tuple[list[Package], list[str]]:
+    """Return the package with its transitive dependencies except torch, and the names of any missing dependencies."""
+    found, absent = [package], list[str]()
+    for each in found:  # the loop appends to `found`
+        for name in sorted(each.requirements.keys() - {*TORCH, *absent, *(other.name for other in found)}):
+            (found.append(installed[name]) if name in installed else absent.append(name))
+    return found, absent
+
+
+def turns_to_rebuild(stale: Collection[str], installed: Mapping[str, Package]) -> dict[str, int]:
+    """Number the stale packages, so that each comes after its dependencies, which its setup.py may import."""
+    around = {name: with_requirements(installed[name], installed)[0] for name in stale}
+    return {name: sum(each.name in stale for each in around[name]) for name in stale}
 
 
 def _unzipped_if_an_egg(entry: Path) -> Path:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from opbuild.base.targets.gpu import CudaArch
 from opbuild.errors import OpBuildError, announce
 from opbuild.packages import channel, named_gpus, outcome
 from opbuild.packages.channel import Destination, Report
 from opbuild.packages.check import scanning, stamp
-from opbuild.packages.check.package import Package, first_of_each_name
+from opbuild.packages.check.package import Package, first_of_each_name, turns_to_rebuild
 
 
 def _report() -> Report:
@@ -25,14 +25,6 @@ def _why_stale(package: Package, named: Sequence[CudaArch], *, is_from_the_cache
         return package.stamp.why_not_reusable(named) if is_from_the_cache else package.stamp.why_outdated(named)
     is_doubtful = (is_from_the_cache or has_new_torch) and scanning.installed_with_ops([package.name])
     return stamp.UNSTAMPED if is_doubtful and package.op_libraries else ""
-
-
-def _dependencies(name: str, installed: Mapping[str, Package]) -> set[str]:
-    """Return the installed packages that this package requires, directly or through others."""
-    found = [name]
-    for each in found:
-        found += [needed for needed in installed[each].requirements if needed in installed and needed not in found]
-    return set(found[1:])
 
 
 def find_stale(facts_as_json: str) -> None:
@@ -53,7 +45,7 @@ def find_stale(facts_as_json: str) -> None:
             package, named, is_from_the_cache=is_from_the_cache, has_new_torch=facts["has_new_torch"]
         ):
             stale[name] = [reason, package.stamp.gpus_to_keep(named) if package.stamp else ""]
-    described = {name: [*stale[name], len(_dependencies(name, installed) & stale.keys())] for name in stale}
+    described = {name: [*stale[name], turn] for name, turn in turns_to_rebuild(stale, installed).items()}
     (ours.folder / "stale.json").write_text(json.dumps(described))
 
 

@@ -43,7 +43,7 @@ class _Stale(NamedTuple):
 
     why: str
     archs: str  # the --cuda-arch that keeps its GPU code
-    stale_dependencies: int  # these are built first, as its setup.py may import them
+    turn: int  # lower numbers are built first
 
 
 class _Environment:
@@ -168,7 +168,7 @@ class Session:
         """Have uv build these packages again, which also mends its cache. Return uv's status."""
         batches: dict[tuple[int, str], list[str]] = {}
         for name, each in stale.items():
-            batches.setdefault((each.stale_dependencies, each.archs), []).append(name)
+            batches.setdefault((each.turn, each.archs), []).append(name)
         for (_, archs), names in sorted(batches.items()):
             for name in names:
                 self._relay().wheels.pop(name, None)
