@@ -23,7 +23,7 @@ from opbuild.cache.objects.command import Command, CommandResult, take_apart
 from opbuild.cache.objects.core import Core
 from opbuild.cache.objects.scheduler import Cancelled, Scheduler, job_count
 from opbuild.cache.objects.workspace import Workspace
-from opbuild.errors import OpBuildError, Unsupported, logger
+from opbuild.errors import OpBuildError, SourcesChanged, Unsupported, logger
 from opbuild.toolchain import identity
 from opbuild.toolchain.flags import flag_words
 
@@ -104,6 +104,10 @@ class Server:
         except Cancelled:
             self.cancelled.add(command.output)
             raise
+        except SourcesChanged:
+            if is_private or command.output in self._expected:
+                raise
+            return None  # another step of the build system may write where this compile looks, so nothing is stored
         except Unsupported as refusal:
             if is_private:
                 raise

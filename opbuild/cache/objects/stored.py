@@ -60,7 +60,7 @@ class StoredObjects:
         self._source, self._output = command.source, workspace.cwd / command.output
         named = [str(command.source), *flag_paths.paths_in(command.compiler)]
         self._marks = _marks_for(workspace.movable_folders(named))
-        self._checkout = digest.for_value(str(workspace.checkout or ""))
+        self._checkout = digest.for_value(str(workspace.home_of_paths or ""))
         self._has_debug_paths = options.any_has(Trait.HOLDS_PATHS, command.compiler)
 
         words = options.without(Trait.THREADS, command.compiler)

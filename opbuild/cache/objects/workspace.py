@@ -56,6 +56,11 @@ class Workspace:
     def cwd(self) -> Path:
         return self.runs_in or self.folder
 
+    @property
+    def home_of_paths(self) -> Path | None:
+        """Return the folder that two builds must share for an object that holds paths to serve both."""
+        return self.checkout
+
     @functools.cached_property
     def owners(self) -> Owners:
         """Return the folders whose files are not the op's own: torch's, Python's, CUDA's and opbuild's."""

@@ -11,16 +11,18 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from opbuild.base import settings
 from opbuild.errors import OpBuildError
 from opbuild.packages.build import PackageBuild
 from opbuild.packages.build_systems import tool_folder
 
 _CACHE = "CMakeCache.txt"
-_MESONS_MEMORY = ("meson-private/coredata.dat", "meson-private/cmd_line.txt")
+_MESONS_MEMORY, _MESONS_OPTIONS = "meson-private/coredata.dat", "meson-private/cmd_line.txt"
+_KEPT = ".before-opbuild"  # ends the name of a file of settings that was set aside
 _REMEMBERED_PROGRAM_OR_FOLDER = re.compile(r"(?m)^(?!SKBUILD)(?:\w+:FILEPATH|\w+_DIR:PATH)=(/[^;\n]*)$")
 _LAUNCHER = re.compile(r"^(?:-D)?CMAKE_(?:C|CXX|CUDA)_COMPILER_LAUNCHER(?::\w+)?=(?=.)")
 _NAMES_NO_BUILD_FOLDER = re.compile(r"-[EPN]|--?(?:install|version|help.*|find-package|preset.*)")
@@ -30,6 +32,18 @@ def containing(folder: Path) -> Path:
     """Return the top of the build folder in which a command runs."""
     tops = (each for each in (folder, *folder.parents) if (each / _CACHE).exists() or (each / "build.ninja").exists())
     return next(tops, folder)
+
+
+def _text_in(folder: Path, *patterns: str) -> str:
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
+    return "\n".join(os.fsdecode(path.read_bytes()) for path in paths if os.path.isfile(path))
+
+
+def _external_projects(folder: Path) -> list[Path]:
+    """Return the configured folders below a build folder that its rules name, as those of ExternalProject do."""
+    below = [cache.parent for cache in folder.glob(f"*/**/{_CACHE}")]
+    rules = _text_in(folder, "build.ninja", "**/CMakeFiles/*.dir/build.make") if below else ""
+    return [each for each in below if re.search(f'cd "?{re.escape(os.path.realpath(each))}"? && .*-configure', rules)]
 
 
 def _value_of(option: str, words: Sequence[str]) -> str:
@@ -44,19 +58,16 @@ class BuildFolders:
     def __init__(self, build: PackageBuild, label: str, tools: Path) -> None:
         self._build, self._label, self._tools = build, label, tools
         self._started, self._is_watching = time.time(), False
+        self._compilers = tool_folder.mesons_choice(settings.environment())
         self.used: list[Path] = []
-
-    def _cache_in(self, folder: Path) -> str:
-        return os.fsdecode((folder / _CACHE).read_bytes()) if (folder / _CACHE).is_file() else ""
 
     def _mark_of(self, folder: Path) -> Path | None:
         """Return the path of the file that says that a folder is configured for these tools, or None if unconfigured.
 
         The file lies among CMake's facts about the compilers, which CMake removes whenever it starts afresh.
         """
-        version = ".".join(
-            re.findall(r"(?m)^CMAKE_CACHE_(?:MAJOR|MINOR|PATCH)_VERSION:\w+=(.*)", self._cache_in(folder))
-        )
+        parts = re.findall(r"(?m)^CMAKE_CACHE_(?:MAJOR|MINOR|PATCH)_VERSION:\w+=(.*)", _text_in(folder, _CACHE))
+        version = ".".join(parts)
         facts = next(folder.glob(f"CMakeFiles/{version}*/CMakeSystem.cmake"), None) if version else None
         return facts and facts.with_name(f"opbuild-{self._tools.name}")
 
@@ -67,27 +78,42 @@ class BuildFolders:
         is_new = mark.with_name("CMakeSystem.cmake").stat().st_mtime >= self._started
         return not (is_new or mark.exists())
 
+    def _may_use_torch_or_cuda(self, folder: Path) -> bool:
+        text = _text_in(folder, f"**/{_CACHE}", "build.ninja", "**/CMakeFiles/*.dir/flags.make")
+        return bool(re.search("(?i)torch|cuda", text.replace(str(self._build.root), "")))
+
+    def _set_aside(self, file: Path) -> None:
+        """Rename a file of settings that opbuild has not made, as its owner may have chosen them by hand."""
+        file.replace(kept := f"{file}{_KEPT}")
+        self._build.channel.say(f"{self._label}: the options in {file.name} no longer apply; they are kept in {kept}")
+
     def _reset(self, folder: Path) -> None:
         """Remove the remembered settings and the objects. Downloads stay, and the object cache has the objects."""
-        names = (_CACHE, *_MESONS_MEMORY, ".ninja_log")
-        for path in (*(folder / name for name in names), *folder.glob("**/CMakeFiles/**/*.o")):
+        if (folder / _CACHE).is_file() and not any(folder.glob("CMakeFiles/*/opbuild-*")):
+            self._set_aside(folder / _CACHE)
+        if (options := _text_in(folder, _MESONS_OPTIONS)) and tool_folder.NATIVE_FILE not in options:
+            self._set_aside(folder / _MESONS_OPTIONS)
+        stale = [folder / name for name in (_CACHE, _MESONS_MEMORY, _MESONS_OPTIONS, ".ninja_log")]
+        stale += [each / _CACHE for each in _external_projects(folder)]
+        stamps = folder.glob("**/*-stamp/**/*-configure")  # without its stamp, an external project is configured again
+        for path in (*stale, *stamps, *folder.glob("**/CMakeFiles/**/*.o")):
             path.unlink(missing_ok=True)
 
     def _before_cmake_configures(self, folder: Path) -> None:
-        remembered = _REMEMBERED_PROGRAM_OR_FOLDER.findall(self._cache_in(folder))
+        remembered = _REMEMBERED_PROGRAM_OR_FOLDER.findall(_text_in(folder, _CACHE))
         if self._is_for_other_tools(folder) or not all(map(os.path.exists, remembered)):
             self._build.channel.say(f"{self._label}: {folder} was configured with other tools, so it starts afresh")
             self._reset(folder)
 
     def _refuse_if_for_other_tools(self, folder: Path) -> None:
-        if self._is_for_other_tools(folder):
+        if self._is_for_other_tools(folder) and self._may_use_torch_or_cuda(folder):
             self._reset(folder)
             needed = "a build folder that is configured for this torch and these GPUs"
             found, fix = f"{folder / _CACHE} from an earlier build; it is now removed", "run the command again"
             self._build.channel.fail(error := OpBuildError(f"cannot build {self._label}", needed, found, fix))
             raise OpBuildError(error.summary)
 
-    def _before(self, arguments: list[Any], cwd: Path) -> None:
+    def _before(self, arguments: list[Any], cwd: Path, variables: Mapping[str, str]) -> None:
         """Act on a command that is about to start. A change of `arguments` changes the command."""
         words = list(map(os.fsdecode, arguments))
         if not words or any(map(_NAMES_NO_BUILD_FOLDER.fullmatch, words[1:])):
@@ -96,11 +122,13 @@ class BuildFolders:
         programs = {names[0], names[1 + (names[1] == "-m")]} if len(names) > 2 and "python" in names[0] else {names[0]}
         named = [cwd / word for word in words[1:] if not word.startswith("-")]
         if programs & {"meson", "meson.py", "mesonbuild.mesonmain"} and "setup" in words:
-            # No variable names Meson's nvcc. This file comes first, so that the project's own files win over it.
-            arguments.insert(words.index("setup") + 1, f"--native-file={self._tools / tool_folder.NATIVE_FILE}")
+            # No variable names Meson's nvcc. These files come first, so that the project's own files win over them.
+            of_script = dict(tool_folder.mesons_choice(variables).items() - self._compilers.items())
+            files, place = tool_folder.native_files(self._tools, of_script), words.index("setup") + 1
+            arguments[place:place] = [f"--native-file={file}" for file in files]
             for folder in (each for each in (*named, cwd) if each not in self.used):
                 self.used.append(folder)
-                if os.path.exists(folder / _MESONS_MEMORY[0]):  # Meson would keep its compilers and its dependencies
+                if os.path.exists(folder / _MESONS_MEMORY):  # Meson would keep its compilers and its dependencies
                     self._reset(folder)
         elif programs & {"make", "gmake", "ninja"} or (programs & {"cmake", "cmake3"} and "--build" in words):
             self._refuse_if_for_other_tools(cwd / (_value_of("--build", words) or _value_of("-C", words)))
@@ -115,8 +143,10 @@ class BuildFolders:
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if self._is_watching and event.startswith("subprocess."):
-            _, words, cwd, _ = arguments
-            self._before(words, Path(os.fsdecode(cwd or ".")).absolute())
+            _, words, cwd, given = arguments
+            pairs = (settings.environment() if given is None else given).items()
+            variables = {os.fsdecode(name): os.fsdecode(value) for name, value in pairs}
+            self._before(words, Path(os.fsdecode(cwd or ".")).absolute(), variables)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

@@ -54,6 +54,13 @@ class _Workspace(Workspace):
     def movable_folders(self, named: Sequence[str]) -> Sequence[str]:
         return (*super().movable_folders(named), str(build_folders.containing(self.cwd)))
 
+    @property
+    def home_of_paths(self) -> Path | None:
+        """Return CMake's build folder if it lies in the checkout: it then lasts, and __FILE__ may name its files."""
+        folder = build_folders.containing(self.cwd)
+        lasts = self.checkout and folder.is_relative_to(self.checkout) and (folder / "CMakeCache.txt").exists()
+        return folder if lasts else self.checkout
+
 
 class Work(NamedTuple):
     """What one server has done."""

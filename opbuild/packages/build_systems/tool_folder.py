@@ -10,6 +10,7 @@ import contextlib
 import os
 import shlex
 import shutil
+import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -71,6 +72,38 @@ def _toolkit_links(toolchain: Toolchain) -> dict[str, str]:
 def _compilers() -> dict[str, Words]:
     found = {"c": programs.located(settings.words("CC") or ("cc",)), "cpp": programs.cxx()}
     return {name: command for name, command in found.items() if command}
+
+
+def mesons_choice(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the command line that Meson would take from these variables for each language's compiler."""
+    found = {}
+    for language, name, usual in (("c", "CC", "cc"), ("cpp", "CXX", "c++")):
+        program, space, flags = (variables.get(name, "").strip() or usual).partition(" ")
+        path = shutil.which(program, path=variables.get("PATH"))
+        found[language] = (shlex.quote(os.path.abspath(path)) if path else program) + space + flags
+    return found
+
+
+def native_files(folder: Path, of_script: Mapping[str, str]) -> list[Path]:
+    """Return the files that send Meson's compiles to the launcher. `of_script` has the compilers that a script chose.
+
+    A native file wins over CC, CXX and PATH, so a second file names those compilers. Meson reads it again later.
+    """
+    if not of_script:
+        return [folder / NATIVE_FILE]
+    lines = ["[binaries]"]
+    for language, command in sorted(of_script.items()):
+        words = (f"'''{word}'''" for word in (folder / "launch", *shlex.split(command)))
+        lines.append(f"{language} = [{', '.join(words)}]")
+    second = folder / f"meson/{digest.for_value(lines)[:SHORT]}.ini"
+    try:
+        if not second.exists():
+            with tempfile.TemporaryDirectory(dir=second.parent) as staging:
+                (staged := Path(staging, "native.ini")).write_bytes(os.fsencode("\n".join(lines)))
+                staged.replace(second)
+    except OSError:  # the folder may be another user's; Meson then builds by itself
+        return []
+    return [folder / NATIVE_FILE, second]
 
 
 def _scripts(folder: Path, toolchain: Toolchain | None) -> dict[str, str]:
