@@ -69,6 +69,24 @@ add_custom_target(data ALL sh -c "until [ -e {tmp_path}/began ]; do sleep 0.05; 
     assert printed_by(folder / "build/program") == "1"
 
 
+def test_a_failed_compile_does_not_cancel_the_others_under_make_k(project, tmp_path):
+    compiler = support.wrapper(tmp_path, first='case "$*" in *" -c "*wrong.cpp*) sleep 2;; esac')
+    lists = f"""{START}
+add_executable(optional wrong.cpp)
+add_custom_target(pause sleep 1)
+add_executable(program main.cpp)
+add_dependencies(program pause)
+"""
+    steps = "run('cmake', '-B', 'build'); subprocess.run(['make', '-C', 'build', '-k', '-j3'])"
+    files = {"CMakeLists.txt": lists, "wrong.cpp": "wrong", "main.cpp": PRINTS_VALUE.replace("VALUE", '"1"')}
+    build(folder := project(steps, files), CXX=compiler, MAX_JOBS=1)
+    assert printed_by(folder / "build/program") == "1"
+
+
+def test_make_clean_with_no_makefile_is_no_failure(project):
+    assert "opbuild: cannot" not in build(project(f"subprocess.run(['make', 'clean']); {WITH_CMAKE}", {}))
+
+
 def test_a_generated_source_names_its_own_build_folder(project):
     lists = f"{START}configure_file(main.in main.cpp)\nadd_executable(program main.cpp)"
     folder = project(WITH_CMAKE, {"CMakeLists.txt": lists, "main.in": PRINTS_VALUE.replace("VALUE", "__FILE__")})

@@ -52,8 +52,8 @@ class _Ticket:
 class Scheduler:
     """The queue of one build's jobs, longest first. With `most_jobs` above the cores, the jobs run elsewhere."""
 
-    def __init__(self, most_jobs: int) -> None:
-        self._most_jobs, self._changed = most_jobs, threading.Condition()
+    def __init__(self, most_jobs: int, *, keeps_going: bool = False) -> None:
+        self._most_jobs, self._keeps_going, self._changed = most_jobs, keeps_going, threading.Condition()
         is_local = most_jobs <= _cores()
         self._cpus = frozenset(os.sched_getaffinity(0) if is_local else ())
         self._quotas = cgroups.quotas() if is_local else {}
@@ -207,6 +207,8 @@ class Scheduler:
 
     def cancel_requests(self) -> None:
         """Stop the current requests from starting a compile. Later requests are served as usual."""
+        if self._keeps_going:
+            return
         with self._changed:
             self._is_cancelled = dict.fromkeys(self._is_cancelled, True)
             self._tickets = [ticket for ticket in self._tickets if ticket.thread]

@@ -66,7 +66,8 @@ class Server:
     """The server of one build. It has a Core for each working directory, and all Cores share one scheduler."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self.workspace, self.scheduler = workspace, Scheduler(job_count(workspace.toolchain.cxx))
+        self.workspace = workspace
+        self.scheduler = Scheduler(job_count(workspace.toolchain.cxx), keeps_going=workspace.keeps_going)
         self.results: dict[str, CommandResult] = {}  # by output, in the order in which the commands ended
         self.made: list[tuple[Command, bool]] = []  # each command that gave an object, and whether that was reused
         self.cancelled: set[str] = set()  # the outputs of the commands that were skipped after a failure

@@ -51,6 +51,7 @@ class Workspace:
     commands: Sequence[Command] = ()  # the commands that are known in advance
     lighter_headers: Path | None = None  # torch's folder, if OPBUILD_FAST_BUILD is set
     precompiles: bool = False  # whether the user has asked to precompile each C++ source's preamble
+    keeps_going: bool = False  # whether waiting compiles still start after a failure
 
     @property
     def cwd(self) -> Path:

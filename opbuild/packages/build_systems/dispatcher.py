@@ -178,6 +178,7 @@ class Dispatcher:
                 checkout=self._build.root,
                 checkout_use=self._use,
                 lighter_headers=torch.folder if settings.fast_build() else None,
+                keeps_going=True,  # the build system decides when to stop, and may have been given -k
             )
             self._servers[key] = _ServerProcess(self._build, workspace, variables)
         return self._servers[key]

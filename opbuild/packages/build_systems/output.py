@@ -17,7 +17,8 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _CMAKES_ERROR = re.compile(r"(?m)^CMake Error.*(?:\n+  .*)*")
 _MESONS_ERROR = re.compile(r"(?m)^(?:.*meson\.build:[0-9]+:[0-9]+: )?ERROR: .*")
 _CONFIGURE_ENDS = re.compile(r"(?m)^-- (Configuring incomplete|Build files have been written)")
-_BUILD_STOPS = re.compile(r"(?m)^(?:ninja: build stopped|g?make(?:\[[0-9]+\])?: \*\*\* )")
+# Scripts often try `make clean` before there is a Makefile, which is no failure of the build.
+_BUILD_STOPS = re.compile(r"(?m)^(?:ninja: build stopped|g?make(?:\[[0-9]+\])?: \*\*\* (?!No rule.* .\w*clean\W))")
 _MOST_ERRORS = 3
 _POLL_INTERVAL = 0.02  # seconds
 
