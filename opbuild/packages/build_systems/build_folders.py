@@ -125,6 +125,8 @@ class BuildFolders:
             # No variable names Meson's nvcc. These files come first, so that the project's own files win over them.
             of_script = dict(tool_folder.mesons_choice(variables).items() - self._compilers.items())
             files, place = tool_folder.native_files(self._tools, of_script), words.index("setup") + 1
+            if not files:
+                self._build.channel.say(f"{self._label} gets no mends and no cache, as {self._tools} is read-only")
             arguments[place:place] = [f"--native-file={file}" for file in files]
             for folder in (each for each in (*named, cwd) if each not in self.used):
                 self.used.append(folder)
