@@ -1,7 +1,9 @@
 """The environment stays as it was, file for file, until all that pip has chosen is proved."""
 
 import os
+import shlex
 import signal
+import sys
 import zipfile
 
 import pytest
@@ -116,16 +118,19 @@ def test_an_install_beside_a_refused_one_is_left_alone(working, tmp_path, index,
 def test_a_disk_that_fills_during_the_check_changes_no_file(working, tmp_path, index, sound, is_built):
     wheel = package_wheel(index, {"op.so": sound, "large": bytes(40 << 20)}, version="2")
     before, wanted = working.files, source_of(wheel, tmp_path / "source") if is_built else wheel
-    run = tmp_path.parent.parent  # which may lie in /tmp, and must stay in sight
+    # One small disk covers every temporary folder. These may lie in such a folder, and must stay in sight.
+    in_sight = shlex.join(map(str, [support.ROOT, sys.prefix, tmp_path.parent.parent]))
     shell = f"""set -e
-    mount -t tmpfs -o size={60 if is_built else 20}m none $3; mount --rbind {run} /mnt
-    for folder in /var/tmp /dev/shm /tmp; do mount --bind $3 $folder; done
-    mkdir -p {run}; mount --rbind /mnt {run}
+    mount -t tmpfs -o size={60 if is_built else 20}m none "$3"
+    for folder in {in_sight}; do mkdir -p "$3$folder"; mount --rbind "$folder" "$3$folder"; done
+    for folder in /var/tmp /dev/shm /tmp; do mkdir -p "$3$folder"; mount --rbind "$3$folder" $folder; done
     HOME=/tmp OPBUILD_CACHE_DIR=/tmp TMPDIR=/tmp "$1" -m opbuild pip install --no-index "$2"
     """
     (tmp_path / "small").mkdir()
     done = support.with_own_mounts(shell, working.python, wanted, tmp_path / "small", ok=False, **working.variables)
-    assert ("No space left" in done.stderr, "nothing changed" in done.stderr, working.files) == (True, True, before)
+    assert "No space left" in done.stderr
+    assert "nothing changed" in done.stderr
+    assert working.files == before
 
 
 @pytest.mark.parametrize(
